@@ -1,0 +1,23 @@
+"""Fine-tune Hugging Face models on every device you have, with the result of one."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from loadmaster.errors import InputError, LoadmasterError, RunError
+from loadmaster.job import Job
+from loadmaster.plans import Plan
+
+if TYPE_CHECKING:
+    from loadmaster.api import train
+    from loadmaster.training.run import Run
+
+__all__ = ["InputError", "Job", "LoadmasterError", "Plan", "Run", "RunError", "train"]
+
+# These bring torch with them, so they load on first use and `--help` starts at once.
+_LAZY = {"train": "loadmaster.api", "Run": "loadmaster.training.run"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'loadmaster' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -1,0 +1,37 @@
+"""The `loadmaster` command. A subcommand imports its machinery only when it runs."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from loadmaster.cli.train import train
+from loadmaster.errors import LoadmasterError
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(train)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"loadmaster {version('loadmaster')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Fine-tune Hugging Face models on every device you have, with the result of one."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="loadmaster")
+    except LoadmasterError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.status)

@@ -1,0 +1,77 @@
+"""Flags made from the fields of option dataclasses, and the config file that takes the same names."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from loadmaster.errors import InputError, excerpt, suggestion
+from loadmaster.options import SWITCH, convert, flag
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def with_flags(*groups: Any) -> Callable[[Command], Command]:
+    """Give a command that takes `**flags` one flag for each field. A flag that is not given is None."""
+
+    def decorate(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        added = [_parameter(field, group.__name__) for group in groups for field in dataclasses.fields(group)]
+        command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        command.__annotations__ |= {parameter.name: parameter.annotation for parameter in added}
+        return command
+
+    return decorate
+
+
+def _parameter(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:
+    kind, summary = field.metadata["kind"], field.metadata["summary"]
+    name = flag(field.name)
+    annotation: Any
+    if kind is SWITCH:
+        names = f"{name}/{flag('no_' + field.name)}" if field.default else name
+        annotation = Annotated[bool | None, typer.Option(names, help=summary, rich_help_panel=panel)]
+    else:
+        metavar = kind.metavar
+        if "|" in metavar:  # A long list of choices would squeeze the help's columns.
+            metavar, summary = "VALUE", f"{metavar.replace('|', ', ')}. {summary}"
+        summary += f" Default: {field.default}." if field.default not in {None, ()} else ""
+        annotation = Annotated[str | None, typer.Option(name, help=summary, metavar=metavar, rich_help_panel=panel)]
+    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def fields_of(group: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: settings.get(field.name) for field in dataclasses.fields(group)}
+
+
+def read_config(path: Path, names: Iterable[str]) -> dict[str, Any]:
+    """Values stay text until a field converts them, so `2e-5` is a number and the language `no` is not false."""
+    import yaml
+
+    example = "write one setting a line, such as `lr: 2e-5`."
+    try:
+        document = yaml.load(path.read_bytes(), Loader=yaml.BaseLoader) or {}
+    except OSError as error:
+        raise InputError(f"--config {path} cannot be read: {error.strerror}.", "check the path.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}", example) from None
+    if not isinstance(document, dict):
+        raise InputError(f"{path} should hold names with values; found {excerpt(document)}.", example)
+    known = list(names)
+    settings = {}
+    for key, value in document.items():
+        name = key.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
+        if value in ("", "~", "null"):
+            value = None
+        if name == "no_shuffle":
+            name, value = "shuffle", value and not convert(name, value, SWITCH)
+        if name not in known:
+            raise InputError(
+                f"{path}: there is no setting {key!r}.{suggestion(name, known)}",
+                "use the names of the command's flags; --help lists them.",
+            )
+        settings[name] = value
+    return settings

@@ -1,0 +1,1 @@
+"""From files to micro-batches: read, recognise, tokenize, store, order, divide and collate."""

@@ -1,0 +1,66 @@
+"""Examples as the tensors of one forward pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from loadmaster.data.encoding import IGNORED, Ids
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    inputs: dict[str, torch.Tensor]  # The model's keyword arguments, labels included; each [rows, tokens].
+    positions: torch.Tensor  # [labelled]: where in the flattened output each label is predicted.
+    targets: torch.Tensor  # [labelled]
+    documents: tuple[int, ...] = ()  # The lengths of a packed row's examples.
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        if device.type == "cpu":
+            return self
+
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.pin_memory().to(device, non_blocking=True)  # From pageable memory, it would wait.
+
+        inputs = {name: move(tensor) for name, tensor in self.inputs.items()}
+        return replace(self, inputs=inputs, positions=move(self.positions), targets=move(self.targets))
+
+
+def pack(examples: Sequence[tuple[Ids, Ids]]) -> MicroBatch:
+    """One row with no padding. No example's first token is labelled, so none predicts its neighbour."""
+    ids = np.concatenate([inputs for inputs, _ in examples])[None]
+    labels = np.concatenate([labels for _, labels in examples])[None]
+    documents = tuple(len(inputs) for inputs, _ in examples)
+    inputs = {
+        "input_ids": ids,
+        "labels": labels,
+        "position_ids": np.concatenate([np.arange(length) for length in documents])[None],
+        # Without a mask, transformers reads the positions back from the device to look for documents.
+        "attention_mask": np.ones_like(ids),
+    }
+    return replace(_micro_batch(inputs, shifted=True), documents=documents)
+
+
+def pad(examples: Sequence[tuple[Ids, Ids]], pad_id: int, encoder_decoder: bool) -> MicroBatch:
+    inputs = {
+        "input_ids": _padded([inputs for inputs, _ in examples], pad_id),
+        "labels": _padded([labels for _, labels in examples], IGNORED),
+        "attention_mask": _padded([np.ones_like(inputs) for inputs, _ in examples], 0),
+    }
+    return _micro_batch(inputs, shifted=not encoder_decoder)
+
+
+def _padded(rows: Sequence[Ids], filler: int) -> NDArray[np.int64]:
+    padded = np.full((len(rows), max(map(len, rows))), filler, dtype=np.int64)
+    for line, row in zip(padded, rows, strict=True):
+        line[: len(row)] = row
+    return padded
+
+
+def _micro_batch(arrays: dict[str, NDArray[np.integer]], shifted: bool) -> MicroBatch:
+    inputs = {name: torch.from_numpy(array.astype(np.int64)) for name, array in arrays.items()}
+    labels = inputs["labels"].flatten()
+    labelled = (labels != IGNORED).nonzero().flatten()
+    return MicroBatch(inputs, labelled - int(shifted), labels[labelled])

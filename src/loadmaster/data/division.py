@@ -1,0 +1,106 @@
+"""Dividing one step's examples among ranks and micro-batches, so that the ranks finish together.
+
+These are pure functions of lengths, so every rank works out the same division without talking.
+A division lists, for each rank, its micro-batches, and for each of those the positions of its examples.
+"""
+
+import heapq
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Division = list[list[list[int]]]
+Costs = NDArray[np.float64]
+
+_CLOSE_ENOUGH = 0.002  # Of the busiest rank's work.
+_MOST_EXCHANGED = 64  # Of each rank's examples, which bounds the search on huge batches.
+
+
+def divide_packed(lengths: Sequence[int], costs: Costs, ranks: int, row_tokens: int) -> Division:
+    """Rows of at most `row_tokens`. A longer example gets a row of its own."""
+    return [_fill_rows(share, lengths, row_tokens) for share in _balance(costs, ranks)]
+
+
+def divide_padded(
+    widths: NDArray[np.int64], ranks: int, most_tokens: int, most_examples: int, pass_tokens: int
+) -> Division:
+    """Groups of like length.
+
+    `widths` is [examples, sides], with a source and a target side for encoder-decoders, each padded by
+    itself. A forward pass has a fixed cost worth `pass_tokens`, which is weighed against the padding.
+    """
+    order = np.argsort(-widths.sum(axis=1), kind="stable")
+    ordered = widths[order]
+
+    def group(start: int, end: int) -> list[range]:
+        groups = _group(ordered[start:end], most_tokens, most_examples, pass_tokens)
+        return [range(start + each.start, start + each.stop) for each in groups]
+
+    # Each rank takes a run of the sorted examples, cut where the padded work is even.
+    groups = group(0, len(order))
+    shares = [[ordered[each].max(axis=0).sum() + pass_tokens / len(each)] * len(each) for each in groups]
+    work = np.array(list(itertools.chain.from_iterable(shares)))
+    middles = np.cumsum(work) - work / 2
+    cuts = np.searchsorted(middles, np.linspace(0, work.sum(), ranks + 1)).tolist()
+    runs = [groups] if ranks == 1 else [group(start, end) for start, end in itertools.pairwise(cuts)]
+    return [[order[each].tolist() for each in run] for run in runs]
+
+
+def _balance(costs: Costs, ranks: int) -> list[list[int]]:
+    """Dearest example first onto the least busy rank, then exchanges between the two extremes."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    heap = [(0.0, rank) for rank in range(ranks)]
+    for example in np.argsort(-costs, kind="stable").tolist():
+        load, rank = heap[0]
+        heapq.heapreplace(heap, (load + costs[example], rank))
+        shares[rank].append(example)
+    for _ in range(4 * ranks):
+        loads = [costs[share].sum() for share in shares]
+        busy, idle = shares[np.argmax(loads)], shares[np.argmin(loads)]
+        gap = max(loads) - min(loads)
+        if gap <= _CLOSE_ENOUGH * max(loads) or not idle:
+            break
+        moved = costs[busy[-_MOST_EXCHANGED:], None] - costs[None, idle[-_MOST_EXCHANGED:]]
+        left = np.abs(gap - 2 * moved)
+        give, take = np.unravel_index(left.argmin(), left.shape)
+        if left[give, take] >= gap:
+            break
+        give, take = give - left.shape[0], take - left.shape[1]  # Counted from the end, as the slices are.
+        busy[give], idle[take] = idle[take], busy[give]
+    return shares
+
+
+def _fill_rows(examples: list[int], lengths: Sequence[int], row_tokens: int) -> list[list[int]]:
+    """Longest first, each into the emptiest row, starting from the fewest rows that could do."""
+    tokens = sum(min(lengths[example], row_tokens) for example in examples)
+    rows: list[list[int]] = [[] for _ in range(-(-tokens // row_tokens))]
+    heap = [(0, row) for row in range(len(rows))]
+    for example in sorted(examples, key=lambda example: -lengths[example]):
+        if heap[0][0] and heap[0][0] + lengths[example] > row_tokens:
+            heapq.heappush(heap, (0, len(rows)))
+            rows.append([])
+        used, row = heap[0]
+        heapq.heapreplace(heap, (used + lengths[example], row))
+        rows[row].append(example)
+    return rows
+
+
+def _group(widths: NDArray[np.int64], most_tokens: int, most_examples: int, pass_tokens: int) -> list[range]:
+    """The cheapest way to cut sorted examples into consecutive groups, by dynamic programming."""
+    cheapest = np.zeros(len(widths) + 1)
+    last_size = [0] * (len(widths) + 1)
+    for end in range(1, len(widths) + 1):
+        reach = min(end, most_examples, max(1, most_tokens // int(widths[end - 1].max())))
+        sizes = np.arange(1, reach + 1)
+        padded = np.maximum.accumulate(widths[end - sizes]) * sizes[:, None]  # [size of the last group, sides]
+        fits = (padded.max(axis=1) <= most_tokens) | (sizes == 1)
+        totals = np.where(fits, cheapest[end - sizes] + padded.sum(axis=1) + pass_tokens, np.inf)
+        last_size[end] = int(totals.argmin()) + 1
+        cheapest[end] = totals.min()
+    groups, end = [], len(widths)
+    while end:
+        groups.append(range(end - last_size[end], end))
+        end -= last_size[end]
+    return groups[::-1]

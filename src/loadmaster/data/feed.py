@@ -1,0 +1,75 @@
+"""One rank's micro-batches for a set of examples."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from loadmaster.data.collation import MicroBatch, pack, pad
+from loadmaster.data.division import divide_packed, divide_padded
+from loadmaster.data.store import Examples, Indices
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batching:
+    """How a model takes its examples, and what they cost it, counted in tokens."""
+
+    packed: bool
+    encoder_decoder: bool
+    pad_id: int
+    most_tokens: int
+    most_examples: int | None
+    pass_tokens: int  # The fixed cost of a forward pass.
+    label_cost: float  # The head's cost for one label.
+    attention_span: float  # The length at which attention costs as much as the rest of a block.
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one rank runs of a step."""
+
+    micro_batches: list[MicroBatch]
+    counts: bool  # False on a rank with no example, whose pass only keeps the collectives in step.
+    labelled: int  # Over all ranks.
+    tokens: int  # Over all ranks, without padding.
+
+
+@dataclass(frozen=True)
+class Feed:
+    examples: Examples
+    batching: Batching
+    rank: int
+    ranks: int
+
+    def share(self, indices: Indices) -> Share:
+        groups = self.groups(indices)
+        # The stand-in is one of the step's own examples, so it reaches no weight that the step does not.
+        stand_in = indices[[self.examples.input_lengths[indices].argmin()]]
+        return Share(
+            [self.collate(group) for group in groups or [stand_in]],
+            counts=bool(groups),
+            labelled=int(self.examples.labelled[indices].sum()),
+            tokens=int(self._widths(indices).sum()),
+        )
+
+    def groups(self, indices: Indices) -> list[Indices]:
+        """The examples of each of this rank's micro-batches."""
+        batching, widths = self.batching, self._widths(indices)
+        if batching.packed:
+            lengths = widths[:, 0]
+            costs = lengths * (1 + lengths / batching.attention_span)
+            costs += self.examples.labelled[indices] * batching.label_cost
+            division = divide_packed(lengths.tolist(), costs, self.ranks, batching.most_tokens)
+        else:
+            most_examples = batching.most_examples or len(indices)
+            division = divide_padded(widths, self.ranks, batching.most_tokens, most_examples, batching.pass_tokens)
+        return [indices[group] for group in division[self.rank]]
+
+    def collate(self, indices: Indices) -> MicroBatch:
+        examples = [self.examples[index] for index in indices]
+        if self.batching.packed:
+            return pack(examples)
+        return pad(examples, self.batching.pad_id, self.batching.encoder_decoder)
+
+    def _widths(self, indices: Indices) -> Indices:
+        sides = [self.examples.input_lengths, self.examples.label_lengths]
+        return np.stack([side[indices] for side in sides[: 1 + self.batching.encoder_decoder]], axis=1)

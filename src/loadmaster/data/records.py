@@ -1,0 +1,63 @@
+"""One row of the user's data, and where it came from."""
+
+import functools
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from loadmaster.errors import InputError, excerpt, listing
+
+MAX_TEXT_CHARACTERS = 10_000_000
+
+
+@functools.lru_cache(maxsize=4096)
+def column_key(name: str) -> str:
+    """A column's name without the case, spaces and dashes that people vary."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+@dataclass(frozen=True)
+class Record:
+    where: str  # Such as "data.csv, line 3".
+    fields: dict[str, Any]
+
+    def get(self, column: str) -> Any:
+        """The value of a column that a record may lack."""
+        if column in self.fields:
+            return self.fields[column]
+        key = column_key(column)
+        return next((value for name, value in self.fields.items() if column_key(name) == key), None)
+
+    def value(self, column: str) -> Any:
+        value = self.get(column)
+        if value is None and column_key(column) not in map(column_key, self.fields):
+            raise InputError(
+                f"{self.where}: there is no {column!r}, as in the first record; found {listing(self.fields)}.",
+                "give every record the same fields.",
+            )
+        return value
+
+    def as_text(self, value: Any, what: str) -> str:
+        """`value` as the text to train on. An empty cell is "", never "None" or "nan"."""
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            return ""
+        if isinstance(value, list | dict | bytes):
+            raise InputError(
+                f"{self.where}: {what} should be text; found {excerpt(value)}.",
+                "make it text, or name other columns with --source-column and --target-column.",
+            )
+        text = str(value)
+        if len(text) > MAX_TEXT_CHARACTERS:
+            raise InputError(
+                f"{self.where}: {what} has {len(text):,} characters; the limit is {MAX_TEXT_CHARACTERS:,}.",
+                "divide it into several examples.",
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"{self.where}: {what} holds half of a surrogate pair, {text[error.start]!r}.",
+                "remove that escape; it is usually an emoji that was cut in two.",
+            ) from None
+        return text if text.strip() else ""

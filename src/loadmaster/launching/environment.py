@@ -1,0 +1,45 @@
+"""The environment that each worker starts in."""
+
+import os
+import socket
+import sys
+from collections.abc import Sequence
+
+import psutil
+
+from loadmaster.hardware.devices import Device
+
+PARENT_PID = "LOADMASTER_PARENT_PID"
+
+
+def worker_environment(rank: int, devices: Sequence[Device]) -> dict[str, str]:
+    """What to add to this process's environment. Tuning that the user has set stays as it is."""
+    on_gpus = devices[0].kind == "cuda"
+    loopback = next((name for _, name in socket.if_nameindex() if name in {"lo", "lo0"}), "lo")
+    tuning = {
+        "OMP_NUM_THREADS": str(max(1, _cores() // len(devices))),
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+    if on_gpus and "PYTORCH_ALLOC_CONF" not in os.environ:
+        # Micro-batches differ in size, which fragments fixed segments.
+        tuning["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    return {name: value for name, value in tuning.items() if name not in os.environ} | {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(len(devices)),
+        PARENT_PID: str(os.getpid()),
+        # UUIDs mean the same cards in any order. CPU workers see none.
+        "CUDA_VISIBLE_DEVICES": ",".join(device.uuid for device in devices if device.uuid),
+        # Workers import what this process would, and nothing that merely lies in the working folder.
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+        "PYTHONSAFEPATH": "1",
+        # Everything has been downloaded, so no rank asks the hub again or fetches a kernel to run.
+        "HF_HUB_OFFLINE": "1",
+        "USE_HUB_KERNELS": "NO",
+    }
+
+
+def _cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)

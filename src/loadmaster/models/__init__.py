@@ -1,0 +1,1 @@
+"""What a model is before it is loaded, and how LoRA, quantization and precision change it."""

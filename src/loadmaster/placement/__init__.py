@@ -1,0 +1,1 @@
+"""Loading weights and adapters straight to the device that owns them."""

@@ -1,0 +1,1 @@
+"""Deciding how devices carry out a job."""

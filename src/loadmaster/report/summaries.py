@@ -1,0 +1,79 @@
+"""The lines that say what a run chose and what it achieved."""
+
+from collections import Counter
+
+from loadmaster.data.preparation import DataSummary
+from loadmaster.hardware.devices import GIB
+from loadmaster.job import Job
+from loadmaster.plans import Plan
+from loadmaster.training.events import Evaluation, Loaded, Prepared
+from loadmaster.training.run import Run
+
+
+def choices(prepared: Prepared) -> list[str]:
+    job = prepared.job
+    held_out = f", {prepared.held_out_examples:,} held out" if prepared.held_out_examples else ""
+    return [
+        f"model  {prepared.model}, {_method(job)}",
+        *(line for summary in prepared.data for line in _data(summary, job)),
+        f"job    {_count(prepared.steps, 'step')} of {job.batch_size} over {_count(prepared.examples, 'example')}"
+        f"{held_out}; {job.optimizer}, lr {job.lr:g} {job.schedule}, weight decay {job.weight_decay:g}, "
+        f"max grad norm {job.max_grad_norm:g}",
+        f"plan   {_plan(prepared.plan)}",
+    ]
+
+
+def route(loaded: Loaded) -> str:
+    rows = "packed rows" if loaded.packed else "length-grouped rows"
+    logits = "logits for labelled tokens only" if loaded.chunked else "the model's own loss"
+    return f"path   {rows}, {logits}; {loaded.trainable_parameters:,} trainable parameters"
+
+
+def evaluation(scores: Evaluation) -> str:
+    when = f"after step {scores.step}" if scores.step else "before training"
+    generation = f", BLEU {scores.bleu:.2f}, chrF {scores.chrf:.2f}" if scores.bleu is not None else ""
+    return f"held-out loss {scores.loss:.4f}{generation} {when}"
+
+
+def result(run: Run) -> str:
+    peak_bytes = max(device.peak_bytes for device in run.devices)
+    best = f" (the best, from step {run.saved_step})" if run.job.keep_best else ""
+    return (
+        f"saved to {run.out}{best}: {run.tokens:,} tokens in {run.train_seconds:,.1f} s, "
+        f"{run.tokens_per_second:,.0f} tokens/s, peak {peak_bytes / GIB:.2f} GiB a device"
+    )
+
+
+def _method(job: Job) -> str:
+    if job.method == "full":
+        return "all weights"
+    targets = ", ".join(job.lora_targets or ["every linear layer"])
+    start = f"continuing {job.adapter}" if job.adapter else f"on {targets}"
+    return f"{job.method} of rank {job.lora_rank}, alpha {job.lora_alpha:g}, {start}"
+
+
+def _data(summary: DataSummary, job: Job) -> list[str]:
+    languages = " as {} -> {}".format(*summary.languages) if summary.languages else ""
+    empty = f"; {summary.empty:,} left out for an empty cell" if summary.empty else ""
+    return [
+        f"data   {summary.name}: {_count(summary.examples, 'example')}, {'; '.join(summary.formats)}{languages}",
+        f"       {summary.cut:,} cut at --max-length {job.max_length}; "
+        f"{summary.unlabelled:,} left out with no labelled token{empty}",
+    ]
+
+
+def _plan(plan: Plan) -> str:
+    if plan.devices[0].kind == "cpu":
+        devices = _count(len(plan.devices), "CPU worker")
+    else:
+        cards = Counter(device.name for device in plan.devices)
+        indices = ",".join(str(device.index) for device in plan.devices)
+        devices = f"{' + '.join(f'{count}x {name}' for name, count in cards.items())} (GPU {indices})"
+    return (
+        f"{plan.layout} on {devices}, {plan.precision}, up to {plan.micro_batch_tokens:,} tokens a pass, "
+        f"recompute {plan.recompute}"
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,45 @@
+"""A micro-batch's loss, by the fastest route that is exact for the model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loadmaster.data.collation import MicroBatch
+from loadmaster.models.precision import Precision
+from loadmaster.step.attention import documents_of
+from loadmaster.step.head import run_without_logits
+from loadmaster.step.loss import chunk_rows, summed_cross_entropy
+
+
+@dataclass(frozen=True)
+class Route:
+    packed: bool  # Rows without padding; else groups of like length.
+    chunked: bool  # Logits for labelled positions only; else the model's own loss.
+
+
+class Objective(nn.Module):
+    """The module that a layout wraps."""
+
+    def __init__(self, model: Any, route: Route, precision: Precision, device: torch.device) -> None:
+        super().__init__()
+        self.model = model
+        self.route = route
+        self.precision = precision
+        self.device = device
+
+    def forward(self, batch: MicroBatch, weight: Tensor | None = None) -> Tensor:
+        """The loss summed over the batch's labels. Training must call `backward(weight)` on it.
+
+        An auxiliary loss counts once for each label, so a step of one micro-batch has the model's own loss.
+        """
+        batch = batch.to(self.device)
+        inputs = batch.inputs | {"use_cache": False}
+        with self.precision.autocast(self.device), documents_of(batch.documents):
+            if not self.route.chunked:
+                return self.model(**inputs).loss.float() * len(batch.targets)
+            deferred = run_without_logits(self.model, inputs)
+            rows = chunk_rows(deferred.vocabulary, self.device)
+            loss = summed_cross_entropy(deferred, batch.positions, batch.targets, rows, weight)
+            return loss + deferred.auxiliary_loss.float() * len(batch.targets)

@@ -1,0 +1,102 @@
+"""Finding the fastest exact route by trying it on the loaded model, with a few tokens.
+
+No list of architectures is kept: a shortcut is taken only where it reproduces the plain pass.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from loadmaster.data.collation import MicroBatch, pack, pad
+from loadmaster.data.encoding import IGNORED, Ids
+from loadmaster.models.precision import Precision
+from loadmaster.step.attention import attend_per_document, documents_of
+from loadmaster.step.compat import attention_name, set_attention
+from loadmaster.step.head import run_without_logits
+from loadmaster.step.objective import Route
+
+_LENGTHS = (7, 5)
+_log = logging.getLogger(__name__)
+
+
+def choose_route(model: Any, pad_id: int, precision: Precision, device: torch.device) -> Route:
+    """Leaves the model's attention set for the route it returns."""
+    probe = _Probe(model, pad_id, precision, device)
+    stock_attention = attention_name(model.config)
+    model.eval()
+    with precision.autocast(device):
+        with torch.no_grad():
+            plain = probe.logits(probe.padded)
+        chunked = _holds(lambda: probe.deferring_is_exact(plain))
+        packed = not model.config.is_encoder_decoder and _holds(lambda: probe.packing_is_exact(plain))
+    model.train()
+    if not packed:
+        set_attention(model.config, stock_attention)
+    return Route(packed=packed, chunked=chunked)
+
+
+def _holds(check: Callable[[], bool]) -> bool:
+    try:
+        return check()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # A model that cannot take the shortcut may fail in any way; the plain route is left.
+        _log.warning("a shortcut does not apply to this model", exc_info=True)
+        return False
+
+
+class _Probe:
+    def __init__(self, model: Any, pad_id: int, precision: Precision, device: torch.device) -> None:
+        self._model = model
+        self._tolerance = 1e-4 if precision.compute == torch.float32 else 5e-2
+        encoder_decoder = model.config.is_encoder_decoder
+        # Ids from the middle of the vocabulary, since special tokens lie at its ends.
+        vocabulary = model.config.get_text_config(decoder=True).vocab_size
+        random = np.random.default_rng(0)
+        examples: list[tuple[Ids, Ids]] = []
+        for length in _LENGTHS:
+            ids = random.integers(vocabulary // 4, vocabulary // 2, length, dtype=np.int32)
+            examples.append((ids, ids if encoder_decoder else np.insert(ids[1:], 0, IGNORED)))
+        self.padded = pad(examples, pad_id, encoder_decoder).to(device)
+        self.packed = pack(examples).to(device)
+
+    def logits(self, batch: MicroBatch) -> Tensor:
+        """[labelled, vocabulary], from the model's own head."""
+        logits = self._model(**batch.inputs, use_cache=False).logits
+        return logits.flatten(0, 1)[batch.positions].float()
+
+    @torch.no_grad()
+    def deferring_is_exact(self, plain: Tensor) -> bool:
+        deferred = run_without_logits(self._model, self.padded.inputs | {"use_cache": False})
+        logits = deferred.logits(deferred.hidden[self.padded.positions])
+        return bool(deferred.auxiliary_loss.isfinite()) and self._agree(logits, plain)
+
+    def packing_is_exact(self, plain: Tensor) -> bool:
+        """The logits must agree, and the second example's must not depend on the first at all.
+
+        The second test is a gradient that is exactly zero, so low precision cannot hide a faint leak
+        through a convolution or a recurrent state.
+        """
+        attend_per_document(self._model.config)
+        embedded: list[Tensor] = []
+
+        def watch(module: Any, arguments: Any, output: Tensor) -> Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        with self._model.get_input_embeddings().register_forward_hook(watch), documents_of(_LENGTHS):
+            logits = self.logits(self.packed)
+        first = _LENGTHS[0]
+        (influence,) = torch.autograd.grad(logits[first - 1 :].amax(dim=-1).sum(), embedded[0])
+        leaks = bool(influence[0, :first].any()) or not influence[0, first:].any()
+        return not leaks and self._agree(logits.detach(), plain)
+
+    def _agree(self, logits: Tensor, plain: Tensor) -> bool:
+        """Relative to the logits' spread, since a shift of all of them changes nothing."""
+        spread = (plain - plain.mean(dim=-1, keepdim=True)).norm()
+        difference = logits.float() - plain
+        return bool((difference - difference.mean(dim=-1, keepdim=True)).norm() <= self._tolerance * spread)

@@ -1,0 +1,16 @@
+"""Trading time for memory: a recomputed block keeps only its inputs for the backward pass."""
+
+import functools
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from loadmaster.models.blocks import find_blocks
+
+
+def recompute_blocks(model: nn.Module, recompute: str | int) -> None:
+    """The first blocks are chosen, as they run again when the later ones' activations are gone."""
+    count = {"none": 0, "all": None}[recompute] if isinstance(recompute, str) else recompute
+    for block in find_blocks(model)[:count]:
+        # The re-entrant kind marks parameters ready twice under DDP, and loses a router's gradient.
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)

@@ -1,0 +1,40 @@
+"""What the parent hands to its workers: plain data in one file."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from loadmaster.data.store import StoredSplit
+from loadmaster.job import Job
+from loadmaster.plans import Plan
+
+_FILE = "assignment.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    model: str
+    job: Job  # With every default filled in.
+    plan: Plan
+    steps: int
+    train: StoredSplit
+    held_out: StoredSplit | None
+    pad_id: int
+    languages: Sequence[str] | None  # The source's and target's codes, if the tokenizer uses codes.
+    target_lang: str | None  # As far as it is known, for BLEU's tokenizer.
+    tokenizer: str  # A folder whose files go into every saved model.
+    snapshots: str
+    result: str  # Where the finished model goes, for the parent to publish.
+
+    def write(self, folder: Path) -> None:
+        (folder / _FILE).write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Assignment":
+        fields = json.loads((folder / _FILE).read_text())
+        fields["job"] = Job(**fields["job"])
+        fields["plan"] = Plan.from_dict(fields["plan"])
+        for split in ("train", "held_out"):
+            fields[split] = fields[split] and StoredSplit(**fields[split])
+        return cls(**fields)

@@ -1,0 +1,18 @@
+"""Every private torch name that this package relies on. tests/training/test_meter.py guards them."""
+
+import torch
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+
+
+def start_recording_allocations() -> None:
+    """Have torch's profiler note this thread's CPU allocations, and no operators, which would be slow."""
+    config = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
+    torch.autograd._enable_profiler_legacy(config)
+    torch.autograd._enable_record_function(False)
+
+
+def stop_recording_allocations() -> list[int]:
+    """The size of each allocation in order, negative for a release."""
+    torch.autograd._enable_record_function(True)
+    threads = torch.autograd._disable_profiler_legacy()
+    return [event.cpu_memory_usage() for events in threads for event in events]

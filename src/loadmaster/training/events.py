@@ -1,0 +1,101 @@
+"""What happens in a run, and how it travels from the first worker to the parent: a line of JSON each."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from loadmaster.data.preparation import DataSummary
+from loadmaster.job import Job
+from loadmaster.plans import Plan
+
+_FILE = "events.jsonl"
+
+
+@dataclass(frozen=True)
+class Notice:
+    message: str
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What the run is doing between steps."""
+
+    name: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    """Every check has passed, and the workers are about to start."""
+
+    model: str
+    job: Job
+    plan: Plan
+    data: list[DataSummary]
+    examples: int
+    held_out_examples: int
+    steps: int
+    folder: Path  # Where files go while the run lasts.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loaded:
+    trainable_parameters: int
+    packed: bool
+    chunked: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    step: int
+    epoch: float
+    loss: float
+    grad_norm: float | None  # None when fp16 overflowed and the step was skipped.
+    lr: float
+    tokens: int
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    step: int  # 0 is the model before training.
+    loss: float
+    bleu: float | None = None
+    chrf: float | None = None
+
+    def metrics(self) -> dict[str, float]:
+        scores = {"eval_loss": self.loss, "eval_bleu": self.bleu, "eval_chrf": self.chrf}
+        return {name: score for name, score in scores.items() if score is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finished:
+    saved_step: int
+    peak_bytes: list[int]  # By rank.
+
+
+WorkerEvent = Notice | Activity | Loaded | Step | Evaluation | Finished
+Event = Prepared | WorkerEvent
+Listener = Callable[[Event], None]
+
+_KINDS = {kind.__name__: kind for kind in WorkerEvent.__args__}
+
+
+def send(folder: Path, event: WorkerEvent) -> None:
+    with (folder / _FILE).open("a") as file:
+        file.write(json.dumps([type(event).__name__, asdict(event)]) + "\n")
+
+
+class Inbox:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / _FILE
+        self._path.touch()
+        self._read_bytes = 0
+
+    def take(self) -> list[WorkerEvent]:
+        """The whole lines that have come since the last call."""
+        with self._path.open("rb") as file:
+            file.seek(self._read_bytes)
+            lines = [line for line in file if line.endswith(b"\n")]
+        self._read_bytes += sum(map(len, lines))
+        return [_KINDS[kind](**fields) for kind, fields in map(json.loads, lines)]

@@ -1,0 +1,32 @@
+"""The most tensor memory that a worker has held."""
+
+import itertools
+
+import torch
+
+from loadmaster.training.compat import start_recording_allocations, stop_recording_allocations
+
+
+class PeakMeter:
+    """CUDA keeps this figure itself. On the CPU it is the loaded model plus what is allocated from then on."""
+
+    def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
+        self._device = device
+        if device.type == "cpu":
+            storages = (tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers()))
+            self._held_bytes = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+            self._peak_bytes = self._held_bytes
+            start_recording_allocations()
+
+    def tally(self) -> None:
+        """Fold in what has been recorded. Call it after each pass, so that the record stays small."""
+        if self._device.type == "cpu":
+            self.finish()
+            start_recording_allocations()
+
+    def finish(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self._device)
+        levels = list(itertools.accumulate(stop_recording_allocations(), initial=self._held_bytes))
+        self._held_bytes, self._peak_bytes = levels[-1], max(self._peak_bytes, *levels)
+        return self._peak_bytes

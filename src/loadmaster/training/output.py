@@ -1,0 +1,130 @@
+"""The `--out` folder: claimed before a run, and given its result only once that is whole."""
+
+import contextlib
+import itertools
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from loadmaster.errors import InputError, listing
+from loadmaster.training.run import METRICS_FILE, RUN_FILE, Run
+
+SNAPSHOTS = "snapshots"
+_INCOMING = "incoming"
+_SCRATCH = ".loadmaster"
+# A folder opens as a model only when it has its config, and counts as finished only when it has its record.
+_SEALS = ("config.json", "adapter_config.json", RUN_FILE)
+# What a saved model consists of. Only these are ever replaced; a user's other files stay.
+_MODEL_FILES = (
+    *_SEALS,
+    "model.safetensors",
+    "model-*-of-*.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model*.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    f"{SNAPSHOTS}/step-[0-9]*",
+    f"{SNAPSHOTS}/best",
+)
+
+
+@dataclass(frozen=True)
+class Output:
+    folder: Path
+    live: Path  # For metrics and snapshots: the folder itself, unless an earlier run is still in it.
+    scratch: Path  # Gone when the run ends.
+
+    def publish(self, model: Path, run: Run) -> None:
+        """Move a saved model in. At no moment does the folder open as half of one, or a mix of two."""
+        (model / RUN_FILE).write_text(run.to_json(), encoding="utf-8")
+        for path in _saved_files(self.folder):
+            if self.live != self.folder or path.parent.name != SNAPSHOTS:
+                _remove(path)
+        if self.live != self.folder:
+            for path in sorted(self.live.glob("*/*")):
+                (self.folder / path.parent.name).mkdir(exist_ok=True)
+                if path != model:
+                    _move(path, self.folder / path.parent.name)
+            _move(self.live / METRICS_FILE, self.folder)
+        for path in sorted(model.iterdir(), key=lambda path: _SEALS.index(path.name) if path.name in _SEALS else -1):
+            _move(path, self.folder)
+        model.rmdir()
+        if self.live != self.folder:
+            shutil.rmtree(self.live)
+        _remove_if_empty(self.folder / SNAPSHOTS)
+
+
+@contextlib.contextmanager
+def claim_output(out: str | os.PathLike[str], overwrite: bool, model: str) -> Iterator[Output]:
+    folder = Path(out).expanduser().absolute()
+    if folder.resolve() == Path(model).expanduser().resolve():
+        raise InputError(f"--out {out} is the model itself, which the result would destroy.", "give another --out.")
+    created = not folder.exists()
+    scratch = folder / _SCRATCH
+    lock = filelock.FileLock(folder / f"{_SCRATCH}.lock", blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"another run is writing to {out}.", "wait for it, or give another --out.") from None
+    except OSError as error:
+        raise InputError(
+            f"--out {out} cannot be written as a folder: {error.strerror}.", "give another --out."
+        ) from None
+    try:
+        earlier = _saved_files(folder)
+        if earlier and not overwrite:
+            what = "a finished run" if (folder / RUN_FILE).exists() else "a saved model"
+            raise InputError(
+                f"{out} already holds {what}: {listing((str(path.relative_to(folder)) for path in earlier), 3)}.",
+                "give another --out, or add --overwrite to replace it.",
+            )
+        _remove(scratch)
+        scratch.mkdir()
+        yield Output(folder, _fresh_incoming(folder) if earlier else folder, scratch)
+    finally:
+        _remove(scratch)
+        Path(lock.lock_file).unlink(missing_ok=True)
+        lock.release()
+        if created:
+            _remove_if_empty(folder)
+
+
+def _fresh_incoming(folder: Path) -> Path:
+    """A name not yet taken, since a failed run's snapshots may be what this one continues from."""
+    names = (folder / f"{_INCOMING}-{number}" for number in itertools.count(1))
+    return next(path for path in names if not path.exists())
+
+
+def _saved_files(folder: Path) -> list[Path]:
+    """Seals first, so that removing them in order starts by making the folder unopenable."""
+    return [path for pattern in _MODEL_FILES for path in sorted(folder.glob(pattern))]
+
+
+def _move(path: Path, folder: Path) -> None:
+    if path.is_dir():
+        _remove(folder / path.name)
+    path.replace(folder / path.name)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
