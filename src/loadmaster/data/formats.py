@@ -20,8 +20,9 @@ class Format:
     chat: bool = False
     separator: str = "\n"
 
-    def __str__(self) -> str:
-        sources = " + ".join(filter(None, (self.source, *self.context)))
+    def describe(self, first: Record) -> str:
+        context = [column for column in self.context if first.get(column) is not None]
+        sources = " + ".join(filter(None, (self.source, *context)))
         return f"{sources} -> {self.target}" if sources else self.target
 
     def example(self, record: Record, source_prefix: str = "") -> Example | None:

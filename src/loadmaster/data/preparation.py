@@ -147,7 +147,7 @@ class _Tokenized:
         for record in part.read():
             if columns is None:
                 columns = recognise(record, self._job, self._source.encoder_decoder)
-                self.summary.formats = list(dict.fromkeys([*self.summary.formats, str(columns)]))
+                self.summary.formats = list(dict.fromkeys([*self.summary.formats, columns.describe(record)]))
                 self.summary.target_column = columns.target
                 if self._source.encoder_decoder:
                     self.summary.languages = set_languages(self._source.tokenizer, self._job, columns)

@@ -10,6 +10,8 @@ import psutil
 from loadmaster.hardware.devices import Device
 
 PARENT_PID = "LOADMASTER_PARENT_PID"
+# By default glibc hands freed activations back to the kernel, and each pass faults them in again.
+CPU_ALLOCATOR = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**32}"
 
 
 def worker_environment(rank: int, devices: Sequence[Device]) -> dict[str, str]:
@@ -21,7 +23,9 @@ def worker_environment(rank: int, devices: Sequence[Device]) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }
-    if on_gpus and "PYTORCH_ALLOC_CONF" not in os.environ:
+    if not on_gpus:
+        tuning["GLIBC_TUNABLES"] = CPU_ALLOCATOR
+    elif "PYTORCH_ALLOC_CONF" not in os.environ:
         # Micro-batches differ in size, which fragments fixed segments.
         tuning["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     return {name: value for name, value in tuning.items() if name not in os.environ} | {
