@@ -104,8 +104,8 @@ def _name(value: Any) -> str:
 
 
 def _delimiter(value: Any) -> str:
-    (character,) = {"tab": "\t", "\\t": "\t"}.get(_text(value).lower(), value)
-    if character in '"\r\n':
+    character = {"tab": "\t", "\\t": "\t"}.get(_text(value).lower(), value)
+    if len(character) != 1 or character in '"\r\n':
         raise ValueError(value)
     return character
 

@@ -1,6 +1,6 @@
 """The plan: how devices carry out a job. Plain data, and it never changes the result."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from loadmaster.hardware.devices import Device
@@ -38,4 +38,4 @@ class Plan:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Plan":
-        return cls(**fields | {"devices": tuple(Device(**device) for device in fields["devices"])})
+        return replace(cls(**fields), devices=tuple(Device(**device) for device in fields["devices"]))

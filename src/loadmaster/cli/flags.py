@@ -73,5 +73,7 @@ def read_config(path: Path, names: Iterable[str]) -> dict[str, Any]:
                 f"{path}: there is no setting {key!r}.{suggestion(name, known)}",
                 "use the names of the command's flags; --help lists them.",
             )
+        if name in settings:
+            raise InputError(f"{path} sets {name} twice.", "keep one of the two lines.")
         settings[name] = value
     return settings

@@ -7,6 +7,7 @@ import typer
 
 from loadmaster.cli.flags import fields_of, read_config, with_flags
 from loadmaster.job import Job
+from loadmaster.options import PATH, TEXT, convert, several
 from loadmaster.plans import Pins
 
 
@@ -32,9 +33,10 @@ def train(
     settings = read_config(config, flags) if config else {}
     settings |= {name: value for name, value in flags.items() if value is not None}
     job, pins = Job(**fields_of(Job, settings)), Pins(**fields_of(Pins, settings))
-    if isinstance(listed := settings.get("devices"), list):
-        settings["devices"] = ",".join(listed)
+    folder = convert("out", settings.get("out") or "out", PATH)
+    if (listed := settings.get("devices")) is not None:
+        devices = ",".join(convert("devices", listed, several(TEXT)))
 
     from loadmaster import api
 
-    api.train(model, data, job, out=settings.get("out") or "out", devices=settings.get("devices"), **vars(pins))
+    api.train(model, data, job, out=folder, devices=devices, **vars(pins))

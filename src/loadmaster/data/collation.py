@@ -1,6 +1,6 @@
 """Examples as the tensors of one forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -59,7 +59,7 @@ def _padded(rows: Sequence[Ids], filler: int) -> NDArray[np.int64]:
     return padded
 
 
-def _micro_batch(arrays: dict[str, NDArray[np.integer]], shifted: bool) -> MicroBatch:
+def _micro_batch(arrays: Mapping[str, NDArray[np.integer]], shifted: bool) -> MicroBatch:
     inputs = {name: torch.from_numpy(array.astype(np.int64)) for name, array in arrays.items()}
     labels = inputs["labels"].flatten()
     labelled = (labels != IGNORED).nonzero().flatten()

@@ -68,7 +68,7 @@ def _file(path: Path, job: Job) -> Part:
 def _folder(folder: Path, job: Job) -> dict[str, list[Part]]:
     """Files belong to the split that their path names. Unnamed ones train, unless some are named `train`."""
     splits: dict[str, list[Part]] = {}
-    unnamed = []
+    unnamed: list[Part] = []
     for path in sorted(folder.rglob("*")):
         relative = path.relative_to(folder)
         hidden = any(part.startswith((".", "__")) for part in relative.parts)

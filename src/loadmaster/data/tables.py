@@ -138,7 +138,7 @@ def _headers(
         plausible = len(names) > widest_title and all(map(_COLUMN_NAME.fullmatch, names))
         if plausible or (known and len(names) >= min(widest_title, 2)):
             below = rows[position + 1 :]
-            agreement = sum(len(row) == len(cells) for _, row in below) / len(below) if below else 1.0
+            agreement = sum(len(row) == len(cells) for _, row in below) / len(below) if below else known
             spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
             found = replace(dialect, spaced=spaced)
             if spaced:

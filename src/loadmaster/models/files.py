@@ -4,6 +4,7 @@ import contextlib
 import json
 from pathlib import Path
 
+import safetensors
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import (
     EntryNotFoundError,
@@ -82,9 +83,22 @@ def fetch_weights(name: str) -> None:
             f"{name} has a config but no weights: looked for {', '.join(_WEIGHT_FILES)}.",
             "give a model that was saved with save_pretrained.",
         )
-    if found.suffix == ".json":
-        for shard in sorted(set(json.loads(found.read_bytes())["weight_map"].values())):
-            if fetch(name, shard) is None:
-                raise InputError(f"{name} lacks {shard}, which {found.name} lists.", "copy the model again.")
+    shards = set(json.loads(found.read_bytes())["weight_map"].values()) if found.suffix == ".json" else {found.name}
+    for shard in sorted(shards):
+        path = fetch(name, shard)
+        if path is None:
+            raise InputError(f"{name} lacks {shard}, which {found.name} lists.", "copy the model again.")
+        check_whole(path)
     with contextlib.suppress(UnreachableError):
         fetch(name, "generation_config.json")
+
+
+def check_whole(weights: Path) -> None:
+    try:
+        if weights.suffix == ".safetensors":
+            safetensors.safe_open(weights, "numpy")
+    except safetensors.SafetensorError as error:
+        raise InputError(
+            f"{weights} is cut short or is not a weights file: it has {weights.stat().st_size:,} bytes ({error}).",
+            "copy it again; in a git clone, run `git lfs pull`.",
+        ) from None

@@ -8,7 +8,7 @@ import torch
 
 from loadmaster.errors import InputError, first_line, listing, suggestion
 from loadmaster.job import Job
-from loadmaster.models.files import fetch, fetch_first, locate
+from loadmaster.models.files import check_whole, fetch, fetch_first, locate
 from loadmaster.models.source import auto_class
 from loadmaster.options import flag
 
@@ -63,8 +63,10 @@ def _check_targets(targets: tuple[str, ...], config: Any) -> None:
 def _continued(job: Job, adapter: str) -> Job:
     fix = "give the --out folder of a LoRA run, or an adapter saved by peft."
     path = fetch(adapter, "adapter_config.json")
-    if path is None or fetch_first(adapter, ("adapter_model.safetensors", "adapter_model.bin")) is None:
+    weights = path and fetch_first(adapter, ("adapter_model.safetensors", "adapter_model.bin"))
+    if path is None or weights is None:
         raise InputError(f"--adapter {adapter} lacks adapter_config.json or adapter_model.safetensors.", fix)
+    check_whole(weights)
     try:
         saved = json.loads(path.read_bytes())
     except ValueError as error:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from loadmaster.data.collation import MicroBatch, pack, pad
 from loadmaster.data.encoding import IGNORED, Ids
+from loadmaster.errors import InputError
 from loadmaster.models.precision import Precision
 from loadmaster.step.attention import attend_per_document, documents_of
 from loadmaster.step.compat import attention_name, set_attention
@@ -31,6 +32,11 @@ def choose_route(model: Any, pad_id: int, precision: Precision, device: torch.de
     with precision.autocast(device):
         with torch.no_grad():
             plain = probe.logits(probe.padded)
+        if not model.config.is_encoder_decoder and _holds(probe.sees_the_future):
+            raise InputError(
+                f"{model.name_or_path} lets each token see those after it, so it would read its labels.",
+                "give a causal or an encoder-decoder model.",
+            )
         chunked = _holds(lambda: probe.deferring_is_exact(plain))
         packed = not model.config.is_encoder_decoder and _holds(lambda: probe.packing_is_exact(plain))
     model.train()
@@ -62,6 +68,7 @@ class _Probe:
             ids = random.integers(vocabulary // 4, vocabulary // 2, length, dtype=np.int32)
             examples.append((ids, ids if encoder_decoder else np.insert(ids[1:], 0, IGNORED)))
         self.padded = pad(examples, pad_id, encoder_decoder).to(device)
+        self.alone = pad(examples[:1], pad_id, encoder_decoder).to(device)
         self.packed = pack(examples).to(device)
 
     def logits(self, batch: MicroBatch) -> Tensor:
@@ -82,18 +89,28 @@ class _Probe:
         through a convolution or a recurrent state.
         """
         attend_per_document(self._model.config)
+        first = _LENGTHS[0]
+        with documents_of(_LENGTHS):
+            logits, influences = self._influences(self.packed, slice(first - 1, None))
+        isolated = not influences[:first].any() and influences[first:].any()
+        return bool(isolated) and self._agree(logits, plain)
+
+    def sees_the_future(self) -> bool:
+        _, influences = self._influences(self.alone, slice(0, 2))
+        return bool(influences[2:].any())
+
+    def _influences(self, batch: MicroBatch, predictions: slice) -> tuple[Tensor, Tensor]:
+        """The logits of a single row, and for each of its tokens whether some predictions depend on it."""
         embedded: list[Tensor] = []
 
         def watch(module: Any, arguments: Any, output: Tensor) -> Tensor:
             embedded.append(output.detach().requires_grad_())
             return embedded[-1].clone()
 
-        with self._model.get_input_embeddings().register_forward_hook(watch), documents_of(_LENGTHS):
-            logits = self.logits(self.packed)
-        first = _LENGTHS[0]
-        (influence,) = torch.autograd.grad(logits[first - 1 :].amax(dim=-1).sum(), embedded[0])
-        leaks = bool(influence[0, :first].any()) or not influence[0, first:].any()
-        return not leaks and self._agree(logits.detach(), plain)
+        with self._model.get_input_embeddings().register_forward_hook(watch):
+            logits = self.logits(batch)
+        (gradient,) = torch.autograd.grad(logits[predictions].amax(dim=-1).sum(), embedded[0])
+        return logits.detach(), gradient.flatten(0, 1).any(dim=-1)[-batch.inputs["input_ids"].numel() :]
 
     def _agree(self, logits: Tensor, plain: Tensor) -> bool:
         """Relative to the logits' spread, since a shift of all of them changes nothing."""

@@ -48,20 +48,19 @@ class Output:
     def publish(self, model: Path, run: Run) -> None:
         """Move a saved model in. At no moment does the folder open as half of one, or a mix of two."""
         (model / RUN_FILE).write_text(run.to_json(), encoding="utf-8")
-        for path in _saved_files(self.folder):
-            if self.live != self.folder or path.parent.name != SNAPSHOTS:
+        # Out of the scratch folder first, so that an interruption from here on deletes none of it.
+        waiting = model.replace(_fresh_incoming(self.folder))
+        if self.live != self.folder:
+            for path in _saved_files(self.folder):
                 _remove(path)
-        if self.live != self.folder:
-            for path in sorted(self.live.glob("*/*")):
+            for path in sorted(self.live.glob("*/*")):  # Snapshots, and trackers' files.
                 (self.folder / path.parent.name).mkdir(exist_ok=True)
-                if path != model:
-                    _move(path, self.folder / path.parent.name)
+                _move(path, self.folder / path.parent.name)
             _move(self.live / METRICS_FILE, self.folder)
-        for path in sorted(model.iterdir(), key=lambda path: _SEALS.index(path.name) if path.name in _SEALS else -1):
-            _move(path, self.folder)
-        model.rmdir()
-        if self.live != self.folder:
             shutil.rmtree(self.live)
+        for path in sorted(waiting.iterdir(), key=lambda path: _SEALS.index(path.name) if path.name in _SEALS else -1):
+            _move(path, self.folder)
+        waiting.rmdir()
         _remove_if_empty(self.folder / SNAPSHOTS)
 
 

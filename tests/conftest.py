@@ -1,0 +1,30 @@
+import functools
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Test processes and their workers share few cores.
+os.environ.setdefault("USE_HUB_KERNELS", "NO")
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """The folder of a tiny model, by its name in `tiny.ARCHITECTURES` and changes to its config."""
+
+    @functools.cache
+    def build(name, **changes):
+        return tiny.save_model(name, tmp_path_factory.mktemp(name), **changes)
+
+    return build

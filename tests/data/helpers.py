@@ -1,0 +1,44 @@
+from pathlib import Path
+
+import transformers
+
+from loadmaster import Job
+from loadmaster.data.formats import recognise
+from loadmaster.data.preparation import prepare_data
+from loadmaster.data.sources import open_splits
+from loadmaster.data.store import Examples
+from loadmaster.models.source import ModelSource
+from tests.support import tiny
+
+
+def read(path, encoder_decoder=False, **options):
+    """The examples of a file, before tokenizing. None stands for one with an empty cell."""
+    job = Job(**options)
+    records = [record for part in open_splits(str(path), job)["train"] for record in part.read()]
+    columns = recognise(records[0], job, encoder_decoder)
+    return [columns.example(record) for record in records]
+
+
+def pairs(path, **options):
+    return [example and (example.source, example.target) for example in read(path, **options)]
+
+
+class Prepared:
+    def __init__(self, data, folder, tokenizer=None, config=None, **options):
+        self.tokenizer = tokenizer or tiny.tokenizer()
+        source = ModelSource("tiny", config or transformers.LlamaConfig(), self.tokenizer)
+        scratch = Path(folder, "scratch")
+        scratch.mkdir(exist_ok=True)
+        self.notices = []
+        stored = prepare_data(str(data), Job(**{"max_length": 500} | options), source, scratch, self.notices.append)
+        self.summary = stored.summaries[0]
+        self.train = Examples(stored.train)
+        self.held_out = stored.held_out and Examples(stored.held_out)
+
+    def texts(self, examples=None):
+        """For each example, what the model reads and what it is trained to write."""
+        examples = examples or self.train
+        return [
+            (self.tokenizer.decode(inputs.tolist()), self.tokenizer.decode(labels[labels != -100].tolist()))
+            for inputs, labels in map(examples.__getitem__, range(len(examples)))
+        ]

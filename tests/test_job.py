@@ -1,0 +1,36 @@
+import dataclasses
+import json
+
+import pytest
+
+from loadmaster import InputError, Job
+
+
+def test_text_and_values_give_the_same_job():
+    typed = Job(method="QLoRA", lr="2e-5", batch_size="8", lora_targets="q, v", delimiter="tab", eval_split="0.1")
+    assert typed == Job(method="qlora", lr=2e-5, batch_size=8, lora_targets=["q", "v"], delimiter="\t", eval_split=0.1)
+    assert Job(**json.loads(json.dumps(dataclasses.asdict(typed)))) == typed
+
+
+def test_defaults_follow_the_method_and_leave_given_values():
+    assert Job(method="full").with_defaults().lr < Job(method="lora").with_defaults().lr
+    assert Job(max_grad_norm=0).with_defaults().max_grad_norm == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": 0}, "--batch-size cannot be 0.\nfix: give a whole number from 1"),
+        ({"batch_size": 2.5}, "--batch-size cannot be 2.5"),
+        ({"lr": "nan"}, "--lr cannot be 'nan'"),
+        ({"method": "dora"}, "one of full, lora, qlora"),
+        ({"eval_split": "-1"}, "--eval-split cannot be '-1'"),
+        ({"report_to": "mlflow"}, "one of tensorboard, wandb"),
+        ({"encoding": "klingon"}, "an encoding such as"),
+        ({"method": "full", "adapter": "a"}, "--method full trains none"),
+        ({"eval_data": "a", "eval_split": 0.1}, "both say what to hold out"),
+    ],
+)
+def test_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        Job(**options)

@@ -1,0 +1,16 @@
+import torch
+
+from loadmaster.training.meter import PeakMeter
+
+
+def test_the_cpu_peak_counts_tensor_bytes_across_tallies():
+    model = torch.nn.Linear(100, 100, bias=False)
+    meter = PeakMeter(model, torch.device("cpu"))
+    kept = torch.empty(1000)
+    torch.empty(5000)
+    meter.tally()
+    more = torch.empty(7000)
+    del kept, more
+    meter.tally()
+    torch.empty(2000)
+    assert meter.finish() == 4 * (100 * 100 + 1000 + 7000)
