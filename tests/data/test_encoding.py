@@ -7,11 +7,8 @@ from tests.support import tiny
 from tests.support.tiny import sums, write_jsonl
 
 ROLES = ["system", "user", "assistant", "user", "assistant"]
-CHAT = {
-    "messages": [
-        {"role": role, "content": text} for role, text in zip(ROLES, ["S", "Q1", "A1", "Q2", "A2"], strict=True)
-    ]
-}
+TEXTS = ["S", "Q1", "A1", "Q2", "A2"]
+CHAT = {"messages": [{"role": role, "content": text} for role, text in zip(ROLES, TEXTS, strict=True)]}
 TURN = "<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n"
 PROMPT = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 T5 = transformers.T5Config()
