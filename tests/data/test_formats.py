@@ -42,6 +42,7 @@ def test_each_format_trains_on_the_response(row, tmp_path):
         (THREE_LANGUAGES, {"source_column": "sw", "target_column": "RU"}, ("Ndiyo", "Да")),
         ({"eng_Latn": "Yes", "rus_Cyrl": "Да"}, {"target_lang": "eng_Latn"}, ("Да", "Yes")),
         ({"a": "1", "b": "2"}, {"source_column": "b"}, ("2", "1")),
+        ({"note": "-", "eng_Latn": "Yes", "rus_Cyrl": "Да"}, {}, ("Yes", "Да")),
         ({"en": "Yes", "id": "Ya"}, {}, ("Yes", "Ya")),
         ({"text": "Long", "title": "Short"}, {"encoder_decoder": True}, ("Long", "Short")),
     ],
@@ -60,6 +61,7 @@ def test_choosing_columns(row, options, expected, tmp_path):
         ),
         (THREE_LANGUAGES, {}, "cannot tell the source and the target among the columns 'en', 'ru', 'sw'"),
         ({"text": "a"}, {"encoder_decoder": True}, "needs a source and a target; found only 'text'"),
+        ({"question": "a"}, {}, "found only 'question', which is half of question and answer"),
         ({"a": "1", "b": "2", "c": "3"}, {"source_column": "a"}, "which of 'b', 'c' is the target"),
     ],
 )

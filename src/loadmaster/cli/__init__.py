@@ -1,5 +1,6 @@
 """The `loadmaster` command. A subcommand imports its machinery only when it runs."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -30,6 +31,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale cannot spell must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="loadmaster")
     except LoadmasterError as error:

@@ -165,7 +165,17 @@ def _as_keys(source: str | None, target: str) -> tuple[str | None, str]:
 def _by_position(record: Record, job: Job, columns: list[str]) -> Format:
     """One column is text. Of several, the language flags choose, and else there must be just two."""
     if len(columns) == 1:
+        key = column_key(columns[0])
+        halves = (known for known in FORMATS if known.source and key in {known.source, known.target} - {"text"})
+        if half := next(halves, None):
+            raise InputError(
+                f"{record.where}: found only {columns[0]!r}, which is half of {half.source} and {half.target}.",
+                f"add the other column, or train on it as plain text with --target-column {key}.",
+            )
         return Format(target=columns[0])
+    languages = [name for name in columns if _LANGUAGE_COLUMN.fullmatch(column_key(name))]
+    if len(languages) == 2 and all("_" in column_key(name) for name in languages):
+        columns = languages
     source, target = (_language_column(columns, code) for code in (job.source_lang, job.target_lang))
     others = [name for name in columns if name not in {source, target}]
     if (source and target) or len(columns) == 2:
