@@ -4,11 +4,12 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Test processes and their workers share few cores.
 os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
+import huggingface_hub.constants
 import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import tiny
+from tests.support import configs, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -19,6 +20,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_profile_cache(tmp_path_factory):
+    os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)  # Downloads stay where they are.
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """The folder of a tiny model, by its name in `tiny.ARCHITECTURES` and changes to its config."""
@@ -26,5 +33,18 @@ def model_folder(tmp_path_factory):
     @functools.cache
     def build(name, **changes):
         return tiny.save_model(name, tmp_path_factory.mktemp(name), **changes)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def config_folder(tmp_path_factory):
+    """A folder with nothing but the config of a model in `configs.CONFIGS`."""
+
+    @functools.cache
+    def build(name):
+        folder = tmp_path_factory.mktemp(name)
+        configs.CONFIGS[name]().save_pretrained(folder)
+        return folder
 
     return build

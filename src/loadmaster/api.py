@@ -1,41 +1,66 @@
 """The functions that `import loadmaster` offers."""
 
 import os
+from pathlib import Path
+from typing import Any
 
+from loadmaster.hardware.selection import Hardware
 from loadmaster.job import Job
-from loadmaster.plans import Pins
+from loadmaster.options import sort_into
+from loadmaster.planning.inquiry import inquire
+from loadmaster.plans import Loop, Pins, Plan, read_plan
 from loadmaster.report import summaries
+from loadmaster.report.plan_table import print_plan
 from loadmaster.report.progress import ProgressView
 from loadmaster.report.trackers import Trackers
 from loadmaster.training.conductor import conduct
 from loadmaster.training.events import Event
+from loadmaster.training.replay import replay
 from loadmaster.training.run import Run
+
+PathLike = str | os.PathLike[str]
+
+
+def plan(model: PathLike, job: Job | None = None, *, data: PathLike | None = None, **options: Any) -> Plan:
+    """Predict each device's peak memory and choose the fastest layout that fits, from the model's config alone.
+
+    `options` are the other flags of `loadmaster plan`, such as `devices="2xA6000"`, `layout="split"` or
+    `stock=True`. If nothing fits, the plan's `fits` is false and its `advice` says what would.
+    """
+    hardware, pins, loop = sort_into(options, Hardware, Pins, Loop)
+    return inquire(os.fspath(model), None if data is None else os.fspath(data), job or Job(), hardware, pins, loop)
+
+
+def show(plan: Plan) -> None:
+    """Print a plan as the command does."""
+    print_plan(plan)
 
 
 def train(
-    model: str | os.PathLike[str],
-    data: str | os.PathLike[str],
+    model: PathLike,
+    data: PathLike,
     job: Job | None = None,
     *,
-    out: str | os.PathLike[str] = "out",
-    devices: str | None = None,
-    layout: str | None = None,
-    micro_batch: int | None = None,
-    recompute: str | int | None = None,
+    out: PathLike = "out",
+    plan: Plan | PathLike | None = None,
+    **options: Any,
 ) -> Run:
     """Fine-tune `model`, a hub id or a folder, on `data`, and save the result in `out`.
 
+    `options` are the devices and the pins, such as `devices="0,2"` or `recompute="all"`; `plan` pins everything.
     Workers are processes of their own, so this works from a notebook and needs no `__main__` guard.
     Raises `InputError` for what cannot be used as given, and `RunError` if training fails.
     """
     job = job or Job()
-    pins = Pins(layout=layout, micro_batch=micro_batch, recompute=recompute)
+    hardware, pins = sort_into(options, Hardware, Pins)
+    if plan is not None:
+        hardware, pins = replay(plan if isinstance(plan, Plan) else read_plan(Path(plan)), hardware, pins)
     with ProgressView() as view, Trackers(job.report_to) as trackers:
 
         def listen(event: Event) -> None:
             trackers(event)
             view(event)
 
-        run = conduct(os.fspath(model), os.fspath(data), job, pins, devices, out, listen)
+        run = conduct(os.fspath(model), os.fspath(data), job, hardware, pins, out, listen)
         view.say(summaries.result(run))
     return run

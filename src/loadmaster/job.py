@@ -8,7 +8,6 @@ from loadmaster.errors import InputError
 from loadmaster.options import choice, convert, convert_fields, either, option, several, whole
 
 MAX_LENGTH_LIMIT = 2**24
-DEFAULT_MAX_LENGTH = 2048
 
 _METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
     "full": {"lr": 5e-5, "weight_decay": 0.01, "max_grad_norm": 1.0},
@@ -74,6 +73,7 @@ class Job:
     report_to: tuple[str, ...] = option(
         (), several(choice("tensorboard", "wandb", "none")), "Also log to tensorboard or wandb."
     )
+    trust_remote_code: bool = option(False, kinds.SWITCH, "Run code from the model's repository.")
     overwrite: bool = option(False, kinds.SWITCH, "Replace a run in --out, once the new one is whole.")
     no_shuffle: InitVar[bool] = False  # The flag's own spelling of shuffle=False.
 

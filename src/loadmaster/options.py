@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from loadmaster.errors import InputError, excerpt
+from loadmaster.errors import InputError, excerpt, suggestion
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +46,21 @@ def convert_fields(options: Any) -> None:
         object.__setattr__(options, field.name, value)
 
 
+def sort_into(options: dict[str, Any], *groups: Any) -> list[Any]:
+    """Build each dataclass from the options that are its fields."""
+    names = [{field.name for field in dataclasses.fields(group)} for group in groups]
+    known = sorted(set().union(*names))
+    for name in options.keys() - set(known):
+        raise InputError(
+            f"there is no option {name!r}.{suggestion(name, known)}",
+            f"use one of {', '.join(known)}, or a field of the Job.",
+        )
+    return [
+        group(**{name: options[name] for name in own & options.keys()})
+        for group, own in zip(groups, names, strict=True)
+    ]
+
+
 def whole(least: int, most: int = 10**9) -> Kind:
     def parse(value: Any) -> int:
         number = float(value)
@@ -75,8 +90,8 @@ def choice(*names: str) -> Kind:
 
 def several(kind: Kind) -> Kind:
     def parse(value: Any) -> tuple[Any, ...]:
-        items = [item.strip() for item in value.split(",")] if isinstance(value, str) else value
-        return tuple(kind.convert(item) for item in items if item)
+        items = [item.strip() for item in str(value).split(",")] if isinstance(value, str | int) else value
+        return tuple(kind.convert(item) for item in items if item != "")
 
     return Kind("A,B", f"{kind.expected}, or several with commas between them", parse)
 
@@ -113,11 +128,16 @@ def _delimiter(value: Any) -> str:
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 TEXT = Kind("TEXT", "some text", _text)
+WORD = Kind("TEXT", "some text", lambda value: _text(str(value) if isinstance(value, int) else value))
 NAME = Kind("NAME", "a name", _name)
 PATH = Kind("PATH", "a path", lambda value: _text(os.path.expanduser(value)))  # noqa: PTH111 (hub ids too)
 SWITCH = Kind("", "true or false", lambda value: _TRUTHS[str(value).lower()])
+_REDUCE_DTYPES = {"fp32": "fp32", "float32": "fp32", "bf16": "bf16", "bfloat16": "bf16"}
+REDUCE_DTYPE = Kind("fp32|bf16", "fp32 or bf16", lambda value: _REDUCE_DTYPES[str(value).lower()])
 DELIMITER = Kind("CHAR", "one character, or the word tab", _delimiter)
-ENCODING = Kind("NAME", "an encoding such as utf-16 or cp1252", lambda value: codecs.lookup(value).name)
+ENCODING = Kind(
+    "NAME", "an encoding such as utf-16 or cp1252", lambda value: "a".encode(value) and codecs.lookup(value).name
+)
 POSITIVE = real("a number above 0", lambda number: number > 0)
 NOT_NEGATIVE = real("a number that is 0 or more", lambda number: number >= 0)
 PROBABILITY = real("a number that is 0 or more and below 1", lambda number: 0 <= number < 1)

@@ -35,7 +35,7 @@ def run(monkeypatch, capsys, tmp_path):
         ('{"text": "a"}\n{"text": \n', [], "d.jsonl, line 2: this is not valid JSON"),
         ('{"a": "b", "c": "d"}\n', ["--source-column", "x"], "d.jsonl, line 1: --source-column is 'x'"),
         ('{"text": "a"}\n', ["--eval-data", "e.jsonl"], "e.jsonl does not exist"),
-        ('{"text": "a"}\n', ["--devices", "2xA6000"], "--devices 2xA6000 describes a machine"),
+        ('{"text": "a"}\n', ["--devices", "2xA6000"], "--devices describes a machine"),
         ('{"text": "a"}\n', ["--layout", "zero9"], "--layout cannot be 'zero9'"),
         ('{"text": "a"}\n', ["--out", "d.jsonl"], "--out d.jsonl cannot be written"),
     ],
@@ -65,7 +65,7 @@ def test_a_config_file_takes_the_names_of_the_flags(run, monkeypatch, tmp_path):
     assert run("model", "data", "--config", "job.yaml", "--seed", 2, "--no-shuffle") == (0, "")
     ((job, rest),) = calls
     assert job == Job(lr=2e-5, source_lang="no", lora_targets="q,v", seed=2, keep_best=True, shuffle=False)
-    assert (rest["devices"], rest["recompute"], rest["out"]) == ("0,2", "none", "out")
+    assert (rest["devices"], rest["recompute"]) == (["0", "2"], "none")
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ from pathlib import Path
 import transformers
 
 from loadmaster import Job
-from loadmaster.data.formats import recognise
+from loadmaster.data.columns import recognise
 from loadmaster.data.preparation import prepare_data
 from loadmaster.data.sources import open_splits
 from loadmaster.data.store import Examples
@@ -26,11 +26,13 @@ def pairs(path, **options):
 class Prepared:
     def __init__(self, data, folder, tokenizer=None, config=None, **options):
         self.tokenizer = tokenizer or tiny.tokenizer()
-        source = ModelSource("tiny", config or transformers.LlamaConfig(), self.tokenizer)
+        source = ModelSource("tiny", config or transformers.LlamaConfig())
         scratch = Path(folder, "scratch")
         scratch.mkdir(exist_ok=True)
         self.notices = []
-        stored = prepare_data(str(data), Job(**{"max_length": 500} | options), source, scratch, self.notices.append)
+        stored = prepare_data(
+            str(data), Job(**{"max_length": 500} | options), source, self.tokenizer, scratch, self.notices.append
+        )
         self.summary = stored.summaries[0]
         self.train = Examples(stored.train)
         self.held_out = stored.held_out and Examples(stored.held_out)

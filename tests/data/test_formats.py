@@ -43,6 +43,14 @@ def test_each_format_trains_on_the_response(row, tmp_path):
         ({"eng_Latn": "Yes", "rus_Cyrl": "Да"}, {"target_lang": "eng_Latn"}, ("Да", "Yes")),
         ({"a": "1", "b": "2"}, {"source_column": "b"}, ("2", "1")),
         ({"note": "-", "eng_Latn": "Yes", "rus_Cyrl": "Да"}, {}, ("Yes", "Да")),
+        ({"answer": "A", "prompt": "Q"}, {}, ("Q", "A")),
+        ({"assistant": "A", "user": "Q"}, {}, ("Q", "A")),
+        ({"response": "A", "riddle": "Q"}, {}, ("Q", "A")),
+        ({"text": "Q", "target": "A"}, {}, ("Q", "A")),
+        ({"text": "A", "prompt": "Q"}, {}, ("Q", "A")),
+        ({"source": "wiki", "question": "Q", "input": "I", "output": "A"}, {}, ("Q\n\nI", "A")),
+        ({"instruction": "Q", "input": "I", "output": "A"}, {"target_column": "output"}, ("Q\n\nI", "A")),
+        ({"instruction": "Q", "input": "I", "output": "A"}, {"source_column": "instruction"}, ("Q\n\nI", "A")),
         ({"en": "Yes", "id": "Ya"}, {}, ("Yes", "Ya")),
         ({"text": "Long", "title": "Short"}, {"encoder_decoder": True}, ("Long", "Short")),
     ],
@@ -61,10 +69,33 @@ def test_choosing_columns(row, options, expected, tmp_path):
         ),
         (THREE_LANGUAGES, {}, "cannot tell the source and the target among the columns 'en', 'ru', 'sw'"),
         ({"text": "a"}, {"encoder_decoder": True}, "needs a source and a target; found only 'text'"),
-        ({"question": "a"}, {}, "found only 'question', which is half of question and answer"),
+        ({"question": "a"}, {}, "found only 'question', which is half of a source and a target"),
         ({"a": "1", "b": "2", "c": "3"}, {"source_column": "a"}, "which of 'b', 'c' is the target"),
     ],
 )
 def test_unclear_columns_are_refused(row, options, message, tmp_path):
     with pytest.raises(InputError, match=message):
         read(write_jsonl(tmp_path / "d.jsonl", [row]), **options)
+
+
+def test_text_stays_text_and_unused_columns_are_named(tmp_path):
+    prepared = Prepared(write_jsonl(tmp_path / "d.jsonl", [{"source": "wiki", "text": "abc"}]), tmp_path)
+    assert (prepared.texts(), prepared.summary.formats) == ([("abc</s>", "bc</s>")], ["text (unused: 'source')"])
+
+
+def test_history_is_context(tmp_path):
+    row = {"instruction": "Q", "output": "A", "history": [["q", "a"]]}
+    ((read, trained),) = Prepared(write_jsonl(tmp_path / "d.jsonl", [row]), tmp_path).texts()
+    assert read.count("<|end|>") == 4 and trained == "A<|end|>\n"
+
+
+def test_tool_calls_that_the_template_drops_are_refused(tmp_path):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add"}}]}
+    with pytest.raises(InputError, match="line 1: this conversation has tool_calls"):
+        Prepared(write_jsonl(tmp_path / "d.jsonl", [{"messages": [USER, call]}]), tmp_path)
+
+
+def test_held_out_columns_keep_the_direction_of_training(tmp_path):
+    held_out = write_jsonl(tmp_path / "e.jsonl", [{"right": "A", "left": "Q"}])
+    prepared = Prepared(write_jsonl(tmp_path / "d.jsonl", [{"left": "Q", "right": "A"}]), tmp_path, eval_data=held_out)
+    assert prepared.texts(prepared.held_out) == prepared.texts()

@@ -53,6 +53,7 @@ def test_a_folder_is_divided_by_its_file_names(tmp_path):
     (folder / "LICENSE.txt").write_text("Not data.")
     prepared = Prepared(folder, tmp_path)
     assert (len(prepared.train), len(prepared.held_out)) == (4, 2)
+    assert prepared.notices == [f"neither trained on nor held out: {folder / 'test.jsonl'}."]
     assert len(Prepared(folder, tmp_path, eval_split="test").held_out) == 5
     assert Prepared(folder, tmp_path, eval_split=0).held_out is None
     with pytest.raises(InputError, match="has no split 'dev'; found 'test', 'train', 'validation'"):
@@ -88,6 +89,7 @@ def test_a_hub_data_set_with_a_subset(data_set, monkeypatch):
         ("d.jsonl", '{"text": "cut \\ud83d"}', "line 1: 'text' holds half of a surrogate pair"),
         ("d.jsonl", '{"messages": ["hi"]}', "line 1: 'messages' should be a JSON list of turns; found 'hi'"),
         ("d.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists of records: 'train', 'test'"),
+        ("d.jsonl", '[{"a": 1}]\n[{"a": 2}]\n', "line 1: a record should be a JSON object"),
         ("d.jsonl", "", "d.jsonl is empty"),
         ("d.json", "[]", "d.json is empty"),
         ("d.csv", "prompt,completion\n", "d.csv is empty"),

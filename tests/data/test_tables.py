@@ -104,3 +104,13 @@ CELLS = st.text('ab ,;\t|"\n1é', min_size=1, max_size=12).filter(str.strip)
 def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, rows, delimiter, quoting):
     path = saved(tmp_path_factory.getbasetemp(), table(rows=rows, delimiter=delimiter, quoting=quoting))
     assert pairs(path) == rows
+
+
+@pytest.mark.parametrize("header", ["english,spanish", "English Word,Spanish Word"])
+def test_an_example_never_passes_for_the_header(header, tmp_path):
+    rows = [("hello there!", "hola"), ("go", "ir"), ("text", "texto"), ("question", "answer"), ("water", "agua")]
+    assert pairs(saved(tmp_path, table(header.split(","), rows))) == rows
+
+
+def test_a_title_with_a_separator(tmp_path):
+    assert pairs(saved(tmp_path, "Customer export,Spring term\n" + table())) == ROWS

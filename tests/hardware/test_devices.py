@@ -6,14 +6,16 @@ import pynvml
 import pytest
 
 from loadmaster import InputError, RunError
+from loadmaster.hardware import visibility
+from loadmaster.hardware.catalogue import catalogue, described_card
 from loadmaster.hardware.discovery import visible_gpus
-from loadmaster.hardware.selection import select_devices
+from loadmaster.hardware.selection import Hardware, select_machine
 
 GIB = 2**30
 
 
-def card(uuid, name="A100", free=40, instances=()):
-    return SimpleNamespace(uuid=uuid, name=name, total=40 * GIB, free=free * GIB, instances=instances)
+def card(uuid, name="NVIDIA A100-PCIE-40GB", free=40, instances=()):
+    return SimpleNamespace(uuid=uuid, name=name, total=40 * GIB, free=free * GIB, instances=instances, bridge=None)
 
 
 @pytest.fixture
@@ -34,6 +36,10 @@ def machine(monkeypatch):
         "nvmlDeviceGetMemoryInfo": lambda handle: handle,
         "nvmlDeviceGetName": lambda handle: handle.name,
         "nvmlDeviceGetUUID": lambda handle: handle.uuid,
+        "nvmlDeviceGetMaxPcieLinkGeneration": lambda handle: 4,
+        "nvmlDeviceGetCurrPcieLinkWidth": lambda handle: 8,
+        "nvmlDeviceGetNvLinkState": lambda handle, lane: int(handle.bridge is not None and lane < 12),
+        "nvmlDeviceGetP2PStatus": lambda one, other, kind: int(one.bridge is None or one.bridge != other.bridge),
         "nvmlDeviceGetMigMode": mig_mode,
         "nvmlDeviceGetMaxMigDeviceCount": lambda handle: len(handle.instances),
         "nvmlDeviceGetMigDeviceHandleByIndex": lambda handle, slot: handle.instances[slot],
@@ -43,7 +49,8 @@ def machine(monkeypatch):
 
 
 def select(spec, notices=None, **environment):
-    return select_devices(spec, lambda: visible_gpus(environment), (notices if notices is not None else []).append)
+    tell = (notices if notices is not None else []).append
+    return select_machine(Hardware(devices=spec), lambda: visible_gpus(environment), tell).devices
 
 
 @pytest.mark.parametrize(
@@ -68,17 +75,28 @@ def test_a_mig_instance(machine):
     assert [gpu.uuid for gpu in visible_gpus({"CUDA_VISIBLE_DEVICES": "MIG-2"})] == ["MIG-2"]
 
 
-def test_numbers_of_unlike_cards_are_never_guessed(machine):
+def test_unlike_cards_are_numbered_as_the_driver_does(machine, monkeypatch):
     machine[3].name = "H100"
-    with pytest.raises(InputError, match="CUDA_DEVICE_ORDER=PCI_BUS_ID"):
-        select(None, CUDA_VISIBLE_DEVICES="0")
     assert select(None, CUDA_VISIBLE_DEVICES="3", CUDA_DEVICE_ORDER="PCI_BUS_ID")[0].name == "H100"
+    with pytest.raises(InputError, match="CUDA_DEVICE_ORDER=PCI_BUS_ID"):  # No driver knows these cards.
+        select(None, CUDA_VISIBLE_DEVICES="0")
+    monkeypatch.setattr(visibility, "driver_order", lambda _: ["GPU-cc4", "GPU-aa1", "GPU-aa2", "GPU-bb3"])
+    assert [gpu.index for gpu in select(None, CUDA_VISIBLE_DEVICES="0,1")] == [3, 0]
+
+
+def test_links(machine):
+    machine[0].bridge = machine[2].bridge = "a"
+    found = select_machine(Hardware(devices="0,2,3"), lambda: visible_gpus({}), print)
+    bridged, apart = found.bandwidth(found.devices[:2]), found.bandwidth(found.devices)
+    assert (bridged, apart) == (300e9 * 0.75, 16e9 / 2 * 0.75)
 
 
 def test_by_default_every_usable_gpu(machine):
     notices = []
     assert [gpu.index for gpu in select(None, notices)] == [0, 2, 3]
-    assert notices == ["GPU 1 (A100) has 3.0 of 40.0 GiB free, so it is left out. Name it in --devices to use it."]
+    assert notices == [
+        "GPU 1 (NVIDIA A100-PCIE-40GB) has 3.0 of 40.0 GiB free, so it is left out. Name it in --devices to use it."
+    ]
     with pytest.raises(RunError, match="every visible GPU is mostly taken"):
         select(None, CUDA_VISIBLE_DEVICES="1")
 
@@ -91,7 +109,7 @@ def test_indices_are_those_of_nvidia_smi(machine):
     assert [gpu.uuid for gpu in select("3, 1", CUDA_VISIBLE_DEVICES="1,3")] == ["GPU-cc4", "GPU-aa2"]
 
 
-@pytest.mark.parametrize(("spec", "budgets"), [("cpu", [None]), ("2xCPU", [None] * 2), ("2xcpu:3GiB", [3 * GIB] * 2)])
+@pytest.mark.parametrize(("spec", "budgets"), [("cpu:1GB", [10**9]), ("2xCPU:3GiB", [3 * GIB] * 2)])
 def test_cpu_workers(spec, budgets):
     assert [device.capacity_bytes for device in select(spec)] == budgets
 
@@ -101,11 +119,51 @@ def test_cpu_workers(spec, budgets):
     [
         ("0", "names GPU 0, but the visible GPUs are 1,3"),
         ("1,1", "names GPU 1 twice"),
-        ("2xA6000", "describes a machine"),
-        ("0xcpu", "asks for 0 CPU workers"),
-        ("gpus", "neither a list of GPUs nor"),
+        ("0xcpu", "asks for 0 devices"),
+        ("2xcpu:3", "gives the size '3'"),
+        ("2xA600", "not a known GPU. The nearest are 'RTX A6000'"),
+        ("8xA100", "add its memory, as in A100-80GB"),
     ],
 )
 def test_refused(spec, message, machine):
     with pytest.raises(InputError, match=message):
         select(spec, CUDA_VISIBLE_DEVICES="1,3")
+
+
+@pytest.mark.parametrize(
+    ("spec", "names"),
+    [
+        ("2xA6000", ["RTX A6000"] * 2),
+        ("8xa100-80gb", ["A100 SXM 80GB"] * 8),
+        ("NVIDIA A100-SXM4-40GB", ["A100 SXM 40GB"]),
+        ("1 x A100 80G PCIe", ["A100 PCIe 80GB"]),
+        ("2xRTX3090+1xA100-40GB", ["RTX 3090", "RTX 3090", "A100 SXM 40GB"]),
+        ("3090", ["RTX 3090"]),
+        ("2×TITANV", ["TITAN V"] * 2),
+        ("NVIDIA H100 80GB HBM3", ["H100 SXM"]),
+        ("Tesla V100-SXM2-16GB", ["V100 SXM2 16GB"]),
+        ("A10G", ["A10G"]),
+        ("L40S-48GB", ["L40S"]),
+        ("rtx_6000_ada", ["RTX 6000 Ada"]),
+        ("2x24GiB", ["24 GiB card"] * 2),
+    ],
+)
+def test_described_machines(spec, names):
+    assert [device.name for device in select(spec)] == names
+
+
+def test_every_card_is_found_by_its_own_name():
+    assert all(described_card(card.name) == card for card in catalogue())
+
+
+def test_nodes_and_reservations():
+    found = select_machine(Hardware(devices="2xH100", nodes=2, reserve="1GiB,0:4GiB"), list, print)
+    assert [(each.node, each.index, (each.capacity_bytes - each.free_bytes) / GIB) for each in found.devices] == [
+        (0, 0, 5),
+        (0, 1, 1),
+        (1, 0, 5),
+        (1, 1, 1),
+    ]
+    assert found.described and found.bandwidth(found.devices) < found.bandwidth(found.devices[:2])
+    with pytest.raises(InputError, match="names device 2, but the devices are 0,1"):
+        select_machine(Hardware(devices="2xH100", reserve="2:1GiB"), list, print)

@@ -6,13 +6,13 @@ import signal
 
 import pytest
 
-from loadmaster.hardware.selection import select_devices
+from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.launching.environment import worker_environment
 from loadmaster.launching.failures import first_cause, write_report
 from tests.support import command
 from tests.support.tiny import sums, write_jsonl
 
-DEVICES = select_devices("3xcpu", list, print)
+DEVICES = cpu_workers(3, None)
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ from loadmaster import InputError, Job
 from loadmaster.models.blocks import find_blocks
 from loadmaster.models.files import fetch_weights
 from loadmaster.models.lora import resolve_lora
-from loadmaster.models.source import open_source
+from loadmaster.models.source import ModelSource, open_source
+from loadmaster.models.tokenizer import read_tokenizer
 from tests.support import plain
 from tests.support.tuned import Case, Rank
 
@@ -23,10 +24,10 @@ def folder(model_folder, tmp_path):
     [
         (lambda folder: shutil.rmtree(folder), "does not exist as a folder"),
         (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
-        (lambda folder: (folder / "config.json").write_text("{"), "config.json of .* cannot be used"),
+        (lambda folder: (folder / "config.json").write_text("{"), "config.json is not valid JSON"),
         (lambda folder: (folder / "config.json").write_text('{"model_type": "nonesuch"}'), "nonesuch"),
         (lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"), "is an adapter"),
-        (lambda folder: transformers.BertConfig().save_pretrained(folder), "is a bert model, which is neither"),
+        (lambda folder: transformers.BertConfig().save_pretrained(folder), "is a bert model, which is not a causal"),
         (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
         (lambda folder: (folder / "model.safetensors").unlink(), "has a config but no weights"),
         (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"), "is cut short"),
@@ -35,7 +36,8 @@ def folder(model_folder, tmp_path):
 def test_an_unusable_model(damage, message, folder):
     damage(folder)
     with pytest.raises(InputError, match=message):
-        fetch_weights(open_source(str(folder)).name)
+        source = open_source(str(folder))
+        source.auto_class(), read_tokenizer(source), fetch_weights(source.name)
 
 
 def test_a_missing_shard(folder, tmp_path):
@@ -48,7 +50,7 @@ def test_a_missing_shard(folder, tmp_path):
 
 def test_a_misspelt_target_is_not_ignored():
     with pytest.raises(InputError, match=r"names 'v_prj'.*Did you mean 'v_proj'\?"):
-        resolve_lora(Job(lora_targets="q_proj,v_prj"), transformers.LlamaConfig(num_hidden_layers=1))
+        resolve_lora(Job(lora_targets="q_proj,v_prj"), ModelSource("m", transformers.LlamaConfig(num_hidden_layers=1)))
 
 
 def test_a_continued_adapter_keeps_its_shape(folder, tmp_path):

@@ -1,14 +1,16 @@
+from dataclasses import replace
+
 import pytest
 
 from loadmaster import InputError, Job
-from loadmaster.hardware.devices import Device
+from loadmaster.hardware.catalogue import described_card
 from loadmaster.planning.defaults import default_plan
 from loadmaster.plans import Pins, Plan
 
 
 def plan(*capabilities, precision="auto", **pins):
     gpus = tuple(
-        Device(kind="cuda", index=index, name="card", capability=each, free_bytes=index)
+        replace(described_card("T4"), index=index, name="card", capability=each, free_bytes=index)
         for index, each in enumerate(capabilities)
     )
     return default_plan(Job(precision=precision, max_length=100), gpus, Pins(**pins))

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from loadmaster import Job
-from loadmaster.data.preparation import DataSummary
-from loadmaster.hardware.selection import select_devices
+from loadmaster.data.tokenizing import DataSummary
+from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.planning.defaults import default_plan
 from loadmaster.plans import Pins
 from loadmaster.report.progress import ProgressView
@@ -17,7 +17,7 @@ def test_loss_speed_and_time_left(terminal, capsys, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))
     monkeypatch.setenv("TERM", "xterm")
     job = Job(method="full", max_length=9).with_defaults()
-    plan = default_plan(job, select_devices("2xcpu", list, print), Pins())
+    plan = default_plan(job, cpu_workers(2, None), Pins())
     data = [DataSummary("[/red] :smile:.csv", ["a -> b"], examples=40, cut=3, unlabelled=1)]
     with ProgressView() as view:
         view(

@@ -26,14 +26,14 @@ def test_a_leak_is_found_in_low_precision_too(model_folder):
     assert not Rank(Case(model_folder("lfm2-convolution"), {"precision": "bf16"})).objective.route.packed
 
 
-def test_an_fp16_overflow_skips_the_step(model_folder):
+def test_an_fp16_overflow_leaves_the_weights(model_folder):
     rank = Rank(Case(model_folder("llama-tied"), {"precision": "fp16-mixed"}))
-    rank.stepper._scaler = torch.amp.GradScaler("cpu", init_scale=2.0**40)
+    rank.stepper.update.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**40)
     before = rank.model.lm_head.weight.detach().clone()
     outcome = rank.stepper.step(rank.shares[0])
     assert outcome.loss.isfinite() and not outcome.grad_norm.isfinite()
     assert torch.equal(rank.model.lm_head.weight, before)
-    assert rank.stepper._scaler.get_scale() == 2.0**39
+    assert rank.stepper.update.scaler.get_scale() == 2.0**39
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw-foreach", "adamw-8bit", "paged-adamw", "adafactor"])
@@ -57,7 +57,7 @@ def test_schedules(options, rates):
     job = Job(lr=1, **options).with_defaults()
     optimizer = build_optimizer([torch.nn.Parameter(torch.ones(1))], job)
     schedule = build_schedule(optimizer, job, steps=4)
-    assert [schedule.lr_lambdas[0](step) for step in range(4)] == pytest.approx(rates, abs=1e-4)
+    assert [schedule(step) for step in range(1, 5)] == pytest.approx(rates, abs=1e-4)
 
 
 class Watch(TorchDispatchMode):
@@ -83,6 +83,21 @@ def test_a_step_reads_nothing_back_and_builds_no_full_logits(name, model_folder)
     assert not watch.operators & {"_local_scalar_dense", "nonzero", "masked_select"}
     assert max(shape[-2] for shape in watch.shapes if shape[-1:] == (tiny.VOCABULARY,)) <= len(batch.targets) < tokens
     assert not any(shape[-2:] == (tokens, tokens) for shape in watch.shapes)
+
+
+def test_padded_rows_read_nothing_back_either(model_folder):
+    rank = Rank(Case(model_folder("t5"), pins={}))
+    assert any(batch.padded for batch in rank.shares[0].micro_batches)
+    with Watch() as watch:
+        rank.stepper.step(rank.shares[0])
+    assert not watch.operators & {"_local_scalar_dense", "nonzero", "masked_select"}
+
+
+@pytest.mark.parametrize("name", tiny.ARCHITECTURES)
+def test_the_default_adapter_learns_on_each_architecture(name, model_folder):
+    rank = Rank(Case(model_folder(name), {"method": "lora", "schedule": "constant"}))
+    first, second = (rank.stepper.step(rank.shares[0]).loss.item() for _ in range(2))
+    assert second < first
 
 
 def test_recomputation_keeps_less(model_folder):

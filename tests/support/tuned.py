@@ -13,10 +13,11 @@ from loadmaster.data.encoding import Encoded
 from loadmaster.data.feed import Feed
 from loadmaster.data.order import count_steps, order_steps
 from loadmaster.data.store import Examples, StoredSplit, write_tokens
-from loadmaster.hardware.selection import select_devices
-from loadmaster.layouts import LAYOUTS
+from loadmaster.hardware.cpu import cpu_workers
+from loadmaster.layouts import RUNNABLE
 from loadmaster.models.lora import resolve_lora
 from loadmaster.models.precision import PRECISIONS
+from loadmaster.models.source import ModelSource
 from loadmaster.placement.loading import load_for_training
 from loadmaster.planning.defaults import default_plan
 from loadmaster.plans import Pins
@@ -40,7 +41,7 @@ class Case:
         self.config = transformers.AutoConfig.from_pretrained(self.model)
         settings = {"method": "lora" if "adapter" in self.job else "full", "batch_size": 5, "max_length": 24}
         job = Job(**settings | {"lr": LR, "shuffle": False, "max_grad_norm": 1.0} | self.job)
-        self.job = resolve_lora(job.with_defaults(), self.config)
+        self.job = resolve_lora(job.with_defaults(), ModelSource(str(self.model), self.config))
 
     def examples(self):
         random = np.random.default_rng(0)
@@ -63,11 +64,11 @@ class Case:
 class Rank:
     def __init__(self, case, rank=0, ranks=1, device="cpu"):
         self.job, device = case.job, torch.device(device)
-        plan = default_plan(self.job, select_devices(f"{ranks}xcpu", list, print), Pins(**case.pins))
+        plan = default_plan(self.job, cpu_workers(ranks, None), Pins(**case.pins))
         self.model = load_for_training(str(case.model), self.job, PRECISIONS[plan.precision], device, print)
         self.objective, batching = tune(self.model, plan, 0, device)
-        self.feed = Feed(store(case.examples()), batching, rank, ranks)
-        self.engine = LAYOUTS[plan.layout](self.objective)
+        self.feed = Feed(store(case.examples()), batching, rank, [1] * ranks)
+        self.engine = RUNNABLE[plan.layout](self.objective)
         self.stepper = Stepper(self.objective, self.engine, self.job, count_steps(case.count, self.job))
         self.shares = [self.feed.share(step.indices) for step in order_steps(case.count, self.job)]
 
@@ -77,7 +78,7 @@ class Rank:
         self.stepper.accumulate(self.shares[0])
         first = {name: each.grad.cpu().clone() for name, each in parameters.items() if each.grad is not None}
         self.model.zero_grad()
-        losses = [self.stepper.step(share).loss.item() for share in self.shares]
+        losses = [self.stepper.step(share, number).loss.item() for number, share in enumerate(self.shares, 1)]
         return plain.Trace(
             losses, first, {name: (each.detach() - before[name]).cpu() for name, each in parameters.items()}
         )

@@ -36,7 +36,10 @@ def test_nothing_saved_is_overwritten_unasked(held, tmp_path):
 
 
 def test_the_model_itself_is_never_the_output(tmp_path):
-    with pytest.raises(InputError, match="is the model itself"), claim_output(tmp_path, True, f"{tmp_path}/."):
+    with pytest.raises(InputError, match="holds the model itself"), claim_output(tmp_path, True, f"{tmp_path}/."):
+        pass
+    snapshot = f"{tmp_path}/snapshots/step-1"
+    with pytest.raises(InputError, match="holds the model itself"), claim_output(tmp_path, True, snapshot, True):
         pass
 
 

@@ -1,16 +1,19 @@
 """The `loadmaster` command. A subcommand imports its machinery only when it runs."""
 
 import io
+import json
 import sys
 from typing import Annotated
 
 import typer
 
+from loadmaster.cli.plan import plan
 from loadmaster.cli.train import train
 from loadmaster.errors import LoadmasterError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(train)
+app.command()(plan)
 
 
 def _show_version(asked: bool) -> None:
@@ -37,4 +40,6 @@ def main() -> None:
         app(prog_name="loadmaster")
     except LoadmasterError as error:
         print(f"error: {error}", file=sys.stderr)
+        if error.status == 1 and "--json" in sys.argv:  # Status 1 always comes with a JSON value.
+            print(json.dumps({"error": error.problem, "fix": error.fix}))
         sys.exit(error.status)

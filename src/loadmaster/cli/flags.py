@@ -9,9 +9,12 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from loadmaster.errors import InputError, excerpt, suggestion
+from loadmaster.job import Job
 from loadmaster.options import SWITCH, convert, flag
 
 Command = TypeVar("Command", bound=Callable[..., None])
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
+ConfigFile = Annotated[Path | None, typer.Option(metavar="FILE", help="YAML with the same names. Flags override it.")]
 
 
 def with_flags(*groups: Any) -> Callable[[Command], Command]:
@@ -32,7 +35,7 @@ def _parameter(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:
     name = flag(field.name)
     annotation: Any
     if kind is SWITCH:
-        names = f"{name}/{flag('no_' + field.name)}" if field.default else name
+        names = f"{name}/{flag('no_' + field.name)}" if field.default is not False else name
         annotation = Annotated[bool | None, typer.Option(names, help=summary, rich_help_panel=panel)]
     else:
         metavar = kind.metavar
@@ -43,8 +46,17 @@ def _parameter(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def fields_of(group: Any, settings: dict[str, Any]) -> dict[str, Any]:
-    return {field.name: settings.get(field.name) for field in dataclasses.fields(group)}
+def settings_of(flags: dict[str, Any], config: Path | None, ignored: tuple[str, ...] = ()) -> dict[str, Any]:
+    """What was given, with flags over the file. The file may hold `ignored` names, for another command."""
+    settings = read_config(config, [*flags, *ignored]) if config else {}
+    settings |= {name: value for name, value in flags.items() if value is not None}
+    return {name: value for name, value in settings.items() if value is not None and name not in ignored}
+
+
+def split_job(settings: dict[str, Any]) -> tuple[Job, dict[str, Any]]:
+    names = {field.name for field in dataclasses.fields(Job)}
+    job = Job(**{name: value for name, value in settings.items() if name in names})
+    return job, {name: value for name, value in settings.items() if name not in names}
 
 
 def read_config(path: Path, names: Iterable[str]) -> dict[str, Any]:

@@ -1,42 +1,29 @@
 """`loadmaster train`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from loadmaster.cli.flags import fields_of, read_config, with_flags
+from loadmaster.cli.flags import ConfigFile, Model, settings_of, split_job, with_flags
+from loadmaster.hardware.selection import Hardware
 from loadmaster.job import Job
-from loadmaster.options import PATH, TEXT, convert, several
+from loadmaster.options import PATH, convert
 from loadmaster.plans import Pins
 
 
-@with_flags(Job, Pins)
+@with_flags(Hardware, Job, Pins)
 def train(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")],
+    model: Model,
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, a folder or a hub data set.")],
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Where the result goes. Default: out.")] = None,
-    devices: Annotated[
-        str | None,
-        typer.Option(
-            metavar="LIST",
-            help="GPUs as 0,2 or CPU workers as 2xcpu. Default: all usable GPUs, else the CPU.",
-        ),
-    ] = None,
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="YAML with the same names. Flags override it.")
-    ] = None,
+    plan: Annotated[str | None, typer.Option(metavar="FILE", help="Pin everything to a saved plan.")] = None,
+    config: ConfigFile = None,
     **flags: Any,
 ) -> None:
     """Fine-tune MODEL on DATA."""
-    flags |= {"out": out, "devices": devices}
-    settings = read_config(config, flags) if config else {}
-    settings |= {name: value for name, value in flags.items() if value is not None}
-    job, pins = Job(**fields_of(Job, settings)), Pins(**fields_of(Pins, settings))
-    folder = convert("out", settings.get("out") or "out", PATH)
-    if (listed := settings.get("devices")) is not None:
-        devices = ",".join(convert("devices", listed, several(TEXT)))
+    job, options = split_job(settings_of(flags | {"out": out, "plan": plan}, config))
+    options |= {name: convert(name, options[name], PATH) for name in ("out", "plan") if name in options}
 
     from loadmaster import api
 
-    api.train(model, data, job, out=folder, devices=devices, **vars(pins))
+    api.train(model, data, job, **options)

@@ -34,11 +34,27 @@ class ChatRenderer:
 
     def render(self, chat: Chat) -> tuple[str, list[Span]]:
         text = self._apply(chat, len(chat.messages))
+        self._check_tool_calls(chat, text)
         spans: list[Span] = []
         for turn in chat.responses:
             if turn > 0:  # An opening response answers nothing.
                 spans.append(self._span(chat, turn, text, spans[-1][1] if spans else 0))
         return text, spans
+
+    def _check_tool_calls(self, chat: Chat, text: str) -> None:
+        """A template that ignores them would teach the model to answer with nothing."""
+        if not any(message.get("tool_calls") for message in chat.messages):
+            return
+        bare = [{key: value for key, value in message.items() if key != "tool_calls"} for message in chat.messages]
+        try:
+            ignored = self._apply(Chat(chat.where, bare, chat.tools), len(bare)) == text
+        except InputError:
+            return
+        if ignored:
+            raise InputError(
+                f"{chat.where}: this conversation has tool_calls, which the model's chat template leaves out.",
+                "use a model whose template writes tool calls, or write them into the turn's content.",
+            )
 
     def _span(self, chat: Chat, turn: int, text: str, earliest: int) -> Span:
         before = self._apply(chat, turn, add_generation_prompt=True)
@@ -64,12 +80,11 @@ class ChatRenderer:
         return start, text.index(marker, end) + len(marker) if marker else end
 
     def _apply(self, chat: Chat, turns: int, add_generation_prompt: bool = False) -> str:
-        if not self._tokenizer.chat_template:
-            self._tokenizer.chat_template = PLAIN_TEMPLATE
         try:
             return self._tokenizer.apply_chat_template(
                 chat.messages[:turns],
                 tools=chat.tools,
+                chat_template=None if self._tokenizer.chat_template else PLAIN_TEMPLATE,
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
             )

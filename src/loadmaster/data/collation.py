@@ -16,6 +16,7 @@ class MicroBatch:
     positions: torch.Tensor  # [labelled]: where in the flattened output each label is predicted.
     targets: torch.Tensor  # [labelled]
     documents: tuple[int, ...] = ()  # The lengths of a packed row's examples.
+    padded: bool = False  # Whether any of the inputs is padding.
 
     def to(self, device: torch.device) -> "MicroBatch":
         if device.type == "cpu":
@@ -49,7 +50,7 @@ def pad(examples: Sequence[tuple[Ids, Ids]], pad_id: int, encoder_decoder: bool)
         "labels": _padded([labels for _, labels in examples], IGNORED),
         "attention_mask": _padded([np.ones_like(inputs) for inputs, _ in examples], 0),
     }
-    return _micro_batch(inputs, shifted=not encoder_decoder)
+    return replace(_micro_batch(inputs, shifted=not encoder_decoder), padded=not inputs["attention_mask"].all())
 
 
 def _padded(rows: Sequence[Ids], filler: int) -> NDArray[np.int64]:

@@ -2,6 +2,7 @@
 
 These are pure functions of lengths, so every rank works out the same division without talking.
 A division lists, for each rank, its micro-batches, and for each of those the positions of its examples.
+`shares` has a number for each rank, in proportion to its speed.
 """
 
 import heapq
@@ -18,13 +19,13 @@ _CLOSE_ENOUGH = 0.002  # Of the busiest rank's work.
 _MOST_EXCHANGED = 64  # Of each rank's examples, which bounds the search on huge batches.
 
 
-def divide_packed(lengths: Sequence[int], costs: Costs, ranks: int, row_tokens: int) -> Division:
+def divide_packed(lengths: Sequence[int], costs: Costs, shares: Sequence[float], row_tokens: int) -> Division:
     """Rows of at most `row_tokens`. A longer example gets a row of its own."""
-    return [_fill_rows(share, lengths, row_tokens) for share in _balance(costs, ranks)]
+    return [_fill_rows(examples, lengths, row_tokens) for examples in _balance(costs, np.array(shares))]
 
 
 def divide_padded(
-    widths: NDArray[np.int64], ranks: int, most_tokens: int, most_examples: int, pass_tokens: int
+    widths: NDArray[np.int64], shares: Sequence[float], most_tokens: int, most_examples: int, pass_tokens: int
 ) -> Division:
     """Groups of like length.
 
@@ -38,38 +39,39 @@ def divide_padded(
         groups = _group(ordered[start:end], most_tokens, most_examples, pass_tokens)
         return [range(start + each.start, start + each.stop) for each in groups]
 
-    # Each rank takes a run of the sorted examples, cut where the padded work is even.
+    # Each rank takes a run of the sorted examples, cut where it has its share of the padded work.
     groups = group(0, len(order))
-    shares = [[ordered[each].max(axis=0).sum() + pass_tokens / len(each)] * len(each) for each in groups]
-    work = np.array(list(itertools.chain.from_iterable(shares)))
+    padded = [[ordered[each].max(axis=0).sum() + pass_tokens / len(each)] * len(each) for each in groups]
+    work = np.array(list(itertools.chain.from_iterable(padded)))
     middles = np.cumsum(work) - work / 2
-    cuts = np.searchsorted(middles, np.linspace(0, work.sum(), ranks + 1)).tolist()
-    runs = [groups] if ranks == 1 else [group(start, end) for start, end in itertools.pairwise(cuts)]
+    cuts = np.searchsorted(middles, np.cumsum([0, *shares]) * work.sum() / sum(shares)).tolist()
+    runs = [groups] if len(shares) == 1 else [group(start, end) for start, end in itertools.pairwise(cuts)]
     return [[order[each].tolist() for each in run] for run in runs]
 
 
-def _balance(costs: Costs, ranks: int) -> list[list[int]]:
-    """Dearest example first onto the least busy rank, then exchanges between the two extremes."""
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    heap = [(0.0, rank) for rank in range(ranks)]
+def _balance(costs: Costs, speeds: Costs) -> list[list[int]]:
+    """Dearest example first to the rank that would finish it soonest, then exchanges between the extremes."""
+    taken: list[list[int]] = [[] for _ in speeds]
+    finish = np.zeros(len(speeds))
     for example in np.argsort(-costs, kind="stable").tolist():
-        load, rank = heap[0]
-        heapq.heapreplace(heap, (load + costs[example], rank))
-        shares[rank].append(example)
-    for _ in range(4 * ranks):
-        loads = [costs[share].sum() for share in shares]
-        busy, idle = shares[np.argmax(loads)], shares[np.argmin(loads)]
-        gap = max(loads) - min(loads)
-        if gap <= _CLOSE_ENOUGH * max(loads) or not idle:
+        with_it = finish + costs[example] / speeds
+        rank = with_it.argmin()
+        finish[rank] = with_it[rank]
+        taken[rank].append(example)
+    for _ in range(4 * len(speeds)):
+        late, early = finish.argmax(), finish.argmin()
+        busy, idle = taken[late], taken[early]
+        if finish[late] - finish[early] <= _CLOSE_ENOUGH * finish[late] or not idle:
             break
         moved = costs[busy[-_MOST_EXCHANGED:], None] - costs[None, idle[-_MOST_EXCHANGED:]]
-        left = np.abs(gap - 2 * moved)
-        give, take = np.unravel_index(left.argmin(), left.shape)
-        if left[give, take] >= gap:
+        later = np.maximum(finish[late] - moved / speeds[late], finish[early] + moved / speeds[early])
+        give, take = np.unravel_index(later.argmin(), later.shape)
+        if later[give, take] >= finish[late]:
             break
-        give, take = give - left.shape[0], take - left.shape[1]  # Counted from the end, as the slices are.
+        finish[[late, early]] += moved[give, take] * np.array([-1, 1]) / speeds[[late, early]]
+        give, take = give - later.shape[0], take - later.shape[1]  # Counted from the end, as the slices are.
         busy[give], idle[take] = idle[take], busy[give]
-    return shares
+    return taken
 
 
 def _fill_rows(examples: list[int], lengths: Sequence[int], row_tokens: int) -> list[list[int]]:

@@ -28,7 +28,6 @@ class CausalEncoder:
         self._tokenizer = tokenizer
         self._max_length = max_length
         self._renderer = ChatRenderer(tokenizer)
-        self._has_template = bool(tokenizer.chat_template)
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         """The examples are of one format, as those of one file are."""
@@ -60,7 +59,7 @@ class CausalEncoder:
         return encoded
 
     def _is_templated(self, example: Example) -> bool:
-        return isinstance(example, Chat) or (isinstance(example, Pair) and self._has_template)
+        return isinstance(example, Chat) or (isinstance(example, Pair) and bool(self._tokenizer.chat_template))
 
     def _render(self, example: Example, templated: bool) -> tuple[str, list[Span]]:
         if isinstance(example, Text):
@@ -118,5 +117,7 @@ class EncoderDecoderEncoder:
             cut = len(ids) > self._max_length
             if cut:  # The tokenizer's own cut keeps the end marker and the language code.
                 ids = self._tokenizer(**{side: text}, truncation=True, max_length=self._max_length)["input_ids"]
+                if self._tokenizer.is_fast:
+                    self._tokenizer.backend_tokenizer.no_truncation()  # Or it would be saved with the tokenizer.
             encoded.append((np.array(ids, dtype=np.int32), cut))
         return encoded

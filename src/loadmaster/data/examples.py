@@ -1,5 +1,6 @@
 """An example before it is tokenized: plain text, a source with its target, or a conversation."""
 
+import itertools
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,9 @@ from loadmaster.errors import InputError, excerpt
 
 Message = dict[str, Any]
 
-_ROLES = {
+_ROLES = dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant") | {
     "human": "user",
-    "gpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "chatgpt": "assistant",
+    "observation": "tool",
 }
 
 
@@ -31,14 +29,20 @@ class Pair:
     target: str
     system: str = ""
     separator: str = "\n"  # Between source and target, for a causal model with no chat template.
+    history: tuple[tuple[str, str], ...] = ()  # Earlier exchanges, which are context only.
 
     def as_chat(self) -> "Chat":
-        turns = (("system", self.system), ("user", self.source), ("assistant", self.target))
-        return Chat(self.where, [{"role": role, "content": text} for role, text in turns if text])
+        exchanges = (*self.history, (self.source, self.target))
+        turns = [
+            ("system", self.system),
+            *(turn for each in exchanges for turn in zip(("user", "assistant"), each, strict=True)),
+        ]
+        messages = [{"role": role, "content": text} for role, text in turns if text]
+        return Chat(self.where, messages, first_trained=len(messages) - 1)
 
     @property
     def prompt(self) -> str:
-        return f"{self.system}\n\n{self.source}" if self.system else self.source
+        return "\n\n".join(filter(None, (self.system, *itertools.chain(*self.history), self.source)))
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,14 @@ def read_messages(record: Record, column: str) -> list[Message]:
     if not isinstance(turns, list):
         raise _not_messages(record, column, turns)
     return [_message(record, column, turn) for turn in turns]
+
+
+def read_history(record: Record) -> tuple[tuple[str, str], ...]:
+    """Alpaca's list of earlier requests with their responses."""
+    history = record.get("history")
+    if not isinstance(history, list) or not all(isinstance(each, list) and len(each) == 2 for each in history):
+        return ()
+    return tuple((record.as_text(asked, "'history'"), record.as_text(said, "'history'")) for asked, said in history)
 
 
 def _message(record: Record, column: str, turn: Any) -> Message:

@@ -1,5 +1,6 @@
 """One rank's micro-batches for a set of examples."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,8 +17,9 @@ class Batching:
     packed: bool
     encoder_decoder: bool
     pad_id: int
-    most_tokens: int
-    most_examples: int | None
+    most_tokens: int  # In a micro-batch.
+    most_examples: int | None = None
+    longest_row: int | None = None  # Past which a packed row would not be exact.
     pass_tokens: int  # The fixed cost of a forward pass.
     label_cost: float  # The head's cost for one label.
     attention_span: float  # The length at which attention costs as much as the rest of a block.
@@ -38,31 +40,42 @@ class Feed:
     examples: Examples
     batching: Batching
     rank: int
-    ranks: int
+    shares: Sequence[float]  # Of each rank, of a step's work.
 
     def share(self, indices: Indices) -> Share:
         groups = self.groups(indices)
-        # The stand-in is one of the step's own examples, so it reaches no weight that the step does not.
-        stand_in = indices[[self.examples.input_lengths[indices].argmin()]]
         return Share(
-            [self.collate(group) for group in groups or [stand_in]],
+            [self.collate(group) for group in groups or [self.stand_in(indices)]],
             counts=bool(groups),
             labelled=int(self.examples.labelled[indices].sum()),
-            tokens=int(self._widths(indices).sum()),
+            tokens=int(self.widths(indices).sum()),
         )
+
+    def stand_in(self, indices: Indices) -> Indices:
+        """For a rank with no example: one of the step's own, so it reaches no weight that the step does not."""
+        return indices[[self.examples.input_lengths[indices].argmin()]]
 
     def groups(self, indices: Indices) -> list[Indices]:
         """The examples of each of this rank's micro-batches."""
-        batching, widths = self.batching, self._widths(indices)
+        return self.divide(indices)[self.rank]
+
+    def divide(self, indices: Indices) -> list[list[Indices]]:
+        """The same for every rank."""
+        batching, widths = self.batching, self.widths(indices)
         if batching.packed:
             lengths = widths[:, 0]
             costs = lengths * (1 + lengths / batching.attention_span)
             costs += self.examples.labelled[indices] * batching.label_cost
-            division = divide_packed(lengths.tolist(), costs, self.ranks, batching.most_tokens)
+            division = divide_packed(
+                lengths.tolist(),
+                costs,
+                self.shares,
+                min(batching.most_tokens, batching.longest_row or batching.most_tokens),
+            )
         else:
             most_examples = batching.most_examples or len(indices)
-            division = divide_padded(widths, self.ranks, batching.most_tokens, most_examples, batching.pass_tokens)
-        return [indices[group] for group in division[self.rank]]
+            division = divide_padded(widths, self.shares, batching.most_tokens, most_examples, batching.pass_tokens)
+        return [[indices[group] for group in groups] for groups in division]
 
     def collate(self, indices: Indices) -> MicroBatch:
         examples = [self.examples[index] for index in indices]
@@ -70,6 +83,7 @@ class Feed:
             return pack(examples)
         return pad(examples, self.batching.pad_id, self.batching.encoder_decoder)
 
-    def _widths(self, indices: Indices) -> Indices:
+    def widths(self, indices: Indices) -> Indices:
+        """[examples, sides]: the lengths that are run."""
         sides = [self.examples.input_lengths, self.examples.label_lengths]
         return np.stack([side[indices] for side in sides[: 1 + self.batching.encoder_decoder]], axis=1)

@@ -8,7 +8,7 @@ from typing import Any
 
 from loadmaster.data.records import Record
 from loadmaster.data.textfiles import read_lines
-from loadmaster.errors import InputError, excerpt, listing
+from loadmaster.errors import InputError, excerpt, first_line, listing
 
 
 class _WrittenFloat(float):
@@ -29,7 +29,8 @@ def read_json(path: Path, encoding: str) -> Iterator[Record]:
     opening = list(itertools.islice(filter(str.strip, read_lines(path, encoding)), 2))
     first = opening[0].strip() if opening else ""
     spread_out = first == "{" or first.endswith(("[", "{"))
-    if first.startswith("[") or spread_out or (len(opening) == 1 and ".jsonl" not in path.name.lower()):
+    listed = first.startswith("[") and not (first.endswith("]") and len(opening) > 1 and opening[1].startswith("["))
+    if listed or spread_out or (len(opening) == 1 and ".jsonl" not in path.name.lower()):
         yield from _document(path, encoding)
         return
     for number, line in enumerate(read_lines(path, encoding), 1):
@@ -76,6 +77,8 @@ def _parse(path: Path, text: str, first_line_number: int) -> Any:
             f"({error.msg.removesuffix(' at')} at column {error.colno}); found {excerpt(found, 100)}.",
             "mend or remove that line.",
         ) from None
+    except (ValueError, RecursionError) as error:  # A number or a nesting past Python's limits.
+        raise InputError(f"{path}, line {first_line_number}: {first_line(error)[:80]}", "mend that record.") from None
 
 
 def _record(where: str, value: Any) -> Record:

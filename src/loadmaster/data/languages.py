@@ -1,6 +1,7 @@
 """Language codes, for tokenizers such as NLLB's, M2M100's and mBART's that mark each side with one."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from loadmaster.data.formats import Format
@@ -18,9 +19,13 @@ def set_languages(tokenizer: Any, job: Job, columns: Format) -> tuple[str, str] 
         return None
     source = _choose(codes, "--source-lang", job.source_lang, columns.source)
     target = _choose(codes, "--target-lang", job.target_lang, columns.target)
-    tokenizer.src_lang, tokenizer.tgt_lang = source, target
-    tokenizer.init_kwargs.update(src_lang=source, tgt_lang=target)  # What save_pretrained writes.
+    use_languages(tokenizer, (source, target))
     return source, target
+
+
+def use_languages(tokenizer: Any, languages: Sequence[str]) -> None:
+    tokenizer.src_lang, tokenizer.tgt_lang = languages
+    tokenizer.init_kwargs.update(src_lang=languages[0], tgt_lang=languages[1])  # What save_pretrained writes.
 
 
 def _codes(tokenizer: Any) -> dict[str, str]:

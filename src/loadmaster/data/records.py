@@ -29,9 +29,12 @@ class Record:
         key = column_key(column)
         return next((value for name, value in self.fields.items() if column_key(name) == key), None)
 
+    def has(self, column: str) -> bool:
+        return column in self.fields or column_key(column) in map(column_key, self.fields)
+
     def value(self, column: str) -> Any:
         value = self.get(column)
-        if value is None and column_key(column) not in map(column_key, self.fields):
+        if value is None and not self.has(column):
             raise InputError(
                 f"{self.where}: there is no {column!r}, as in the first record; found {listing(self.fields)}.",
                 "give every record the same fields.",
@@ -47,7 +50,7 @@ class Record:
                 f"{self.where}: {what} should be text; found {excerpt(value)}.",
                 "make it text, or name other columns with --source-column and --target-column.",
             )
-        text = str(value)
+        text = str(value).lower() if isinstance(value, bool) else str(value)
         if len(text) > MAX_TEXT_CHARACTERS:
             raise InputError(
                 f"{self.where}: {what} has {len(text):,} characters; the limit is {MAX_TEXT_CHARACTERS:,}.",

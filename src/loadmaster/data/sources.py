@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loadmaster.data.formats import names_known_columns
+from loadmaster.data.columns import header_rank
 from loadmaster.data.jsonfiles import read_json
 from loadmaster.data.records import Record
 from loadmaster.data.tables import read_table
@@ -21,7 +21,7 @@ _SPLIT_WORDS = {
     "validation": {"validation", "valid", "val", "dev", "eval"},
     "test": {"test", "testing"},
 }
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|notice|requirements|dataset_infos?)\b", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|notice|requirements)\b.*\.txt|dataset_infos?\.json", re.IGNORECASE)
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 
 
@@ -72,15 +72,24 @@ def _folder(folder: Path, job: Job) -> dict[str, list[Part]]:
     for path in sorted(folder.rglob("*")):
         relative = path.relative_to(folder)
         hidden = any(part.startswith((".", "__")) for part in relative.parts)
-        if path.is_file() and _extension(path) in _READERS and not hidden and not _NOT_DATA.match(path.name):
+        of_a_run = any(_holds_a_run(folder / parent) for parent in relative.parents[:-1])
+        if (
+            path.is_file()
+            and _extension(path) in _READERS
+            and not (hidden or of_a_run or _NOT_DATA.fullmatch(path.name))
+        ):
             words = set(re.findall("[a-z]+", str(relative).lower()))
             split = next((name for name, spellings in _SPLIT_WORDS.items() if words & spellings), None)
             (splits.setdefault(split, []) if split else unnamed).append(_file(path, job))
     if unnamed:
-        splits.setdefault("train", unnamed)
+        splits["other" if "train" in splits else "train"] = unnamed
     if not splits:
         raise InputError(f"{folder} holds no data files.", f"put files of type {', '.join(_READERS)} in it.")
     return splits
+
+
+def _holds_a_run(folder: Path) -> bool:
+    return (folder / "metrics.jsonl").exists() or (folder / "tokenizer_config.json").exists()
 
 
 def _data_set(name: str, load: Callable[[Any], Any]) -> dict[str, list[Part]]:
@@ -125,7 +134,7 @@ def _read_text(path: Path, job: Job) -> Iterator[Record]:
 
 
 def _read_table(path: Path, job: Job) -> Iterator[Record]:
-    return read_table(path, job.encoding, job.delimiter, lambda names: names_known_columns(names, job))
+    return read_table(path, job.encoding, job.delimiter, lambda names: header_rank(names, job))
 
 
 def _read_json(path: Path, job: Job) -> Iterator[Record]:

@@ -57,6 +57,10 @@ class Examples:
         ids = np.frombuffer(self._bytes, dtype=np.int32, count=inputs + labels, offset=start)
         return ids[:inputs], ids[inputs:]
 
+    def generation_limit(self, max_length: int) -> int:
+        """The most tokens to generate. It comes from the data alone, so scores do not depend on the plan."""
+        return min(max_length - 1, 2 * int(self.label_lengths.max()))
+
     def reference(self, index: int) -> str:
         start, inputs, labels, _, size = self._rows[index].item()
         start += (inputs + labels) * _ID_BYTES

@@ -16,6 +16,7 @@ _SAMPLE_LINES = 200
 _MOST_TITLE_ROWS = 20
 _COLUMN_NAME = re.compile(r"Unnamed: \d+|[^\W\d][\w.()/-]*(?<!\.)(?: [\w()/-]+){0,3}|_\w*|#")
 
+Rank = Callable[[list[str]], int]
 _Row = tuple[int, list[str]]  # The line it starts on, and its cells.
 
 
@@ -31,26 +32,24 @@ class _Header:
     dialect: _Dialect
     line: int
     cells: list[str]
-    known: bool
+    known: int
     width: int  # Its cells that are not empty.
     agreement: float  # The share of the rows below that have as many cells.
 
     @property
-    def merit(self) -> tuple[bool, bool, bool, bool, float]:
+    def merit(self) -> tuple[int, bool, int, bool, float]:
         """A lone known word may be a title, so a row that divides the table outranks it."""
         several = self.width > 1
-        return several and self.known, several and self.agreement > 0.5, self.known, several, self.agreement
+        return several * self.known, several and self.agreement > 0.5, self.known, several, self.agreement
 
 
-def read_table(
-    path: Path, encoding: str, delimiter: str | None, is_known: Callable[[list[str]], bool]
-) -> Iterator[Record]:
-    """`is_known` says whether a row's cells are column names that we recognise or that the user gave."""
+def read_table(path: Path, encoding: str, delimiter: str | None, rank: Rank) -> Iterator[Record]:
+    """`rank` is 2 for a row of the column names that the user gave, 1 for names that we know, and else 0."""
     csv.field_size_limit(2**31 - 1)  # Records have a limit of their own, with a better message.
     sample = list(itertools.islice(read_lines(path, encoding), _SAMPLE_LINES))
     if not "".join(sample).strip(_DELIMITERS + ' \n"'):
         return
-    header = _find_header(path, sample, delimiter, is_known)
+    header = _find_header(path, sample, delimiter, rank)
     names = [cell.strip() for cell in header.cells]
     keys = [column_key(name) for name in names if name]
     if len(set(keys)) < len(keys):
@@ -93,12 +92,10 @@ def _rows(path: Path, lines: Iterable[str], dialect: _Dialect, strict: bool) -> 
         ) from None
 
 
-def _find_header(
-    path: Path, sample: list[str], delimiter: str | None, is_known: Callable[[list[str]], bool]
-) -> _Header:
+def _find_header(path: Path, sample: list[str], delimiter: str | None, rank: Rank) -> _Header:
     # Ties go to the first delimiter and the first row.
     delimiters = delimiter or ("\t" if ".tsv" in path.name.lower() else "") + _DELIMITERS
-    headers = [header for each in delimiters for header in _headers(path, sample, _Dialect(each), is_known)]
+    headers = [header for each in delimiters for header in _headers(path, sample, _Dialect(each), rank)]
     best = max(headers, key=lambda header: header.merit, default=None)
     line = next(number for number, text in enumerate(sample, 1) if text.strip())
     if best is None or not (best.known or best.width > 1 or best.line == line):
@@ -125,25 +122,25 @@ def _refuse_doubtful_title(path: Path, sample: list[str], header: _Header) -> No
         )
 
 
-def _headers(
-    path: Path, sample: list[str], dialect: _Dialect, is_known: Callable[[list[str]], bool]
-) -> Iterator[_Header]:
+def _headers(path: Path, sample: list[str], dialect: _Dialect, rank: Rank) -> Iterator[_Header]:
     """The rows that could be the header under one delimiter."""
     rows = list(_rows(path, sample, dialect, strict=False))
-    widest_title = 0
+    widest_title, after_phrases = 0, False
     for position, (line, cells) in enumerate(rows[:_MOST_TITLE_ROWS]):
         names = [cell.strip().strip('"') for cell in cells if cell.strip()]
-        known = is_known(names)
+        known = rank(names)
         # An unknown header must be wider than what is above it, or a short example could pass for one.
         plausible = len(names) > widest_title and all(map(_COLUMN_NAME.fullmatch, names))
-        if plausible or (known and len(names) >= min(widest_title, 2)):
+        # A known one may also follow a title with a separator in it, but never a row of single words.
+        if plausible or known == 2 or (known and (len(names) > widest_title or after_phrases or widest_title < 2)):
             below = rows[position + 1 :]
-            agreement = sum(len(row) == len(cells) for _, row in below) / len(below) if below else known
+            agreement = sum(len(row) == len(cells) for _, row in below) / len(below) if below else bool(known)
             spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
             found = replace(dialect, spaced=spaced)
             if spaced:
                 cells = dict(_rows(path, sample[:line], found, strict=False))[line]
             yield _Header(found, line, cells, known, len(names), agreement)
+        after_phrases = widest_title < 2 and any(" " in name for name in names)
         widest_title = max(widest_title, len(names))
 
 

@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -19,7 +20,7 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
             f"{path}{_place_of_bad_bytes(path, encoding)}: this is not {encoding} text ({first_line(error)}).",
             "save the file as UTF-8, or name its encoding, such as --encoding cp1252 or --encoding utf-16.",
         ) from None
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} cannot be read: {first_line(error)}", "check the file.") from None
 
 

@@ -1,8 +1,29 @@
-"""One device that a worker runs on."""
+"""Devices, and the machine that they are in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 GIB = 2**30
+_LINK_EFFICIENCY = 0.75  # Of a link's rated speed, what a collective reaches.
+
+
+def size(size_bytes: float) -> str:
+    """Bytes for a person."""
+    if abs(size_bytes) >= GIB:
+        return f"{size_bytes / GIB:.1f} GiB"
+    return f"{size_bytes / 2**20:.{0 if abs(size_bytes) >= 10 * 2**20 else 1}f} MiB"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rates:
+    """Rated speeds. Links are in GB/s, one way."""
+
+    half_tflops: float
+    fp32_tflops: float
+    memory_gbps: float
+    pcie_gbps: float
+    nvlink_gbps: float = 0.0
+    peer_copies: bool = False  # Over PCIe; without them, data crosses it twice, through the host.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,10 +31,40 @@ class Device:
     kind: str  # "cpu" or "cuda", as torch names them.
     index: int  # nvidia-smi's for a GPU; the worker's number on the CPU.
     name: str
-    capacity_bytes: int | None = None  # None for a CPU worker without a budget.
-    free_bytes: int | None = None
+    capacity_bytes: int
+    free_bytes: int  # Less what others hold and what is reserved.
+    rates: Rates
     capability: float | None = None  # CUDA compute capability.
-    uuid: str | None = None
+    uuid: str | None = None  # None for a described GPU.
+    node: int = 0
+    nvlink_group: int | None = None  # Cards of a node with the same one are joined by NVLink.
 
     def __str__(self) -> str:
-        return f"GPU {self.index} ({self.name})" if self.kind == "cuda" else f"CPU worker {self.index}"
+        node = f" of node {self.node}" if self.node else ""
+        return f"GPU {self.index}{node} ({self.name})" if self.kind == "cuda" else f"CPU worker {self.index}{node}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    devices: tuple[Device, ...]  # Of all nodes, node by node.
+    described: bool = False  # Not this machine, so nothing can run on it.
+    host_bytes: int | None = None  # Free RAM of a node, if known.
+    link_gbps: float | None = None  # What a collective reaches inside a node, if the user knows it.
+    network_gbps: float | None = None  # The same between nodes.
+
+    def bandwidth(self, group: Sequence[Device]) -> float:
+        """Bytes a second that each member of a group can send, over the slowest link among them."""
+        if len({(device.node, device.nvlink_group) for device in group}) == 1 and group[0].nvlink_group is not None:
+            inside = min(device.rates.nvlink_gbps for device in group) * _LINK_EFFICIENCY
+        else:
+            inside = min(each.rates.pcie_gbps / (1 if each.rates.peer_copies else 2) for each in group)
+            inside *= _LINK_EFFICIENCY
+        inside = self.link_gbps or inside
+        if len({device.node for device in group}) == 1:
+            return inside * 1e9
+        # NVLink servers are sold with a 200 Gbit/s adapter for each card; others share one of 100 Gbit/s.
+        clustered = all(device.nvlink_group is not None for device in group)
+        cards = sum(device.node == group[0].node for device in group)
+        usual = (25 * cards if clustered else 12.5) * _LINK_EFFICIENCY
+        first_node = [device for device in group if device.node == group[0].node]
+        return min((self.network_gbps or usual) * 1e9, self.bandwidth(first_node))

@@ -1,13 +1,18 @@
-"""The GPUs that CUDA would show this process, found through NVML."""
+"""This machine's GPUs, found through NVML, which creates no CUDA context."""
 
-import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
+import psutil
 import pynvml
 
-from loadmaster.errors import InputError
+from loadmaster.hardware.catalogue import nearest_card, pcie_gbps
 from loadmaster.hardware.devices import Device
+from loadmaster.hardware.visibility import visible
+
+_NVLINK_LANE_GBPS = 25.0
+_GA102_LANE_GBPS = 14.0  # The bridges of capability 8.6 cards are slower.
 
 
 def visible_gpus(environment: Mapping[str, str]) -> list[Device]:
@@ -16,34 +21,77 @@ def visible_gpus(environment: Mapping[str, str]) -> list[Device]:
     except pynvml.NVMLError:  # No driver, so no GPUs.
         return []
     try:
-        cards = [_card(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        return _visible(cards, environment)
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        return visible([_instances(index, handles) for index in range(len(handles))], environment)
     finally:
         pynvml.nvmlShutdown()
 
 
-def _card(index: int) -> list[Device]:
+def _instances(index: int, handles: list[Any]) -> list[Device]:
     """The card itself, or its instances when it is divided by MIG."""
-    card = pynvml.nvmlDeviceGetHandleByIndex(index)
-    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(card)
-    mode = _if_supported(pynvml.nvmlDeviceGetMigMode, card)
-    handles = [card]
-    if mode and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
-        slots = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card))
-        handles = [_if_supported(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, slot) for slot in slots]
-    return [_device(handle, index, major + minor / 10) for handle in handles if handle is not None]
+    handle = handles[index]
+    card = _card(index, handles)
+    mode = _if_supported(pynvml.nvmlDeviceGetMigMode, handle)
+    if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+        return [card]
+    slots = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle))
+    found = (_if_supported(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) for slot in slots)
+    return [_slice_of(card, instance) for instance in found if instance is not None]
 
 
-def _device(handle: Any, index: int, capability: float) -> Device:
-    memory = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle)  # Unified-memory cards report none.
+def _card(index: int, handles: list[Any]) -> Device:
+    handle = handles[index]
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    name, capability = pynvml.nvmlDeviceGetName(handle), float(f"{major}.{minor}")
+    # A card that shares the host's memory reports none of its own.
+    memory = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    total, free = (memory.total, memory.free) if memory else psutil.virtual_memory()[:2]
+    rates = nearest_card(name, capability, total).rates
+
+    def peers(kind: int) -> list[int]:
+        statuses = (_if_supported(pynvml.nvmlDeviceGetP2PStatus, handle, other, kind) for other in handles)
+        return [peer for peer, status in enumerate(statuses) if peer != index and status == pynvml.NVML_P2P_STATUS_OK]
+
+    states = (
+        _if_supported(pynvml.nvmlDeviceGetNvLinkState, handle, lane) for lane in range(pynvml.NVML_NVLINK_MAX_LINKS)
+    )
+    lanes = sum(state == pynvml.NVML_FEATURE_ENABLED for state in states)
+    linked = peers(pynvml.NVML_P2P_CAPS_INDEX_NVLINK) if lanes else []
+    generation = _if_supported(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
+    width = _if_supported(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
+    rates = replace(
+        rates,
+        pcie_gbps=pcie_gbps(generation, width) if generation and width else rates.pcie_gbps,
+        nvlink_gbps=rates.nvlink_gbps or lanes * (_GA102_LANE_GBPS if capability == 8.6 else _NVLINK_LANE_GBPS),
+        peer_copies=len(peers(pynvml.NVML_P2P_CAPS_INDEX_WRITE)) == len(handles) - 1,
+    )
     return Device(
         kind="cuda",
         index=index,
-        name=pynvml.nvmlDeviceGetName(handle),
-        capacity_bytes=memory.total if memory else None,
-        free_bytes=memory.free if memory else None,
+        name=name,
+        capacity_bytes=total,
+        free_bytes=free,
+        rates=rates,
         capability=capability,
         uuid=pynvml.nvmlDeviceGetUUID(handle),
+        nvlink_group=min(index, *linked) if linked else None,
+    )
+
+
+def _slice_of(card: Device, instance: Any) -> Device:
+    memory = pynvml.nvmlDeviceGetMemoryInfo(instance)
+    share, rates = memory.total / card.capacity_bytes, card.rates
+    speeds: dict[str, Any] = {
+        name: getattr(rates, name) * share for name in ("half_tflops", "fp32_tflops", "memory_gbps")
+    }
+    return replace(
+        card,
+        name=pynvml.nvmlDeviceGetName(instance),
+        uuid=pynvml.nvmlDeviceGetUUID(instance),
+        capacity_bytes=memory.total,
+        free_bytes=memory.free,
+        rates=replace(rates, **speeds, peer_copies=False),
+        nvlink_group=None,
     )
 
 
@@ -52,31 +100,3 @@ def _if_supported(query: Callable[..., Any], *arguments: Any) -> Any:
         return query(*arguments)
     except pynvml.NVMLError:
         return None
-
-
-def _visible(cards: list[list[Device]], environment: Mapping[str, str]) -> list[Device]:
-    """Apply CUDA_VISIBLE_DEVICES: the list ends at its first bad entry, and a repeat empties it."""
-    setting = environment.get("CUDA_VISIBLE_DEVICES")
-    if setting is None:
-        return [card[0] for card in cards if card]
-    everything = [device for card in cards for device in card]
-    visible: list[Device] = []
-    for entry in (entry.strip() for entry in setting.split(",")):
-        if number := re.match(r"\d+", entry):
-            matches = cards[int(number[0])][:1] if int(number[0]) < len(cards) else []
-        else:
-            matches = [device for device in everything if entry and str(device.uuid).startswith(entry)]
-        if len(matches) != 1:
-            break
-        if matches[0] in visible:
-            return []
-        visible += matches
-    by_number = setting.strip()[:1].isdigit() and 0 < len(visible) < len(cards)
-    unlike = len({card[0].name for card in cards if card}) > 1
-    if by_number and unlike and environment.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        raise InputError(
-            f"CUDA_VISIBLE_DEVICES={setting} is ambiguous on this machine: its cards are unlike, "
-            "so CUDA numbers them fastest first and nvidia-smi numbers them by slot.",
-            "set CUDA_DEVICE_ORDER=PCI_BUS_ID to use nvidia-smi's numbers, or list the cards by UUID.",
-        )
-    return visible

@@ -1,41 +1,102 @@
-"""From `--devices` to the devices that a run uses."""
+"""From `--devices` and its companions to a machine."""
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
+import psutil
+
+from loadmaster import options as kinds
 from loadmaster.errors import InputError, RunError
-from loadmaster.hardware.devices import GIB, Device
+from loadmaster.hardware.catalogue import described_card
+from loadmaster.hardware.cpu import cpu_workers
+from loadmaster.hardware.devices import GIB, Device, Machine
+from loadmaster.options import convert_fields, option, several, whole
 
-MAX_CPU_WORKERS = 256
-_CPU_WORKERS = re.compile(r"(?:(\d+)[x×])?cpu(?::(\d+(?:\.\d+)?)([kmgt])(i?)b?)?")
-_FORMS = "give local GPUs as --devices 0,2 or CPU workers as --devices 2xcpu, or leave it out."
+MAX_DEVICES_A_NODE = 1024
+MAX_DEVICES = 16384
+_SIZE = r"(\d+(?:\.\d+)?)\s*([kmgt])(i?)b?"
+_GROUP = re.compile(r"(?:(\d+)\s*[x×*]\s*)?(.+)", re.IGNORECASE)
 
-
-def select_devices(
-    spec: str | None, find_gpus: Callable[[], Sequence[Device]], tell: Callable[[str], None]
-) -> tuple[Device, ...]:
-    """`find_gpus` gives the visible GPUs, and is not called for CPU workers. `tell` hears of skipped ones."""
-    if spec is None:
-        return _usable(find_gpus(), tell) or _cpu_workers(1, None)
-    text = spec.replace(" ", "").lower()
-    if match := _CPU_WORKERS.fullmatch(text):
-        count, size, prefix, binary = match.groups()
-        budget = int(float(size) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1)) if size else None
-        return _cpu_workers(int(count or 1), budget)
-    if re.fullmatch(r"\d+(,\d+)*", text):
-        return _by_index([int(index) for index in text.split(",")], find_gpus())
-    if re.match(r"\d+[x×](?!cpu)", text):
-        raise InputError(f"--devices {spec} describes a machine, but training needs devices of this one.", _FORMS)
-    raise InputError(f"--devices {spec!r} is neither a list of GPUs nor a number of CPU workers.", _FORMS)
+FindGpus = Callable[[], Sequence[Device]]
 
 
-def _cpu_workers(count: int, budget_bytes: int | None) -> tuple[Device, ...]:
-    if not 1 <= count <= MAX_CPU_WORKERS:
-        raise InputError(f"--devices asks for {count} CPU workers.", f"ask for 1 to {MAX_CPU_WORKERS}.")
-    return tuple(
-        Device(kind="cpu", index=index, name="cpu", capacity_bytes=budget_bytes, free_bytes=budget_bytes)
-        for index in range(count)
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """What the user says about the devices."""
+
+    devices: tuple[str, ...] | None = option(
+        None,
+        several(kinds.WORD),
+        "Local GPUs as 0,2; CPU workers as 2xcpu or 2xcpu:3GiB; to plan, a machine as 8xA100-80GB. "
+        "Default: all usable GPUs, else the CPU.",
     )
+    nodes: int = option(1, whole(1, MAX_DEVICES), "Plan for this many such machines.")
+    reserve: tuple[str, ...] = option((), several(kinds.TEXT), "Keep room on a card, as 0:4GiB, or 2GiB on all.")
+    link_speed: float | None = option(None, kinds.POSITIVE, "Measured all-reduce bus bandwidth in a node, in GB/s.")
+    network_speed: float | None = option(None, kinds.POSITIVE, "The same between nodes.")
+
+    def __post_init__(self) -> None:
+        convert_fields(self)
+
+
+def select_machine(hardware: Hardware, find_gpus: FindGpus, tell: Callable[[str], None]) -> Machine:
+    """`find_gpus` gives the visible GPUs, and is called only if they matter. `tell` hears of skipped ones."""
+    node = _reserved(_node(",".join(hardware.devices or ()), find_gpus, tell), hardware.reserve)
+    if len(node) * hardware.nodes > MAX_DEVICES:
+        raise InputError(
+            f"{hardware.nodes} nodes of {len(node)} devices are more than the limit of {MAX_DEVICES:,}.", "plan fewer."
+        )
+    described = node[0].kind == "cuda" and node[0].uuid is None
+    return Machine(
+        devices=tuple(replace(device, node=number) for number in range(hardware.nodes) for device in node),
+        described=described,
+        host_bytes=None if described else psutil.virtual_memory().available,
+        link_gbps=hardware.link_speed,
+        network_gbps=hardware.network_speed,
+    )
+
+
+def _node(spec: str, find_gpus: FindGpus, tell: Callable[[str], None]) -> tuple[Device, ...]:
+    if not spec:
+        return _usable(find_gpus(), tell) or cpu_workers(1, None)
+    if re.fullmatch(r"\d{1,3}(,\d+)*", spec):  # Four digits name a card, as 3090 does.
+        return _by_index([int(index) for index in spec.split(",")], find_gpus())
+    groups = [_GROUP.fullmatch(group.strip()) for group in re.split("[+,]", spec)]
+    counted = [(int(group[1] or 1), group[2]) for group in groups if group]
+    total = sum(count for count, _ in counted)
+    if not 1 <= total <= MAX_DEVICES_A_NODE:
+        raise InputError(
+            f"--devices {spec} asks for {total} devices.",
+            f"ask for 1 to {MAX_DEVICES_A_NODE}, and add --nodes for more.",
+        )
+    if len(counted) == 1 and (cpu := re.fullmatch(r"cpus?(?::(.+))?", counted[0][1], re.IGNORECASE)):
+        return cpu_workers(total, cpu[1] and _size_bytes(cpu[1], "--devices"))
+    cards = [card for count, name in counted for card in [described_card(name)] * count]
+    # Unlike cards are never joined by NVLink.
+    groups_of = {card: None if card.nvlink_group is None else cards.index(card) for card in set(cards)}
+    return tuple(replace(card, index=index, nvlink_group=groups_of[card]) for index, card in enumerate(cards))
+
+
+def _size_bytes(text: str, flag: str) -> int:
+    size = re.fullmatch(_SIZE, text.strip().lower())
+    if size is None:
+        raise InputError(f"{flag} gives the size {text!r}.", "write a size with its unit, as in 4GiB or 500MiB.")
+    return int(float(size[1]) * (1024 if size[3] else 1000) ** ("kmgt".index(size[2]) + 1))
+
+
+def _reserved(node: tuple[Device, ...], reservations: tuple[str, ...]) -> tuple[Device, ...]:
+    kept = dict.fromkeys((device.index for device in node), 0)
+    for reservation in reservations:
+        index, _, size = reservation.rpartition(":")
+        if index and not (index.isdigit() and int(index) in kept):
+            raise InputError(
+                f"--reserve {reservation} names device {index}, but the devices are {','.join(map(str, kept))}.",
+                "name one of those, as in --reserve 0:4GiB.",
+            )
+        for each in [int(index)] if index else kept:
+            kept[each] += _size_bytes(size, "--reserve")
+    return tuple(replace(device, free_bytes=max(0, device.free_bytes - kept[device.index])) for device in node)
 
 
 def _usable(gpus: Sequence[Device], tell: Callable[[str], None]) -> tuple[Device, ...]:
@@ -43,12 +104,12 @@ def _usable(gpus: Sequence[Device], tell: Callable[[str], None]) -> tuple[Device
     taken = {
         gpu: f"{gpu} has {gpu.free_bytes / GIB:.1f} of {gpu.capacity_bytes / GIB:.1f} GiB free"
         for gpu in gpus
-        if gpu.free_bytes is not None and gpu.capacity_bytes and gpu.free_bytes < gpu.capacity_bytes / 2
+        if gpu.free_bytes < gpu.capacity_bytes / 2
     }
     if gpus and len(taken) == len(gpus):
         raise RunError(
             f"every visible GPU is mostly taken: {'; '.join(taken.values())}.",
-            f"wait for one, share one with --devices {gpus[0].index}, or train with --devices cpu.",
+            f"wait for one, share one with --devices {gpus[0].index}, or use --devices cpu.",
         )
     for reason in taken.values():
         tell(f"{reason}, so it is left out. Name it in --devices to use it.")
@@ -63,7 +124,7 @@ def _by_index(indices: list[int], gpus: Sequence[Device]) -> tuple[Device, ...]:
         if not gpus:
             raise InputError(
                 f"--devices names GPU {index}, but no GPU is usable here.",
-                "check nvidia-smi and CUDA_VISIBLE_DEVICES, or train on CPU workers with --devices 2xcpu.",
+                "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use CPU workers with --devices 2xcpu.",
             )
         if index not in by_index:
             raise InputError(

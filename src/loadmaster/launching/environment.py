@@ -5,8 +5,7 @@ import socket
 import sys
 from collections.abc import Sequence
 
-import psutil
-
+from loadmaster.hardware.cpu import cores
 from loadmaster.hardware.devices import Device
 
 PARENT_PID = "LOADMASTER_PARENT_PID"
@@ -19,7 +18,7 @@ def worker_environment(rank: int, devices: Sequence[Device]) -> dict[str, str]:
     on_gpus = devices[0].kind == "cuda"
     loopback = next((name for _, name in socket.if_nameindex() if name in {"lo", "lo0"}), "lo")
     tuning = {
-        "OMP_NUM_THREADS": str(max(1, _cores() // len(devices))),
+        "OMP_NUM_THREADS": str(max(1, cores() // len(devices))),
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }
@@ -42,8 +41,3 @@ def worker_environment(rank: int, devices: Sequence[Device]) -> dict[str, str]:
         "HF_HUB_OFFLINE": "1",
         "USE_HUB_KERNELS": "NO",
     }
-
-
-def _cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)

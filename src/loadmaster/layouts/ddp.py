@@ -8,7 +8,42 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from loadmaster.data.collation import MicroBatch
+from loadmaster.layouts import speed
+from loadmaster.layouts.replica import replica_timeline
+from loadmaster.layouts.setting import Choice, Estimate, Holding, Setting
 from loadmaster.step.objective import Objective
+
+
+def choices(setting: Setting) -> Iterator[Choice]:
+    """Every device, or all but those with least room, since each must hold a whole replica."""
+    devices = setting.machine.devices
+    yield Choice(layout="ddp", devices=devices)
+    for room in sorted({device.free_bytes >> 30 for device in devices})[1:]:
+        roomy = tuple(device for device in devices if device.free_bytes >> 30 >= room)
+        if len(roomy) > 1:
+            yield Choice(layout="ddp", devices=roomy)
+
+
+def estimate(setting: Setting, choice: Choice) -> Estimate:
+    load, shares = speed.share_out(setting, choice)
+    one = setting.measures.memory(load.worst_size, choice.recompute, cast=False)
+    forward, backward = speed.pass_seconds(setting, choice, load.size, cast=False)
+    weights = setting.structure.weights
+    reduced_bytes = weights.trainable.sum() * setting.reduce_itemsize
+    reduction = 2 * speed.ring_seconds(reduced_bytes, len(shares), setting.machine.bandwidth(choice.devices))
+    # The reduction runs beside the last backward pass.
+    busy = (load.passes * (forward + backward)).max(axis=1)
+    last = backward.max(axis=1)
+    update = speed.update_seconds(setting, weights.trainable_bytes.sum(), choice.devices)
+    timeline = replica_timeline(setting, choice, one, load.passes.max() > 1, load.worst_size)
+    return Estimate(
+        choice=choice,
+        seconds=float((busy - last + speed.overlapped(last, reduction)).mean()) + update,
+        holdings=[Holding(choice.devices, timeline)],
+        footprint=setting.footprint(choice, one),
+        load=load,
+        shares=shares,
+    )
 
 
 class Replicated:

@@ -1,11 +1,37 @@
 """`single`: the whole model on one device."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor
 
 from loadmaster.data.collation import MicroBatch
+from loadmaster.layouts.replica import replica_timeline
+from loadmaster.layouts.setting import Choice, Estimate, Holding, Setting
+from loadmaster.layouts.speed import pass_seconds, share_out, update_seconds
 from loadmaster.step.objective import Objective
+
+
+def choices(setting: Setting) -> Iterator[Choice]:
+    """Of each kind of card, the emptiest."""
+    by_room = sorted(setting.machine.devices, key=lambda device: (device.free_bytes, -device.node, -device.index))
+    for device in {device.name: device for device in by_room}.values():
+        yield Choice(layout="single", devices=(device,))
+
+
+def estimate(setting: Setting, choice: Choice) -> Estimate:
+    load, _ = share_out(setting, choice)
+    one = setting.measures.memory(load.worst_size, choice.recompute, cast=False)
+    forward, backward = pass_seconds(setting, choice, load.size, cast=False)
+    update = update_seconds(setting, setting.structure.weights.trainable_bytes.sum(), choice.devices)
+    timeline = replica_timeline(setting, choice, one, load.passes.max() > 1, load.worst_size)
+    return Estimate(
+        choice=choice,
+        seconds=float((load.passes * (forward + backward)).mean()) + update,
+        holdings=[Holding(choice.devices, timeline)],
+        footprint=setting.footprint(choice, one),
+        load=load,
+    )
 
 
 class Single:

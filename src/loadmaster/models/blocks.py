@@ -3,12 +3,16 @@
 from torch import nn
 
 
+def find_stacks(model: nn.Module, prefix: str = "") -> dict[str, nn.ModuleList]:
+    """The outermost module lists, by name. Lists of bare layers hold no blocks."""
+    stacks: dict[str, nn.ModuleList] = {}
+    for name, child in model.named_children():
+        if not isinstance(child, nn.ModuleList):
+            stacks |= find_stacks(child, f"{prefix}{name}.")
+        elif any(next(block.children(), None) is not None for block in child):
+            stacks[prefix + name] = child
+    return stacks
+
+
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The members of the outermost module lists, in order. Lists of bare layers hold no blocks."""
-    blocks: list[nn.Module] = []
-    for child in model.children():
-        if isinstance(child, nn.ModuleList):
-            blocks += [block for block in child if next(block.children(), None) is not None]
-        else:
-            blocks += find_blocks(child)
-    return blocks
+    return [block for stack in find_stacks(model).values() for block in stack]

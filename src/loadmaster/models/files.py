@@ -3,6 +3,7 @@
 import contextlib
 import json
 from pathlib import Path
+from typing import Any
 
 import safetensors
 from huggingface_hub import hf_hub_download
@@ -14,7 +15,7 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
 )
 
-from loadmaster.errors import InputError, first_line
+from loadmaster.errors import InputError, excerpt, first_line
 
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -27,6 +28,8 @@ _WEIGHT_FILES = (
 def locate(name: str) -> str:
     """A folder's absolute path, which stays right in a saved adapter; else `name`, as a hub id."""
     path = Path(name).expanduser()
+    if path.name == "config.json" and path.is_file():
+        path = path.parent
     if path.is_file():
         raise InputError(f"{name} is a file, but a model or adapter is a folder.", f"give {path.parent}.")
     return str(path.resolve()) if path.is_dir() else name
@@ -76,6 +79,16 @@ def fetch_first(name: str, filenames: tuple[str, ...]) -> Path | None:
     return None
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {first_line(error)}", "mend the file.") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} should hold a JSON object; found {excerpt(settings)}.", "mend the file.")
+    return settings
+
+
 def fetch_weights(name: str) -> None:
     found = fetch_first(name, _WEIGHT_FILES)
     if found is None:
@@ -83,7 +96,7 @@ def fetch_weights(name: str) -> None:
             f"{name} has a config but no weights: looked for {', '.join(_WEIGHT_FILES)}.",
             "give a model that was saved with save_pretrained.",
         )
-    shards = set(json.loads(found.read_bytes())["weight_map"].values()) if found.suffix == ".json" else {found.name}
+    shards = set(read_json(found)["weight_map"].values()) if found.suffix == ".json" else {found.name}
     for shard in sorted(shards):
         path = fetch(name, shard)
         if path is None:

@@ -1,21 +1,22 @@
 """LoRA settings: those of a new adapter, or those of the adapter that a job continues."""
 
-import json
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from loadmaster.errors import InputError, first_line, listing, suggestion
+from loadmaster.errors import InputError, listing, suggestion
 from loadmaster.job import Job
-from loadmaster.models.files import check_whole, fetch, fetch_first, locate
-from loadmaster.models.source import auto_class
+from loadmaster.models.compat import refused_by_peft
+from loadmaster.models.files import check_whole, fetch, fetch_first, locate, read_json
+from loadmaster.models.skeleton import build_weightless
+from loadmaster.models.source import ModelSource
 from loadmaster.options import flag
 
 DEFAULT_RANK = 16
 
 
-def resolve_lora(job: Job, config: Any) -> Job:
+def resolve_lora(job: Job, source: ModelSource) -> Job:
     """The job with its LoRA fields checked against the model and filled in."""
     if job.method == "full":
         return job
@@ -24,31 +25,52 @@ def resolve_lora(job: Job, config: Any) -> Job:
     if job.lora_targets in {(), ("all-linear",)}:
         job = replace(job, lora_targets=None)
     if job.lora_targets:
-        _check_targets(job.lora_targets, config)
+        _check_targets(job.lora_targets, source)
     rank = job.lora_rank or DEFAULT_RANK
     return job.with_defaults(lora_rank=rank, lora_alpha=2 * rank, lora_dropout=0.0)
 
 
 def add_lora(model: Any, job: Job) -> Any:
-    """Wrap `model` in a new adapter. peft draws it on the CPU, so only the seed decides its values."""
-    from peft import LoraConfig, get_peft_model  # Slow to import, and only workers need it.
+    """Wrap `model` in a new adapter, or in one of the shape that the job continues. peft draws it on the CPU."""
+    from peft import LoraConfig, PeftConfig, get_peft_model
 
-    assert job.lora_alpha is not None
-    config = LoraConfig(
-        r=job.lora_rank,
-        lora_alpha=int(job.lora_alpha) if job.lora_alpha.is_integer() else job.lora_alpha,
-        lora_dropout=job.lora_dropout,
-        target_modules=list(job.lora_targets) if job.lora_targets else "all-linear",
-        task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
-    )
-    torch.manual_seed(job.seed)
-    return get_peft_model(model, config)
+    if job.adapter:
+        config = PeftConfig.from_pretrained(job.adapter)
+        config.lora_dropout, config.inference_mode = job.lora_dropout, False
+        config.base_model_name_or_path = model.name_or_path
+    else:
+        assert job.lora_alpha is not None
+        config = LoraConfig(
+            r=job.lora_rank,
+            lora_alpha=int(job.lora_alpha) if job.lora_alpha.is_integer() else job.lora_alpha,
+            lora_dropout=job.lora_dropout,
+            target_modules=list(job.lora_targets) if job.lora_targets else "all-linear",
+            exclude_modules=None if job.lora_targets else refused_by_peft(model.config),
+            task_type=("SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM")
+            if model.main_input_name == "input_ids"
+            else None,
+        )
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(
+            f"peft cannot add this adapter to {model.name_or_path}: {' '.join(str(error).split())[:300]}",
+            "give the model that the adapter was trained on."
+            if job.adapter
+            else "change --lora-targets or --lora-dropout.",
+        ) from None
 
 
-def _check_targets(targets: tuple[str, ...], config: Any) -> None:
+def cast_trainable(model: Any, dtype: torch.dtype) -> None:
+    """Only the adapter changes dtype. Upcasting the frozen rest would cost more than QLoRA saves."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
+
+
+def _check_targets(targets: tuple[str, ...], source: ModelSource) -> None:
     """peft ignores a misspelt target as long as another one matches."""
-    with torch.device("meta"):
-        skeleton = auto_class(config).from_config(config)
+    skeleton = build_weightless(source, torch.float32, media=True)
     matrices = [name for name, weight in skeleton.named_parameters(remove_duplicate=False) if weight.ndim > 1]
     paths = [f".{name.removesuffix('.weight')}" for name in matrices]
     known = list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
@@ -67,10 +89,7 @@ def _continued(job: Job, adapter: str) -> Job:
     if path is None or weights is None:
         raise InputError(f"--adapter {adapter} lacks adapter_config.json or adapter_model.safetensors.", fix)
     check_whole(weights)
-    try:
-        saved = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {first_line(error)}", fix) from None
+    saved = read_json(path)
     if saved.get("peft_type") != "LORA":
         raise InputError(f"--adapter {adapter} is of type {saved.get('peft_type')}, not LORA.", fix)
     shape = {"lora_rank": saved.get("r"), "lora_alpha": saved.get("lora_alpha")}

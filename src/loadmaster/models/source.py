@@ -1,29 +1,28 @@
-"""A model's config and tokenizer, and what follows from them."""
+"""A model's config, and what follows from it."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+import transformers
 from transformers.models.auto import modeling_auto
 
-from loadmaster.errors import InputError, first_line
-from loadmaster.models.files import fetch_first, locate
+from loadmaster.errors import InputError, first_line, suggestion
+from loadmaster.models.files import UnreachableError, fetch, fetch_first, locate, read_json
+
+_LONGEST_DEFAULT = 2048
+_USUAL_ENCODER_DECODER_LENGTH = 512
 
 
 @dataclass(frozen=True)
 class ModelSource:
     name: str  # A hub id or an absolute path.
     config: Any
-    tokenizer: Any
+    trust_remote_code: bool = False
 
     @property
     def encoder_decoder(self) -> bool:
         return bool(self.config.is_encoder_decoder)
-
-    @property
-    def pad_id(self) -> int:
-        """Any id serves, since padding is masked; the tokenizer is saved without a made-up pad token."""
-        return self.tokenizer.pad_token_id or 0
 
     @property
     def vocabulary(self) -> int | None:
@@ -32,71 +31,87 @@ class ModelSource:
         return max(filter(None, sizes), default=None)
 
     @property
-    def trained_length(self) -> int:
-        """The longest sequence that the model is meant for."""
-        return getattr(self._text_config, "max_position_embeddings", None) or self.tokenizer.model_max_length
+    def default_max_length(self) -> int:
+        usual = _USUAL_ENCODER_DECODER_LENGTH if self.encoder_decoder else _LONGEST_DEFAULT
+        return min(self._positions or usual, _LONGEST_DEFAULT)
 
     @property
     def position_limit(self) -> int | None:
         """The length past which the model cannot run. Rotary and relative positions have none."""
-        if getattr(self._text_config, "rope_parameters", None):
-            return None
-        limit = getattr(self._text_config, "max_position_embeddings", None)
-        return limit if limit and limit > 0 else None
+        return None if getattr(self._text_config, "rope_parameters", None) else self._positions
+
+    @property
+    def beams(self) -> int:
+        with contextlib.suppress(UnreachableError):
+            if path := fetch(self.name, "generation_config.json"):
+                return read_json(path).get("num_beams") or 1
+        return 1
+
+    def auto_class(self, media: bool = False) -> Any:
+        """The class that trains this model on text, or with `media` on its images or audio too."""
+        found = _auto_class(self.config, media)
+        if found is None:
+            wanted = "writes text" if media else "writes text from text alone"
+            raise InputError(
+                f"{self.name} is a {self.config.model_type} model, which is not a causal or an encoder-decoder "
+                f"model that {wanted}.",
+                "give a model such as Llama, Qwen, T5 or NLLB.",
+            )
+        return found
+
+    @property
+    def _positions(self) -> int | None:
+        sizes = (getattr(self._text_config, name, None) for name in ("max_position_embeddings", "max_target_positions"))
+        return next((size for size in sizes if size and size > 0), None)
 
     @property
     def _text_config(self) -> Any:
-        return self.config.get_text_config(decoder=True)
+        return self.config.get_text_config(decoder=True) if self.config.sub_configs else self.config
 
 
-def auto_class(config: Any) -> Any:
-    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+def _auto_class(config: Any, media: bool) -> Any:
+    kind, remote = config.model_type, getattr(config, "auto_map", None) or {}
+    if media and kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return transformers.AutoModelForImageTextToText
+    if config.is_encoder_decoder:
+        if kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES or "AutoModelForSeq2SeqLM" in remote:
+            return transformers.AutoModelForSeq2SeqLM
+        speech = media and kind in modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
+        return transformers.AutoModelForSpeechSeq2Seq if speech else None
+    # BERT and its kin have a causal class too, but it sees the future unless is_decoder is set.
+    masked = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in remote
+    return transformers.AutoModelForCausalLM if causal and not masked else None
 
 
-def open_source(model: str) -> ModelSource:
+def open_source(model: str, trust_remote_code: bool = False) -> ModelSource:
     name = locate(model)
-    config = _read_config(name)
-    _check_architecture(name, config)
-    return ModelSource(name, config, _read_tokenizer(name))
-
-
-def _read_config(name: str) -> Any:
     found = fetch_first(name, ("config.json", "adapter_config.json"))
     if found is None:
         raise InputError(f"{name} has no config.json.", "give a model that was saved with save_pretrained.")
     if found.name != "config.json":
         raise InputError(f"{name} is an adapter, not a model.", f"give its base model, and --adapter {name}.")
+    _check_known(name, read_json(found), trust_remote_code)
     try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:  # Each architecture validates its config with errors of its own.
-        raise InputError(
-            f"the config.json of {name} cannot be used: {first_line(error)}",
-            "mend the file or upgrade transformers. Code from a model's repository is never run.",
-        ) from None
+        reason = " ".join(str(error).split())[:300] or first_line(error)
+        raise InputError(f"the config.json of {name} cannot be used: {reason}", "mend the file.") from None
+    return ModelSource(name, config, trust_remote_code)
 
 
-def _check_architecture(name: str, config: Any) -> None:
-    if config.is_encoder_decoder:
-        generates = config.model_type in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
-    else:
-        # BERT and its kin have a causal class too, but it sees the future unless is_decoder is set.
-        masked = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-        causal = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        generates = causal and (not masked or getattr(config, "is_decoder", False))
-    if not generates:
+def _check_known(name: str, settings: dict[str, Any], trust_remote_code: bool) -> None:
+    kind = settings.get("model_type")
+    if isinstance(kind, str) and kind in transformers.CONFIG_MAPPING:
+        return
+    if "auto_map" not in settings:
         raise InputError(
-            f"{name} is a {config.model_type} model, which is neither a causal nor an encoder-decoder text model.",
-            "give a model that generates text from text, such as Llama, Qwen, T5 or NLLB.",
+            f"{name} has the model_type {kind!r}, which transformers {transformers.__version__} does not know."
+            + suggestion(str(kind), transformers.CONFIG_MAPPING.keys()),
+            "upgrade transformers, or mend the model_type in config.json.",
         )
-
-
-def _read_tokenizer(name: str) -> Any:
-    fix = "save the model's tokenizer beside it, with tokenizer.save_pretrained."
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises plain Exception.
-        raise InputError(f"the tokenizer of {name} cannot be read: {first_line(error)}", fix) from None
-    # Without its files, a tokenizer is built with little but its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
-        raise InputError(f"{name} has no tokenizer files.", fix)
-    return tokenizer
+    if not trust_remote_code:
+        raise InputError(
+            f"{name} is a {kind} model, which needs code from its own repository.",
+            "read that code, and if you trust it add --trust-remote-code.",
+        )

@@ -4,28 +4,26 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from peft import PeftConfig, get_peft_model
-from transformers import AutoConfig
 
 from loadmaster.errors import InputError, listing
 from loadmaster.job import Job
-from loadmaster.models.lora import add_lora
+from loadmaster.models.lora import add_lora, cast_trainable
 from loadmaster.models.precision import Precision
 from loadmaster.models.quantization import keep_trainable_format, nf4_config
-from loadmaster.models.source import auto_class
+from loadmaster.models.source import open_source
 
 
 def load_for_training(
     name: str, job: Job, precision: Precision, device: torch.device, tell: Callable[[str], None]
 ) -> Any:
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    quantize = job.method == "qlora" and getattr(config, "quantization_config", None) is None
+    source = open_source(name, job.trust_remote_code)
+    quantize = job.method == "qlora" and getattr(source.config, "quantization_config", None) is None
     torch.manual_seed(job.seed)  # Weights that the checkpoint lacks are drawn alike on every rank.
-    model, loading = auto_class(config).from_pretrained(
+    model, loading = source.auto_class().from_pretrained(
         name,
         dtype=precision.trainable if job.method == "full" else precision.compute,
         device_map={"": device},
-        trust_remote_code=False,
+        trust_remote_code=job.trust_remote_code,
         output_loading_info=True,
         **({"quantization_config": nf4_config(precision.compute)} if quantize else {}),
     )
@@ -34,23 +32,17 @@ def load_for_training(
     if getattr(model, "is_loaded_in_4bit", False):
         keep_trainable_format(model)
     if job.method != "full":
+        torch.manual_seed(job.seed)
         model = _continue_adapter(model, job, device) if job.adapter else add_lora(model, job)
-        # Only the adapter changes dtype. Upcasting the frozen rest would cost more than QLoRA saves.
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.data = parameter.data.to(precision.trainable)
+        cast_trainable(model, precision.trainable)
     return model.train()
 
 
 def _continue_adapter(model: Any, job: Job, device: torch.device) -> Any:
-    config = PeftConfig.from_pretrained(job.adapter)
-    config.lora_dropout = job.lora_dropout
-    config.base_model_name_or_path = model.name_or_path
-    config.inference_mode = False
     mismatch = f"--adapter {job.adapter} does not fit {model.name_or_path}"
     fix = "give the model that the adapter was trained on."
+    wrapped = add_lora(model, job)
     try:
-        wrapped = get_peft_model(model, config)
         # Without torch_device, every rank would read the adapter onto the first GPU.
         loaded = wrapped.load_adapter(job.adapter, "default", is_trainable=True, torch_device=str(device))
     except torch.OutOfMemoryError:

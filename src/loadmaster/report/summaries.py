@@ -1,11 +1,10 @@
 """The lines that say what a run chose and what it achieved."""
 
-from collections import Counter
-
-from loadmaster.data.preparation import DataSummary
-from loadmaster.hardware.devices import GIB
+from loadmaster.data.tokenizing import DataSummary
 from loadmaster.job import Job
 from loadmaster.plans import Plan
+from loadmaster.report import wording
+from loadmaster.report.wording import count
 from loadmaster.training.events import Evaluation, Loaded, Prepared
 from loadmaster.training.run import Run
 
@@ -16,10 +15,10 @@ def choices(prepared: Prepared) -> list[str]:
     return [
         f"model  {prepared.model}, {_method(job)}",
         *(line for summary in prepared.data for line in _data(summary, job)),
-        f"job    {_count(prepared.steps, 'step')} of {job.batch_size} over {_count(prepared.examples, 'example')}"
+        f"job    {count(prepared.steps, 'step')} of {job.batch_size} over {count(prepared.examples, 'example')}"
         f"{held_out}; {job.optimizer}, lr {job.lr:g} {job.schedule}, weight decay {job.weight_decay:g}, "
         f"max grad norm {job.max_grad_norm:g}",
-        f"plan   {_plan(prepared.plan)}",
+        *_plan(prepared.plan),
     ]
 
 
@@ -38,9 +37,11 @@ def evaluation(scores: Evaluation) -> str:
 def result(run: Run) -> str:
     peak_bytes = max(device.peak_bytes for device in run.devices)
     best = f" (the best, from step {run.saved_step})" if run.job.keep_best else ""
+    if run.evaluations and min(each.loss for each in run.evaluations[1:]) >= run.evaluations[0].loss:
+        best += ", but no step lowered the held-out loss"
     return (
         f"saved to {run.out}{best}: {run.tokens:,} tokens in {run.train_seconds:,.1f} s, "
-        f"{run.tokens_per_second:,.0f} tokens/s, peak {peak_bytes / GIB:.2f} GiB a device"
+        f"{run.tokens_per_second:,.0f} tokens/s, peak {wording.size(peak_bytes)} a device"
     )
 
 
@@ -56,24 +57,19 @@ def _data(summary: DataSummary, job: Job) -> list[str]:
     languages = " as {} -> {}".format(*summary.languages) if summary.languages else ""
     empty = f"; {summary.empty:,} left out for an empty cell" if summary.empty else ""
     return [
-        f"data   {summary.name}: {_count(summary.examples, 'example')}, {'; '.join(summary.formats)}{languages}",
+        f"data   {summary.name}: {count(summary.examples, 'example')}, {'; '.join(summary.formats)}{languages}",
         f"       {summary.cut:,} cut at --max-length {job.max_length}; "
         f"{summary.unlabelled:,} left out with no labelled token{empty}",
     ]
 
 
-def _plan(plan: Plan) -> str:
-    if plan.devices[0].kind == "cpu":
-        devices = _count(len(plan.devices), "CPU worker")
-    else:
-        cards = Counter(device.name for device in plan.devices)
-        indices = ",".join(str(device.index) for device in plan.devices)
-        devices = f"{' + '.join(f'{count}x {name}' for name, count in cards.items())} (GPU {indices})"
-    return (
-        f"{plan.layout} on {devices}, {plan.precision}, up to {plan.micro_batch_tokens:,} tokens a pass, "
-        f"recompute {plan.recompute}"
-    )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+def _plan(plan: Plan) -> list[str]:
+    cards = f" (GPU {','.join(str(device.index) for device in plan.devices)})" * (plan.devices[0].kind == "cuda")
+    lines = [
+        f"plan   {plan.name} on {wording.machine(plan)}{cards}, {plan.precision}, "
+        f"up to {plan.micro_batch_tokens:,} tokens a pass, recompute {wording.recomputed(plan)}"
+    ]
+    if (fullest := wording.fullest(plan)).peak_total_bytes:
+        memory = f"{wording.size(fullest.peak_total_bytes)} of {wording.size(fullest.free_bytes)}"
+        lines.append(f"       estimated: {memory} on the fullest device, {wording.speed(plan)}")
+    return lines

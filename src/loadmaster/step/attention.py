@@ -41,6 +41,8 @@ def documents_of(lengths: tuple[int, ...]) -> Iterator[None]:
 def attend_per_document(config: Any) -> None:
     """Switch a model to packed rows. Raises KeyError if its attention is of another kind."""
     stock = attention_name(config)
+    if stock in _PER_DOCUMENT.values():
+        return
     name = _PER_DOCUMENT[stock]
     AttentionInterface.register(name, functools.partial(_attend, stock))
     AttentionMaskInterface.register(name, functools.partial(_masks, stock))

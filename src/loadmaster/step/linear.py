@@ -28,13 +28,14 @@ def use_onednn(model: nn.Module) -> None:
 def fuse_lora(model: nn.Module) -> None:
     """Let the adapter's second product add into the layer's output, which saves two passes over it."""
     for module in model.modules():
-        if isinstance(module, lora.Linear) and _is_plain(module):
+        if isinstance(module, lora.LoraLayer) and _is_plain(module):
             module.forward = functools.partial(_lora_forward, module, module.active_adapters[0])
 
 
 def _is_plain(layer: Any) -> bool:
-    plain_base = type(layer.base_layer) in {nn.Linear, Conv1D}
-    return plain_base and not layer.lora_variant and not any(layer.lora_bias.values())
+    # By name, since importing bitsandbytes starts CUDA.
+    kinds = {type(layer).__name__, type(layer.base_layer).__name__}
+    return kinds <= {"Linear", "Linear4bit", "Conv1D"} and not layer.lora_variant and not any(layer.lora_bias.values())
 
 
 def _lora_forward(layer: Any, adapter: str, inputs: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
 _LEAST_CHUNK_ROWS = 128  # With fewer, reading the head's weight takes longer than multiplying by it.
 
 
-def chunk_rows(vocabulary: int, device: torch.device) -> int:
-    return max(_LEAST_CHUNK_ROWS, _CHUNK_LOGITS[device.type] // vocabulary)
+def chunk_rows(vocabulary: int, device_kind: str) -> int:
+    return max(_LEAST_CHUNK_ROWS, _CHUNK_LOGITS[device_kind] // vocabulary)
 
 
 def summed_cross_entropy(

@@ -11,6 +11,7 @@ from loadmaster.models.precision import Precision
 from loadmaster.step.attention import documents_of
 from loadmaster.step.head import run_without_logits
 from loadmaster.step.loss import chunk_rows, summed_cross_entropy
+from loadmaster.step.masks import padding_known
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,16 @@ class Route:
 class Objective(nn.Module):
     """The module that a layout wraps."""
 
-    def __init__(self, model: Any, route: Route, precision: Precision, device: torch.device) -> None:
+    def __init__(
+        self, model: Any, route: Route, precision: Precision, device: torch.device, tuned_for: str = ""
+    ) -> None:
+        """`tuned_for` is the kind of device that a shape-only run on the CPU stands for."""
         super().__init__()
         self.model = model
         self.route = route
         self.precision = precision
         self.device = device
+        self._device_kind = tuned_for or device.type
 
     def forward(self, batch: MicroBatch, weight: Tensor | None = None) -> Tensor:
         """The loss summed over the batch's labels. Training must call `backward(weight)` on it.
@@ -36,10 +41,10 @@ class Objective(nn.Module):
         """
         batch = batch.to(self.device)
         inputs = batch.inputs | {"use_cache": False}
-        with self.precision.autocast(self.device), documents_of(batch.documents):
+        with self.precision.autocast(self.device), documents_of(batch.documents), padding_known(batch.padded):
             if not self.route.chunked:
                 return self.model(**inputs).loss.float() * len(batch.targets)
             deferred = run_without_logits(self.model, inputs)
-            rows = chunk_rows(deferred.vocabulary, self.device)
+            rows = chunk_rows(deferred.vocabulary, self._device_kind)
             loss = summed_cross_entropy(deferred, batch.positions, batch.targets, rows, weight)
             return loss + deferred.auxiliary_loss.float() * len(batch.targets)

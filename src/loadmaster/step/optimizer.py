@@ -39,11 +39,15 @@ def build_optimizer(parameters: list[nn.Parameter], job: Job) -> torch.optim.Opt
     return _OPTIMIZERS[job.optimizer]([group for group in groups if group["params"]], job.lr)
 
 
-def build_schedule(optimizer: torch.optim.Optimizer, job: Job, steps: int) -> torch.optim.lr_scheduler.LRScheduler:
-    """Trainer's schedules. A warm-up starts from 0, so by default a very short run has none."""
+def build_schedule(optimizer: torch.optim.Optimizer, job: Job, steps: int) -> Callable[[int], float]:
+    """The learning rate of a step, counted from 1, by Trainer's schedules.
+
+    A warm-up starts from 0, so by default a very short run has none.
+    """
     if job.warmup is None:
         warmup = int(_DEFAULT_WARMUP_SHARE * steps)
     else:
         warmup = math.ceil(job.warmup * steps) if job.warmup < 1 else int(job.warmup)
     name = "constant_with_warmup" if job.schedule == "constant" else job.schedule
-    return get_scheduler(name, optimizer, num_warmup_steps=warmup, num_training_steps=steps)
+    factor = get_scheduler(name, optimizer, num_warmup_steps=warmup, num_training_steps=steps).lr_lambdas[0]
+    return lambda step: job.lr * factor(step - 1)

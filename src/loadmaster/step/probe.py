@@ -110,7 +110,9 @@ class _Probe:
         with self._model.get_input_embeddings().register_forward_hook(watch):
             logits = self.logits(batch)
         (gradient,) = torch.autograd.grad(logits[predictions].amax(dim=-1).sum(), embedded[0])
-        return logits.detach(), gradient.flatten(0, 1).any(dim=-1)[-batch.inputs["input_ids"].numel() :]
+        return logits.detach(), gradient.flatten(0, 1).nan_to_num(0, 0, 0).any(dim=-1)[
+            -batch.inputs["input_ids"].numel() :
+        ]
 
     def _agree(self, logits: Tensor, plain: Tensor) -> bool:
         """Relative to the logits' spread, since a shift of all of them changes nothing."""

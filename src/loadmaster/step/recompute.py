@@ -11,6 +11,8 @@ from loadmaster.models.blocks import find_blocks
 def recompute_blocks(model: nn.Module, recompute: str | int) -> None:
     """The first blocks are chosen, as they run again when the later ones' activations are gone."""
     count = {"none": 0, "all": None}[recompute] if isinstance(recompute, str) else recompute
-    for block in find_blocks(model)[:count]:
-        # The re-entrant kind marks parameters ready twice under DDP, and loses a router's gradient.
-        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    for place, block in enumerate(find_blocks(model)):
+        vars(block).pop("forward", None)
+        if count is None or place < count:
+            # The re-entrant kind marks parameters ready twice under DDP, and loses a router's gradient.
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)

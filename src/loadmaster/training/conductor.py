@@ -1,26 +1,22 @@
 """The parent's part of a run: check everything, start the workers, publish the result."""
 
 import os
-from collections.abc import Callable
-
-import torch
 
 from loadmaster.data.order import count_steps
 from loadmaster.data.preparation import prepare_data
 from loadmaster.errors import require_package
-from loadmaster.hardware.devices import Device
-from loadmaster.hardware.discovery import visible_gpus
-from loadmaster.hardware.selection import select_devices
-from loadmaster.job import DEFAULT_MAX_LENGTH, Job
+from loadmaster.hardware.selection import Hardware
+from loadmaster.job import Job
 from loadmaster.launching.workers import run_workers
 from loadmaster.models.files import fetch_weights
-from loadmaster.models.lora import resolve_lora
-from loadmaster.models.source import open_source
-from loadmaster.planning.defaults import default_plan
-from loadmaster.plans import Pins
+from loadmaster.models.tokenizer import read_tokenizer
+from loadmaster.planning.inquiry import find_machine, open_job
+from loadmaster.planning.planner import Question
+from loadmaster.plans import Loop, Pins
 from loadmaster.training.assignment import Assignment
 from loadmaster.training.events import Activity, Inbox, Listener, Notice, Prepared
 from loadmaster.training.output import SNAPSHOTS, claim_output
+from loadmaster.training.planning import check_runnable, plan_run
 from loadmaster.training.run import Recorder, Run
 
 
@@ -28,8 +24,8 @@ def conduct(
     model: str,
     data: str,
     job: Job,
+    hardware: Hardware,
     pins: Pins,
-    devices: str | None,
     out: str | os.PathLike[str],
     listen: Listener,
 ) -> Run:
@@ -40,16 +36,17 @@ def conduct(
         require_package("bitsandbytes", "--method qlora")
     if job.optimizer in {"adamw-8bit", "paged-adamw"}:
         require_package("bitsandbytes", f"--optimizer {job.optimizer}")
-    chosen = select_devices(devices, lambda: _gpus_torch_can_use(tell), tell)
-    with claim_output(out, job.overwrite, model) as output:
+    machine = find_machine(hardware, tell)
+    check_runnable(machine, pins)
+    with claim_output(out, job.overwrite, model, keeps_base=job.method != "full") as output:
         listen(Activity("reading the model and the data"))
-        source = open_source(model)
-        job = job.with_defaults(max_length=min(DEFAULT_MAX_LENGTH, source.trained_length))
-        job = resolve_lora(job, source.config)
-        plan = default_plan(job, chosen, pins)
-        stored = prepare_data(data, job, source, output.scratch, tell)
+        source, job = open_job(model, job)
+        source.auto_class()
+        tokenizer = read_tokenizer(source, job.adapter)
+        stored = prepare_data(data, job, source, tokenizer, output.scratch, tell)
+        plan = plan_run(Question(source=source, job=job, machine=machine, pins=pins, loop=Loop(), data=stored), tell)
         fetch_weights(source.name)  # Last, since it is the one slow download.
-        source.tokenizer.save_pretrained(output.scratch / "tokenizer")
+        tokenizer.save_pretrained(output.scratch / "tokenizer")
 
         snapshots = output.live / SNAPSHOTS
         result = snapshots / "best" if job.keep_best else output.scratch / "result"
@@ -61,7 +58,7 @@ def conduct(
             steps=steps,
             train=stored.train,
             held_out=stored.held_out,
-            pad_id=source.pad_id,
+            pad_id=tokenizer.pad_token_id or 0,  # Any id serves, since padding is masked.
             languages=stored.summaries[0].languages,
             target_lang=job.target_lang or stored.summaries[0].target_column,
             tokenizer=str(output.scratch / "tokenizer"),
@@ -91,11 +88,3 @@ def conduct(
         run = recorder.run(output.folder)
         output.publish(result, run)
         return run
-
-
-def _gpus_torch_can_use(tell: Callable[[str], None]) -> list[Device]:
-    gpus = visible_gpus(os.environ)
-    if gpus and not torch.backends.cuda.is_built():
-        tell(f"torch {torch.__version__} was built without CUDA, so it cannot use this machine's GPUs.")
-        return []
-    return gpus

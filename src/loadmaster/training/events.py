@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from loadmaster.data.preparation import DataSummary
+from loadmaster.data.tokenizing import DataSummary
 from loadmaster.job import Job
 from loadmaster.plans import Plan
 
@@ -50,7 +50,7 @@ class Step:
     step: int
     epoch: float
     loss: float
-    grad_norm: float | None  # None when fp16 overflowed and the step was skipped.
+    grad_norm: float
     lr: float
     tokens: int
     seconds: float

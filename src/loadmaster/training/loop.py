@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from loadmaster.data.feed import Feed
+from loadmaster.data.feed import Feed, Share
 from loadmaster.data.order import StepExamples, order_steps
 from loadmaster.errors import RunError
 from loadmaster.models.precision import PRECISIONS
@@ -17,6 +17,8 @@ from loadmaster.step.stepper import Outcome, Stepper
 from loadmaster.training.assignment import Assignment
 from loadmaster.training.evaluation import Evaluator
 from loadmaster.training.events import Activity, Step, WorkerEvent
+
+_MOST_RETRIES = 32  # Each halves the loss scale.
 
 
 @dataclass
@@ -32,28 +34,25 @@ class Loop:
 
     def run(self) -> None:
         assignment, job = self.assignment, self.assignment.job
-        if self.evaluator:
-            self.emit(Activity("evaluating"))
-            self.emit(self.evaluator.evaluate(step=0))
+        self._evaluate(0)
         steps = order_steps(len(self.feed.examples), job)
         step: StepExamples | None = next(steps)
         assert step is not None
         share = self.feed.share(step.indices)
         while step is not None:
             started = time.perf_counter()
-            torch.manual_seed(_dropout_seed(job.seed, step.number, self.feed.rank))
-            outcome, tokens = self.stepper.step(share), share.tokens
+            outcome, running = self._attempt(share, step), share
             if following := next(steps, None):  # Collated while the device is still busy.
                 share = self.feed.share(following.indices)
-            loss, grad_norm = self._read(outcome, step)
+            outcome = self._settled(outcome, running, step)
             self.emit(
                 Step(
                     step=step.number,
                     epoch=step.epoch,
-                    loss=loss,
-                    grad_norm=grad_norm,
+                    loss=outcome.loss.item(),
+                    grad_norm=outcome.grad_norm.item(),
                     lr=outcome.lr,
-                    tokens=tokens,
+                    tokens=running.tokens,
                     seconds=time.perf_counter() - started,
                 )
             )
@@ -66,14 +65,20 @@ class Loop:
             self.saved_step = assignment.steps
             self.save(Path(assignment.result))
 
-    def _read(self, outcome: Outcome, step: StepExamples) -> tuple[float, float | None]:
-        loss, grad_norm = outcome.loss.item(), outcome.grad_norm.item()
-        # Under loss scaling, an overflowed gradient skips the step and lowers the scale.
-        if not (math.isfinite(grad_norm) or PRECISIONS[self.assignment.plan.precision].scales_loss):
-            raise self._diverged(f"the gradient's norm is {grad_norm} and the loss {loss:.4g}", step.number)
-        if not math.isfinite(loss):
-            raise self._diverged(f"the loss is {loss}", step.number)
-        return loss, grad_norm if math.isfinite(grad_norm) else None
+    def _attempt(self, share: Share, step: StepExamples) -> Outcome:
+        torch.manual_seed(_dropout_seed(self.assignment.job.seed, step.number, self.feed.rank))
+        return self.stepper.step(share, step.number)
+
+    def _settled(self, outcome: Outcome, share: Share, step: StepExamples) -> Outcome:
+        """A gradient that overflows fp16 lowers the loss scale, and the step runs again: no example is skipped."""
+        for _ in range(_MOST_RETRIES * self._scales_loss):
+            if outcome.grad_norm.isfinite() or not outcome.loss.isfinite():
+                break
+            outcome = self._attempt(share, step)
+        if not (outcome.loss.isfinite() and outcome.grad_norm.isfinite()):
+            finding = f"the loss is {outcome.loss.item():.4g} and the gradient's norm {outcome.grad_norm.item():.4g}"
+            raise self._diverged(finding, step.number, trained=step.number > 1)
+        return outcome
 
     def _evaluate(self, step: int) -> None:
         if self.evaluator is None:
@@ -81,18 +86,24 @@ class Loop:
         self.emit(Activity("evaluating"))
         evaluation = self.evaluator.evaluate(step)
         if not math.isfinite(evaluation.loss):
-            raise self._diverged(f"the held-out loss is {evaluation.loss}", step)
+            raise self._diverged(f"the held-out loss is {evaluation.loss}", step, trained=step > 0)
         self.emit(evaluation)
-        if self.assignment.job.keep_best and evaluation.loss < self.best_loss:
+        # An adapter that is continued competes too, so that continuing never makes it worse.
+        job = self.assignment.job
+        if job.keep_best and (step or job.adapter) and evaluation.loss < self.best_loss:
             self.best_loss, self.saved_step = evaluation.loss, step
             self.save(Path(self.assignment.result))
 
-    def _diverged(self, finding: str, step: int) -> RunError:
-        fp16 = PRECISIONS[self.assignment.plan.precision].scales_loss
+    @property
+    def _scales_loss(self) -> bool:
+        return PRECISIONS[self.assignment.plan.precision].scales_loss
+
+    def _diverged(self, finding: str, step: int, trained: bool) -> RunError:
+        fixes = ["use --precision fp32, as some models overflow in fp16"] * self._scales_loss
+        fixes += [f"lower --lr from {self.assignment.job.lr:g}"] * trained
         return RunError(
             f"training diverged at step {step}: {finding}. These weights were not saved.",
-            f"lower --lr from {self.assignment.job.lr:g}"
-            + (", or use --precision fp32: some models overflow in fp16." if fp16 else "."),
+            f"{', or '.join(fixes) or 'check the weights of the model, which give this before any update'}.",
         )
 
 

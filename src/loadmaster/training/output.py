@@ -65,10 +65,13 @@ class Output:
 
 
 @contextlib.contextmanager
-def claim_output(out: str | os.PathLike[str], overwrite: bool, model: str) -> Iterator[Output]:
-    folder = Path(out).expanduser().absolute()
-    if folder.resolve() == Path(model).expanduser().resolve():
-        raise InputError(f"--out {out} is the model itself, which the result would destroy.", "give another --out.")
+def claim_output(
+    out: str | os.PathLike[str], overwrite: bool, model: str, keeps_base: bool = False
+) -> Iterator[Output]:
+    """`keeps_base` says that the result is an adapter, which opens only while `model` lasts."""
+    folder, base = Path(out).expanduser().absolute(), Path(model).expanduser().resolve()
+    if base == folder.resolve() or (keeps_base and base.parent == folder.resolve() / SNAPSHOTS):
+        raise InputError(f"--out {out} holds the model itself, which the result would destroy.", "give another --out.")
     created = not folder.exists()
     scratch = folder / _SCRATCH
     lock = filelock.FileLock(folder / f"{_SCRATCH}.lock", blocking=False)

@@ -6,9 +6,10 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from loadmaster.data.feed import Feed
+from loadmaster.data.languages import use_languages
 from loadmaster.data.store import Examples
 from loadmaster.errors import RunError
-from loadmaster.layouts import LAYOUTS
+from loadmaster.layouts import RUNNABLE
 from loadmaster.models.precision import PRECISIONS
 from loadmaster.placement.loading import load_for_training
 from loadmaster.step.objective import Objective
@@ -47,11 +48,11 @@ def train_rank(folder: Path, rank: int) -> None:
     emit(Loaded(trainable_parameters=trainable, packed=objective.route.packed, chunked=objective.route.chunked))
 
     meter = PeakMeter(model, device)
-    feed = Feed(Examples(assignment.train), batching, rank, len(plan.devices))
+    feed = Feed(Examples(assignment.train), batching, rank, [each.share for each in plan.devices])
     held_out = replace(feed, examples=Examples(assignment.held_out)) if assignment.held_out else None
     translator = _translator(assignment, objective, held_out) if batching.encoder_decoder else None
     evaluator = Evaluator(objective, held_out, translator, meter.tally) if held_out else None
-    stepper = Stepper(objective, LAYOUTS[plan.layout](objective), job, assignment.steps, meter.tally)
+    stepper = Stepper(objective, RUNNABLE[plan.layout](objective), job, assignment.steps, meter.tally)
     loop = Loop(assignment, feed, stepper, evaluator, save, emit)
     loop.run()
     emit(Finished(saved_step=loop.saved_step, peak_bytes=gather(meter.finish())))
@@ -59,14 +60,13 @@ def train_rank(folder: Path, rank: int) -> None:
 
 
 def _translator(assignment: Assignment, objective: Objective, held_out: Feed | None) -> Translator | None:
-    tokenizer = AutoTokenizer.from_pretrained(assignment.tokenizer)
+    tokenizer = AutoTokenizer.from_pretrained(assignment.tokenizer, trust_remote_code=assignment.job.trust_remote_code)
     if assignment.languages:
-        tokenizer.src_lang, tokenizer.tgt_lang = assignment.languages
+        use_languages(tokenizer, assignment.languages)
         generate_target_language(objective.model, tokenizer)
     if held_out is None:
         return None
-    # The limit comes from the data alone, so that scores do not depend on how it is divided.
     assert assignment.job.max_length is not None
-    most_tokens = min(assignment.job.max_length - 1, 2 * int(held_out.examples.label_lengths.max()))
+    most_tokens = held_out.examples.generation_limit(assignment.job.max_length)
     language = assignment.languages[1] if assignment.languages else assignment.target_lang
     return Translator(objective, tokenizer, most_tokens, language)

@@ -1,0 +1,52 @@
+"""`loadmaster plan`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from loadmaster.cli.flags import ConfigFile, Model, settings_of, split_job, with_flags
+from loadmaster.errors import InputError
+from loadmaster.hardware.selection import Hardware
+from loadmaster.job import Job
+from loadmaster.plans import Loop, Pins
+
+
+@with_flags(Hardware, Job, Pins, Loop)
+def plan(
+    model: Model,
+    data: Annotated[str | None, typer.Argument(metavar="DATA", help="Plan with this data's real lengths.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as a page.")] = None,
+    emit: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write the configs for your own script. Implies --stock.")
+    ] = None,
+    config: ConfigFile = None,
+    **flags: Any,
+) -> None:
+    """Predict each device's peak memory, and choose the fastest layout that fits."""
+    job, options = split_job(settings_of(flags, config, ignored=("out", "plan")))
+
+    from loadmaster import api
+    from loadmaster.report import emission, page
+
+    found = api.plan(model, job, data=data, **options | ({"stock": True} if emit else {}))
+    written = []
+    try:
+        if emit and found.fits:
+            written += emission.emit(found, emit)
+        if html:
+            html.parent.mkdir(parents=True, exist_ok=True)
+            html.write_text(page.render_page(found), encoding="utf-8")
+            written.append(html)
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be written: {error.strerror}.", "give another path.") from None
+    if as_json:
+        print(json.dumps(found.to_dict()))
+    else:
+        api.show(found)
+    for path in written:
+        print(f"wrote {path}", file=sys.stderr if as_json else sys.stdout)
+    raise typer.Exit(0 if found.fits else 1)

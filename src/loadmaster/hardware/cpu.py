@@ -1,0 +1,36 @@
+"""CPU workers as devices."""
+
+import os
+import sys
+
+import psutil
+
+from loadmaster.hardware.devices import Device, Rates
+
+# One recent server core. A measured figure would let the plan, and so the dropout masks, vary between runs.
+_CORE_TFLOPS = 0.15
+_CORE_MEMORY_GBPS = 20.0
+_LOOPBACK_GBPS = 2.0
+
+
+def cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
+
+
+def cpu_workers(count: int, budget_bytes: int | None) -> tuple[Device, ...]:
+    """Without a budget, each gets an equal part of the machine's RAM."""
+    share = cores() / count
+    rates = Rates(
+        half_tflops=_CORE_TFLOPS * share,
+        fp32_tflops=_CORE_TFLOPS * share,
+        memory_gbps=_CORE_MEMORY_GBPS * share**0.5,  # Cores share the memory channels.
+        pcie_gbps=_LOOPBACK_GBPS,
+        peer_copies=True,
+    )
+    memory = psutil.virtual_memory()
+    capacity, free = budget_bytes or memory.total // count, budget_bytes or memory.available // count
+    return tuple(
+        Device(kind="cpu", index=index, name="cpu", capacity_bytes=capacity, free_bytes=free, rates=rates)
+        for index in range(count)
+    )

@@ -1,0 +1,67 @@
+"""CUDA's rules for CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER."""
+
+import re
+import subprocess
+import sys
+from collections.abc import Mapping
+
+from loadmaster.errors import InputError
+from loadmaster.hardware.devices import Device
+
+# Only the driver knows which of unlike cards it calls fastest. Asking it starts CUDA, so a child asks.
+_ASK_THE_DRIVER = """
+import ctypes, uuid
+cuda, count, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+assert cuda.cuInit(0) == 0 and cuda.cuDeviceGetCount(ctypes.byref(count)) == 0
+for ordinal in range(count.value):
+    assert cuda.cuDeviceGetUuid(raw, ordinal) == 0
+    print(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+"""
+
+
+def visible(cards: list[list[Device]], environment: Mapping[str, str]) -> list[Device]:
+    """`cards` holds each card's instances, in nvidia-smi's order.
+
+    The list ends at its first bad entry, and a repeated entry empties it. Of a divided card, a number
+    means its first instance.
+    """
+    setting = environment.get("CUDA_VISIBLE_DEVICES")
+    if setting is None:
+        return [card[0] for card in cards if card]
+    numbered = _in_cuda_order(cards, environment) if re.search(r"(^|,)\s*\d", setting) else cards
+    everything = [device for card in cards for device in card]
+    found: list[Device] = []
+    for entry in (entry.strip() for entry in setting.split(",")):
+        if number := re.match(r"\d+", entry):
+            matches = numbered[int(number[0])][:1] if int(number[0]) < len(numbered) else []
+        else:
+            matches = [device for device in everything if entry and str(device.uuid).startswith(entry)]
+        if len(matches) != 1:
+            break
+        if matches[0] in found:
+            return []
+        found += matches
+    return found
+
+
+def _in_cuda_order(cards: list[list[Device]], environment: Mapping[str, str]) -> list[list[Device]]:
+    if environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({card[0].name for card in cards if card}) < 2:
+        return cards
+    by_uuid = {card[0].uuid: card for card in cards if card}
+    order = driver_order(environment)
+    if not order or not set(order) <= set(by_uuid):
+        raise InputError(
+            f"CUDA_VISIBLE_DEVICES={environment['CUDA_VISIBLE_DEVICES']} is ambiguous on this machine: its cards "
+            "are unlike, so CUDA numbers them fastest first, and the driver did not say in what order.",
+            "set CUDA_DEVICE_ORDER=PCI_BUS_ID to use nvidia-smi's numbers, or list the cards by UUID.",
+        )
+    return [by_uuid[uuid] for uuid in order]
+
+
+def driver_order(environment: Mapping[str, str]) -> list[str]:
+    """The UUIDs of all cards as CUDA numbers them, or none if the driver cannot be asked."""
+    unrestricted = {name: value for name, value in environment.items() if name != "CUDA_VISIBLE_DEVICES"}
+    asked = subprocess.run(
+        [sys.executable, "-I", "-c", _ASK_THE_DRIVER], env=unrestricted, capture_output=True, text=True
+    )
+    return asked.stdout.split() if asked.returncode == 0 else []

@@ -1,0 +1,74 @@
+"""`pipeline`: consecutive units on each device, all busy with different micro-batches; also several such chains.
+
+The schedule is one forward, one backward, so a stage holds as many micro-batches as there are stages from it on.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from loadmaster.hardware.devices import Device
+from loadmaster.layouts import speed
+from loadmaster.layouts.partition import best_cuts, range_sums
+from loadmaster.layouts.setting import Choice, Estimate, Holding, Setting
+from loadmaster.layouts.stages import MOST_STAGES, Stages
+
+
+def choices(setting: Setting) -> Iterator[Choice]:
+    devices = setting.machine.devices
+    unlike = len({device.name for device in devices}) > 1
+    for stages in range(2, min(len(devices), MOST_STAGES, setting.structure.blocks) + 1):
+        if len(devices) % stages == 0:
+            yield Choice(layout="pipeline", devices=devices, group=stages)
+            if unlike:  # Early stages hold more micro-batches, and the last holds the head.
+                yield Choice(layout="pipeline", devices=devices[::-1], group=stages)
+
+
+def estimate(setting: Setting, choice: Choice) -> Estimate:
+    count, replicas = choice.group, len(choice.devices) // choice.group
+    members = [choice.devices[stage::count] for stage in range(count)]
+    load = setting.measures.load([1 / replicas] * replicas, choice.tokens)
+    passes = int(load.passes.max())
+    one = setting.measures.memory(load.worst_size, choice.recompute, cast=False)
+    typical = setting.measures.work(float(load.size.max(axis=1).mean()), choice.recompute, cast=False)
+    stages = Stages(setting.structure, one, range(len(one.kept)))
+    footprint = setting.footprint(choice, one)
+    in_flight = [min(passes, count - stage) for stage in range(count)]
+    buffers = stages.crossing * passes  # torch keeps a receiving buffer for each micro-batch.
+    rooms = [min(device.free_bytes for device in each) for each in members]
+
+    bandwidth = setting.machine.bandwidth(choice.devices[:count])
+    sent = np.concatenate([[0.0], typical.output[:-1], [0.0]]) / bandwidth
+    slowest: list[Device] = [min(each, key=lambda device: device.rates.half_tflops) for each in members]
+    work = typical.forward_work + typical.backward_work
+    by_name = {
+        device.name: range_sums(speed.unit_seconds(work, device, setting.loop.tf32)) + sent[:, None] + sent[None, :]
+        for device in {device.name: device for device in slowest}.values()
+    }
+    seconds = [by_name[device.name] for device in slowest]
+    needs = {flying: footprint.needed(stages.peaks(flying, buffers)) for flying in set(in_flight)}
+
+    # The fastest cuts that fit, or else those that miss by least.
+    fitting = (np.where(needs[in_flight[stage]] <= rooms[stage], seconds[stage], np.inf) for stage in range(count))
+    bounds = best_cuts(fitting) or best_cuts(needs[in_flight[stage]] - rooms[stage] for stage in range(count))
+    assert bounds is not None
+    ranges = list(itertools.pairwise(bounds))
+    times = [float(seconds[stage][at]) for stage, at in enumerate(ranges)]
+    gradient_bytes = max(float(stages.gradients[at]) for at in ranges)
+    tied_bytes = sum(float(tie.weights.trainable_bytes) for tie in setting.structure.ties)
+    reduction = 2 * speed.ring_seconds(gradient_bytes, replicas, setting.machine.bandwidth(members[0]))
+    finish = reduction + tied_bytes / bandwidth + speed.update_seconds(setting, gradient_bytes, slowest)
+    evaluation = setting.measures.evaluation_bytes(load.worst_size) / count
+    return Estimate(
+        choice=choice,
+        seconds=sum(times) + (float(load.passes.max(axis=1).mean()) - 1) * max(times) + finish,
+        holdings=[
+            Holding(members[stage], stages.timeline(*at, in_flight[stage], float(buffers[at]), evaluation), range(*at))
+            for stage, at in enumerate(ranges)
+        ],
+        footprint=footprint,
+        slowest_stage_seconds=max(times),
+        load=load,
+        shares=[1 / replicas] * replicas,
+    )

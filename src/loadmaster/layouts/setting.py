@@ -1,0 +1,110 @@
+"""What a layout is asked, and what it answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from loadmaster.hardware.devices import Device, Machine
+from loadmaster.layouts.memory import Footprint, Timeline
+from loadmaster.layouts.profile import Array, Pass, Structure
+from loadmaster.models.precision import Precision
+from loadmaster.plans import Loop
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    layout: str
+    devices: tuple[Device, ...]
+    group: int = 1  # Devices that hold one copy of the model between them.
+    offload: bool = False
+    tokens: int = 0  # Of a micro-batch.
+    recompute: int = 0  # Blocks.
+
+
+class Load(NamedTuple):
+    """How a step's examples fall to the replicas: [sampled steps, replicas]."""
+
+    passes: Array
+    size: Array  # Of a replica's mean micro-batch, in typical examples.
+    worst_size: float  # Of the largest micro-batch, in longest examples.
+
+
+class Measures(Protocol):
+    """The traced model and the data, at any micro-batch size."""
+
+    structure: Structure
+
+    def load(self, speeds: Sequence[float], tokens: int) -> Load: ...
+
+    def divides_evenly(self, replicas: int, tokens: int) -> bool:
+        """Whether every replica gets the same number of full micro-batches."""
+
+    def memory(self, size: float, recompute: int, cast: bool) -> Pass:
+        """With `cast`, the weights come in the compute dtype, as sharding gathers them."""
+
+    def work(self, size: float, recompute: int, cast: bool) -> Pass: ...
+
+    def evaluation_bytes(self, size: float) -> float: ...
+
+
+@dataclass(frozen=True)
+class Setting:
+    measures: Measures
+    machine: Machine
+    precision: Precision
+    loop: Loop
+
+    @property
+    def structure(self) -> Structure:
+        return self.measures.structure
+
+    def footprint(self, choice: Choice, one_pass: Pass) -> Footprint:
+        return Footprint(
+            on_gpu=choice.devices[0].kind == "cuda",
+            stock=self.loop.stock,
+            communicates=choice.layout not in {"single", "split"},
+            largest_bytes=float(one_pass.largest.max()),
+        )
+
+    @property
+    def reduce_itemsize(self) -> int:
+        """Bytes of a gradient's element on its way between ranks."""
+        usual = self.precision.compute if self.loop.engine == "deepspeed" else self.precision.trainable
+        return {"fp32": 4, "bf16": 2, None: usual.itemsize}[self.loop.reduce_dtype]
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Devices that hold alike."""
+
+    devices: Sequence[Device]
+    timeline: Timeline
+    units: Sequence[int] | None = None  # None for the whole model.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    choice: Choice
+    seconds: float
+    holdings: list[Holding]
+    footprint: Footprint
+    load: Load
+    shares: Sequence[float] = field(default=(1.0,))  # Of each replica, of a step's work.
+    slowest_stage_seconds: float = 0.0  # What a pipeline's cuts make least.
+    host_bytes: float = 0.0  # For each node.
+    host_free_bytes: float | None = None
+
+    @property
+    def excess_bytes(self) -> float:
+        """By how much the fullest device, or the host, is over its free memory. It fits at 0 or less."""
+        over = [
+            self.footprint.needed(holding.timeline.peak_bytes) - min(each.free_bytes for each in holding.devices)
+            for holding in self.holdings
+        ]
+        if self.host_bytes and self.host_free_bytes is not None:
+            over.append(self.host_bytes - self.host_free_bytes)
+        return float(max(over))
+
+    @property
+    def fits(self) -> bool:
+        return self.excess_bytes <= 0

@@ -1,0 +1,131 @@
+"""`zero2` and `zero3`: each device keeps a slice of the weights, gradients and optimizer state.
+
+A block's weights are gathered for its forward pass. `zero2` keeps them until its backward pass, and `zero3`
+gathers them again. With offload the slices lie in host memory. This module costs FSDP2.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from loadmaster.layouts import deepspeed, speed
+from loadmaster.layouts.memory import Resting, Timeline, after, moments, pass_moments
+from loadmaster.layouts.profile import Array, Pass
+from loadmaster.layouts.setting import Choice, Estimate, Holding, Load, Setting
+
+_HOOK_SECONDS = 200e-6  # Some twenty operators.
+_HOST_GBPS = 50.0  # The memory traffic that a node's CPUs sustain in an optimizer step.
+
+
+def choices(layout: str, setting: Setting) -> Iterator[Choice]:
+    devices = setting.machine.devices
+    per_node = sum(device.node == 0 for device in devices)
+    # Our loop can also shard inside each node, and keep replicas across them.
+    groups = {len(devices)} if setting.loop.stock or per_node == 1 else {per_node, len(devices)}
+    for group in sorted(groups):
+        for offload in (False, True) if devices[0].kind == "cuda" else (False,):
+            yield Choice(layout=layout, devices=devices, group=group, offload=offload)
+
+
+def estimate(setting: Setting, choice: Choice) -> Estimate:
+    load, shares = speed.share_out(setting, choice)
+    one = setting.measures.memory(load.worst_size, choice.recompute, cast=True)
+    weights = setting.structure.weights
+    gathered = weights.frozen_bytes + weights.trainable * setting.precision.compute.itemsize
+    on_deepspeed = setting.loop.engine == "deepspeed"
+    timeline, host_bytes = (deepspeed.hold if on_deepspeed else _hold)(setting, choice, one, load, gathered)
+    per_node = sum(device.node == 0 for device in choice.devices)
+    return Estimate(
+        choice=choice,
+        seconds=_seconds(setting, choice, load, float(gathered.sum()), per_node),
+        holdings=[Holding(choice.devices, timeline)],
+        footprint=setting.footprint(choice, one),
+        load=load,
+        shares=shares,
+        host_bytes=host_bytes * per_node,
+        host_free_bytes=setting.machine.host_bytes,
+    )
+
+
+def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Array) -> tuple[Timeline, float]:
+    """A device's timeline, and its bytes in host memory."""
+    structure, weights, ranks = setting.structure, setting.structure.weights, choice.group
+    slices = np.array([weights.weight_bytes.sum(), weights.trainable_bytes.sum(), weights.state_bytes.sum()]) / ranks
+    scratch = float(structure.update_scratch(weights.trainable_bytes.sum())) / ranks
+    own_weights, own_gradients, optimizer = slices * (not choice.offload)
+
+    # What lies outside the blocks is one group, gathered for the whole pass.
+    blocks = gathered * structure.is_block
+    root = gathered.sum() - blocks.sum()
+    current = np.cumsum(blocks) if choice.layout == "zero2" else blocks
+    in_flight = blocks.max() * (ranks > 1)  # A gather lands in one buffer, and is then copied out.
+    forward_weights = own_weights + root + current + 2 * in_flight
+    backward_weights = own_weights + root + current + in_flight * (choice.layout == "zero3")
+
+    reduced = weights.trainable * setting.reduce_itemsize
+    accumulating = load.passes.max() > 1
+    if accumulating and setting.loop.stock:  # It reduces only after the last micro-batch, so keeps them whole.
+        waiting: Array | float = reduced.sum()
+        made = waiting
+    else:
+        waiting = own_gradients * accumulating
+        made = own_gradients if accumulating else own_gradients * after(one.gradients) / max(one.gradients.sum(), 1)
+    of_root = after(one.gradients * ~structure.is_block)
+    reducing = (reduced * structure.is_block).max() * (1 + 1 / ranks)
+    step = pass_moments(
+        one,
+        fresh=True,
+        optimizer=optimizer,
+        weights=(forward_weights, backward_weights),
+        gradients=(waiting, made + of_root + reducing * structure.is_block),
+    )
+    root_gradients = (one.gradients + reduced)[~structure.is_block].sum()
+    step += [
+        moments("backward", weights=own_weights, gradients=np.max(made) + root_gradients, optimizer=optimizer),
+        moments(
+            "optimizer",
+            weights=own_weights,
+            gradients=own_gradients,
+            optimizer=optimizer + scratch * (not choice.offload),
+        ),
+    ]
+    staging = max(float(weights.weight_bytes.max()), structure.staging_bytes)
+    resting = Resting(weights=own_weights, optimizer=optimizer, staging=staging)
+    evaluation = setting.measures.evaluation_bytes(load.worst_size)
+    timeline = resting.around(step, evaluation and evaluation + root + 3 * in_flight)
+    return timeline, (slices.sum() + scratch) * choice.offload
+
+
+def _seconds(setting: Setting, choice: Choice, load: Load, gathered_bytes: float, per_node: int) -> float:
+    weights, machine, ranks = setting.structure.weights, setting.machine, choice.group
+    bandwidth, calls = machine.bandwidth(choice.devices[:ranks]), setting.structure.blocks
+    reduced_bytes = float(weights.trainable.sum()) * setting.reduce_itemsize
+    gather = speed.ring_seconds(gathered_bytes, ranks, bandwidth, calls)
+    scatter = speed.ring_seconds(reduced_bytes, ranks, bandwidth, calls)
+    slice_bytes = float(weights.trainable_bytes.sum()) / ranks
+    update = speed.update_seconds(setting, slice_bytes, choice.devices)
+    if choice.offload:
+        pcie = min(device.rates.pcie_gbps for device in choice.devices) * 1e9 / 2  # Cards share the host's side.
+        gather += float(weights.weight_bytes.sum()) / ranks / pcie
+        scatter += slice_bytes / pcie
+        update = slice_bytes * per_node * setting.structure.update_moved_share / (_HOST_GBPS * 1e9)
+
+    # Ranks meet at every block, so each pass lasts as long as its slowest, and all run as many.
+    forward, backward = (side.max(axis=1) for side in speed.pass_seconds(setting, choice, load.size, cast=True))
+    passes = load.passes.max(axis=1)
+    if setting.loop.engine == "fsdp" or choice.layout == "zero3":  # Each block is copied through buffers, from Python.
+        forward = forward + speed.moved_seconds(4 * gathered_bytes, choice.devices[0]) + calls * _HOOK_SECONDS
+        backward = backward + speed.moved_seconds(4 * reduced_bytes, choice.devices[0]) + 2 * calls * _HOOK_SECONDS
+    regather = gather * (choice.layout == "zero3")
+    if setting.loop.engine == "deepspeed" and choice.layout == "zero2":
+        # Its weights stay whole, it all-reduces after every micro-batch, and it gathers once a step.
+        changed = gather * float(weights.trainable_bytes.sum() / weights.weight_bytes.sum())
+        step = passes * (forward + speed.overlapped(backward, 2 * scatter)) + changed
+    else:
+        reducing = speed.overlapped(backward, regather + scatter)
+        holds_back = setting.loop.stock and setting.loop.engine == "fsdp"
+        earlier = speed.overlapped(backward, regather) if holds_back else reducing
+        step = passes * speed.overlapped(forward, gather) + (passes - 1) * earlier + reducing
+    replicas = len(choice.devices) // ranks
+    across = 2 * speed.ring_seconds(reduced_bytes, replicas, machine.bandwidth(choice.devices))
+    return float(step.mean()) + across + update

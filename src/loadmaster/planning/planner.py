@@ -1,0 +1,165 @@
+"""From a model, a job and a machine to a plan: measure, then decide."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+
+from loadmaster.data.preparation import PreparedData
+from loadmaster.data.store import Examples
+from loadmaster.errors import InputError
+from loadmaster.hardware.devices import Machine
+from loadmaster.job import Job
+from loadmaster.layouts import LAYOUTS
+from loadmaster.layouts.setting import Estimate, Setting
+from loadmaster.models.compat import overflows_in_fp16
+from loadmaster.models.precision import PRECISIONS
+from loadmaster.models.source import ModelSource
+from loadmaster.planning import presentation
+from loadmaster.planning.defaults import native_precision
+from loadmaster.planning.measures import TracedMeasures
+from loadmaster.planning.profiler import Profiler
+from loadmaster.planning.search import search
+from loadmaster.planning.subject import Subject
+from loadmaster.planning.workload import Workload
+from loadmaster.planning.worst import sharpen
+from loadmaster.plans import Loop, Pins, Plan
+
+# The least and most tokens of a micro-batch. Past the most, a pass gets no faster per token.
+_TOKENS = {"cpu": (128, 512), "cuda": (512, 16384)}
+_FLASH_CAPABILITY = 8.0
+_UNSHARDABLE_OPTIMIZERS = {"adamw-8bit", "paged-adamw"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    source: ModelSource
+    job: Job  # With its defaults filled in.
+    machine: Machine
+    pins: Pins
+    loop: Loop
+    data: PreparedData | None = None
+    layouts: Sequence[str] = tuple(LAYOUTS)
+
+    @property
+    def precision(self) -> str:
+        overflows = overflows_in_fp16(self.source.auto_class(media=True), self.source.config)
+        return native_precision(self.job.precision, self.machine.devices, overflows)
+
+
+class Planner:
+    def __init__(self, question: Question) -> None:
+        self.question = question
+        job, devices, loop = question.job, question.machine.devices, question.loop
+        self.precision = question.precision
+        oldest = min(device.capability or 0 for device in devices)
+        subject = Subject(
+            source=question.source,
+            job=job,
+            precision=self.precision,
+            capability=None if not oldest else _FLASH_CAPABILITY if oldest >= _FLASH_CAPABILITY else 7.0,
+            stock=loop.stock,
+            attention=loop.attention,
+            media=question.data is None,
+        )
+        self._workload = workload = _workload(question)
+        self._sizes = self._micro_batch_sizes()
+        counts = [max(1, tokens / workload.width) for tokens in (self._sizes[0], self._sizes[-1])]
+        counts = [min(count, workload.batch_size) if not loop.stock else count for count in counts]
+        traced = [math.floor(counts[0]), math.ceil(counts[1])]
+        beams = question.source.beams if workload.evaluated and workload.encoder_decoder else 1
+        self._measures = TracedMeasures(Profiler(subject), workload, traced, question.pins.micro_batch, beams)
+
+    def estimates(self, machine: Machine | None = None) -> list[Estimate]:
+        """The best of each layout, the winner first."""
+        question = self.question
+        setting = self._setting(machine)
+        found = search(setting, self._layouts(), question.pins, self._sizes)
+        if not found:
+            pinned = f"--layout {question.pins.layout}" if question.pins.layout else "--offload"
+            raise InputError(
+                f"{pinned} cannot be used on {len(setting.machine.devices)} {setting.machine.devices[0].name} "
+                f"with --optimizer {question.job.optimizer}{' in a stock loop' * question.loop.stock}.",
+                "pipeline and split need several devices, pipeline needs our own loop, offload needs GPUs, "
+                "and FSDP2 cannot step bitsandbytes' optimizers.",
+            )
+        # CPU workers are asked for by number, so all of them work if they can.
+        if found[0].choice.devices[0].kind == "cpu":
+            found.sort(key=lambda each: (not each.fits, each.fits and each.choice.layout == "single"))
+        return found
+
+    def plan(self) -> Plan:
+        if self.question.pins == Pins() and "zero3" in self._layouts():
+            self._measures.trace_all()
+        winner, *others = self.estimates()
+        exact = self._exact(winner)
+        if winner.fits and not exact.fits:  # With its size now traced, the search sees that too.
+            winner, *others = self.estimates()
+            exact = self._exact(winner)
+        plans = [self._plan(each) for each in (exact, *others)]
+        structure = self._measures.structure
+        return replace(
+            plans[0],
+            model=self.question.source.name,
+            job=asdict(self.question.job),
+            block_classes=tuple(structure.block_classes),
+            why=presentation.why(plans),
+            notes=tuple(presentation.notes(plans, self._workload, structure)),
+            timeline=presentation.fullest_timeline(exact),
+            alternatives=tuple(plans[1:]),
+        )
+
+    def _exact(self, estimate: Estimate) -> Estimate:
+        """The same choice, with its own micro-batch traced in place of one between two others."""
+        setting, choice = self._setting(), estimate.choice
+        sharpened = sharpen(setting, self._measures, estimate)
+        if sharpened is not estimate:
+            return sharpened
+        # Memory between two sizes is at most what the line says, unless the chunk of logits is still growing.
+        if self._workload.stock or self._workload.longest.labelled >= self._measures.structure.chunk_rows:
+            return estimate
+        size = estimate.load.worst_size
+        self._measures.sizes = sorted({*self._measures.sizes, math.floor(size), math.ceil(size)})
+        return LAYOUTS[choice.layout].estimate(setting, choice)
+
+    def _plan(self, estimate: Estimate) -> Plan:
+        return presentation.as_plan(estimate, self._setting(), self._workload, self.precision, self.question.pins)
+
+    def _setting(self, machine: Machine | None = None) -> Setting:
+        question = self.question
+        return Setting(self._measures, machine or question.machine, PRECISIONS[self.precision], question.loop)
+
+    def _layouts(self) -> list[str]:
+        question = self.question
+        barred = {"pipeline"} if question.loop.stock else set()
+        if question.job.optimizer in _UNSHARDABLE_OPTIMIZERS and question.loop.engine == "fsdp":
+            barred |= {"zero2", "zero3"}
+        return [name for name in question.layouts if name not in barred and question.pins.layout in {None, name}]
+
+    def _micro_batch_sizes(self) -> list[int]:
+        """In tokens."""
+        pins, workload = self.question.pins, self._workload
+        in_examples = workload.stock or workload.examples is None
+        if pins.micro_batch_tokens:
+            return [pins.micro_batch_tokens]
+        if pins.micro_batch:
+            return [pins.micro_batch * (workload.width if in_examples else workload.job.max_length or 0)]
+        least, most = _TOKENS[self.question.machine.devices[0].kind]
+        if not in_examples:
+            return [least << doublings for doublings in range((most // least).bit_length())]
+        room = min(workload.batch_size, max(1, most // workload.width))
+        counts = (
+            range(1, room + 1)
+            if workload.stock
+            else {1 << doublings for doublings in range(room.bit_length())} | {room}
+        )
+        return [count * workload.width for count in sorted(counts)]
+
+
+def _workload(question: Question) -> Workload:
+    job, source, data = question.job, question.source, question.data
+    if data is None:
+        assert job.max_length is not None
+        length = min(job.max_length, source.position_limit or job.max_length)
+        return Workload.of_full_length(job, length, source.encoder_decoder, question.loop.stock)
+    held_out = Examples(data.held_out) if data.held_out else None
+    return Workload.of_examples(job, Examples(data.train), held_out, source.encoder_decoder, question.loop.stock)

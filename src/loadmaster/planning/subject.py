@@ -1,0 +1,55 @@
+"""What a profile is a profile of: everything that changes a trace, and nothing else about the machine."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+from loadmaster.job import Job
+from loadmaster.models.files import fetch
+from loadmaster.models.source import ModelSource
+from loadmaster.step.linear import blas_is_slow_here
+
+_TRACED_FIELDS = ("method", "optimizer", "lora_rank", "lora_dropout", "lora_targets", "max_grad_norm")
+
+
+class Lengths(NamedTuple):
+    """Of one example. A causal model's labels are as long as its inputs."""
+
+    inputs: int
+    labels: int
+    labelled: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    source: ModelSource
+    job: Job
+    precision: str
+    capability: float | None  # Which attention kernels there are; None on the CPU.
+    stock: bool
+    attention: str | None
+    media: bool  # Each example has an image or a clip, if the model takes one.
+
+    @property
+    def device_kind(self) -> str:
+        return "cpu" if self.capability is None else "cuda"
+
+    def fingerprint(self) -> str | None:
+        """None if a trace cannot be reused, because remote code may have changed."""
+        if self.source.trust_remote_code:
+            return None
+        job, package = asdict(self.job), Path(__file__).parent.parent
+        adapter = self.job.adapter and fetch(self.job.adapter, "adapter_config.json")
+        facts = [
+            self.source.config.to_json_string(use_diff=False),
+            [job[name] for name in _TRACED_FIELDS],
+            adapter and adapter.read_text(encoding="utf-8"),
+            [self.precision, self.capability, self.stock, self.attention, self.media],
+            self.capability is None and blas_is_slow_here(),
+            [version(name) for name in ("torch", "transformers", "peft")],
+            sorted((str(path.relative_to(package)), path.stat().st_mtime_ns) for path in package.rglob("*.py")),
+        ]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()

@@ -1,0 +1,172 @@
+"""Running a training step with no weights and no data, under the ledger."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+from loadmaster.data.collation import MicroBatch
+from loadmaster.errors import LoadmasterError, first_line
+from loadmaster.layouts.profile import Pass, Structure
+from loadmaster.models.precision import PRECISIONS, Precision
+from loadmaster.planning.batches import Media, find_media, make_batch
+from loadmaster.planning.recorder import Recorder
+from loadmaster.planning.structure import describe, trace_update
+from loadmaster.planning.subject import Lengths, Subject
+from loadmaster.planning.weightless import load_weightless
+from loadmaster.simulation.cuda import LikeCuda
+from loadmaster.simulation.hollow import ShapeOnly
+from loadmaster.simulation.ledger import CUDA_BLOCK_BYTES, Ledger
+from loadmaster.step.attention import attend_per_document
+from loadmaster.step.head import run_without_logits
+from loadmaster.step.loss import chunk_rows
+from loadmaster.step.objective import Objective, Route
+from loadmaster.step.recompute import recompute_blocks
+from loadmaster.step.tuning import batching_of, speed_up
+
+_CPU = torch.device("cpu")
+_LOGITS_COPIES = 2  # Logits and log-probabilities, in fp32.
+
+
+class TraceError(LoadmasterError):
+    """The model runs only with real data."""
+
+
+class Tracer:
+    """With `cast`, trainable weights are in the compute dtype and autocast is off, as under sharding."""
+
+    def __init__(self, subject: Subject, cast: bool, execute: ShapeOnly) -> None:
+        self._subject, self._execute = subject, execute
+        precision = PRECISIONS[subject.precision]
+        self._precision = Precision(precision.compute, precision.compute) if cast else precision
+        self._block_bytes = 1 if subject.capability is None else CUDA_BLOCK_BYTES
+        self._attempts = self._ways()
+        self._next_way()
+
+    def structure(self, examples: Sequence[Lengths]) -> tuple[Structure, Pass]:
+        """The model's units and weights, and the pass that showed them."""
+        recorder = self._record(examples, "train")
+        subject, model = self._subject, self._weightless.model
+        blocks = [slot.stands_in for slot in self._weightless.slots]
+        batching = batching_of(model, blocks, self._route.packed, subject.device_kind)
+        with self._undisturbing():
+            update = trace_update(self._trainable, subject.job, self._precision, self._execute, self._block_bytes)
+        rows = chunk_rows(subject.source.vocabulary or 1, subject.device_kind)
+        return describe(self._weightless, recorder, update, batching, rows, self._media.description), recorder.result()
+
+    def trace(self, examples: Sequence[Lengths], kind: str) -> Pass:
+        """`kind` is train, recompute or evaluate."""
+        return self._record(examples, kind).result()
+
+    def _record(self, examples: Sequence[Lengths], kind: str) -> Recorder:
+        while True:
+            try:
+                with self._undisturbing():
+                    return self._run(examples, kind)
+            except LoadmasterError:
+                raise
+            except Exception as error:  # A model may refuse a shortcut in any way.
+                self._next_way(error)
+
+    def _ways(self) -> Iterator[tuple[bool, Route]]:
+        """Whether all blocks run, and the route: the fastest first, as `train` would find them."""
+        routes = [Route(packed, chunked) for chunked in (True, False) for packed in (True, False)]
+        for keep_all in (False, True):
+            for route in routes[-1:] if self._subject.stock else routes:
+                yield keep_all, route
+
+    def _next_way(self, error: Exception | None = None) -> None:
+        for keep_all, route in self._attempts:
+            with self._undisturbing():
+                self._weightless = load_weightless(self._subject, self._precision, keep_all)
+                model = self._weightless.model
+                with Ledger(self._execute):
+                    base = model if self._subject.job.method == "full" else model.get_base_model()
+                    self._media = find_media(base, self._precision.compute) if self._subject.media else Media()
+            self._trainable = [each for each in model.parameters() if each.requires_grad]
+            self._route = next(self._attempts)[1] if route.packed and not self._could_pack(model) else route
+            if not self._subject.stock:
+                speed_up(model, self._precision, self._subject.device_kind)
+            return
+        raise TraceError(
+            f"{self._subject.source.name} cannot be run without weights: {first_line(error) if error else ''}",
+            "train it without a plan, and report this error.",
+        ) from error
+
+    def _could_pack(self, model: Any) -> bool:
+        """With no data a leak cannot be seen, so go by the convolution that state-space blocks have too."""
+        leaks = any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
+        return not (leaks or model.config.is_encoder_decoder or self._media.description)
+
+    def _run(self, examples: Sequence[Lengths], kind: str) -> Recorder:
+        model = self._weightless.model
+        recompute_blocks(model, "all" if kind == "recompute" else "none")
+        model.train(kind != "evaluate")
+        if self._route.packed:
+            attend_per_document(model.config)
+        with Ledger(self._execute):  # Inputs wait on the host, so they are not booked.
+            batch = make_batch(examples, self._route.packed, model.config.is_encoder_decoder, self._media)
+        recorder = Recorder(self._execute, self._block_bytes)
+        capability = self._subject.capability
+        like_cuda = contextlib.nullcontext() if capability is None else LikeCuda(capability)
+        with recorder.following(self._weightless.slots, self._trainable), like_cuda:
+            if kind == "evaluate":
+                with torch.no_grad():
+                    self._evaluate(batch)
+            else:
+                weight = torch.ones(())
+                loss = self._loss(batch, weight, recorder, use_cache=False if kind == "recompute" else None)
+                recorder.turn()
+                loss.backward(weight)
+        return recorder
+
+    def _loss(
+        self, batch: MicroBatch, weight: torch.Tensor | None, recorder: Recorder | None, use_cache: bool | None
+    ) -> Any:
+        model = self._weightless.model
+        if not self._subject.stock:
+            return Objective(model, self._route, self._precision, _CPU, self._subject.device_kind)(batch, weight)
+        # Upcast 4-bit models are run under autocast, as Trainer does, whatever the adapter's dtype.
+        precision = (
+            replace(self._precision, trainable=torch.float32) if self._weightless.staging_bytes else self._precision
+        )
+        with precision.autocast(_CPU):
+            outputs = model(**batch.inputs, use_cache=use_cache)
+        if recorder:
+            recorder.units[-1].output = outputs.logits.nbytes
+        return outputs.loss
+
+    def _evaluate(self, batch: MicroBatch) -> None:
+        """For an encoder-decoder, the last step of generation: every beam's cache at full length."""
+        model = self._weightless.model
+        if not (model.config.is_encoder_decoder and self._route.chunked):
+            self._loss(batch, None, None, use_cache=model.config.is_encoder_decoder)
+            return
+        with self._precision.autocast(_CPU):
+            deferred = run_without_logits(model, batch.inputs | {"use_cache": True})
+        rows = max(
+            len(batch.inputs["labels"]),
+            min(len(batch.targets), chunk_rows(deferred.vocabulary, self._subject.device_kind)),
+        )
+        torch.empty(_LOGITS_COPIES, rows, deferred.vocabulary)  # For a token of each beam, or a chunk of the loss.
+
+    @contextlib.contextmanager
+    def _undisturbing(self) -> Iterator[None]:
+        """The caller's random state and logs stay as they were, and its grad mode does not matter."""
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()
+        try:
+            with (
+                torch.random.fork_rng(devices=[]),
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                warnings.catch_warnings(),
+            ):
+                warnings.simplefilter("ignore")
+                yield
+        finally:
+            transformers.logging.set_verbosity(verbosity)

@@ -1,0 +1,104 @@
+"""The model that `train` would load, with hollow weights and only one block of each kind."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AttentionInterface
+from transformers.pytorch_utils import Conv1D
+
+from loadmaster.models.compat import kept_in_fp32, peft_without_bitsandbytes, unquantized_modules
+from loadmaster.models.lora import add_lora
+from loadmaster.models.precision import Precision
+from loadmaster.models.skeleton import Slot, build_weightless, thin_out
+from loadmaster.planning.subject import Subject
+from loadmaster.simulation.hollow import hollow_like
+from loadmaster.simulation.nf4 import Linear4bit
+from loadmaster.step.compat import set_attention
+
+_UNMASKED = "loadmaster_unmasked"
+
+
+@dataclass(frozen=True)
+class Weightless:
+    model: Any
+    slots: list[Slot]
+    owners: dict[str, list[torch.Tensor]]  # The tensors outside the blocks, by their names in a device map.
+    staging_bytes: int
+
+
+def load_weightless(subject: Subject, precision: Precision, keep_all: bool) -> Weightless:
+    job = subject.job
+    dtype = precision.trainable if job.method == "full" else precision.compute
+    options = {"attn_implementation": subject.attention} if subject.attention in {"sdpa", "eager"} else {}
+    model = build_weightless(subject.source, dtype, subject.media, **options)
+    if subject.attention and not options:
+        _attend_like_flash(model)
+    slots = thin_out(model, keep_all)
+    stored = getattr(model.config, "quantization_config", None) or {}
+    quantized = job.method == "qlora" or stored.get("load_in_4bit")
+    staging_bytes = _quantize(model, precision.compute) if quantized else 0
+    # A stock QLoRA script calls prepare_model_for_kbit_training, which upcasts all that is not quantized.
+    _fill_hollow(model, [""] if quantized and subject.stock else kept_in_fp32(model, dtype))
+    owners = _owners(model, slots)
+    if job.method != "full":
+        for parameter in model.parameters():
+            parameter.requires_grad = False
+        with peft_without_bitsandbytes(), torch.device("meta"):
+            model = add_lora(model, job)
+        _fill_hollow(model, [], only_trainable=precision.trainable)
+    return Weightless(model.train(), slots, owners, staging_bytes)
+
+
+def _attend_like_flash(model: Any) -> None:
+    """Flash attention builds no mask, even for a sliding window or padding."""
+
+    def attend(*arguments: Any, softcap: float | None = None, **options: Any) -> Any:
+        return AttentionInterface()["sdpa"](*arguments, **options)
+
+    AttentionInterface.register(_UNMASKED, attend)
+    set_attention(model.config, _UNMASKED)
+
+
+def _quantize(model: Any, compute: torch.dtype) -> int:
+    """Returns the bytes of the largest weight before it is quantized."""
+    left_out = unquantized_modules(model)
+    largest = 0
+    for name, module in list(model.named_modules()):
+        if type(module) in {nn.Linear, Conv1D} and not any(f".{each}." in f".{name}." for each in left_out):
+            outputs, inputs = module.weight.T.shape if isinstance(module, Conv1D) else module.weight.shape
+            largest = max(largest, module.weight.nbytes)
+            with torch.device("meta"):
+                model.set_submodule(name, Linear4bit(inputs, outputs, module.bias, compute))
+    return largest
+
+
+def _fill_hollow(model: nn.Module, in_fp32: list[str], only_trainable: torch.dtype | None = None) -> None:
+    """Give each tensor a hollow body. Tied weights stay tied."""
+    bodies: dict[torch.Tensor, torch.Tensor] = {}
+    for prefix, module in model.named_modules():
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if only_trainable and not (tensor.requires_grad or tensor.is_meta):
+                continue
+            if tensor not in bodies:
+                is_weight = isinstance(tensor, nn.Parameter)
+                upcast = tensor.is_floating_point() and any(re.search(each, f"{prefix}.{name}") for each in in_fp32)
+                body = hollow_like(tensor, torch.float32 if upcast else only_trainable if is_weight else None)
+                bodies[tensor] = nn.Parameter(body, tensor.requires_grad) if is_weight else body
+            setattr(module, name, bodies[tensor])
+
+
+def _owners(model: nn.Module, slots: list[Slot]) -> dict[str, list[torch.Tensor]]:
+    blocks = tuple(f"{slot.name}." for slot in slots)
+    owners = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        tensors = dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
+        if not tensors or f"{prefix}.".startswith(blocks):
+            continue
+        if next(module.children(), None) is None:
+            owners[prefix] = list(tensors.values())
+        else:
+            owners |= {f"{prefix}.{name}".lstrip("."): [tensor] for name, tensor in tensors.items()}
+    return owners

@@ -1,0 +1,123 @@
+"""A job's examples as the planner sees them: the longest for memory, the typical for time."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from loadmaster.data.feed import Batching, Feed
+from loadmaster.data.order import order_steps
+from loadmaster.data.store import Examples, Indices
+from loadmaster.job import Job
+from loadmaster.layouts.setting import Load
+from loadmaster.planning.subject import Lengths
+
+_SAMPLED_EXAMPLES = 1024  # Over the steps whose division is tried.
+_MOST_SAMPLED_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    job: Job
+    encoder_decoder: bool
+    stock: bool
+    longest: Lengths
+    typical: Lengths
+    step_tokens: float  # Real ones, on average.
+    evaluated: Lengths | None
+    examples: Examples | None = None  # None if every example is taken to be of full length.
+
+    @classmethod
+    def of_full_length(cls, job: Job, length: int, encoder_decoder: bool, stock: bool) -> "Workload":
+        lengths = Lengths(length, length, length - (not encoder_decoder))
+        tokens = job.batch_size * length * (1 + encoder_decoder)
+        evaluated = lengths if job.eval_data or job.eval_split else None
+        return cls(job, encoder_decoder, stock, lengths, lengths, tokens, evaluated)
+
+    @classmethod
+    def of_examples(
+        cls, job: Job, examples: Examples, held_out: Examples | None, encoder_decoder: bool, stock: bool
+    ) -> "Workload":
+        assert job.max_length is not None
+        columns = np.array([examples.input_lengths, examples.label_lengths, examples.labelled], dtype=np.float64)
+        # Attention costs the square of a length, so the example that a typical token lies in is the measure.
+        stretch = (columns[0] ** 2).mean() / columns[0].mean() ** 2
+        typical = Lengths(*(max(1, round(mean * stretch)) for mean in columns.mean(axis=1)))
+        steps = math.ceil(len(examples) / job.batch_size)
+        evaluated = held_out and _longest(held_out)
+        if evaluated and encoder_decoder:
+            generated = held_out.generation_limit(job.max_length) if held_out else 0
+            evaluated = Lengths(evaluated.inputs, generated, generated)
+        tokens = float(columns[: 1 + encoder_decoder].sum()) / steps
+        return cls(job, encoder_decoder, stock, _longest(examples), typical, tokens, evaluated or None, examples)
+
+    @property
+    def width(self) -> int:
+        """Of the longest example, as a micro-batch's tokens are counted."""
+        return max(self.longest.inputs, self.longest.labels)
+
+    @property
+    def batch_size(self) -> int:
+        return min(self.job.batch_size, len(self.examples)) if self.examples else self.job.batch_size
+
+    def load(self, batching: Batching, shares: Sequence[float], tokens: int) -> Load:
+        room = max(1, tokens // self.width)
+        if self.stock:
+            # Every rank runs the same number of whole micro-batches, each padded to its longest example.
+            passes = np.full((1, len(shares)), math.ceil(self.batch_size / room / len(shares)), dtype=np.float64)
+            return Load(passes, np.full_like(passes, room * self._padded_length(room) / self._typical_tokens), room)
+        if self.examples is None or self.batch_size > _SAMPLED_EXAMPLES:
+            return self._even_load(shares, tokens)
+        feed = self.feed(batching, shares, tokens)
+        steps = order_steps(len(self.examples), self.job)
+        count = min(_MOST_SAMPLED_STEPS, _SAMPLED_EXAMPLES // self.batch_size)
+        divisions = [feed.divide(step.indices) for step in itertools.islice(steps, count)]
+        passes = np.array([[len(groups) for groups in division] for division in divisions], dtype=np.float64)
+        run = np.array(
+            [[sum(tokens_run(feed, each) for each in groups) for groups in division] for division in divisions]
+        )
+        worst = min(max(tokens, self.width), self.batch_size * self.width) / self.width
+        return Load(passes, run / np.maximum(passes, 1) / self._typical_tokens, worst)
+
+    def feed(self, batching: Batching, shares: Sequence[float], tokens: int) -> Feed:
+        assert self.examples is not None
+        return Feed(self.examples, replace(batching, most_tokens=tokens), 0, shares)
+
+    @property
+    def _typical_tokens(self) -> int:
+        return self.typical.inputs + self.typical.labels * self.encoder_decoder
+
+    def _even_load(self, shares: Sequence[float], tokens: int) -> Load:
+        """All examples alike, dealt out so that the last rank finishes as early as it can."""
+        speeds = np.array(shares) / sum(shares)
+        counts = np.floor(self.batch_size * speeds + 1e-9)
+        for _ in range(self.batch_size - int(counts.sum())):
+            counts[((counts + 1) / speeds).argmin()] += 1
+        each = self.step_tokens / self.batch_size / self._typical_tokens  # An example, in typical ones.
+        room = max(1, int(tokens / (each * max(self.typical[:2]))))
+        passes = np.ceil(counts / room)
+        size = counts / np.maximum(passes, 1)
+        worst = max(tokens / self.width, 1) if self.examples else float(np.ceil(size).max())
+        return Load(passes[None], size[None] * each, worst)
+
+    def _padded_length(self, rows: int) -> float:
+        """The expected longest of so many random examples, over both sides."""
+        if self.examples is None:
+            return self._typical_tokens
+        sides = [self.examples.input_lengths, self.examples.label_lengths][: 1 + self.encoder_decoder]
+        chances = np.diff(np.linspace(0, 1, len(self.examples) + 1) ** rows)
+        return float(sum(np.sort(side) @ chances for side in sides))
+
+
+def tokens_run(feed: Feed, group: Indices) -> int:
+    """Of a micro-batch, with its padding."""
+    widths = feed.widths(group)
+    return int(widths.sum() if feed.batching.packed else widths.max(axis=0).sum() * len(group))
+
+
+def _longest(examples: Examples) -> Lengths:
+    """Labelled throughout: a micro-batch of shorter examples may well be."""
+    inputs, labels = int(examples.input_lengths.max()), int(examples.label_lengths.max())
+    return Lengths(inputs, labels, labels if labels == examples.labelled.max() else labels - 1)

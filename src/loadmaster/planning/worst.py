@@ -1,0 +1,59 @@
+"""The exact peak of our loop on given data: each rank's heaviest real micro-batches, traced."""
+
+from dataclasses import replace
+
+from loadmaster.data.order import count_steps, order_steps
+from loadmaster.data.store import Indices
+from loadmaster.layouts.replica import replica_timeline
+from loadmaster.layouts.setting import Estimate, Holding, Setting
+from loadmaster.planning.measures import TracedMeasures
+from loadmaster.planning.subject import Lengths
+from loadmaster.planning.workload import tokens_run
+
+# In a longer run some micro-batch is all but full, so the bound for a full one stands.
+_MOST_EXAMPLES = 5000
+_MOST_RANKS = 8
+
+
+def sharpen(setting: Setting, measures: TracedMeasures, estimate: Estimate) -> Estimate:
+    workload, choice = measures.workload, estimate.choice
+    examples = workload.examples
+    if (
+        examples is None
+        or workload.stock
+        or choice.layout not in {"single", "ddp"}
+        or len(choice.devices) > _MOST_RANKS
+    ):
+        return estimate
+    if count_steps(len(examples), workload.job) * workload.batch_size > _MOST_EXAMPLES:
+        return estimate
+    feed = workload.feed(measures.batching, estimate.shares, choice.tokens)
+    # By rank, and by whether it is in the first step and whether gradients wait: these differ in what is held.
+    groups: list[dict[tuple[bool, bool], list[Indices]]] = [{} for _ in choice.devices]
+    for step in order_steps(len(examples), workload.job):
+        for rank, own in enumerate(feed.divide(step.indices)):
+            for place, group in enumerate(own or [feed.stand_in(step.indices)]):
+                groups[rank].setdefault((step.number == 1, place > 0), []).append(group)
+
+    full = measures.memory(1, choice.recompute, cast=False)
+    token_bytes = full.kept[:-1].sum() / sum(workload.longest[: 1 + workload.encoder_decoder])
+    label_bytes = full.forward_peak[-1] / min(workload.longest.labelled, setting.structure.chunk_rows)
+
+    def weight(group: Indices) -> float:
+        """A guess, from a longest example's bytes for a token and for a label, to pick what to trace."""
+        labelled = min(examples.labelled[group].sum() * label_bytes, full.forward_peak[-1])
+        return float(tokens_run(feed, group) * token_bytes + labelled)
+
+    holdings = []
+    for device, by_state in zip(choice.devices, groups, strict=True):
+        timelines = []
+        for (first_step, accumulating), candidates in by_state.items():
+            group = max(candidates, key=weight)
+            lengths = [
+                Lengths(*map(int, (examples.input_lengths[i], examples.label_lengths[i], examples.labelled[i])))
+                for i in group
+            ]
+            one = measures.exactly(lengths, choice.recompute)
+            timelines.append(replica_timeline(setting, choice, one, accumulating, estimate.load.worst_size, first_step))
+        holdings.append(Holding([device], max(timelines, key=lambda timeline: timeline.peak_bytes)))
+    return replace(estimate, holdings=holdings)

@@ -1,0 +1,97 @@
+"""A plan on the terminal: a stacked bar for each device, and the alternatives."""
+
+import itertools
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from loadmaster.plans import DevicePlan, Plan
+from loadmaster.report import wording
+
+# Each part has a mark of its own, so the bars read without colour.
+_MARKS = {
+    "weights": ("█", "blue"),
+    "gradients": ("▓", "cyan"),
+    "optimizer": ("▒", "magenta"),
+    "activations": ("▚", "green"),
+    "logits": ("▞", "yellow"),
+    "overhead": ("░", "bright_black"),
+}
+_FIGURE_COLUMNS = 24
+
+
+def print_plan(plan: Plan) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(f"{plan.model}\n{wording.job(plan)}\n")
+    console.print(f"{plan.name} on {wording.machine(plan)}: {wording.verdict(plan, plan)}", style="bold")
+    host = f"; {wording.size(plan.host_bytes)} of host RAM a node" if plan.host_bytes else ""
+    console.print(f"micro-batches of {wording.micro_batches(plan)}; recompute {wording.recomputed(plan)}{host}\n")
+    _print_devices(console, plan)
+    if plan.alternatives:
+        console.print(_alternatives(plan), "")
+    console.print(plan.why)
+    for change in plan.advice:
+        console.print(f"  try: {change}")
+    for note in (*plan.notes, wording.ESTIMATES):
+        console.print(note, style="dim")
+
+
+def _print_devices(console: Console, plan: Plan) -> None:
+    rows = wording.rows(plan)
+    label_width = max(len(row.label) for row in rows)
+    width = max(10, min(console.width, 110) - label_width - _FIGURE_COLUMNS)
+    scale = max(max(row.device.capacity_bytes, row.device.peak_total_bytes) for row in rows) / width
+    for row, following in itertools.zip_longest(rows, rows[1:]):
+        device = row.device
+        figures = f"{wording.size(device.peak_total_bytes)} of {wording.size(device.free_bytes)}"
+        style = "red" if device.spare_bytes < 0 else ""
+        console.print(
+            Text.assemble(row.label.ljust(label_width), " ", _bar(device, scale, width), " ", (figures, style))
+        )
+        if following is None or _details(following.device, plan) != _details(device, plan):
+            console.print(Padding(_details(device, plan), (0, 0, 0, label_width + 1), expand=False))
+    console.print()
+
+
+def _details(device: DevicePlan, plan: Plan) -> Text:
+    parts = (
+        Text.assemble(_MARKS[name], f"\N{NO-BREAK SPACE}{name} {wording.size(part)}".replace(" ", "\N{NO-BREAK SPACE}"))
+        for name, part in device.breakdown.items()
+        if part
+    )
+    unequal = len({round(each.share, 3) for each in plan.devices}) > 1
+    share = f"; {device.share:.0%} of each step" if unequal else ""
+    summary = (
+        f"holds {device.holds}{share}; {wording.size(device.peak_allocated_bytes)} allocated in {device.peak_phase}"
+    )
+    return Text.assemble(Text("  ").join(parts), "\n", (summary, "dim"))
+
+
+def _bar(device: DevicePlan, scale: float, width: int) -> Text:
+    """Dots are free memory, and crosses what is taken or reserved. A line marks where a card is overfull."""
+    cells: list[tuple[str, str]] = []
+    for name, end in zip(device.breakdown, itertools.accumulate(device.breakdown.values()), strict=True):
+        cells += [_MARKS[name]] * (round(end / scale) - len(cells))
+    free, capacity = round(device.free_bytes / scale), round(device.capacity_bytes / scale)
+    if len(cells) > free:
+        cells[free] = ("┃", "red")
+    cells += [("·", "dim")] * (free - len(cells))
+    cells += [("×", "dim")] * (capacity - len(cells))
+    return Text.assemble(*cells, " " * (width - len(cells)))
+
+
+def _alternatives(plan: Plan) -> Table:
+    table = Table("Alternative", "Passes", "Recompute", "Fullest", "Step", "Tokens/s", box=None, pad_edge=False)
+    for other in plan.alternatives:
+        table.add_row(
+            other.name,
+            wording.micro_batches(other),
+            wording.recomputed(other),
+            wording.size(wording.fullest(other).peak_total_bytes),
+            f"{other.step_seconds:.3g} s" if other.fits else wording.verdict(other, plan),
+            f"{other.tokens_per_second:,.0f}" if other.fits else "",
+            style=None if other.fits else "dim",
+        )
+    return table

@@ -1,0 +1,94 @@
+"""A plan in words and figures, for the terminal and the page alike."""
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass
+
+from loadmaster.hardware.devices import size as size
+from loadmaster.plans import MARGIN, DevicePlan, Plan
+
+ESTIMATES = f"All figures are estimates. Fits means that the total and {MARGIN:.0%} more is within free memory."
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{('es' if noun.endswith('s') else 's') * (number != 1)}"
+
+
+def machine(plan: Plan) -> str:
+    nodes = len({device.node for device in plan.devices})
+    if plan.devices[0].kind == "cpu":
+        devices = count(len(plan.devices), "CPU worker")
+    else:
+        devices = " + ".join(
+            f"{number} × {name}" for name, number in Counter(each.name for each in plan.devices).items()
+        )
+    return devices + f" in {nodes} nodes" * (nodes > 1)
+
+
+def job(plan: Plan) -> str:
+    fields, loop = plan.job, plan.loop
+    engine = f" on {loop.engine}" if len(plan.devices) > 1 or plan.layout.startswith("zero") else ""
+    return (
+        f"{fields['method']}, {plan.precision}, {fields['optimizer']}, batch {fields['batch_size']:,}, "
+        f"up to {fields['max_length']:,} tokens; {f'a stock loop{engine}' if loop.stock else 'our loop'}"
+    )
+
+
+def micro_batches(plan: Plan) -> str:
+    each = count(plan.micro_batch or 1, "example") if plan.loop.stock else f"{plan.micro_batch_tokens:,} tokens"
+    return f"{plan.passes} × {each}"
+
+
+def recomputed(plan: Plan) -> str:
+    return plan.recompute if isinstance(plan.recompute, str) else count(plan.recompute, "block")
+
+
+def speed(plan: Plan) -> str:
+    return f"{plan.step_seconds:.3g} s a step, {plan.tokens_per_second:,.0f} tokens/s"
+
+
+def verdict(plan: Plan, winner: Plan) -> str:
+    if not plan.fits:
+        on_devices = any(device.spare_bytes < 0 for device in plan.devices)
+        return f"misses by {size(plan.excess_bytes)}" + ("" if on_devices else " of host RAM")
+    relative = "" if plan is winner else f" ({plan.step_seconds / winner.step_seconds - 1:+.0%})"
+    return speed(plan) + relative
+
+
+def fullest(plan: Plan) -> DevicePlan:
+    return min(plan.devices, key=lambda device: device.spare_bytes)
+
+
+@dataclass(frozen=True)
+class Row:
+    """Devices with the same figures."""
+
+    label: str
+    device: DevicePlan
+
+
+def rows(plan: Plan) -> list[Row]:
+    alike: dict[tuple[object, ...], list[DevicePlan]] = {}
+    for place, device in enumerate(plan.devices):
+        # Up to a node's worth, each device has a row of its own.
+        key = (
+            device.name,
+            device.holds,
+            device.peak_total_bytes,
+            device.free_bytes >> 28,
+            len(plan.devices) > 8 or -place,
+        )
+        alike.setdefault(key, []).append(device)
+    kind = "GPU" if plan.devices[0].kind == "cuda" else "CPU"
+    return [
+        Row(
+            f"{kind} {_numbers(sorted({each.index for each in group}))}" + f" (×{len(group)})" * (len(group) > 1),
+            group[0],
+        )
+        for group in alike.values()
+    ]
+
+
+def _numbers(numbers: list[int]) -> str:
+    runs = [[number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda at: at[1] - at[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

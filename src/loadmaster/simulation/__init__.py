@@ -1,0 +1,1 @@
+"""The memory ledger, and running a model with shapes but no data. Context managers only: no global patch."""

@@ -1,0 +1,53 @@
+"""Every private torch name that this package relies on. tests/simulation guards them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["TorchDispatchMode"]
+
+Operator = torch._ops.OpOverload
+modes_disabled = _disable_current_modes
+functions_disabled = torch._C.DisableTorchFunction
+
+
+def schema(operator: Operator) -> Any:
+    return operator._schema
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes as the forward pass makes them, and runs them from the last down."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def run_backward(tensor: Tensor, gradient: Tensor) -> None:
+    """`tensor.backward(gradient)`, below the layer that switches a function mode off."""
+    torch.autograd.graph._engine_run_backward(
+        (tensor,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
+    return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, 0.0, causal)[0]
+
+
+def efficient_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool) -> Tensor:
+    keep_statistics = torch.is_grad_enabled()
+    return torch.ops.aten._scaled_dot_product_efficient_attention(
+        query, key, value, bias, keep_statistics, 0.0, causal
+    )[0]
+
+
+def math_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout: float, causal: bool
+) -> Tensor:
+    return torch.ops.aten._scaled_dot_product_attention_math(query, key, value, bias, dropout, causal, enable_gqa=True)[
+        0
+    ]

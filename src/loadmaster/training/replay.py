@@ -1,0 +1,26 @@
+"""`--plan`: a saved plan as devices and pins. Whether it fits is worked out again for the job at hand."""
+
+from dataclasses import replace
+
+from loadmaster.errors import InputError
+from loadmaster.hardware.selection import Hardware
+from loadmaster.plans import Pins, Plan
+
+
+def replay(saved: Plan, hardware: Hardware, pins: Pins) -> tuple[Hardware, Pins]:
+    if saved.loop.stock:
+        raise InputError("--plan is a plan for a stock loop, not for ours.", "plan again without --stock or --emit.")
+    if pins != Pins():
+        raise InputError("--plan pins everything, but other pins are given too.", "give the plan or the pins.")
+    count = len(saved.devices)
+    if hardware.devices is None and saved.devices[0].kind == "cpu":
+        hardware = replace(hardware, devices=(f"{count}xcpu",))
+    elif hardware.devices is None:
+        hardware = replace(hardware, devices=tuple(str(device.index) for device in saved.devices))
+    return hardware, Pins(
+        layout=saved.layout,
+        offload=saved.offload,
+        micro_batch=saved.micro_batch,
+        micro_batch_tokens=saved.micro_batch_tokens,
+        recompute=saved.recompute,
+    )

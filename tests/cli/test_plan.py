@@ -1,0 +1,88 @@
+import json
+import shutil
+import sys
+
+import httpx
+import pytest
+from huggingface_hub.errors import GatedRepoError
+
+from loadmaster import cli
+from loadmaster.models import files
+from tests.support import command, tiny
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["loadmaster", "plan", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_the_table(run, config_folder, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "90")
+    status, shown, _ = run(config_folder("8b"), "--devices", "2xA6000", "--reserve", "0:8GiB", "--method", "qlora")
+    bars = [line for line in shown.splitlines() if line.startswith("GPU")]
+    assert status == 0 and len(bars) == 2 and "×" in bars[0] and "×" not in bars[1]
+    assert max(map(len, shown.splitlines())) <= 90
+    for words in ("weights", "activations", "overhead", "ddp wins because", "pipeline", "All figures are estimates"):
+        assert words in shown
+
+
+@pytest.mark.parametrize(("method", "status"), [("qlora", 0), ("full", 1)])
+def test_json_is_one_value_whether_or_not_it_fits(method, status, run, config_folder):
+    found, shown, _ = run(config_folder("8b"), "--devices", "2xT4", "--method", method, "--no-offload", "--json")
+    plan = json.loads(shown)
+    assert (found, plan["fits"], bool(plan["advice"])) == (status, not status, bool(status))
+    for each in (plan, *plan["alternatives"]):
+        assert each.keys() >= {"version", "layout", "fits", "step_seconds", "tokens_per_second", "devices"}
+        assert each["devices"][0].keys() >= {"name", "capacity_bytes", "peak_allocated_bytes", "peak_total_bytes"}
+
+
+def test_the_page_stands_alone_and_keeps_names_as_text(run, config_folder, tmp_path):
+    folder = shutil.copytree(config_folder("nllb"), tmp_path / "<img src=x>")
+    assert run(folder, "--devices", "4xT4", "--layout", "pipeline", "--html", tmp_path / "new/plan.html")[0] == 0
+    page = (tmp_path / "new/plan.html").read_text(encoding="utf-8")
+    assert "&lt;img src=x&gt;" in page and not any(part in page for part in ("<img", "<script", "http:", "https:"))
+    assert "encoder.layers 0-" in page and page.count('class="moment"') > 4
+
+
+@pytest.mark.parametrize(
+    ("config", "told"),
+    [
+        ('{"model_type": "lama"}', "which transformers"),
+        ('{"model_type": "llama",', "is not valid JSON"),
+        ("[]", "should hold a JSON object"),
+        ('{"model_type": "llama", "hidden_size": "wide"}', "cannot be used"),
+        ('{"model_type": "llama", "hidden_act": "none"}', "describes no model that can be built"),
+        ('{"model_type": "resnet"}', "is a resnet model"),
+    ],
+)
+def test_a_broken_config(config, told, run, tmp_path):
+    (tmp_path / "config.json").write_text(config)
+    status, _, errors = run(tmp_path, "--devices", "T4")
+    assert status == 2 and told in errors and len(errors.splitlines()) == 2
+
+
+def test_a_gated_model(run, monkeypatch):
+    def refuse(*_):
+        raise GatedRepoError("gated", response=httpx.Response(403, request=httpx.Request("GET", "http://localhost")))
+
+    monkeypatch.setattr(files, "hf_hub_download", refuse)
+    status, _, errors = run("owner/model", "--devices", "T4")
+    assert status == 2 and "owner/model is gated" in errors
+
+
+def test_train_follows_a_saved_plan(run, model_folder, tmp_path):
+    folder, data = model_folder("llama-tied"), tiny.write_jsonl(tmp_path / "d.jsonl", tiny.sums(6))
+    _, saved, _ = run(folder, data, "--devices", "2xcpu", "--recompute", 1, "--micro-batch-tokens", 70, "--json")
+    (tmp_path / "plan.json").write_text(saved)
+    finished = command.loadmaster("train", folder, data, "--plan", tmp_path / "plan.json", "--out", tmp_path / "out")
+    assert finished.returncode == 0, finished.stderr
+    followed = json.loads((tmp_path / "out/run.json").read_text())["plan"]
+    assert (followed["layout"], len(followed["devices"]), followed["recompute"]) == ("ddp", 2, 1)
+    assert (followed["micro_batch_tokens"], followed["step_seconds"]) == (70, json.loads(saved)["step_seconds"])
