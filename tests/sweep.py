@@ -1,4 +1,4 @@
-"""Compare the tuned path with the plain loop on every architecture that transformers can build small.
+"""Plan, and compare the tuned path with the plain loop, on every architecture that transformers can build small.
 
     python -m tests.sweep [MODEL_TYPE ...]
 
@@ -17,6 +17,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+import loadmaster
 from loadmaster import InputError
 from tests.support import plain, tiny
 from tests.support.tuned import Case, Rank
@@ -81,6 +82,7 @@ def verdict(model_type):
         try:
             rank = Rank(case)
             ours = rank.train()
+            loadmaster.plan(folder, loadmaster.Job(method="full", max_length=64), devices="T4", micro_batch=2)
         except InputError as error:
             return "refused", error.problem
         except Exception as error:

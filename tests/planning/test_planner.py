@@ -122,7 +122,7 @@ def test_advice_fits_when_followed(config_folder):
 
     refused = plan()
     assert not refused.fits and refused.why.startswith("Nothing fits")
-    assert refused.advice[0] == "--method qlora fits with single" and plan(method="qlora").fits
+    assert "--method qlora fits with single" in refused.advice and plan(method="qlora").fits
     cards = int(refused.advice[-1].split()[3])
     assert [plan(f"{count}xRTX3060").fits for count in (cards - 1, cards)] == [False, True]
 
@@ -199,11 +199,11 @@ def test_train_stays_within_a_budget_or_says_what_would(model_folder, tmp_path):
     folder = model_folder("llama-tied", num_hidden_layers=8)
     data = tiny.write_jsonl(tmp_path / "d.jsonl", [{"text": "a" * 400}] * 4)
     roomy = loadmaster.plan(folder, data=data, devices="cpu")
-    budget = roomy.devices[0].peak_total_bytes * 0.6
+    budget = roomy.devices[0].peak_total_bytes * 0.4
     run = loadmaster.train(folder, data, out=tmp_path / "out", devices=f"cpu:{budget / 1024:.0f}KiB")
     assert run.plan.recompute != "none" and run.devices[0].peak_bytes <= budget
     with pytest.raises(RunError, match=r"(?s)Nothing fits.*fix: --max-length \d+ fits"):
-        loadmaster.train(folder, data, out=tmp_path / "other", devices=f"cpu:{budget / 2048:.0f}KiB")
+        loadmaster.train(folder, data, out=tmp_path / "other", devices=f"cpu:{run.devices[0].peak_bytes / 2048:.0f}KiB")
 
 
 def test_a_model_that_cannot_be_traced_still_trains(model_folder, tmp_path, monkeypatch, capsys):

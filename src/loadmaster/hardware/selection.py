@@ -71,7 +71,7 @@ def _node(spec: str, find_gpus: FindGpus, tell: Callable[[str], None]) -> tuple[
             f"ask for 1 to {MAX_DEVICES_A_NODE}, and add --nodes for more.",
         )
     if len(counted) == 1 and (cpu := re.fullmatch(r"cpus?(?::(.+))?", counted[0][1], re.IGNORECASE)):
-        return cpu_workers(total, cpu[1] and _size_bytes(cpu[1], "--devices"))
+        return cpu_workers(total, _size_bytes(cpu[1], "--devices") if cpu[1] else None)
     cards = [card for count, name in counted for card in [described_card(name)] * count]
     # Unlike cards are never joined by NVLink.
     groups_of = {card: None if card.nvlink_group is None else cards.index(card) for card in set(cards)}

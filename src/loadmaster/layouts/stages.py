@@ -21,7 +21,9 @@ class Stages:
         held = [weights.weight_bytes, weights.trainable_bytes, weights.state_bytes]
         self._weights, self.gradients, self._optimizer = (range_sums(each[order]) for each in held)
         for tie in structure.ties:
-            uses, owns = (range_sums(np.isin(order, units) * 1.0) > 0 for units in (tie.units, tie.units[:1]))
+            uses, owns = (
+                range_sums(np.isin(order, units).astype(np.float64)) > 0 for units in (tie.units, tie.units[:1])
+            )
             copy = uses & ~owns
             self._weights += copy * tie.weights.weight_bytes
             self.gradients += copy * tie.weights.trainable_bytes

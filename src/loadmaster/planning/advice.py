@@ -41,7 +41,7 @@ def _with(estimate: Estimate) -> str:
 
 def _unpinned(question: Question) -> Iterator[str]:
     if question.pins != Pins() and (best := _winner(replace(question, pins=Pins()))):
-        yield f"leaving the layout, the micro-batch and recomputation to the planner {_with(best)}"
+        yield f"leaving the pins out {_with(best)}"
 
 
 def _methods(question: Question) -> Iterator[str]:

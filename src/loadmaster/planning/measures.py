@@ -65,7 +65,7 @@ class TracedMeasures:
     def _recomputing(self, traced: Callable[[str], Pass], recompute: int) -> Pass:
         if recompute in {0, self.structure.blocks}:
             return traced("recompute" if recompute else "train")
-        return traced("train").towards(traced("recompute"), self.structure.block_order < recompute)
+        return traced("train").towards(traced("recompute"), (self.structure.block_order < recompute).astype(np.float64))
 
     def _between(self, lengths: Lengths, sizes: Sequence[int], size: float, kind: str, cast: bool) -> Pass:
         def traced(count: int) -> Pass:

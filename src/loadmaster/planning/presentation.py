@@ -27,7 +27,7 @@ def as_plan(estimate: Estimate, setting: Setting, workload: Workload, precision:
     places = {(device.node, device.index): place for place, device in enumerate(choice.devices)}
     each_share = len(choice.devices) // len(estimate.shares)
     devices: dict[int, DevicePlan] = {}
-    device_map = {}
+    device_map: dict[str, int] = {}
     for holding in estimate.holdings:
         figures = _figures(estimate, holding, structure)
         for device in holding.devices:

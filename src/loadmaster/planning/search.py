@@ -7,6 +7,7 @@ from loadmaster.layouts import LAYOUTS
 from loadmaster.layouts.setting import Choice, Estimate, Setting
 from loadmaster.plans import Pins
 
+_EXACT_BLOCKS = 100  # In a model of twice as many or more, the search stops within 1% of the fewest.
 _WORTHWHILE_GAIN = 0.02  # A larger micro-batch must save this share of the time to be worth its memory.
 
 
@@ -72,7 +73,7 @@ def _recomputations(setting: Setting, choice: Choice, pins: Pins) -> Iterator[Es
     if not found.fits or setting.loop.stock:  # gradient_checkpointing is all or nothing.
         return
     too_few, enough = 0, blocks
-    while enough - too_few > 1:
+    while enough - too_few > max(1, blocks // _EXACT_BLOCKS):
         middle = (too_few + enough) // 2
         yield (found := estimate(middle))
         too_few, enough = (too_few, middle) if found.fits else (middle, enough)

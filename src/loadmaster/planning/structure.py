@@ -54,6 +54,7 @@ def trace_update(
     largest = max(parameters, key=lambda each: each.nbytes)
     _, alone, _ = step([largest])
     update, together, moved_bytes = step(parameters)
+    state_bytes: dict[Tensor, int]
     state: Any = update.optimizer.state
     if job.optimizer in _STATE_BYTES:
         state_bytes = {each: _STATE_BYTES[job.optimizer](each.numel()) for each in parameters}

@@ -11,7 +11,7 @@ from loadmaster.planning.subject import Lengths
 from loadmaster.planning.workload import tokens_run
 
 # In a longer run some micro-batch is all but full, so the bound for a full one stands.
-_MOST_EXAMPLES = 5000
+_MOST_EXAMPLES = 50_000
 _MOST_RANKS = 8
 
 

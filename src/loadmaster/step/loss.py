@@ -34,6 +34,7 @@ def summed_cross_entropy(
         losses.append(loss)
         of_hidden.append(of_chunk)
         of_parameters = [total.add_(more) for total, more in zip(of_parameters, others, strict=False)] or others
+        del others  # As large as the head, when that is trained.
     gradients = [torch.cat(of_hidden), *of_parameters]
     return _Differentiated.apply(torch.stack(losses).sum(), weight, gradients, hidden, *deferred.parameters)
 
