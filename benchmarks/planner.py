@@ -19,7 +19,8 @@ started = time.perf_counter()
 import loadmaster
 job = loadmaster.Job(method=sys.argv[2], batch_size=int(sys.argv[5]))
 plan = loadmaster.plan(sys.argv[1], job, devices=sys.argv[3], nodes=int(sys.argv[4]))
-print(f"{time.perf_counter() - started:.1f} | {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} | {plan.name}")
+resident_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+print(f"{time.perf_counter() - started:.1f} | {resident_mib:.0f} | {plan.name}")
 """
 
 

@@ -84,7 +84,7 @@ class Tracer:
             with self._undisturbing():
                 self._weightless = load_weightless(self._subject, self._precision, keep_all)
                 model = self._weightless.model
-                with Ledger(self._execute):
+                with Ledger(self._execute), self._precision.autocast(_CPU):
                     base = model if self._subject.job.method == "full" else model.get_base_model()
                     self._media = find_media(base, self._precision.compute) if self._subject.media else Media()
             self._trainable = [each for each in model.parameters() if each.requires_grad]
@@ -94,7 +94,7 @@ class Tracer:
             return
         raise TraceError(
             f"{self._subject.source.name} cannot be run without weights: {first_line(error) if error else ''}",
-            "train it without a plan, and report this error.",
+            "try --precision fp32. `loadmaster train` runs such a model without a prediction.",
         ) from error
 
     def _could_pack(self, model: Any) -> bool:
