@@ -8,13 +8,27 @@ from loadmaster.job import Job
 from loadmaster.plans import Plan
 
 if TYPE_CHECKING:
-    from loadmaster.api import plan, show, train
+    from loadmaster.api import plan, rehearse, show, train, virtual_gpus
     from loadmaster.training.run import Run
 
-__all__ = ["InputError", "Job", "LoadmasterError", "Plan", "Run", "RunError", "plan", "show", "train"]
+__all__ = [
+    "InputError",
+    "Job",
+    "LoadmasterError",
+    "Plan",
+    "Run",
+    "RunError",
+    "plan",
+    "rehearse",
+    "show",
+    "train",
+    "virtual_gpus",
+]
 
 # These bring torch with them, so they load on first use and `--help` starts at once.
-_LAZY = dict.fromkeys(("plan", "show", "train"), "loadmaster.api") | {"Run": "loadmaster.training.run"}
+_LAZY = dict.fromkeys(("plan", "rehearse", "show", "train", "virtual_gpus"), "loadmaster.api") | {
+    "Run": "loadmaster.training.run"
+}
 
 
 def __getattr__(name: str) -> Any:

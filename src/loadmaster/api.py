@@ -1,6 +1,8 @@
 """The functions that `import loadmaster` offers."""
 
+import contextlib
 import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +11,16 @@ from loadmaster.job import Job
 from loadmaster.options import sort_into
 from loadmaster.planning.inquiry import inquire
 from loadmaster.plans import Loop, Pins, Plan, read_plan
+from loadmaster.rehearsal.conductor import conduct_rehearsal, virtual_cards
+from loadmaster.rehearsal.cuda.gpus import VirtualGpus
+from loadmaster.rehearsal.cuda.machine import virtual_machine
+from loadmaster.rehearsal.patching import Patches
+from loadmaster.rehearsal.results import Rehearsal
 from loadmaster.report import summaries
 from loadmaster.report.plan_table import print_plan
 from loadmaster.report.progress import ProgressView
 from loadmaster.report.trackers import Trackers
+from loadmaster.simulation.hollow import ShapeOnly
 from loadmaster.training.conductor import conduct
 from loadmaster.training.events import Event
 from loadmaster.training.replay import replay
@@ -64,3 +72,29 @@ def train(
         run = conduct(os.fspath(model), os.fspath(data), job, hardware, pins, out, listen)
         view.say(summaries.result(run))
     return run
+
+
+def rehearse(
+    script: PathLike,
+    arguments: Sequence[str] = (),
+    *,
+    compute: bool = False,
+    processes: int | None = None,
+    steps: int | None = None,
+    **options: Any,
+) -> Rehearsal:
+    """Run an unmodified script on virtual GPUs, in processes of its own. `options` are `devices` and `reserve`."""
+    (hardware,) = sort_into(options, Hardware)
+    return conduct_rehearsal(os.fspath(script), list(map(str, arguments)), hardware, compute, processes, steps)
+
+
+@contextlib.contextmanager
+def virtual_gpus(devices: str, *, compute: bool = True) -> Iterator[VirtualGpus]:
+    """Virtual GPUs in this process, as the pytest fixture gives them. Files and the network are not guarded."""
+    from loadmaster.rehearsal.weights import use_hollow_weights
+
+    cards = virtual_cards(Hardware(devices=(devices,)))
+    with virtual_machine(cards, None if compute else ShapeOnly()) as gpus, Patches() as patches:
+        if not compute:
+            use_hollow_weights(patches, gpus)
+        yield gpus

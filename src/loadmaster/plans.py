@@ -8,10 +8,10 @@ from typing import Any
 from loadmaster import options as kinds
 from loadmaster.errors import InputError, first_line
 from loadmaster.hardware.devices import Device, Rates
+from loadmaster.hardware.overhead import MARGIN
 from loadmaster.options import choice, convert_fields, either, flag, option, whole
 
 VERSION = 1
-MARGIN = 0.03  # A plan fits if its predicted total, and this share more, is within each device's free memory.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +112,10 @@ class Plan:
             return f"pipeline of {len(self.devices) // self.replicas} × {self.replicas}"
         inside = " in each node" if self.layout.startswith("zero") and self.replicas == nodes > 1 else ""
         return self.layout + inside + " + offload" * self.offload
+
+    @property
+    def processes(self) -> int:
+        return 1 if self.layout == "split" else len(self.devices)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -93,6 +93,46 @@ def test_unlike_and_reserved_cards_get_unlike_shares(config_folder):
     assert taken.peak_total_bytes < min(10 * GIB, free.peak_total_bytes / 1.5)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"devices": "4xA100-80GB+RTX3060"},
+        {"devices": "T4+4xA100-80GB"},
+        {"devices": "5xA100-80GB", "reserve": "0:78GiB"},
+    ],
+)
+def test_a_poor_card_is_left_out(options, config_folder):
+    alone, beside = (
+        loadmaster.plan(config_folder("8b"), Job(method="full"), **each)
+        for each in ({"devices": "4xA100-80GB"}, options)
+    )
+    assert (len(beside.devices), beside.step_seconds) == (4, pytest.approx(alone.step_seconds))
+
+
+def test_a_stock_plan_keeps_the_batch_and_no_pin_beats_it(config_folder):
+    job, options = Job(method="full", batch_size=12, max_length=512), {"devices": "8xA100-40GB", "stock": True}
+    plan = loadmaster.plan(config_folder("8b"), job, **options)
+    assert plan.micro_batch * plan.passes * plan.processes == 12
+    for micro_batch in (1, 2, 3):
+        pinned = loadmaster.plan(config_folder("8b"), job, micro_batch=micro_batch, **options)
+        assert pinned.step_seconds >= plan.step_seconds * 0.98
+
+
+def test_offload_must_fit_the_host_too(config_folder):
+    plans = [
+        loadmaster.plan(config_folder("8b"), Job(method="full"), devices="RTX4090", host_memory=each)
+        for each in (None, "256GiB")
+    ]
+    assert [(plan.fits, plan.offload) for plan in plans] == [(False, True), (True, True)]
+
+
+def test_text_lengths_with_an_image(config_folder, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "d.jsonl", tiny.sums(8))
+    assert "as 576 tokens" in loadmaster.plan(config_folder("llava"), data=data, devices="A6000").notes[-1]
+    with pytest.raises(InputError, match="no room for text beside an image of 576 tokens"):
+        loadmaster.plan(config_folder("llava"), Job(max_length=512), devices="A6000")
+
+
 def test_slow_links_favour_a_pipeline(config_folder):
     job = Job(method="full", batch_size=64, max_length=1024)
     slow, fast = (loadmaster.plan(config_folder("8b"), job, devices="8xA6000", link_speed=speed) for speed in (4, 300))
@@ -184,9 +224,12 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"devices": "T4", "layout": "pipeline"}, "--layout pipeline cannot be used on 1 T4"),
+        ({"devices": "T4", "layout": "pipeline"}, "--layout pipeline cannot be used: it needs several devices"),
         ({"devices": "T4", "engine": "deepspeed"}, "--engine describes a stock loop"),
         ({"devices": "2xT4", "layout": "ddp", "offload": True}, "--offload moves shards"),
+        ({"devices": "T4", "stock": True, "tf32": True}, "--tf32 needs compute capability 8.0"),
+        ({"devices": "T4", "stock": True, "micro_batch": 99}, "more than the batch of 16"),
+        ({"devices": "T4", "reserve": "20GiB"}, "--reserve keeps 20.0 GiB on GPU 0"),
         ({"device": "T4"}, "there is no option 'device'. Did you mean 'devices'?"),
     ],
 )
@@ -202,8 +245,9 @@ def test_train_stays_within_a_budget_or_says_what_would(model_folder, tmp_path):
     budget = roomy.devices[0].peak_total_bytes * 0.4
     run = loadmaster.train(folder, data, out=tmp_path / "out", devices=f"cpu:{budget / 1024:.0f}KiB")
     assert run.plan.recompute != "none" and run.devices[0].peak_bytes <= budget
+    least = loadmaster.plan(folder, data=data, devices="cpu", recompute="all").devices[0].peak_total_bytes
     with pytest.raises(RunError, match=r"(?s)Nothing fits.*fix: --max-length \d+ fits"):
-        loadmaster.train(folder, data, out=tmp_path / "other", devices=f"cpu:{run.devices[0].peak_bytes / 2048:.0f}KiB")
+        loadmaster.train(folder, data, out=tmp_path / "other", devices=f"cpu:{least * 0.95 / 1024:.0f}KiB")
 
 
 def test_a_model_that_cannot_be_traced_still_trains(model_folder, tmp_path, monkeypatch, capsys):

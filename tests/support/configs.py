@@ -9,6 +9,8 @@ CONFIGS = {
     "1b-tied": lambda: transformers.LlamaConfig(
         **_LLAMA | {"hidden_size": 2048, "intermediate_size": 8192}, num_hidden_layers=16, tie_word_embeddings=True
     ),
+    "7b": transformers.MistralConfig,
+    "marian": transformers.MarianConfig,
     "fuyu": transformers.FuyuConfig,
     "mixtral": transformers.MixtralConfig,
     "llava": lambda: transformers.LlavaConfig(text_config={"model_type": "llama", "vocab_size": 32064} | _SMALL_TEXT),

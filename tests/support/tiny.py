@@ -98,8 +98,9 @@ def auto_class(config):
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
-def save_model(name, folder, **changes):
-    model_type, settings = ARCHITECTURES[name]
+def save_model(name, folder, model_type=None, **changes):
+    usual_type, settings = ARCHITECTURES[name]
+    model_type = model_type or usual_type
     config = without_dropout(transformers.AutoConfig.for_model(model_type, **_IDS | settings))
     config.update(changes)
     torch.manual_seed(0)

@@ -8,12 +8,14 @@ from typing import Annotated
 import typer
 
 from loadmaster.cli.plan import plan
+from loadmaster.cli.rehearse import SETTINGS, rehearse
 from loadmaster.cli.train import train
 from loadmaster.errors import LoadmasterError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(train)
 app.command()(plan)
+app.command(context_settings=SETTINGS)(rehearse)
 
 
 def _show_version(asked: bool) -> None:

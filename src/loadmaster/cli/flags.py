@@ -89,3 +89,11 @@ def read_config(path: Path, names: Iterable[str]) -> dict[str, Any]:
             raise InputError(f"{path} sets {name} twice.", "keep one of the two lines.")
         settings[name] = value
     return settings
+
+
+def write_file(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}.", "give another path.") from None

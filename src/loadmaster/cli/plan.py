@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from loadmaster.cli.flags import ConfigFile, Model, settings_of, split_job, with_flags
+from loadmaster.cli.flags import ConfigFile, Model, settings_of, split_job, with_flags, write_file
 from loadmaster.errors import InputError
 from loadmaster.hardware.selection import Hardware
 from loadmaster.job import Job
@@ -37,16 +37,17 @@ def plan(
     try:
         if emit and found.fits:
             written += emission.emit(found, emit)
-        if html:
-            html.parent.mkdir(parents=True, exist_ok=True)
-            html.write_text(page.render_page(found), encoding="utf-8")
-            written.append(html)
     except OSError as error:
         raise InputError(f"{error.filename} cannot be written: {error.strerror}.", "give another path.") from None
+    if html:
+        write_file(html, page.render_plan(found))
+        written.append(html)
     if as_json:
         print(json.dumps(found.to_dict()))
     else:
         api.show(found)
     for path in written:
         print(f"wrote {path}", file=sys.stderr if as_json else sys.stdout)
+    if emit and not found.fits:
+        print(f"nothing fits, so nothing was written to {emit}; anything there is of an earlier plan", file=sys.stderr)
     raise typer.Exit(0 if found.fits else 1)

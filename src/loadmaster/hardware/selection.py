@@ -10,7 +10,7 @@ from loadmaster import options as kinds
 from loadmaster.errors import InputError, RunError
 from loadmaster.hardware.catalogue import described_card
 from loadmaster.hardware.cpu import cpu_workers
-from loadmaster.hardware.devices import GIB, Device, Machine
+from loadmaster.hardware.devices import GIB, Device, Machine, size
 from loadmaster.options import convert_fields, option, several, whole
 
 MAX_DEVICES_A_NODE = 1024
@@ -33,6 +33,7 @@ class Hardware:
     )
     nodes: int = option(1, whole(1, MAX_DEVICES), "Plan for this many such machines.")
     reserve: tuple[str, ...] = option((), several(kinds.TEXT), "Keep room on a card, as 0:4GiB, or 2GiB on all.")
+    host_memory: str | None = option(None, kinds.TEXT, "A described node's RAM, for offload. Default: 3 × its GPUs'.")
     link_speed: float | None = option(None, kinds.POSITIVE, "Measured all-reduce bus bandwidth in a node, in GB/s.")
     network_speed: float | None = option(None, kinds.POSITIVE, "The same between nodes.")
 
@@ -48,13 +49,18 @@ def select_machine(hardware: Hardware, find_gpus: FindGpus, tell: Callable[[str]
             f"{hardware.nodes} nodes of {len(node)} devices are more than the limit of {MAX_DEVICES:,}.", "plan fewer."
         )
     described = node[0].kind == "cuda" and node[0].uuid is None
+    host_bytes = usual_host_bytes(node) if described else psutil.virtual_memory().available
     return Machine(
         devices=tuple(replace(device, node=number) for number in range(hardware.nodes) for device in node),
         described=described,
-        host_bytes=None if described else psutil.virtual_memory().available,
+        host_bytes=_size_bytes(hardware.host_memory, "--host-memory") if hardware.host_memory else host_bytes,
         link_gbps=hardware.link_speed,
         network_gbps=hardware.network_speed,
     )
+
+
+def usual_host_bytes(node: Sequence[Device]) -> int:
+    return 3 * sum(device.capacity_bytes for device in node)
 
 
 def _node(spec: str, find_gpus: FindGpus, tell: Callable[[str], None]) -> tuple[Device, ...]:
@@ -79,23 +85,29 @@ def _node(spec: str, find_gpus: FindGpus, tell: Callable[[str], None]) -> tuple[
 
 
 def _size_bytes(text: str, flag: str) -> int:
-    size = re.fullmatch(_SIZE, text.strip().lower())
-    if size is None:
+    found = re.fullmatch(_SIZE, text.strip().lower())
+    if found is None:
         raise InputError(f"{flag} gives the size {text!r}.", "write a size with its unit, as in 4GiB or 500MiB.")
-    return int(float(size[1]) * (1024 if size[3] else 1000) ** ("kmgt".index(size[2]) + 1))
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1))
 
 
 def _reserved(node: tuple[Device, ...], reservations: tuple[str, ...]) -> tuple[Device, ...]:
     kept = dict.fromkeys((device.index for device in node), 0)
     for reservation in reservations:
-        index, _, size = reservation.rpartition(":")
+        index, _, amount = reservation.rpartition(":")
         if index and not (index.isdigit() and int(index) in kept):
             raise InputError(
                 f"--reserve {reservation} names device {index}, but the devices are {','.join(map(str, kept))}.",
                 "name one of those, as in --reserve 0:4GiB.",
             )
         for each in [int(index)] if index else kept:
-            kept[each] += _size_bytes(size, "--reserve")
+            kept[each] += _size_bytes(amount, "--reserve")
+    for device in node:
+        if kept[device.index] > device.capacity_bytes:
+            raise InputError(
+                f"--reserve keeps {size(kept[device.index])} on {device}, which has {size(device.capacity_bytes)}.",
+                "reserve less.",
+            )
     return tuple(replace(device, free_bytes=max(0, device.free_bytes - kept[device.index])) for device in node)
 
 

@@ -32,6 +32,7 @@ def serve(work: Callable[[Path, int], None]) -> NoReturn:
 
 def _end_with_parent() -> None:
     """A parent that is killed outright cannot stop its workers."""
-    while os.getppid() == int(os.environ[PARENT_PID]):
+    parent = int(os.environ[PARENT_PID])
+    while os.getppid() == parent:
         time.sleep(_WATCH_SECONDS)
     os._exit(1)

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from loadmaster.errors import RunError
@@ -19,10 +19,17 @@ _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 5
 
 
-def run_workers(module: str, devices: Sequence[Device], folder: Path, logs: Path, poll: Callable[[], None]) -> None:
+def run_workers(
+    module: str,
+    devices: Sequence[Device],
+    folder: Path,
+    logs: Path | None = None,
+    poll: Callable[[], None] = lambda: None,
+    environment: Mapping[str, str] | None = None,
+) -> None:
     """Run `python -m module folder` on each device, and call `poll` until all have ended.
 
-    What the workers print is kept in `logs` if they fail.
+    With `logs`, what the workers print is hidden, and kept there if they fail.
     """
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, start_processes
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -33,8 +40,8 @@ def run_workers(module: str, devices: Sequence[Device], folder: Path, logs: Path
             name="loadmaster",
             entrypoint=sys.executable,
             args=dict.fromkeys(ranks, ("-u", "-m", module, str(folder))),
-            envs={rank: worker_environment(rank, devices) for rank in ranks},
-            logs_specs=DefaultLogsSpecs(log_dir=str(folder / "logs"), redirects=Std.ALL),
+            envs={rank: worker_environment(rank, devices) | dict(environment or {}) for rank in ranks},
+            logs_specs=DefaultLogsSpecs(log_dir=str(folder / "logs"), redirects=Std.ALL if logs else Std.NONE),
         )
         try:
             while (result := workers.wait(timeout=0)) is None:
@@ -49,11 +56,12 @@ def run_workers(module: str, devices: Sequence[Device], folder: Path, logs: Path
     poll()
     if result.is_failed():
         with contextlib.suppress(OSError):  # A full disk must not hide the cause.
-            logs.mkdir(exist_ok=True)
-            for rank in ranks:
+            for rank in ranks if logs else ():
+                assert logs is not None
+                logs.mkdir(exist_ok=True)
                 shutil.move(result.stderrs[rank], logs / f"rank-{rank}.log")
         statuses = {rank: failure.exitcode for rank, failure in result.failures.items()}
-        raise first_cause(folder, statuses, devices, logs)
+        raise first_cause(folder, statuses, devices, logs or folder)
 
 
 @contextlib.contextmanager

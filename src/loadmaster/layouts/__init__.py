@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from loadmaster.hardware.devices import Device
 from loadmaster.layouts import ddp, pipeline, sharded, single, split
 from loadmaster.layouts.setting import Choice, Estimate, Setting
 from loadmaster.step.objective import Objective
@@ -12,7 +13,7 @@ from loadmaster.step.stepper import Engine
 
 @dataclass(frozen=True)
 class Layout:
-    choices: Callable[[Setting], Iterator[Choice]]
+    choices: Callable[[Setting, tuple[Device, ...]], Iterator[Choice]]
     estimate: Callable[[Setting, Choice], Estimate]
     apply: Callable[[Objective], Engine] | None = None  # None for one that `train` cannot run.
 

@@ -8,20 +8,15 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from loadmaster.data.collation import MicroBatch
+from loadmaster.hardware.devices import Device
 from loadmaster.layouts import speed
 from loadmaster.layouts.replica import replica_timeline
 from loadmaster.layouts.setting import Choice, Estimate, Holding, Setting
 from loadmaster.step.objective import Objective
 
 
-def choices(setting: Setting) -> Iterator[Choice]:
-    """Every device, or all but those with least room, since each must hold a whole replica."""
-    devices = setting.machine.devices
+def choices(setting: Setting, devices: tuple[Device, ...]) -> Iterator[Choice]:
     yield Choice(layout="ddp", devices=devices)
-    for room in sorted({device.free_bytes >> 30 for device in devices})[1:]:
-        roomy = tuple(device for device in devices if device.free_bytes >> 30 >= room)
-        if len(roomy) > 1:
-            yield Choice(layout="ddp", devices=roomy)
 
 
 def estimate(setting: Setting, choice: Choice) -> Estimate:

@@ -15,8 +15,7 @@ from loadmaster.layouts.setting import Choice, Estimate, Holding, Setting
 from loadmaster.layouts.stages import MOST_STAGES, Stages
 
 
-def choices(setting: Setting) -> Iterator[Choice]:
-    devices = setting.machine.devices
+def choices(setting: Setting, devices: tuple[Device, ...]) -> Iterator[Choice]:
     unlike = len({device.name for device in devices}) > 1
     for stages in range(2, min(len(devices), MOST_STAGES, setting.structure.blocks) + 1):
         if len(devices) % stages == 0:

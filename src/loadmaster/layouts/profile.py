@@ -51,6 +51,7 @@ class Structure:
     unquantized_bytes: int  # In a 4-bit model, of the weights in blocks that bitsandbytes leaves as they are.
     chunk_rows: int  # The most labels whose logits exist at once.
     block_classes: list[str]
+    media_tokens: int
     inputs: str  # What an example holds besides text.
 
     @property

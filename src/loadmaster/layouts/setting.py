@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from loadmaster.hardware.devices import Device, Machine
-from loadmaster.layouts.memory import Footprint, Timeline
+from loadmaster.hardware.overhead import Footprint
+from loadmaster.layouts.memory import Timeline
 from loadmaster.layouts.profile import Array, Pass, Structure
 from loadmaster.models.precision import Precision
 from loadmaster.plans import Loop
@@ -20,6 +21,11 @@ class Choice:
     tokens: int = 0  # Of a micro-batch.
     recompute: int = 0  # Blocks.
 
+    @property
+    def data_ranks(self) -> int:
+        """Among how many a step's examples are divided."""
+        return len(self.devices) // self.group if self.layout in {"pipeline", "split"} else len(self.devices)
+
 
 class Load(NamedTuple):
     """How a step's examples fall to the replicas: [sampled steps, replicas]."""
@@ -33,11 +39,10 @@ class Measures(Protocol):
     """The traced model and the data, at any micro-batch size."""
 
     structure: Structure
+    batch_size: int
+    width: int  # Tokens of the longest example.
 
     def load(self, speeds: Sequence[float], tokens: int) -> Load: ...
-
-    def divides_evenly(self, replicas: int, tokens: int) -> bool:
-        """Whether every replica gets the same number of full micro-batches."""
 
     def memory(self, size: float, recompute: int, cast: bool) -> Pass:
         """With `cast`, the weights come in the compute dtype, as sharding gathers them."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from loadmaster.hardware.devices import Device
 from loadmaster.layouts import deepspeed, speed
 from loadmaster.layouts.memory import Resting, Timeline, after, moments, pass_moments
 from loadmaster.layouts.profile import Array, Pass
@@ -17,8 +18,7 @@ _HOOK_SECONDS = 200e-6  # Some twenty operators.
 _HOST_GBPS = 50.0  # The memory traffic that a node's CPUs sustain in an optimizer step.
 
 
-def choices(layout: str, setting: Setting) -> Iterator[Choice]:
-    devices = setting.machine.devices
+def choices(layout: str, setting: Setting, devices: tuple[Device, ...]) -> Iterator[Choice]:
     per_node = sum(device.node == 0 for device in devices)
     # Our loop can also shard inside each node, and keep replicas across them.
     groups = {len(devices)} if setting.loop.stock or per_node == 1 else {per_node, len(devices)}

@@ -6,15 +6,16 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import Tensor
 
 from loadmaster.data.collation import MicroBatch
+from loadmaster.hardware.devices import Device
 from loadmaster.layouts.replica import replica_timeline
 from loadmaster.layouts.setting import Choice, Estimate, Holding, Setting
 from loadmaster.layouts.speed import pass_seconds, share_out, update_seconds
 from loadmaster.step.objective import Objective
 
 
-def choices(setting: Setting) -> Iterator[Choice]:
+def choices(setting: Setting, devices: tuple[Device, ...]) -> Iterator[Choice]:
     """Of each kind of card, the emptiest."""
-    by_room = sorted(setting.machine.devices, key=lambda device: (device.free_bytes, -device.node, -device.index))
+    by_room = sorted(devices, key=lambda device: (device.free_bytes, -device.node, -device.index))
     for device in {device.name: device for device in by_room}.values():
         yield Choice(layout="single", devices=(device,))
 

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from loadmaster.hardware.devices import Device
 from loadmaster.layouts import speed
 from loadmaster.layouts.partition import best_cuts
 from loadmaster.layouts.setting import Choice, Estimate, Holding, Setting
 from loadmaster.layouts.stages import MOST_STAGES, Stages
 
 
-def choices(setting: Setting) -> Iterator[Choice]:
-    devices = tuple(device for device in setting.machine.devices if device.node == 0)
+def choices(setting: Setting, devices: tuple[Device, ...]) -> Iterator[Choice]:
+    devices = tuple(device for device in devices if device.node == 0)
     devices = devices[: min(MOST_STAGES, setting.structure.blocks)]
     if len(devices) > 1:
         yield Choice(layout="split", devices=devices, group=len(devices))

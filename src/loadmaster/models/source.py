@@ -47,6 +47,10 @@ class ModelSource:
                 return read_json(path).get("num_beams") or 1
         return 1
 
+    @property
+    def takes_text_alone(self) -> bool:
+        return _auto_class(self.config, media=False) is not None
+
     def auto_class(self, media: bool = False) -> Any:
         """The class that trains this model on text, or with `media` on its images or audio too."""
         found = _auto_class(self.config, media)

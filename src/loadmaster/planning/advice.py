@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from loadmaster.errors import LoadmasterError
-from loadmaster.hardware.devices import Machine
+from loadmaster.hardware.devices import Device, Machine
+from loadmaster.hardware.selection import usual_host_bytes
 from loadmaster.layouts.setting import Estimate
 from loadmaster.models.lora import resolve_lora
+from loadmaster.planning.defaults import NATIVE_BF16
 from loadmaster.planning.planner import Planner, Question
 from loadmaster.plans import Pins, Plan
 
@@ -19,6 +21,12 @@ _SHORTEST = 64
 def plan_with_advice(question: Question) -> Plan:
     planner = Planner(question)
     plan = planner.plan()
+    # One old card would hold the others to its precision and its attention kernels.
+    newer = tuple(device for device in question.machine.devices if (device.capability or 0) >= NATIVE_BF16)
+    if 0 < len(newer) < len(question.machine.devices) and not question.pins.layout:
+        without = Planner(replace(question, machine=replace(question.machine, devices=newer))).plan()
+        if without.fits and (not plan.fits or without.step_seconds < plan.step_seconds):
+            return without
     if plan.fits:
         return plan
     advice = [*_unpinned(question), *_methods(question), *_shorter(question), *_more_cards(planner)]
@@ -67,23 +75,32 @@ def _shorter(question: Question) -> Iterator[str]:
     length = question.job.max_length or 0
     if length <= _SHORTEST or not at(_SHORTEST):
         return
-    while (length := max(_SHORTEST, 1 << (length - 1).bit_length() - 1)) and not (best := at(length)):
-        pass
-    assert best is not None
-    yield f"--max-length {length} {_with(best)}"
+    for power in range((length - 1).bit_length() - 1, 0, -1):
+        if best := at(1 << power):
+            yield f"--max-length {1 << power} {_with(best)}"
+            return
 
 
 def _more_cards(planner: Planner) -> Iterator[str]:
     card = max(planner.question.machine.devices, key=lambda device: device.capacity_bytes)
     if card.kind != "cuda":
         return
-    count = len(planner.question.machine.devices)
+    machine = planner.question.machine
+    emptied = replace(machine, devices=tuple(replace(each, free_bytes=each.capacity_bytes) for each in machine.devices))
+    if emptied != machine and (best := planner.estimates(emptied)[0]).fits:
+        yield f"freeing the memory that is taken or reserved {_with(best)}"
+        return
+
+    def larger(cards: tuple[Device, ...]) -> Machine:
+        return Machine(devices=cards, described=True, host_bytes=usual_host_bytes(cards[:_CARDS_A_NODE]))
+
+    count = len(machine.devices)
     while (count := count + 1 if count < _CARDS_A_NODE else 2 * count // _CARDS_A_NODE * _CARDS_A_NODE) <= _MOST_CARDS:
         cards = (
             replace(card, node=place // _CARDS_A_NODE, index=place % _CARDS_A_NODE, free_bytes=card.capacity_bytes)
             for place in range(count)
         )
-        if (best := planner.estimates(Machine(devices=tuple(cards), described=True))[0]).fits:
+        if (best := planner.estimates(larger(tuple(cards)))[0]).fits:
             nodes = f", in {count // _CARDS_A_NODE} nodes," if count > _CARDS_A_NODE else ""
             yield f"a machine of {count} × {card.name}{nodes} {_with(best)}"
             return

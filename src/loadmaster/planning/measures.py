@@ -24,6 +24,7 @@ class TracedMeasures:
     ) -> None:
         self._beams = beams
         self.profiler, self.workload = profiler, workload
+        self.batch_size, self.width = workload.batch_size, workload.width
         self.sizes = sorted(set(sizes))
         self.structure = profiler.structure([workload.longest] * self.sizes[0])
         self.batching = replace(self.structure.batching, most_examples=most_examples)
@@ -37,9 +38,6 @@ class TracedMeasures:
 
     def load(self, speeds: Sequence[float], tokens: int) -> Load:
         return self._load(tuple(speeds), tokens)
-
-    def divides_evenly(self, replicas: int, tokens: int) -> bool:
-        return -(-self.workload.batch_size // replicas) % max(1, tokens // self.workload.width) == 0
 
     def memory(self, size: float, recompute: int, cast: bool) -> Pass:
         return self._pass(self.workload.longest, tuple(self.sizes), size, recompute, cast)

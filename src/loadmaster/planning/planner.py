@@ -52,6 +52,12 @@ class Planner:
         job, devices, loop = question.job, question.machine.devices, question.loop
         self.precision = question.precision
         oldest = min(device.capability or 0 for device in devices)
+        if oldest < _FLASH_CAPABILITY and (loop.tf32 or (loop.attention or "").startswith("flash")):
+            raise InputError(
+                f"{'--tf32' if loop.tf32 else '--attention flash'} needs compute capability {_FLASH_CAPABILITY}, "
+                f"but a device has {oldest or 'none'}.",
+                "leave that flag out.",
+            )
         subject = Subject(
             source=question.source,
             job=job,
@@ -59,7 +65,8 @@ class Planner:
             capability=None if not oldest else _FLASH_CAPABILITY if oldest >= _FLASH_CAPABILITY else 7.0,
             stock=loop.stock,
             attention=loop.attention,
-            media=question.data is None,
+            media=question.data is None or not question.source.takes_text_alone,
+            text_is_given=question.data is not None,
         )
         self._workload = workload = _workload(question)
         self._sizes = self._micro_batch_sizes()
@@ -69,19 +76,21 @@ class Planner:
         beams = question.source.beams if workload.evaluated and workload.encoder_decoder else 1
         self._measures = TracedMeasures(Profiler(subject), workload, traced, question.pins.micro_batch, beams)
 
+        if question.data is None and (media_tokens := self._measures.structure.media_tokens) >= workload.width:
+            raise InputError(
+                f"--max-length {workload.width} leaves no room for text beside an image of {media_tokens} tokens.",
+                f"raise --max-length above {media_tokens}.",
+            )
+
     def estimates(self, machine: Machine | None = None) -> list[Estimate]:
         """The best of each layout, the winner first."""
         question = self.question
         setting = self._setting(machine)
         found = search(setting, self._layouts(), question.pins, self._sizes)
+        if question.loop.engine == "deepspeed" and question.job.optimizer in {"adamw-8bit", "adafactor"}:
+            found = [each for each in found if not each.choice.offload]  # It would put its own Adam in their place.
         if not found:
-            pinned = f"--layout {question.pins.layout}" if question.pins.layout else "--offload"
-            raise InputError(
-                f"{pinned} cannot be used on {len(setting.machine.devices)} {setting.machine.devices[0].name} "
-                f"with --optimizer {question.job.optimizer}{' in a stock loop' * question.loop.stock}.",
-                "pipeline and split need several devices, pipeline needs our own loop, offload needs GPUs, "
-                "and FSDP2 cannot step bitsandbytes' optimizers.",
-            )
+            raise self._impossible_pin(setting.machine)
         # CPU workers are asked for by number, so all of them work if they can.
         if found[0].choice.devices[0].kind == "cpu":
             found.sort(key=lambda each: (not each.fits, each.fits and each.choice.layout == "single"))
@@ -92,7 +101,9 @@ class Planner:
             self._measures.trace_all()
         winner, *others = self.estimates()
         exact = self._exact(winner)
-        if winner.fits and not exact.fits:  # With its size now traced, the search sees that too.
+        tried = set()
+        while winner.fits and not exact.fits and winner.choice not in tried:  # Its size is traced now, so ask again.
+            tried.add(winner.choice)
             winner, *others = self.estimates()
             exact = self._exact(winner)
         plans = [self._plan(each) for each in (exact, *others)]
@@ -100,7 +111,7 @@ class Planner:
         return replace(
             plans[0],
             model=self.question.source.name,
-            job=asdict(self.question.job),
+            job=asdict(self.question.job) | ({} if self.question.data else {"max_length": self._workload.width}),
             block_classes=tuple(structure.block_classes),
             why=presentation.why(plans),
             notes=tuple(presentation.notes(plans, self._workload, structure)),
@@ -121,6 +132,21 @@ class Planner:
         self._measures.sizes = sorted({*self._measures.sizes, math.floor(size), math.ceil(size)})
         return LAYOUTS[choice.layout].estimate(setting, choice)
 
+    def _impossible_pin(self, machine: Machine) -> InputError:
+        pins, question = self.question.pins, self.question
+        if pins.layout == "pipeline" and question.loop.stock:
+            reason = "a stock loop cannot train with a pipeline"
+        elif pins.layout in {"pipeline", "split"}:
+            reason = (
+                f"it needs several devices and blocks, and there is {len(machine.devices)} {machine.devices[0].name}"
+            )
+        elif pins.offload and machine.devices[0].kind == "cpu":
+            reason = "CPU workers are in host memory already"
+        else:
+            reason = f"{question.loop.engine} cannot do that with --optimizer {question.job.optimizer}"
+        pinned = f"--layout {pins.layout}" if pins.layout else "--offload"
+        return InputError(f"{pinned} cannot be used: {reason}.", "leave that pin out, or change what is in its way.")
+
     def _plan(self, estimate: Estimate) -> Plan:
         return presentation.as_plan(estimate, self._setting(), self._workload, self.precision, self.question.pins)
 
@@ -139,10 +165,14 @@ class Planner:
         """In tokens."""
         pins, workload = self.question.pins, self._workload
         in_examples = workload.stock or workload.examples is None
-        if pins.micro_batch_tokens:
-            return [pins.micro_batch_tokens]
-        if pins.micro_batch:
-            return [pins.micro_batch * (workload.width if in_examples else workload.job.max_length or 0)]
+        each = workload.width if in_examples else workload.job.max_length or 0
+        if workload.stock and (pins.micro_batch or 0) > workload.batch_size:
+            raise InputError(
+                f"--micro-batch {pins.micro_batch} is more than the batch of {workload.batch_size}.",
+                "raise --batch-size.",
+            )
+        if pinned := list(filter(None, (pins.micro_batch_tokens, (pins.micro_batch or 0) * each))):
+            return [min(pinned)]
         least, most = _TOKENS[self.question.machine.devices[0].kind]
         if not in_examples:
             return [least << doublings for doublings in range((most // least).bit_length())]

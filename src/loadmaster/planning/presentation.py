@@ -54,9 +54,7 @@ def as_plan(estimate: Estimate, setting: Setting, workload: Workload, precision:
         micro_batch=int(estimate.load.worst_size) if workload.stock else pins.micro_batch,
         micro_batch_tokens=choice.tokens,
         passes=int(estimate.load.passes.max()),
-        recompute={0: "none", structure.blocks: "all"}.get(choice.recompute, choice.recompute)
-        if choice.recompute
-        else "none",
+        recompute={structure.blocks: "all", 0: "none"}.get(choice.recompute, choice.recompute),
         device_map=device_map or None,
     )
 
@@ -106,7 +104,7 @@ def why(plans: Sequence[Plan]) -> str:
     if rival is None:
         reasons.append("nothing else fits")
     elif (slower := rival.step_seconds / winner.step_seconds - 1) < 0:
-        reasons.append("it uses every CPU worker")
+        reasons.append("it keeps the batch size" if winner.loop.stock else "it uses every CPU worker")
     else:
         reasons.append(
             f"the next best, {rival.name}, would take {slower:.0%} longer"
@@ -125,11 +123,12 @@ def notes(plans: Sequence[Plan], workload: Workload, structure: Structure) -> It
         sides = " on each side" if workload.encoder_decoder and not structure.inputs else ""
         media = f", with {structure.inputs}" if structure.inputs else ""
         yield f"Every example is taken to have {workload.width:,} tokens{sides}{media}. Give DATA to use real lengths."
+    elif structure.inputs:
+        yield f"Every example is taken to come with {structure.inputs}."
     if structure.unquantized_bytes > structure.weights.frozen_bytes.sum() / 10:
         yield f"bitsandbytes cannot quantize this model's experts, which take {size(structure.unquantized_bytes)}."
     if workload.stock:
-        ranks = 1 if winner.layout == "split" else len(winner.devices)
-        if (batch := (winner.micro_batch or 1) * winner.passes * ranks) != workload.batch_size:
+        if (batch := (winner.micro_batch or 1) * winner.passes * winner.processes) != workload.batch_size:
             yield f"A stock loop cannot divide a batch of {workload.batch_size} in this way, so a step has {batch}."
     elif winner.fits and winner.layout not in RUNNABLE:
         runnable = next((plan for plan in plans if plan.fits and plan.layout in RUNNABLE), None)

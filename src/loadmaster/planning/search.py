@@ -1,8 +1,10 @@
 """The search: for each way to use the machine, the micro-batch and recomputation with the least step time."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from loadmaster.hardware.devices import Device
 from loadmaster.layouts import LAYOUTS
 from loadmaster.layouts.setting import Choice, Estimate, Setting
 from loadmaster.plans import Pins
@@ -17,16 +19,46 @@ def search(setting: Setting, layouts: Sequence[str], pins: Pins, sizes: Sequence
     `sizes` are the micro-batch sizes to try, in tokens, from the smallest.
     """
     best: dict[tuple[str, bool], Estimate] = {}
-    for name in layouts:
-        for choice in LAYOUTS[name].choices(setting):
-            if _is_wanted(choice, pins):
-                found, key = _tune(setting, choice, pins, sizes), (name, choice.offload)
-                best[key] = min(best.get(key, found), found, key=_merit)
-    return sorted(best.values(), key=_merit)
+    merit = functools.partial(_merit, setting)
+    tried: set[Choice] = set()
+    for devices in _device_sets(setting):
+        for choice in (choice for name in layouts for choice in LAYOUTS[name].choices(setting, devices)):
+            if choice not in tried and _is_wanted(choice, pins):
+                tried.add(choice)
+                found, key = _tune(setting, choice, pins, sizes), (choice.layout, choice.offload)
+                best[key] = min(best.get(key, found), found, key=merit)
+        if pins.layout and any(each.fits for each in best.values()):  # A pinned layout gets every device, if it can.
+            break
+    return sorted(best.values(), key=merit)
 
 
-def _merit(estimate: Estimate) -> tuple[bool, float]:
-    return (False, estimate.seconds) if estimate.fits else (True, estimate.excess_bytes)
+def _device_sets(setting: Setting) -> Iterator[tuple[Device, ...]]:
+    """All devices; then without the fullest, the slowest, or those that the batch has no even share for."""
+    devices = setting.machine.devices
+    yield devices
+    if devices[0].kind == "cpu":
+        return
+    for measure in (lambda device: device.free_bytes >> 30, lambda device: device.rates.half_tflops):
+        for least in sorted(set(map(measure, devices)))[1:]:
+            if len(kept := tuple(device for device in devices if measure(device) >= least)) > 1:
+                yield kept
+    batch, per_node = setting.measures.batch_size, sum(device.node == 0 for device in devices)
+    if batch < len(devices) or (setting.loop.stock and batch % len(devices)):
+        whole = (count for count in range(len(devices), 1, -1) if count <= per_node or count % per_node == 0)
+        if count := next((count for count in whole if batch % count == 0), 0):
+            yield devices[:count]
+
+
+def _merit(setting: Setting, estimate: Estimate) -> tuple[bool, bool, float]:
+    if not estimate.fits:
+        return True, False, estimate.excess_bytes
+    return False, _changes_the_batch(setting, estimate.choice), estimate.seconds
+
+
+def _changes_the_batch(setting: Setting, choice: Choice) -> bool:
+    """A stock loop runs the same number of whole micro-batches on every rank."""
+    examples = max(1, choice.tokens // setting.measures.width)
+    return setting.loop.stock and setting.measures.batch_size % (examples * choice.data_ranks) != 0
 
 
 def _is_wanted(choice: Choice, pins: Pins) -> bool:
@@ -39,14 +71,16 @@ def _is_wanted(choice: Choice, pins: Pins) -> bool:
 
 def _tune(setting: Setting, choice: Choice, pins: Pins, sizes: Sequence[int]) -> Estimate:
     best = None
-    replicas = len(choice.devices) // choice.group if choice.layout in {"pipeline", "split"} else len(choice.devices)
+    each_rank = -(-setting.measures.batch_size // choice.data_ranks)
     for tokens in sizes:
-        if best and setting.loop.stock and not setting.measures.divides_evenly(replicas, tokens):
+        if best and setting.loop.stock and each_rank % (tokens // setting.measures.width):
             continue
-        found = min(_recomputations(setting, replace(choice, tokens=tokens), pins), key=_merit)
-        if best is None or (found.fits and found.seconds < best.seconds * (1 - _WORTHWHILE_GAIN)):
+        estimates = _recomputations(setting, replace(choice, tokens=tokens), pins)
+        found = min(estimates, key=functools.partial(_merit, setting))
+        if best is None or (found.fits and (not best.fits or found.seconds < best.seconds * (1 - _WORTHWHILE_GAIN))):
             best = found
-        if not found.fits or found.load.passes.max() <= 1:
+        # A stock loop can need less with one large pass than with several, since FSDP then keeps no whole gradients.
+        if found.load.passes.max() <= 1 or not (found.fits or setting.loop.stock):
             break
     assert best is not None
     return best

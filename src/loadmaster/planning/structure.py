@@ -12,6 +12,7 @@ from loadmaster.data.feed import Batching
 from loadmaster.job import Job
 from loadmaster.layouts.profile import Structure, Tie, Weights
 from loadmaster.models.precision import Precision
+from loadmaster.planning.batches import Media
 from loadmaster.planning.recorder import Recorder
 from loadmaster.planning.weightless import Weightless
 from loadmaster.simulation.hollow import hollow_like
@@ -75,7 +76,7 @@ def trace_update(
 
 
 def describe(
-    weightless: Weightless, recorder: Recorder, update: UpdateTrace, batching: Batching, chunk_rows: int, inputs: str
+    weightless: Weightless, recorder: Recorder, update: UpdateTrace, batching: Batching, chunk_rows: int, media: Media
 ) -> Structure:
     units, slots = recorder.units, weightless.slots
 
@@ -135,7 +136,8 @@ def describe(
         ),
         chunk_rows=chunk_rows,
         block_classes=sorted({type(block).__name__ for block in in_blocks}),
-        inputs=inputs,
+        inputs=media.description,
+        media_tokens=media.tokens,
     )
 
 

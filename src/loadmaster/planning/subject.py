@@ -32,6 +32,7 @@ class Subject:
     stock: bool
     attention: str | None
     media: bool  # Each example has an image or a clip, if the model takes one.
+    text_is_given: bool  # Lengths are of the text, and an image adds to them.
 
     @property
     def device_kind(self) -> str:
@@ -47,7 +48,7 @@ class Subject:
             self.source.config.to_json_string(use_diff=False),
             [job[name] for name in _TRACED_FIELDS],
             adapter and adapter.read_text(encoding="utf-8"),
-            [self.precision, self.capability, self.stock, self.attention, self.media],
+            [self.precision, self.capability, self.stock, self.attention, self.media, self.text_is_given],
             self.capability is None and blas_is_slow_here(),
             [version(name) for name in ("torch", "transformers", "peft")],
             sorted((str(path.relative_to(package)), path.stat().st_mtime_ns) for path in package.rglob("*.py")),

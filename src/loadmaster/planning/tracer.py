@@ -56,7 +56,7 @@ class Tracer:
         with self._undisturbing():
             update = trace_update(self._trainable, subject.job, self._precision, self._execute, self._block_bytes)
         rows = chunk_rows(subject.source.vocabulary or 1, subject.device_kind)
-        return describe(self._weightless, recorder, update, batching, rows, self._media.description), recorder.result()
+        return describe(self._weightless, recorder, update, batching, rows, self._media), recorder.result()
 
     def trace(self, examples: Sequence[Lengths], kind: str) -> Pass:
         """`kind` is train, recompute or evaluate."""
@@ -108,6 +108,8 @@ class Tracer:
         model.train(kind != "evaluate")
         if self._route.packed:
             attend_per_document(model.config)
+        if self._subject.text_is_given:
+            examples = [each._replace(inputs=each.inputs + self._media.tokens) for each in examples]
         with Ledger(self._execute):  # Inputs wait on the host, so they are not booked.
             batch = make_batch(examples, self._route.packed, model.config.is_encoder_decoder, self._media)
         recorder = Recorder(self._execute, self._block_bytes)

@@ -30,6 +30,8 @@ def emit(plan: Plan, folder: Path) -> list[Path]:
         raise InputError(
             f"the plan is {plan.layout}, but accelerate runs FSDP only on GPUs.", "add --engine deepspeed."
         )
+    if isinstance(plan.recompute, int):
+        raise InputError(f"--recompute {plan.recompute}: gradient checkpointing is all or nothing.", "pin none or all.")
     folder = folder.absolute()
     there = [name for name in _FILES if (folder / name).exists()]
     if there and not (_LAUNCHER in there and _MARK.encode() in (folder / _LAUNCHER).read_bytes()):
@@ -65,10 +67,6 @@ def _on_deepspeed(plan: Plan) -> bool:
     return _is_sharded(plan) and plan.loop.engine == "deepspeed"
 
 
-def _processes(plan: Plan) -> int:
-    return 1 if plan.layout == "split" else len(plan.devices)
-
-
 def _nodes(plan: Plan) -> int:
     return len({device.node for device in plan.devices})
 
@@ -84,15 +82,18 @@ def _launcher(plan: Plan) -> str:
     indices = [device.index for device in first_node]
     lines = ["#!/usr/bin/env bash", f"{_MARK} Usage: launch.sh SCRIPT [ARGS...]", "set -euo pipefail"]
     if first_node[0].kind == "cuda":
-        # A described machine's cards are whichever the scheduler or the user has made visible.
-        cards = shlex.quote(",".join(device.uuid or str(device.index) for device in first_node))
-        usual = first_node[0].uuid is None and indices == list(range(len(indices))) and len(indices) > 1
         lines += ["export CUDA_DEVICE_ORDER=PCI_BUS_ID"]
-        lines += [f"export CUDA_VISIBLE_DEVICES={f'''${{CUDA_VISIBLE_DEVICES:-{cards}}}''' if usual else cards}"]
+        if first_node[0].uuid:
+            lines += [f"export CUDA_VISIBLE_DEVICES={shlex.quote(','.join(str(device.uuid) for device in first_node))}"]
+        else:  # A described machine's cards are counted among those that the scheduler or the user made visible.
+            every = ",".join(map(str, range(max(indices) + 1)))
+            lines += [f'IFS=, read -ra cards <<< "${{CUDA_VISIBLE_DEVICES:-{every}}}"']
+            chosen = ",".join(f"${{cards[{index}]}}" for index in indices)
+            lines += [f'export CUDA_VISIBLE_DEVICES="{chosen}"']
     elif not _on_deepspeed(plan):
         lines += ["export ACCELERATE_USE_CPU=true"]
     meeting = ' --machine_rank "$NODE_RANK" --main_process_ip "$MASTER_ADDR"' if _nodes(plan) > 1 else ""
-    port = ' --main_process_port "${MASTER_PORT:-29500}"' if _processes(plan) > 1 else ""
+    port = ' --main_process_port "${MASTER_PORT:-29500}"' if plan.processes > 1 else ""
     lines += [f'exec accelerate launch --config_file "$(dirname "$0")/accelerate.yaml"{meeting}{port} "$@"']
     return "\n".join(lines) + "\n"
 
@@ -100,9 +101,9 @@ def _launcher(plan: Plan) -> str:
 def _accelerate(plan: Plan, folder: Path) -> dict[str, Any]:
     config: dict[str, Any] = {
         "compute_environment": "LOCAL_MACHINE",
-        "distributed_type": "MULTI_GPU" if _processes(plan) > 1 else "NO",  # On CPUs too, it starts gloo ranks.
+        "distributed_type": "MULTI_GPU" if plan.processes > 1 else "NO",  # On CPUs too, it starts gloo ranks.
         "num_machines": _nodes(plan),
-        "num_processes": _processes(plan),
+        "num_processes": plan.processes,
     }
     if _on_deepspeed(plan):
         engine = {
@@ -166,6 +167,7 @@ def _settings(plan: Plan) -> dict[str, Any]:
         "from_pretrained": loading,
         "TrainingArguments": {
             "per_device_train_batch_size": plan.micro_batch,
+            "per_device_eval_batch_size": plan.micro_batch,
             "gradient_accumulation_steps": plan.passes,
             "gradient_checkpointing": plan.recompute != "none",
             "bf16": _autocast(plan) == "bf16",
@@ -175,6 +177,10 @@ def _settings(plan: Plan) -> dict[str, Any]:
             **({"tf32": True} if plan.loop.tf32 else {}),
         },
     }
+    settings["tokenizer"] = {"truncation": True, "max_length": job["max_length"]}
+    if job["method"] != "full" and not job["adapter"]:
+        shape = {"r": job["lora_rank"], "lora_alpha": job["lora_alpha"], "lora_dropout": job["lora_dropout"]}
+        settings["LoraConfig"] = shape | {"target_modules": job["lora_targets"] or "all-linear"}
     if job["method"] == "qlora":
         settings["BitsAndBytesConfig"] = {
             "load_in_4bit": True,

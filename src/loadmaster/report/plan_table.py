@@ -83,15 +83,16 @@ def _bar(device: DevicePlan, scale: float, width: int) -> Text:
 
 
 def _alternatives(plan: Plan) -> Table:
-    table = Table("Alternative", "Passes", "Recompute", "Fullest", "Step", "Tokens/s", box=None, pad_edge=False)
+    table = Table("Alternative", "Passes", "Recompute", "Fullest", "Step, tokens/s", box=None, pad_edge=False)
     for other in plan.alternatives:
         table.add_row(
             other.name,
             wording.micro_batches(other),
             wording.recomputed(other),
             wording.size(wording.fullest(other).peak_total_bytes),
-            f"{other.step_seconds:.3g} s" if other.fits else wording.verdict(other, plan),
-            f"{other.tokens_per_second:,.0f}" if other.fits else "",
+            f"{other.step_seconds:.3g} s, {other.tokens_per_second:,.0f}"
+            if other.fits
+            else wording.verdict(other, plan),
             style=None if other.fits else "dim",
         )
     return table

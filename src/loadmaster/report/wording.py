@@ -5,7 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from loadmaster.hardware.devices import size as size
-from loadmaster.plans import MARGIN, DevicePlan, Plan
+from loadmaster.hardware.overhead import MARGIN
+from loadmaster.plans import DevicePlan, Plan
 
 ESTIMATES = f"All figures are estimates. Fits means that the total and {MARGIN:.0%} more is within free memory."
 

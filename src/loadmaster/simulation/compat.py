@@ -27,8 +27,9 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
-def run_backward(tensor: Tensor, gradient: Tensor) -> None:
+def run_backward(tensor: Tensor, gradient: Tensor | None) -> None:
     """`tensor.backward(gradient)`, below the layer that switches a function mode off."""
+    gradient = torch.ones_like(tensor) if gradient is None else gradient
     torch.autograd.graph._engine_run_backward(
         (tensor,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
     )

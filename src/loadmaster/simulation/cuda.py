@@ -1,6 +1,6 @@
 """Making CPU tensors take the operators that CUDA would: its autocast lists, dropout and attention kernels."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
@@ -20,29 +20,32 @@ _RUN_IN_FP32 = frozenset(
 )
 
 
+@functools.cache
+def differs_on_cuda(func: Any) -> bool:
+    return func in {functional.dropout, functional.scaled_dot_product_attention} or func.__name__ in _RUN_IN_FP32
+
+
 class LikeCuda(TorchFunctionMode):
     """For shape-only runs: the attention kernels that it calls have no CPU implementation."""
 
     def __init__(self, capability: float) -> None:
         super().__init__()
         self._has_flash = capability >= _FLASH_CAPABILITY
-        self._stand_ins: dict[Any, Callable[..., Any]] = {
-            functional.dropout: _dropout,
-            functional.scaled_dot_product_attention: self._attention,
-            Tensor.backward: self._backward,
-        }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in self._stand_ins:
-            return self._stand_ins[func](*args, **kwargs)
+        if func is Tensor.backward:
+            with self:  # Recomputed blocks run in here.
+                return compat.run_backward(args[0], kwargs["gradient"])
+        return self.call(func, args, kwargs or {})
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is functional.dropout:
+            return _dropout(*args, **kwargs)
+        if func is functional.scaled_dot_product_attention:
+            return self._attention(*args, **kwargs)
         if func.__name__ in _RUN_IN_FP32 and kwargs.get("dtype") is None and torch.is_autocast_enabled("cpu"):
             args = [each.float() if isinstance(each, Tensor) and each.dtype in _HALVES else each for each in args]
         return func(*args, **kwargs)
-
-    def _backward(self, tensor: Tensor, gradient: Tensor | None = None, **_: Any) -> None:
-        with self:  # Recomputed blocks run in here.
-            compat.run_backward(tensor, torch.ones_like(tensor) if gradient is None else gradient)
 
     def _attention(
         self,

@@ -18,6 +18,7 @@ from loadmaster.simulation.ledger import tensors_in
 
 aten = torch.ops.aten
 
+_ABOUT_SHAPES = {"_has_compatible_shallow_copy_type", "is_pinned", "is_same_size", "is_set_to"}
 _MOST_REAL_FLOATS = 2**12
 _MOST_REAL_INTEGERS = 2**21
 _LEAST_MAPPED_BYTES = 2**17
@@ -53,14 +54,19 @@ def hollow_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return _hollow(_Shape(tuple(tensor.shape), tensor.stride(), dtype or tensor.dtype))
 
 
+def is_small(tensor: Tensor) -> bool:
+    """By its shape alone, which all ranks agree on."""
+    return _Shape((tensor.numel(),), (1,), tensor.dtype).can_be_real
+
+
 def _hollow(shape: _Shape) -> Tensor:
     size = shape.elements * shape.dtype.itemsize
     if size < _LEAST_MAPPED_BYTES:
-        tensor = torch.empty_strided(shape.size, shape.stride, dtype=shape.dtype)
+        tensor = torch.zeros(shape.elements, dtype=shape.dtype)  # Scripts read these, through NumPy.
     else:
         space = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
         tensor = torch.frombuffer(space, dtype=shape.dtype)
-        tensor.as_strided_(shape.size, shape.stride)
+    tensor.as_strided_(shape.size, shape.stride)
     tensor.untyped_storage().__dict__["hollow"] = True
     return tensor
 
@@ -79,14 +85,18 @@ class ShapeOnly:
 
     def __init__(self) -> None:
         self._shapes: dict[Any, Any] = {}
+        self.invented_values = 0  # Numbers that were read from hollow tensors.
 
     def __call__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         role = _role(operator)
         if role == "view":
             return operator(*args, **kwargs)
         real = not any(map(is_hollow, tensors_in([*args, *kwargs.values()])))
-        if operator is aten._local_scalar_dense.default:
-            return operator(*args) if real else 1.0 if args[0].is_floating_point() else 0
+        if role == "value" and real:
+            return operator(*args, **kwargs)
+        if role == "value":
+            self.invented_values += 1
+            return True if operator is not aten._local_scalar_dense.default else args[0].new_ones(()).item()
         if role == "in place":
             return operator(*args, **kwargs) if real else _written(operator, args, kwargs)
         if operator is aten.rand.default and not args[0]:
@@ -115,8 +125,10 @@ class ShapeOnly:
 def _role(operator: Operator) -> str:
     if operator.is_view or torch.Tag.inplace_view in operator.tags or operator is aten._unsafe_view.default:
         return "view"
-    if operator.namespace == "profiler":
-        return "view"  # It has no tensors, and must really run.
+    if operator.namespace == "profiler" or operator.overloadpacket.__name__ in _ABOUT_SHAPES:
+        return "view"  # It touches no data, and must really run.
+    if torch.Tag.data_dependent_output in operator.tags:
+        return "value"
     return "in place" if schema(operator).is_mutable else "pure"
 
 
@@ -125,7 +137,10 @@ def _written(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     described = schema(operator)
     values = dict(zip((each.name for each in described.arguments), args, strict=False)) | kwargs
     written = [values[each.name] for each in described.arguments if each.is_write and each.name in values]
-    if not all(each.alias_info for each in described.returns):
+    resized = any(
+        name.startswith("out") and not value.numel() for name, value in kwargs.items() if isinstance(value, Tensor)
+    )
+    if resized or not all(each.alias_info for each in described.returns):
         raise UnsupportedError(f"{operator} cannot be run without data")
     return None if not described.returns else written[0] if len(described.returns) == 1 else tuple(written)
 

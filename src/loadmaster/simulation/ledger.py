@@ -24,33 +24,14 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
-class Ledger(TorchDispatchMode):
-    """While it is entered, each storage that an operator returns is counted until it dies.
+class Account:
+    """The bytes of the storages that were handed to it, each until it dies. Subclasses hear of each change."""
 
-    `execute` runs the operators: for real by default, or shape-only. Subclasses hear of each change.
-    """
-
-    def __init__(self, execute: Execute | None = None, block_bytes: int = 1) -> None:
-        super().__init__()
+    def __init__(self, block_bytes: int = 1) -> None:
         self.live_bytes = 0
         self.peak_bytes = 0
-        self._execute = execute or (lambda operator, args, kwargs: operator(*args, **kwargs))
         self._block_bytes = block_bytes
-        self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-
-    def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with functions_disabled():
-            result = self._execute(operator, args, kwargs or {})
-            inputs, outputs = tensors_in(args), tensors_in([result])
-            known = {id(tensor.untyped_storage()) for tensor in inputs}
-            for output in outputs:
-                if id(output.untyped_storage()) not in known:
-                    self._count(output.untyped_storage())
-            self.ran(operator, args, inputs, outputs)
-        return result
-
-    def ran(self, operator: Operator, args: tuple[Any, ...], inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        """An operator has run, and its outputs are counted."""
+        self._storages: dict[int, tuple[weakref.ref[torch.UntypedStorage], int]] = {}
 
     def change(self, size: int, key: int = 0) -> None:
         """The storage that `key` names was allocated, or with a negative size released."""
@@ -60,15 +41,49 @@ class Ledger(TorchDispatchMode):
     def rounded(self, size: int) -> int:
         return -(-size // self._block_bytes) * self._block_bytes
 
-    def _count(self, storage: torch.UntypedStorage) -> None:
-        key, size = id(storage), self.rounded(storage.nbytes())
-        if key in self._storages:
-            return
-
-        def release(_: object) -> None:
-            del self._storages[key]
-            self.change(-size, key)
-
+    def count(self, storage: torch.UntypedStorage, size: int) -> None:
+        """Again for the same storage, it has been resized."""
+        key, size = id(storage), self.rounded(size)
         # torch keeps a storage's Python object for as long as the storage lives.
-        self._storages[key] = weakref.ref(storage, release)
-        self.change(size, key)
+        watcher, before = self._storages.get(key) or (weakref.ref(storage, lambda _: self._release(key)), 0)
+        if size != before:
+            self.change(size - before, key)
+        self._storages[key] = watcher, size
+
+    def _release(self, key: int) -> None:
+        if entry := self._storages.pop(key, None):
+            self.change(-entry[1], key)
+
+
+def new_storages(inputs: list[Tensor], outputs: list[Tensor]) -> list[torch.UntypedStorage]:
+    known = [tensor.untyped_storage() for tensor in inputs]
+    storages = (tensor.untyped_storage() for tensor in outputs)
+    return [storage for storage in storages if not any(storage is each for each in known)]
+
+
+class Ledger(Account, TorchDispatchMode):
+    """While it is entered, each storage that an operator returns is counted.
+
+    `execute` runs the operators: for real by default, or shape-only.
+    """
+
+    def __init__(self, execute: Execute | None = None, block_bytes: int = 1) -> None:
+        Account.__init__(self, block_bytes)
+        TorchDispatchMode.__init__(self)
+        self._execute = execute or run_for_real
+
+    def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with functions_disabled():
+            result = self._execute(operator, args, kwargs or {})
+            inputs, outputs = tensors_in(args), tensors_in([result])
+            for storage in new_storages(inputs, outputs):
+                self.count(storage, storage.nbytes())
+            self.ran(operator, args, inputs, outputs)
+        return result
+
+    def ran(self, operator: Operator, args: tuple[Any, ...], inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """An operator has run, and its outputs are counted."""
+
+
+def run_for_real(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return operator(*args, **kwargs)

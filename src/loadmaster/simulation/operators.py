@@ -1,6 +1,7 @@
 """What an operator costs beyond its outputs: arithmetic, memory traffic and scratch space."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -66,6 +67,7 @@ def _flash_backward_scratch(args: tuple[Any, ...], outputs: list[Tensor]) -> flo
 _SCRATCH: dict[str, _Rule] = {
     "_scaled_dot_product_flash_attention_backward": _flash_backward_scratch,
     "_scaled_dot_product_efficient_attention_backward": lambda args, outputs: 4 * args[1].numel(),
+    "gemm_4bit": lambda args, outputs: math.prod(args[2]) * args[0].itemsize,  # The weight, dequantized.
     "_linear_pointwise": lambda args, outputs: 0 if args[0].is_contiguous() else args[0].nbytes,
 }
 
@@ -74,6 +76,10 @@ _SCRATCH: dict[str, _Rule] = {
 def _describe(operator: Operator) -> tuple[str, bool, bool]:
     name = operator.overloadpacket.__name__
     return name, operator.is_view or name in _FREE or operator.namespace == "profiler", schema(operator).is_mutable
+
+
+def scratch_rule(operator: Operator) -> _Rule | None:
+    return _SCRATCH.get(_describe(operator)[0])
 
 
 def cost_of(operator: Operator, args: tuple[Any, ...], inputs: list[Tensor], outputs: list[Tensor]) -> Cost:

@@ -14,7 +14,9 @@ def replay(saved: Plan, hardware: Hardware, pins: Pins) -> tuple[Hardware, Pins]
         raise InputError("--plan pins everything, but other pins are given too.", "give the plan or the pins.")
     count = len(saved.devices)
     if hardware.devices is None and saved.devices[0].kind == "cpu":
-        hardware = replace(hardware, devices=(f"{count}xcpu",))
+        first = saved.devices[0]
+        budget = f":{first.free_bytes / 1024}KiB" if first.free_bytes == first.capacity_bytes else ""
+        hardware = replace(hardware, devices=(f"{count}xcpu{budget}",))
     elif hardware.devices is None:
         hardware = replace(hardware, devices=tuple(str(device.index) for device in saved.devices))
     return hardware, Pins(

@@ -1,0 +1,43 @@
+"""`loadmaster rehearse`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from loadmaster.cli.flags import write_file
+from loadmaster.hardware.selection import Hardware
+
+# Whatever follows the script is the script's.
+SETTINGS = {"allow_interspersed_args": False}
+
+
+def rehearse(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python training script, unmodified.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="The script's own arguments.")] = None,
+    devices: Annotated[
+        str | None, typer.Option(metavar="LIST", help="The machine, as 2xA6000. Default: the GPUs of this one.")
+    ] = None,
+    reserve: Annotated[str | None, typer.Option(metavar="A,B", help="Keep room on a card, as 0:4GiB.")] = None,
+    compute: Annotated[bool, typer.Option("--compute", help="Do the real arithmetic, for a small model.")] = False,
+    processes: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=64, help="Start N ranks, as torchrun would.")
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Optimizer steps. Default: 2, or with --compute all.")
+    ] = None,
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report as JSON.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it as a page.")] = None,
+) -> None:
+    """Run a script on virtual GPUs, and say whether it will work."""
+    from loadmaster.rehearsal.conductor import conduct_rehearsal
+    from loadmaster.report.rehearsal_view import print_rehearsal, render_rehearsal
+
+    hardware = Hardware(devices=devices, reserve=reserve)  # type: ignore[arg-type]
+    rehearsal = conduct_rehearsal(script, arguments or (), hardware, compute, processes, steps)
+    print_rehearsal(rehearsal)
+    if report:
+        write_file(report, rehearsal.to_json())
+    if html:
+        write_file(html, render_rehearsal(rehearsal))
+    raise typer.Exit(0 if rehearsal.ok else 1)

@@ -1,0 +1,1 @@
+"""What can be wrong with a run, in the words that every command uses. Nothing here imports torch."""

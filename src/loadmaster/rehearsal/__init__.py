@@ -1,0 +1,1 @@
+"""Running an unmodified script on virtual GPUs, without harm."""

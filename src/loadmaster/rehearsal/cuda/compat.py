@@ -1,0 +1,44 @@
+"""Private names of torch that virtual GPUs read. Those that they replace are named where they are patched."""
+
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch.overrides import _get_current_function_mode_stack
+
+from loadmaster.simulation.compat import Operator
+
+parse_to = torch._C._nn._parse_to
+function_modes = _get_current_function_mode_stack
+FACTORIES = torch.utils._device._device_constructors()
+
+
+def default_device() -> Any:
+    """That of `with torch.device(...)` or `torch.set_default_device`."""
+    return torch.utils._device.CURRENT_DEVICE
+
+
+def is_composite(operator: Operator) -> bool:
+    kernel = "CompositeImplicitAutograd"
+    return operator.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), kernel)
+
+
+def is_faking() -> bool:
+    """DTensor works out shapes under a fake mode."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def hide_real_gpus() -> None:
+    """Call it while CUDA_VISIBLE_DEVICES is empty: the driver reads that once, and keeps the answer."""
+    if torch.backends.cuda.is_built():
+        torch._C._cuda_getDeviceCount()
+
+
+def finished_work(boxed: Any, tensors: list[torch.Tensor]) -> Any:
+    """Wait for a collective, and give back a work whose result is `tensors`."""
+    c10d = torch._C._distributed_c10d
+    if (work := c10d.Work.unbox(boxed)) is not None:
+        work.wait()
+    future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+    future.set_result(tensors)
+    return c10d._create_work_from_future(future).boxed()

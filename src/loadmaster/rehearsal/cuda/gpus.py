@@ -1,0 +1,133 @@
+"""The virtual GPUs: which are visible, what each holds, and where a tensor is."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loadmaster.hardware.devices import Device, size
+from loadmaster.hardware.overhead import CONTEXT_BYTES
+from loadmaster.hardware.visibility import visible
+from loadmaster.rehearsal.frames import current_stack, place
+from loadmaster.simulation.ledger import CUDA_BLOCK_BYTES, Account
+
+HOST = -1
+UNPLACED = -2  # Made inside C++, such as by a gradient formula. It joins the first GPU that it meets.
+
+
+class Gpu(Account):
+    def __init__(self, card: Device, gpus: "VirtualGpus") -> None:
+        super().__init__(CUDA_BLOCK_BYTES)
+        self.card = card
+        self.room_bytes = card.free_bytes - CONTEXT_BYTES
+        self.most_bytes = 0  # Unlike `peak_bytes`, a script cannot reset it.
+        self.largest_bytes = 0
+        self.phase = ""
+        self.first_use: dict[str, Any] | None = None
+        self._gpus = gpus
+        self._lock = threading.RLock()
+
+    def change(self, size_bytes: int, key: int = 0) -> None:
+        with self._lock:
+            if size_bytes > 0 and self.live_bytes + size_bytes > self.room_bytes:
+                raise torch.OutOfMemoryError(
+                    f"CUDA out of memory. Tried to allocate {size(size_bytes)}. GPU {self.card.index} has a total "
+                    f"capacity of {size(self.card.capacity_bytes)} of which {size(self.room_bytes - self.live_bytes)} "
+                    f"is free. (virtual GPU, in {self._gpus.phase})"
+                )
+            super().change(size_bytes, key)
+            if self.live_bytes > self.most_bytes:
+                self.most_bytes, self.phase = self.live_bytes, self._gpus.phase
+                if self.phase != "load":
+                    self.largest_bytes = max(self.largest_bytes, size_bytes)
+                self.first_use = self.first_use or place(current_stack())
+
+
+class _PerThread(threading.local):
+    current = 0
+    wanted: int | None = None  # The device that the running Python call asked for.
+    arguments: Any = None  # Of that call; None inside a backward pass.
+
+
+class VirtualGpus:
+    """`gpus` has one for each card, in nvidia-smi's order. Ordinals count the visible ones, as CUDA's do."""
+
+    def __init__(self, cards: Sequence[Device], shape_only: bool) -> None:
+        self.gpus = [Gpu(replace(card, uuid=f"GPU-{card.index:08x}-virtual"), self) for card in cards]
+        self.shape_only = shape_only
+        self.thread = _PerThread()
+        self.phase = "load"
+        self.phase_is_fixed = False
+        self.unsupported: list[tuple[str, dict[str, Any]]] = []  # Each with its place, even if the script goes on.
+        self._started: list[Gpu] | None = None
+
+    @property
+    def visible(self) -> list[Gpu]:
+        """CUDA_VISIBLE_DEVICES counts until the first use of a GPU."""
+        if self._started is not None:
+            return self._started
+        cards = visible([[gpu.card] for gpu in self.gpus], {**os.environ, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
+        return [self.gpus[card.index] for card in cards]
+
+    def ordinal(self, device: Any) -> int:
+        """From any spelling of a device; None is the current GPU."""
+        if isinstance(device, str | torch.device):
+            device = torch.device(device)
+            if device.type != "cuda":
+                return HOST
+            device = device.index
+        self._started = self.visible
+        ordinal = self.thread.current if device is None else device
+        if not self._started:
+            raise RuntimeError("No CUDA GPUs are available")
+        if not 0 <= ordinal < len(self._started):
+            raise torch.AcceleratorError(
+                f"CUDA error: invalid device ordinal (cuda:{ordinal}, with {len(self._started)} visible virtual GPUs)"
+            )
+        return ordinal
+
+    def gpu(self, device: Any = None) -> Gpu:
+        ordinal = self.ordinal(device)
+        if ordinal == HOST:
+            raise ValueError(f"Expected a cuda device, but got: {device}")
+        return self.visible[ordinal]
+
+    def put(self, storage: torch.UntypedStorage, ordinal: int) -> None:
+        if ordinal >= 0:
+            self.visible[ordinal].count(storage, storage.nbytes())
+        storage.__dict__["ordinal"] = ordinal
+
+    @contextlib.contextmanager
+    def wanting(self, ordinal: int) -> Iterator[None]:
+        before, self.thread.wanted = self.thread.wanted, ordinal
+        try:
+            yield
+        finally:
+            self.thread.wanted = before
+
+    @contextlib.contextmanager
+    def during(self, phase: str) -> Iterator[None]:
+        """The outermost phase is the one that counts."""
+        before = self.phase, self.phase_is_fixed
+        if not self.phase_is_fixed:
+            self.phase, self.phase_is_fixed = phase, True
+        try:
+            yield
+        finally:
+            self.phase, self.phase_is_fixed = before
+
+
+def where(tensor: Tensor) -> int:
+    """A tensor's ordinal. Call it with torch functions disabled."""
+    if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):  # A wrapper, such as a DTensor.
+        return where(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
+    return tensor.untyped_storage().__dict__.get("ordinal", HOST) if tensor.layout == torch.strided else HOST
+
+
+def spelt(ordinal: int) -> str:
+    return f"cuda:{ordinal}" if ordinal >= 0 else "cpu"

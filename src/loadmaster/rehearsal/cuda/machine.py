@@ -1,0 +1,74 @@
+"""Switching virtual GPUs on for a while."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from typing import Any
+from unittest import mock
+
+import torch
+
+from loadmaster.hardware.devices import Device
+from loadmaster.rehearsal.cuda import internals
+from loadmaster.rehearsal.cuda.answers import answer_as_cuda
+from loadmaster.rehearsal.cuda.functions import Functions
+from loadmaster.rehearsal.cuda.gpus import VirtualGpus
+from loadmaster.rehearsal.cuda.operators import Operators
+from loadmaster.rehearsal.patching import Patches
+from loadmaster.simulation.hollow import ShapeOnly
+from loadmaster.simulation.ledger import run_for_real
+
+
+@contextlib.contextmanager
+def virtual_machine(cards: Sequence[Device], execute: ShapeOnly | None) -> Iterator[VirtualGpus]:
+    """With no `execute`, operators do their real arithmetic on the CPU."""
+    gpus = VirtualGpus(cards, shape_only=execute is not None)
+    functions, operators = Functions(gpus), Operators(gpus, execute or run_for_real)
+    with Patches() as patches:
+        patches.enter_context(mock.patch.dict(os.environ, USE_HUB_KERNELS="NO"))  # They are CUDA binaries.
+        _prepare_bitsandbytes(patches)
+        answer_as_cuda(patches, gpus)
+        internals.keep_modes_on(patches, gpus, functions, operators)
+        internals.mirror_autocast(patches)
+        internals.group_by_virtual_device(patches)
+        internals.copy_between_gpus(patches, gpus)
+        internals.follow_storages(patches, gpus)
+        patches.set(torch, "compile", _uncompiled)
+        _forget_devices()
+        patches.callback(_forget_devices)
+        with functions, operators:
+            yield gpus
+
+
+def _uncompiled(model: Any = None, **_: Any) -> Any:
+    return _uncompiled if model is None else model
+
+
+def _prepare_bitsandbytes(patches: Patches) -> None:
+    """It must be imported while there is no CUDA, so that it loads its CPU kernels."""
+    if find_spec("bitsandbytes") is None:
+        return
+    # On some CPUs its import would fetch a kernel from the hub, and log that it could not.
+    with (
+        mock.patch("logging.Logger.warning"),
+        mock.patch("kernels.get_kernel", side_effect=ImportError) if find_spec("kernels") else contextlib.nullcontext(),
+    ):
+        from bitsandbytes import functional
+
+    def unpaged(*shape: int, dtype: torch.dtype, device: Any) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    patches.set(functional, "get_paged", unpaged)
+    patches.set(functional, "fill", lambda tensor, value, **_: tensor.fill_(value))
+
+
+def _forget_devices() -> None:
+    """transformers and accelerate remember what they first found."""
+    for name in ("transformers.utils.import_utils", "accelerate.utils.imports", "accelerate.utils.environment"):
+        for value in list(vars(sys.modules[name]).values()) if name in sys.modules else ():
+            getattr(value, "cache_clear", lambda: None)()
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()

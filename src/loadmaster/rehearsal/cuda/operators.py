@@ -1,0 +1,182 @@
+"""Below autograd: each operator's inputs must share a device, and its outputs are counted there."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from loadmaster.rehearsal.cuda import compat
+from loadmaster.rehearsal.cuda.gpus import HOST, UNPLACED, VirtualGpus, spelt, where
+from loadmaster.rehearsal.frames import current_stack, place
+from loadmaster.simulation.compat import Operator, TorchDispatchMode, functions_disabled, schema
+from loadmaster.simulation.hollow import ShapeOnly, UnsupportedError, is_small
+from loadmaster.simulation.ledger import Execute, new_storages, tensors_in
+from loadmaster.simulation.operators import scratch_rule
+
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"}
+_ABOUT_SHAPES = {"_has_compatible_shallow_copy_type", "is_same_size", "is_set_to", "_unsafe_view", "set_"}
+
+
+class _Kind(NamedTuple):
+    rule: str  # How its device follows from its inputs.
+    takes_device: bool
+    may_resize: bool
+
+
+@functools.cache
+def _kind(operator: Operator) -> _Kind:
+    name, arguments = operator.overloadpacket.__name__, schema(operator).arguments
+    rules = {
+        "composite": compat.is_composite(operator),
+        "view": operator.is_view or name in _ABOUT_SHAPES,
+        "collective": operator.namespace == "c10d",
+        "copy": name in {"copy_", "_foreach_copy_"},
+        "each": name.startswith(("_foreach_", "_fused_")),
+        "index": name in _INDEXING,
+    }
+    return _Kind(
+        next((rule for rule, applies in rules.items() if applies), "common"),
+        takes_device=any(each.name == "device" and each.kwarg_only for each in arguments),
+        may_resize=name.startswith("resize") or any(each.is_out for each in arguments),
+    )
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self, gpus: VirtualGpus, execute: Execute) -> None:
+        super().__init__()
+        self._gpus, self._execute = gpus, execute
+
+    def twin(self) -> "Operators":
+        return Operators(self._gpus, self._execute)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled here, and the guard costs time on every operator.
+
+    def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(hasattr(each, "__tensor_flatten__") for each in types):
+            return NotImplemented  # The wrapper unwraps itself, and its inner operators come back here.
+        kwargs, kind = kwargs or {}, _kind(operator)
+        with functions_disabled():
+            if kind.rule == "view" or compat.is_faking():
+                return operator(*args, **kwargs)
+            if kind.rule == "composite":  # These arrive whole only in inference mode.
+                with self:
+                    return operator.decompose(*args, **kwargs)
+            inputs = tensors_in([*args, *kwargs.values()] if kwargs else args)
+            if str(kwargs.get("device")) == "meta" or not all(
+                each.is_cpu and each.layout == torch.strided for each in inputs
+            ):
+                return operator(*args, **kwargs)
+            ordinals = self._ordinals(operator, kind, args, inputs)
+            result = self._run(operator, kind, args, kwargs, inputs)
+            self._count(operator, kind, args, inputs, tensors_in([result]), ordinals)
+            return result
+
+    def _run(self, operator: Operator, kind: _Kind, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+        if kind.rule == "collective":
+            if isinstance(self._execute, ShapeOnly) and not all(map(is_small, inputs)):
+                return _without_data(operator, args, kwargs)
+            return operator(*args, **kwargs)
+        try:
+            return self._execute(operator, args, kwargs)
+        except (UnsupportedError, NotImplementedError):
+            if any(where(each) >= 0 for each in inputs) or self._gpus.shape_only:
+                self._gpus.unsupported.append((str(operator), place(current_stack())))
+            raise
+
+    def _count(
+        self,
+        operator: Operator,
+        kind: _Kind,
+        args: Any,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        ordinals: list[int],
+    ) -> None:
+        gpus = self._gpus
+        if kind.may_resize:
+            for output in outputs:
+                gpus.put(output.untyped_storage(), where(output))
+        if ordinals == [HOST]:
+            return
+        for position, storage in enumerate(new_storages(inputs, outputs)):
+            gpus.put(storage, ordinals[position % len(ordinals)])
+        if ordinals[0] >= 0 and (rule := scratch_rule(operator)):
+            scratch_bytes = int(rule(args, outputs))
+            gpus.visible[ordinals[0]].change(scratch_bytes)
+            gpus.visible[ordinals[0]].change(-scratch_bytes)
+
+    def _ordinals(self, operator: Operator, kind: _Kind, args: Any, inputs: list[Tensor]) -> list[int]:
+        """Of the outputs: one for all, or one each."""
+        thread = self._gpus.thread
+        if thread.wanted is not None and (kind.takes_device or not inputs):
+            return [thread.wanted]
+        if not inputs:  # C++ makes a tensor like one of the arguments of the call that it serves.
+            return [UNPLACED if thread.arguments is None else max([HOST, *map(where, tensors_in(thread.arguments))])]
+        if kind.rule == "copy":
+            for destination, origin in zip(tensors_in(args[:1]), tensors_in(args[1:2]), strict=True):
+                if where(destination) == UNPLACED and where(origin) >= 0:
+                    self._gpus.put(destination.untyped_storage(), where(origin))
+            return [HOST]
+        if kind.rule == "collective":
+            return [HOST]
+        if kind.rule == "each":
+            lists = [each for each in args if isinstance(each, list) and each and isinstance(each[0], Tensor)]
+            return [self._common(operator, list(row)) for row in zip(*lists, strict=True)] or [
+                self._common(operator, inputs)
+            ]
+        if kind.rule == "index":
+            home, indices = where(args[0]), [each for each in args[1] if each is not None and where(each) != HOST]
+            if home != UNPLACED and any(where(each) not in {home, UNPLACED} for each in indices):
+                raise RuntimeError(
+                    f"indices should be either on cpu or on the same device as the indexed tensor ({spelt(home)})"
+                )
+            inputs = [args[0], *indices, *tensors_in(args[2:3])]
+        return [self._common(operator, inputs)]
+
+    def _common(self, operator: Operator, tensors: list[Tensor]) -> int:
+        """CUDA's rule: one device, except for scalars on the CPU and the empty tensor that `cat` ignores."""
+        ordinals = list(map(where, tensors))
+        if min(ordinals) == max(ordinals):
+            return ordinals[0]
+        bound = [
+            ordinal
+            for ordinal, tensor in zip(ordinals, tensors, strict=True)
+            if ordinal >= 0 or (ordinal == HOST and tensor.ndim and (tensor.shape != (0,) or operator is not _CAT))
+        ]
+        if other := [ordinal for ordinal in bound if ordinal != bound[0]]:
+            raise RuntimeError(
+                "Expected all tensors to be on the same device, but found at least two devices, "
+                f"{spelt(bound[0])} and {spelt(other[0])}! (virtual GPUs, in {operator})"
+            )
+        if not bound:
+            return UNPLACED
+        for ordinal, tensor in zip(ordinals, tensors, strict=True):
+            if ordinal == UNPLACED:
+                self._gpus.put(tensor.untyped_storage(), bound[0])
+        return bound[0]
+
+
+_CAT = torch.ops.aten.cat.default
+
+
+def _without_data(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a collective on empty stand-ins, so that the ranks still meet."""
+    originals: dict[Tensor, Tensor] = {}
+
+    def swap(value: Any, back: bool) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(swap(each, back) for each in value)
+        if not isinstance(value, Tensor):
+            return value
+        if back:
+            return originals.get(value, value)
+        originals[stand_in := torch.empty(0, dtype=value.dtype)] = value
+        return stand_in
+
+    result = swap(operator(*swap(args, back=False), **kwargs), back=True)
+    *outputs, work = result if isinstance(result, tuple) else (result,)
+    finished = compat.finished_work(work, tensors_in(args[:1]))  # DDP reads its bucket from the future.
+    return (*outputs, finished) if isinstance(result, tuple) else finished

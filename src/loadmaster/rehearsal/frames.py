@@ -1,0 +1,60 @@
+"""Where in the user's own code, and in which part of the model, something happens."""
+
+import functools
+import linecache
+import sys
+import sysconfig
+from collections.abc import Container
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+Stack = list[tuple[FrameType, int]]  # From the outermost frame, with line numbers.
+
+
+@functools.cache
+def is_users(filename: str) -> bool:
+    path = Path(filename)
+    if filename.startswith("<") or {"site-packages", "dist-packages"} & set(path.parts):
+        return False
+    return not any(path.is_relative_to(each) for each in (sysconfig.get_path("stdlib"), Path(__file__).parent.parent))
+
+
+def current_stack() -> Stack:
+    frame: FrameType | None = sys._getframe(1)
+    stack = []
+    while frame:
+        stack.append((frame, frame.f_lineno))
+        frame = frame.f_back
+    return stack[::-1]
+
+
+def called_by_user(through: Container[str] = ()) -> bool:
+    """Whether the nearest caller is the user's code, not counting ours, the standard library and `through`."""
+    for frame, _ in reversed(current_stack()):
+        module = frame.f_globals.get("__name__", "")
+        if is_users(frame.f_code.co_filename):
+            return True
+        if module not in through and module.partition(".")[0] not in {"loadmaster", *sys.stdlib_module_names}:
+            return False
+    return False
+
+
+def place(stack: Stack) -> dict[str, Any]:
+    """The fields of a finding that say where it is."""
+    own = [(frame.f_code.co_filename, line) for frame, line in stack if is_users(frame.f_code.co_filename)]
+    fields: dict[str, Any] = {"module": _module(stack)}
+    if own:
+        fields |= {"file": own[-1][0], "line": own[-1][1], "source": linecache.getline(*own[-1]).strip()}
+    return fields
+
+
+def _module(stack: Stack) -> str | None:
+    owners = (frame.f_locals.get("self") for frame, _ in stack if frame.f_code.co_name == "forward")
+    modules = [owner for owner in owners if isinstance(owner, nn.Module)]
+    if not modules:
+        return None
+    name = next((name for outer in modules for name, module in outer.named_modules() if module is modules[-1]), "")
+    return f"{name} ({type(modules[-1]).__name__})" if name else type(modules[-1]).__name__

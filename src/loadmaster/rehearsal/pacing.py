@@ -1,0 +1,130 @@
+"""Cutting a run short: a few optimizer steps, a few batches of evaluation, and then its saving."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader
+
+from loadmaster.rehearsal.cuda.gpus import VirtualGpus
+from loadmaster.rehearsal.patching import Patches
+
+EVALUATED_BATCHES = 4  # Loaders read a batch ahead, and growth shows from the second on.
+GENERATED_TOKENS = 8
+_MOST_ACCUMULATED = 2  # Later micro-batches hold what the second does.
+_STEPS_WITHOUT_A_LOADER = 10  # Beyond the limit, before a loop that cannot be cut short is ended.
+
+
+class OverError(BaseException):
+    """Ends a script whose loop would not stop."""
+
+
+class Pacer:
+    def __init__(self, gpus: VirtualGpus, limit: int | None) -> None:
+        self._gpus, self._limit = gpus, limit
+        self._steps: dict[int, int] = {}  # By optimizer.
+        self._backward_passes = 0
+        self._trainer_is_stepping = False
+        self.cut_short = False
+        self.projected_bytes: dict[int, int] = {}  # By card: what a whole evaluation would gather there.
+
+    @property
+    def steps(self) -> int:
+        return max(self._steps.values(), default=0)
+
+    def apply(self, patches: Patches) -> None:
+        patches.enter_context(register_optimizer_step_post_hook(self._count_step))
+        if self._limit is None:
+            return
+        patches.wrap(torch.autograd, "_engine_run_backward", self._count_backward)
+        patches.wrap(DataLoader, "__iter__", self._few_batches)
+        patches.wrap(transformers.Trainer, "train", self._train)
+        patches.wrap(transformers.Trainer, "evaluation_loop", self._evaluate)
+        if self._gpus.shape_only:
+            patches.wrap(transformers.GenerationMixin, "generate", _generate_a_little)
+            patches.wrap(transformers.TrainingArguments, "__post_init__", _accumulate_a_little)
+
+    def _count_step(self, optimizer: Any, *_: Any) -> None:
+        self._steps[id(optimizer)] = self._steps.get(id(optimizer), 0) + 1
+        if self._limit and not self._trainer_is_stepping and self.steps >= self._limit + _STEPS_WITHOUT_A_LOADER:
+            self.cut_short = True
+            raise OverError
+
+    def _count_backward(self, real: Any, *args: Any, **options: Any) -> Any:
+        self._backward_passes += 1
+        return real(*args, **options)
+
+    def _train(self, real: Any, trainer: Any, *args: Any, **options: Any) -> Any:
+        trainer.add_callback(_Stop(self, self._limit or 0))
+        self._trainer_is_stepping = True
+        try:
+            return real(trainer, *args, **options)
+        finally:
+            self._trainer_is_stepping = False
+            trainer.remove_callback(_Stop)
+
+    def _evaluate(self, real: Any, *args: Any, **options: Any) -> Any:
+        before, self._trainer_is_stepping = self._trainer_is_stepping, False
+        try:
+            return real(*args, **options)
+        finally:
+            self._trainer_is_stepping = before
+
+    def _few_batches(self, real: Any, loader: DataLoader[Any]) -> Iterator[Any]:
+        return real(loader) if self._trainer_is_stepping else self._paced(real(loader), loader)
+
+    def _paced(self, batches: Iterator[Any], loader: DataLoader[Any]) -> Iterator[Any]:
+        """A loader trains if a backward pass follows its batches, and evaluates if only a forward pass does."""
+        passes, levels = self._backward_passes, []
+        for count, batch in enumerate(batches):
+            levels.append([gpu.live_bytes for gpu in self._gpus.gpus])
+            trains = self._backward_passes > passes
+            evaluates = not trains and self._gpus.phase in {"forward", "evaluation"}
+            if (trains and self.steps >= (self._limit or 0)) or (evaluates and count >= EVALUATED_BATCHES):
+                self.cut_short = True
+                if evaluates:
+                    self._project(levels, loader)
+                return
+            yield batch
+
+    def _project(self, levels: list[list[int]], loader: DataLoader[Any]) -> None:
+        try:
+            left = len(loader) - len(levels) + 1
+        except TypeError:  # A stream has no length.
+            return
+        for index, (earlier, last) in enumerate(zip(levels[-3], levels[-1], strict=True)):
+            if (growth := (last - earlier) // 2) > 0:
+                # Trainer joins them with `cat`, which holds the old and the new at once.
+                total = last + growth * left + growth * (left + len(levels))
+                self.projected_bytes[index] = max(total, self.projected_bytes.get(index, 0))
+
+
+class _Stop(transformers.TrainerCallback):
+    def __init__(self, pacer: Pacer, limit: int) -> None:
+        self._pacer, self._left = pacer, limit
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._left -= 1
+        if self._left == 0 and not control.should_training_stop:
+            self._pacer.cut_short = control.should_training_stop = True
+            control.should_evaluate |= args.eval_strategy == "steps"  # By epoch, both follow the stop anyway.
+            control.should_save |= args.save_strategy == "steps"
+
+
+def _accumulate_a_little(real: Any, arguments: Any) -> None:
+    arguments.gradient_accumulation_steps = min(arguments.gradient_accumulation_steps, _MOST_ACCUMULATED)
+    real(arguments)
+
+
+def _generate_a_little(real: Any, model: Any, *args: Any, **options: Any) -> Any:
+    produced = 0
+
+    def enough(input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        nonlocal produced
+        produced += 1
+        return input_ids.new_full(input_ids.shape[:1], produced >= GENERATED_TOKENS, dtype=torch.bool)
+
+    criteria = transformers.StoppingCriteriaList([*(options.get("stopping_criteria") or ()), enough])
+    return real(model, *args, **options | {"stopping_criteria": criteria})

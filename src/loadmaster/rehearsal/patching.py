@@ -1,0 +1,35 @@
+"""Replacing attributes for as long as a rehearsal lasts."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+Wrapper = Callable[..., Any]  # It is called with the original first.
+
+
+class Patches(contextlib.ExitStack):
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        self.enter_context(mock.patch.object(owner, name, value, create=True))
+
+    def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+        self.set(owner, name, _around(getattr(owner, name), wrapper))
+
+    def wrap_everywhere(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+        """Also in the modules that have imported it by name."""
+        original = getattr(owner, name)
+        wrapped = _around(original, wrapper)
+        self.set(owner, name, wrapped)
+        for module in list(sys.modules.values()):
+            for alias in [key for key, value in getattr(module, "__dict__", {}).copy().items() if value is original]:
+                self.set(module, alias, wrapped)
+
+
+def _around(original: Any, wrapper: Wrapper) -> Any:
+    @functools.wraps(original, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return call

@@ -1,0 +1,101 @@
+"""One process of a rehearsal: set the stage, run the script on it, and write down what happened."""
+
+import json
+import os
+import runpy
+import sys
+import time
+from pathlib import Path
+
+from loadmaster.diagnosis.findings import Finding
+from loadmaster.rehearsal import harmless, watching
+from loadmaster.rehearsal.collectives import use_gloo
+from loadmaster.rehearsal.cuda.compat import hide_real_gpus
+from loadmaster.rehearsal.cuda.gpus import VirtualGpus
+from loadmaster.rehearsal.cuda.machine import virtual_machine
+from loadmaster.rehearsal.failures import as_finding, print_traceback
+from loadmaster.rehearsal.overlay import Overlay
+from loadmaster.rehearsal.pacing import OverError, Pacer
+from loadmaster.rehearsal.patching import Patches
+from loadmaster.rehearsal.results import RankResult, Request, Use
+from loadmaster.rehearsal.weights import use_hollow_weights
+from loadmaster.simulation.hollow import ShapeOnly
+
+
+def perform(folder: Path, rank: int, writable: list[Path]) -> bool:
+    """Whether the script ran to its end."""
+    request = Request.read(folder)
+    hide_real_gpus()
+    _restore_environment(request)
+    execute = None if request.compute else ShapeOnly()
+    findings: list[Finding] = []
+    skipped: dict[str, None] = {}
+    overlay = Overlay(folder, writable)
+    failed_at = None
+    with virtual_machine(request.cards, execute) as gpus, Patches() as patches:
+        pacer = Pacer(gpus, request.steps)
+        use_gloo(patches, folder)
+        if execute:
+            use_hollow_weights(patches, gpus)
+        harmless.redirect_native_files(patches, overlay)
+        harmless.send_nothing(patches, skipped.setdefault)
+        harmless.run_no_commands(patches, skipped.setdefault)
+        watching.name_phases(patches, gpus)
+        watching.watch_models(patches, findings)
+        pacer.apply(patches)
+        overlay.apply(patches)
+        try:
+            _run_script(request)
+        except OverError:
+            skipped["whatever follows the training loop, which has no loader to cut short"] = None
+        except BaseException as error:
+            if not isinstance(error, SystemExit) or error.code not in {None, 0}:
+                failed_at = time.time()
+                print_traceback(error)
+                if not (gpus.unsupported and isinstance(error, NotImplementedError)):
+                    findings.append(as_finding(error, request.processes or 1))
+    if request.compute and not pacer.cut_short and failed_at is None:
+        _hand_over(overlay, folder, rank)
+    RankResult(
+        rank=rank,
+        uses=[
+            Use(gpu.most_bytes, gpu.largest_bytes, gpu.phase, gpu.first_use, pacer.projected_bytes.get(index, 0))
+            for index, gpu in enumerate(gpus.gpus)
+        ],
+        visible=[gpu.card.index for gpu in gpus.visible],
+        findings=findings + _unsupported(gpus),
+        steps=pacer.steps,
+        notes=[f"Not run: {what}." for what in skipped],
+        failed_at=failed_at,
+    ).write(folder)
+    return failed_at is None
+
+
+def _restore_environment(request: Request) -> None:
+    """From here on the script sees the environment that it would have been started in."""
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    if request.visible is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = request.visible
+    if request.processes is None:
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+            del os.environ[name]
+
+
+def _run_script(request: Request) -> None:
+    sys.argv = [request.script, *request.arguments]
+    sys.path.insert(0, str(Path(request.script).absolute().parent))
+    runpy.run_path(request.script, run_name="__main__")
+
+
+def _unsupported(gpus: VirtualGpus) -> list[Finding]:
+    fix = "rehearse a small model with --compute." if gpus.shape_only else "it has no CPU kernel, so run it on a GPU."
+    return [
+        Finding(code="cannot-simulate", severity="error", message=f"Cannot be simulated: {what}.", fix=fix, **where)
+        for what, where in dict(gpus.unsupported).items()
+    ]
+
+
+def _hand_over(overlay: Overlay, folder: Path, rank: int) -> None:
+    """List the new files that the script's own code wrote in a whole, computed run. They hold real results."""
+    kept = {name: str(overlay.mirror_of(name)) for name in overlay.created_by_user}
+    (folder / f"kept-{rank}.json").write_text(json.dumps(kept))

@@ -1,0 +1,36 @@
+"""A rehearsal's entry point. It confines itself before any import can start a thread."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+from loadmaster.launching.lifetime import serve
+from loadmaster.rehearsal.confinement import confine_writes
+
+
+def _work(folder: Path, rank: int) -> None:
+    from huggingface_hub import constants
+
+    # Configs, tokenizers and data sets are cached as usual. No weights are downloaded or written there.
+    caches = [Path(each) for each in (constants.HF_HUB_CACHE, constants.HF_XET_CACHE)]
+    caches += [
+        Path(os.environ.get(f"HF_{name.upper()}_CACHE", Path(constants.HF_HOME, name)))
+        for name in ("datasets", "modules")
+    ]
+    for cache in caches:
+        with contextlib.suppress(OSError):
+            cache.mkdir(parents=True, exist_ok=True)
+    writable = [*caches, Path("/dev"), Path("/proc")]
+    confine_writes([folder, *writable])
+
+    from loadmaster.rehearsal.stage import perform
+
+    finished = perform(folder, rank, writable)
+    sys.stdout.flush()
+    if not finished:
+        os._exit(1)  # Its result says why. The parent then stops the other ranks.
+
+
+if __name__ == "__main__":
+    serve(_work)

@@ -1,0 +1,50 @@
+"""A rehearsal's report, on the terminal and as a page."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from loadmaster.diagnosis.findings import Finding
+from loadmaster.rehearsal.results import Rehearsal
+from loadmaster.report import wording
+from loadmaster.report.page import render
+
+_BAR_WIDTH = 20
+
+
+def headline(rehearsal: Rehearsal) -> str:
+    verdict = "will not work" if not rehearsal.ok else "works, with warnings" if rehearsal.findings else "works"
+    ran = f"{wording.count(rehearsal.steps, 'optimizer step')} in {wording.count(rehearsal.processes, 'process')}"
+    return f"{rehearsal.script} {verdict} ({ran}, on virtual GPUs)"
+
+
+def location(finding: Finding) -> str:
+    line = f"{finding.file}, line {finding.line}: {finding.source}" if finding.file else ""
+    return "; ".join(filter(None, (line, finding.module and f"in {finding.module}")))
+
+
+def print_rehearsal(rehearsal: Rehearsal) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(f"\n{headline(rehearsal)}\n", style="bold" if rehearsal.ok else "bold red", soft_wrap=True)
+    table = Table("GPU", "", "Allocated", "Peak in", "Headroom", box=None, pad_edge=False)
+    for device in rehearsal.devices:
+        filled = min(_BAR_WIDTH, round(_BAR_WIDTH * device.peak_total_bytes / device.capacity_bytes))
+        table.add_row(
+            f"{device.index} {device.name}",
+            Text.assemble(("█" * filled, "red" if device.headroom_bytes < 0 else "blue"), "·" * (_BAR_WIDTH - filled)),
+            wording.size(device.peak_allocated_bytes),
+            device.phase,
+            wording.size(device.headroom_bytes),
+        )
+    console.print(table, "")
+    for finding in rehearsal.findings:
+        label = (f"{finding.severity} [{finding.code}]", "red" if finding.severity == "error" else "yellow")
+        where = f"\n  {location(finding)}" if location(finding) else ""
+        console.print(Text.assemble(label, f": {finding.message}{where}\n  fix: {finding.fix}\n"), soft_wrap=True)
+    for note in rehearsal.notes:
+        console.print(note, style="dim")
+
+
+def render_rehearsal(rehearsal: Rehearsal) -> str:
+    scale = max(max(device.capacity_bytes, device.peak_total_bytes) for device in rehearsal.devices)
+    return render("rehearsal.html", rehearsal=rehearsal, headline=headline(rehearsal), location=location, scale=scale)

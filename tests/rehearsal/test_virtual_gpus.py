@@ -1,0 +1,80 @@
+"""The pytest fixture, and through it how virtual GPUs behave."""
+
+import threading
+
+import pytest
+import torch
+import transformers
+
+import loadmaster
+from tests.support import plain
+
+GIB = 2**30
+
+
+def test_tensors_know_their_device_and_gradients_travel_back(virtual_gpus):
+    virtual_gpus("2xA6000")
+    weight = torch.ones(3, device="cuda:0", requires_grad=True)
+    there = weight.to(1) * torch.tensor([1.0, 2.0, 3.0], device=1)
+    there.sum().backward()
+    assert (there.device, weight.grad.device) == (torch.device("cuda:1"), torch.device("cuda:0"))
+    assert weight.grad.tolist() == [1, 2, 3] and repr(weight.grad).endswith("device='cuda:0')")
+    with torch.cuda.device(1):
+        assert torch.zeros(1).cuda().get_device() == torch.nn.Linear(2, 2, device="cuda").weight.get_device() == 1
+
+
+def test_mixing_devices_raises_as_on_cuda(virtual_gpus):
+    virtual_gpus("2xA6000")
+    first, second, host = torch.ones(2, device=0), torch.ones(2, device=1), torch.ones(2)
+    for other in (second, host, second.sum()):
+        with pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
+            first + other
+    with pytest.raises(RuntimeError, match="indices should be either on cpu or on the same device"):
+        first[second.long()]
+    with pytest.raises(TypeError, match="can't convert cuda:0 device type tensor to numpy"):
+        first.numpy()
+    with pytest.raises(RuntimeError, match="invalid device ordinal"):
+        first.to("cuda:2")
+    assert (first + host.sum())[host.long()].is_cuda and first.copy_(second).get_device() == 0
+
+
+def test_a_full_card_raises_and_recovers(virtual_gpus):
+    virtual_gpus("2xT4", compute=False)
+    held = torch.empty(10 * GIB, dtype=torch.uint8, device="cuda")
+    with pytest.raises(torch.OutOfMemoryError, match=r"Tried to allocate 10\.0 GiB\. GPU 0 has a total capacity of 15"):
+        held.clone()
+    assert (torch.cuda.memory_allocated(0), torch.cuda.memory_allocated(1)) == (10 * GIB, 0)
+    del held
+    assert (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()) == (0, 10 * GIB)
+
+
+def test_torch_cuda_answers_for_the_visible_cards(virtual_gpus, monkeypatch):
+    gpus = virtual_gpus("2xT4+1xH100")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0")
+    assert [torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())] == [(9, 0), (7, 5)]
+    assert torch.cuda.get_device_properties(1).total_memory == 15 * GIB and "H100" in torch.cuda.get_device_name()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")  # Too late: CUDA has started.
+    torch.ones(200, device="cuda")
+    assert [gpu.most_bytes for gpu in gpus.gpus] == [0, 0, 1024]
+
+
+def test_threads_and_saved_files_keep_devices(virtual_gpus, tmp_path):
+    virtual_gpus("2xA6000")
+    thread = threading.Thread(target=lambda: torch.save(torch.ones(2, device=1), tmp_path / "saved.pt"))
+    thread.start()
+    thread.join()
+    assert torch.load(tmp_path / "saved.pt").device == torch.device("cuda:1")
+    assert torch.load(tmp_path / "saved.pt", map_location="cuda:0").get_device() == 0
+
+
+def test_a_split_model_has_the_cpus_loss_and_nothing_lasts(model_folder):
+    examples = [([5, 6, 7, 8], [5, 6, 7, 8])]
+    before = torch.cuda.is_available()
+    with loadmaster.virtual_gpus("2xA6000"):
+        device_map = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers.0": 0}
+        device_map |= {"model.layers.1": 1, "model.norm": 1, "lm_head": 1}
+        model = transformers.AutoModelForCausalLM.from_pretrained(model_folder("llama-untied"), device_map=device_map)
+        assert model.lm_head.weight.get_device() == 1
+        loss = plain.loss_of(model, examples).item()
+    assert torch.cuda.is_available() == transformers.utils.is_torch_cuda_available() == before
+    assert loss == plain.loss_of(plain.load(model_folder("llama-untied")), examples).item()
