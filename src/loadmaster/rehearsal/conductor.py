@@ -71,6 +71,11 @@ def conduct_rehearsal(
         except LoadmasterError as error:
             crash = Finding(code="script-error", severity="error", message=error.problem, fix="see its output above.")
         results = sorted(map(RankResult.read, folder.glob("result-*.json")), key=lambda result: result.rank)
+        if crash is None and len(results) < (processes or 1):
+            message = "The script ended its process outright, so nothing is known of what it held."
+            crash = Finding(
+                code="script-error", severity="error", message=message, fix="let it return, or use sys.exit."
+            )
         _keep_results(folder)
     return judge(request, results, crash)
 

@@ -59,6 +59,14 @@ def as_finding(error: BaseException, processes: int) -> Finding:
             else "use the ordinals of the visible GPUs, from 0.",
             **where,
         )
+    if isinstance(error, PermissionError) or "Permission denied" in text:
+        return Finding(
+            code="cannot-simulate",
+            severity="error",
+            message=f"A file could not be opened, perhaps because native code tried to write it: {text}",
+            fix="a rehearsal refuses writes that it cannot divert; write through a Python file, or under TMPDIR.",
+            **where,
+        )
     message = (
         f"The script exited with {error.code!r}."
         if isinstance(error, SystemExit)

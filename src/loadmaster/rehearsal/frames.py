@@ -31,6 +31,10 @@ def current_stack() -> Stack:
     return stack[::-1]
 
 
+def is_running(module: str) -> bool:
+    return any(frame.f_globals.get("__name__") == module for frame, _ in current_stack())
+
+
 def called_by_user(through: Container[str] = ()) -> bool:
     """Whether the nearest caller is the user's code, not counting ours, the standard library and `through`."""
     for frame, _ in reversed(current_stack()):

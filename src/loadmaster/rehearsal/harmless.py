@@ -23,7 +23,7 @@ from loadmaster.rehearsal.overlay import Overlay
 from loadmaster.rehearsal.patching import Patches
 
 _HUB_WRITERS = ("create_commit", "create_repo", "create_branch", "create_tag", "upload_file", "upload_folder")
-Skipped = Callable[[str], None]
+Skipped = Callable[[str], Any]  # Hears what was not run, and answers None.
 
 
 def redirect_native_files(patches: Patches, overlay: Overlay) -> None:

@@ -27,7 +27,8 @@ def judge(request: Request, results: Sequence[RankResult], crash: Finding | None
     findings += [crash] if crash and not failed else []
     devices = [_device(card, results, (request.processes or 1) > 1) for card in request.cards]
     findings += [*_crowding(request, results), *_too_full(devices, results, findings)]
-    if not failed and not crash:
+    findings = [each for each in findings if each.code == "too-many-processes"][-1:] or findings  # The rest follows.
+    if not any(finding.severity == "error" for finding in findings):
         findings += _unevenness(devices, results)
     findings = sorted({(each.code, each.message): each for each in findings}.values(), key=lambda each: each.severity)
     steps = max((result.steps for result in results), default=0)

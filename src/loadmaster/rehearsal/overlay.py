@@ -5,11 +5,13 @@ import errno
 import io
 import os
 import shutil
+import stat
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from loadmaster.rehearsal.frames import called_by_user
+from loadmaster.rehearsal.entries import Entries, Entry
+from loadmaster.rehearsal.frames import called_by_user, is_running
 from loadmaster.rehearsal.patching import Patches
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
@@ -25,10 +27,16 @@ def _exists(path: str) -> bool:
     return True
 
 
+def _refusal(number: int, path: Any) -> OSError:
+    return OSError(number, os.strerror(number), os.fspath(path))
+
+
 class Overlay:
     """`scratch` mirrors changed paths under `files`, and marks removed ones under `removed`. Ranks share it."""
 
-    def __init__(self, scratch: Path, writable: Iterable[Path]) -> None:
+    def __init__(self, scratch: Path, writable: Iterable[Path], downloads: Path | None = None) -> None:
+        """Only the hub's client really writes to `downloads`."""
+        self._downloads = f"{downloads}/"
         self._files, self._removed = str(scratch / "files"), str(scratch / "removed")
         self._writable = tuple(f"{each}/" for each in (scratch, *writable))
         self.created_by_user: set[str] = set()
@@ -44,7 +52,7 @@ class Overlay:
             return path
         mine, parent = self._files + name, os.path.dirname(name)
         if not os.path.isdir(parent):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
+            raise _refusal(errno.ENOENT, path)
         self._make_folders(self._files + parent)
         if keeps_content and os.path.isfile(name) and not _exists(mine):
             with _open(name, "rb") as old, _open(mine, "wb") as new:
@@ -84,7 +92,8 @@ class Overlay:
         if path is None or isinstance(path, int):
             return None
         name = os.path.abspath(os.fsdecode(path))
-        return None if f"{name}/".startswith(self._writable) else name
+        downloading = f"{name}/".startswith(self._downloads) and is_running("huggingface_hub.file_download")
+        return None if downloading or f"{name}/".startswith(self._writable) else name
 
     def _is_removed(self, name: str) -> bool:
         if not _exists(self._removed):
@@ -115,6 +124,8 @@ class Overlay:
         if not set(mode) & set("wax+") or options.get("opener"):  # An opener comes back through os.open.
             return real(file if options.get("opener") else self.for_reading(file), mode, *args, **options)
         name = self._covered(file)
+        if name and os.path.isdir(name):
+            raise _refusal(errno.EISDIR, file)
         if name and not _exists(name) and called_by_user():
             self.created_by_user.add(name)
         return real(self.for_writing(file, keeps_content="w" not in mode), mode, *args, **options)
@@ -127,15 +138,17 @@ class Overlay:
 
     def _make_folder(self, real: Any, path: Any, *args: Any, **options: Any) -> None:
         if os.path.lexists(path):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), os.fspath(path))
+            raise _refusal(errno.EEXIST, path)
         real(self.for_writing(path), *args, **options)
 
     def _remove(self, real: Any, path: Any, *, dir_fd: int | None = None) -> None:
         if dir_fd is not None or (name := self._covered(path)) is None:
             return real(path, dir_fd=dir_fd)
-        if os.path.isdir(name) and not os.path.islink(name) and os.listdir(name):
-            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), os.fspath(path))
-        os.lstat(name)
+        is_folder = stat.S_ISDIR(os.lstat(name).st_mode)
+        if is_folder != (real.__name__ == "rmdir"):
+            raise _refusal(errno.EISDIR if is_folder else errno.ENOTDIR, path)
+        if is_folder and os.listdir(name):
+            raise _refusal(errno.ENOTEMPTY, path)
         if _exists(self._files + name):
             real(self._files + name)
         return self._hide(name)
@@ -143,8 +156,10 @@ class Overlay:
     def _remove_tree(self, real: Any, path: Any, ignore_errors: bool = False, *args: Any, **options: Any) -> None:
         if (name := self._covered(path)) is None:
             return real(path, ignore_errors, *args, **options)
-        if not ignore_errors:
-            os.lstat(name)
+        if not os.path.isdir(name):
+            if ignore_errors:
+                return None
+            raise _refusal(errno.ENOTDIR if os.path.lexists(name) else errno.ENOENT, path)
         real(self._files + name, ignore_errors=True)
         return self._hide(name)
 
@@ -154,11 +169,20 @@ class Overlay:
             _open(self._mark(name), "w").close()
 
     def _move(self, real: Any, origin: Any, destination: Any, **options: Any) -> None:
-        name = self._covered(origin)
+        name, target = self._covered(origin), self._covered(destination)
+        os.lstat(origin)
+        if name and name == target:
+            return
+        if target and os.path.lexists(target):  # What is only really there does not stand in the scratch copy's way.
+            if os.path.isdir(target) != os.path.isdir(origin):
+                raise _refusal(errno.EISDIR if os.path.isdir(target) else errno.ENOTDIR, destination)
+            if os.path.isdir(target) and os.listdir(target):
+                raise _refusal(errno.ENOTEMPTY, destination)
         if name and _exists(name) and not self._is_removed(name):
             self._copy_in(name)
-            self._hide(name)
         real(self._files + name if name else origin, self.for_writing(destination), **options)
+        for each in filter(None, (name, target)):
+            self._hide(each)
 
     def _copy_in(self, name: str) -> None:
         mine = self._files + name
@@ -176,55 +200,12 @@ class Overlay:
             return real(path)
         if not os.path.isdir(name):
             return real(self.for_reading(name))
-        theirs = [each for each in real(name) if not self._is_removed(f"{name}/{each}")] if _exists(name) else []
+        there = _exists(name) and not self._is_removed(name)
+        theirs = [each for each in real(name) if not self._is_removed(f"{name}/{each}")] if there else []
         return list(dict.fromkeys(theirs + (real(self._files + name) if _exists(self._files + name) else [])))
 
     def _scan(self, real: Any, path: Any = None) -> Any:
         name = self._covered("." if path is None else path)
         if name is None or not (_exists(self._files + name) or _exists(self._removed + name) or self._is_removed(name)):
             return real(path)
-        return _Entries([_Entry(os.fspath(path or "."), each) for each in os.listdir(name)])
-
-
-class _Entry:
-    """An `os.DirEntry`, whose questions come back through the overlay."""
-
-    def __init__(self, folder: str, name: str) -> None:
-        self.name, self.path = name, os.path.join(folder, name)
-
-    def __fspath__(self) -> str:
-        return self.path
-
-    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return os.stat(self.path, follow_symlinks=follow_symlinks)
-
-    def is_symlink(self) -> bool:
-        return os.path.islink(self.path)
-
-    def is_junction(self) -> bool:
-        return False
-
-    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isdir(self.path) and (follow_symlinks or not self.is_symlink())
-
-    def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isfile(self.path) and (follow_symlinks or not self.is_symlink())
-
-
-class _Entries:
-    def __init__(self, entries: list[_Entry]) -> None:
-        self._entries = iter(entries)
-
-    def __iter__(self) -> "_Entries":
-        return self
-
-    def __next__(self) -> _Entry:
-        return next(self._entries)
-
-    def __enter__(self) -> "_Entries":
-        return self
-
-    def close(self, *_: Any) -> None:
-        return None
-
-    __exit__ = close
+        return Entries([Entry(os.fspath(path or "."), each) for each in os.listdir(name)])

@@ -22,7 +22,7 @@ from loadmaster.rehearsal.weights import use_hollow_weights
 from loadmaster.simulation.hollow import ShapeOnly
 
 
-def perform(folder: Path, rank: int, writable: list[Path]) -> bool:
+def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
     """Whether the script ran to its end."""
     request = Request.read(folder)
     hide_real_gpus()
@@ -30,7 +30,6 @@ def perform(folder: Path, rank: int, writable: list[Path]) -> bool:
     execute = None if request.compute else ShapeOnly()
     findings: list[Finding] = []
     skipped: dict[str, None] = {}
-    overlay = Overlay(folder, writable)
     failed_at = None
     with virtual_machine(request.cards, execute) as gpus, Patches() as patches:
         pacer = Pacer(gpus, request.steps)

@@ -68,7 +68,7 @@ def watch_models(patches: Patches, findings: list[Finding]) -> None:
                     severity="warning",
                     message=f"The model was loaded on {_cards(before)}, and was moved to {_cards(after)} unasked.",
                     fix="choose the card with CUDA_VISIBLE_DEVICES, or pass device_placement=False to Accelerator.",
-                    **place(current_stack()) | {"module": type(module).__name__},
+                    **_place_of(module),
                 )
             )
         return result
@@ -84,12 +84,16 @@ def watch_models(patches: Patches, findings: list[Finding]) -> None:
                     message=f"One process sees {count} GPUs, so Trainer wrapped the model in DataParallel: it copies "
                     f"the model each step, gathers logits on the first card, and multiplies the batch by {count}.",
                     fix=f"start it with `torchrun --nproc-per-node {count}`, or make one GPU visible.",
-                    **place(current_stack()) | {"module": type(module).__name__},
+                    **_place_of(module),
                 )
             )
 
     patches.wrap(nn.Module, "to", to)
     patches.wrap(nn.DataParallel, "__init__", data_parallel)
+
+
+def _place_of(model: nn.Module) -> dict[str, Any]:
+    return place(current_stack()) | {"module": type(model).__name__}
 
 
 def _cards(ordinals: set[int]) -> str:

@@ -12,21 +12,23 @@ from loadmaster.rehearsal.confinement import confine_writes
 def _work(folder: Path, rank: int) -> None:
     from huggingface_hub import constants
 
-    # Configs, tokenizers and data sets are cached as usual. No weights are downloaded or written there.
-    caches = [Path(each) for each in (constants.HF_HUB_CACHE, constants.HF_XET_CACHE)]
-    caches += [
-        Path(os.environ.get(f"HF_{name.upper()}_CACHE", Path(constants.HF_HOME, name)))
-        for name in ("datasets", "modules")
-    ]
-    for cache in caches:
+    # Configs, tokenizers and data sets are cached as usual.
+    downloads = Path(constants.HF_HUB_CACHE).absolute()
+    homes = (
+        os.environ.get(f"HF_{name.upper()}_CACHE", Path(constants.HF_HOME, name))
+        for name in ("datasets", "modules", "xet")
+    )
+    caches = [Path(each).absolute() for each in homes]
+    for cache in (downloads, *caches):
         with contextlib.suppress(OSError):
             cache.mkdir(parents=True, exist_ok=True)
     writable = [*caches, Path("/dev"), Path("/proc")]
-    confine_writes([folder, *writable])
+    confine_writes([folder, downloads, *writable])
 
+    from loadmaster.rehearsal.overlay import Overlay
     from loadmaster.rehearsal.stage import perform
 
-    finished = perform(folder, rank, writable)
+    finished = perform(folder, rank, Overlay(folder, writable, downloads))
     sys.stdout.flush()
     if not finished:
         os._exit(1)  # Its result says why. The parent then stops the other ranks.

@@ -108,7 +108,7 @@ class ShapeOnly:
             return operator(*args, **kwargs)
         if shapes is None:
             raise UnsupportedError(f"{operator} cannot be run without data")
-        result = _map(_invented, shapes, _Shape)
+        result = map_nested(_invented, shapes, _Shape)
         if operator is aten.topk.default and not is_hollow(indices := result[1]):  # Route experts evenly.
             choices = args[0].shape[args[2] if len(args) > 2 else -1]
             indices.copy_(torch.arange(indices.numel()).view(indices.shape) % choices)
@@ -158,25 +158,25 @@ def _meta_shapes(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, An
         dtype = torch.bfloat16 if grouped and tensor.is_floating_point() else tensor.dtype
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
 
-    meta_kwargs = {name: _map(to_meta, value, Tensor) for name, value in kwargs.items()}
+    meta_kwargs = {name: map_nested(to_meta, value, Tensor) for name, value in kwargs.items()}
     if any(argument.name == "device" and argument.kwarg_only for argument in schema(operator).arguments):
         meta_kwargs |= {"device": torch.device("meta")}
     try:
-        result = operator(*_map(to_meta, args, Tensor), **meta_kwargs)
+        result = operator(*map_nested(to_meta, args, Tensor), **meta_kwargs)
     except (NotImplementedError, RuntimeError):
         if any(map(is_hollow, tensors_in(args))) and torch.Tag.dynamic_output_shape not in operator.tags:
             raise
         return None
-    return _map(
+    return map_nested(
         lambda each: _Shape(tuple(each.shape), each.stride(), args[0].dtype if grouped else each.dtype), result, Tensor
     )
 
 
-def _map(function: Any, value: Any, kind: type) -> Any:
+def map_nested(function: Any, value: Any, kind: type) -> Any:
     if isinstance(value, kind):
         return function(value)
     if isinstance(value, list | tuple):
-        mapped = [_map(function, each, kind) for each in value]
+        mapped = [map_nested(function, each, kind) for each in value]
         return mapped if isinstance(value, list) else tuple(mapped)
     return value
 

@@ -53,6 +53,7 @@ def answer_as_cuda(patches: Patches, gpus: VirtualGpus) -> None:
     for module in [*modules, *filter(None, [getattr(torch.accelerator, "random", None)])]:
         for name in answers.keys() & vars(module).keys():
             patches.set(module, name, answers[name])
+    patches.set(torch.Tensor, "record_stream", answers["synchronize"])
     patches.set(torch._C, "_get_accelerator", answers["current_accelerator"])
     for name in ("_accelerator_exchangeDevice", "_accelerator_maybeExchangeDevice"):
         patches.set(torch._C, name, answers["_exchange_device"])

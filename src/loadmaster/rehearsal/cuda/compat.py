@@ -36,7 +36,7 @@ def hide_real_gpus() -> None:
 
 def finished_work(boxed: Any, tensors: list[torch.Tensor]) -> Any:
     """Wait for a collective, and give back a work whose result is `tensors`."""
-    c10d = torch._C._distributed_c10d
+    c10d: Any = torch._C._distributed_c10d
     if (work := c10d.Work.unbox(boxed)) is not None:
         work.wait()
     future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()

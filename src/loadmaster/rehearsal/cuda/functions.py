@@ -59,7 +59,7 @@ class Functions(TorchFunctionMode):
         self._gpus = gpus
         self._like_cuda = [LikeCuda(gpu.card.capability or 0) for gpu in gpus.gpus]
         self._handlers: dict[Any, Callable[[Any, Arguments, Options], Any]] = {
-            Tensor.device.__get__: lambda func, args, _: self._device_of(args[0]),  # type: ignore[attr-defined]
+            Tensor.device.__get__: lambda func, args, _: self._device_of(args[0]),
             Tensor.is_cuda.__get__: lambda func, args, _: located(args[0]) >= 0,  # type: ignore[attr-defined]
             Tensor.is_cpu.__get__: lambda func, args, _: located(args[0]) < 0 and func(*args),  # type: ignore[attr-defined]
             Tensor.get_device: lambda func, args, _: max(located(args[0]), HOST),
@@ -70,7 +70,6 @@ class Functions(TorchFunctionMode):
             Tensor.type: self._type,
             Tensor.__repr__: self._repr,
             Tensor.pin_memory: lambda func, args, _: args[0],
-            Tensor.record_stream: lambda func, args, _: None,
             torch.device: lambda func, args, options: func(*map(_as_device, args[:1]), *args[1:], **options),
             torch.histc: lambda func, args, options: func(args[0].double(), *args[1:], **options).to(args[0].dtype),
             compat.parse_to: self._parse_to,

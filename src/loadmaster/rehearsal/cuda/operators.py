@@ -10,7 +10,7 @@ from loadmaster.rehearsal.cuda import compat
 from loadmaster.rehearsal.cuda.gpus import HOST, UNPLACED, VirtualGpus, spelt, where
 from loadmaster.rehearsal.frames import current_stack, place
 from loadmaster.simulation.compat import Operator, TorchDispatchMode, functions_disabled, schema
-from loadmaster.simulation.hollow import ShapeOnly, UnsupportedError, is_small
+from loadmaster.simulation.hollow import ShapeOnly, UnsupportedError, is_small, map_nested
 from loadmaster.simulation.ledger import Execute, new_storages, tensors_in
 from loadmaster.simulation.operators import scratch_rule
 
@@ -164,19 +164,9 @@ _CAT = torch.ops.aten.cat.default
 
 def _without_data(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a collective on empty stand-ins, so that the ranks still meet."""
-    originals: dict[Tensor, Tensor] = {}
-
-    def swap(value: Any, back: bool) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value)(swap(each, back) for each in value)
-        if not isinstance(value, Tensor):
-            return value
-        if back:
-            return originals.get(value, value)
-        originals[stand_in := torch.empty(0, dtype=value.dtype)] = value
-        return stand_in
-
-    result = swap(operator(*swap(args, back=False), **kwargs), back=True)
+    stand_ins = {tensor: torch.empty(0, dtype=tensor.dtype) for tensor in tensors_in(args)}
+    originals = {stand_in: tensor for tensor, stand_in in stand_ins.items()}
+    result = map_nested(originals.get, operator(*map_nested(stand_ins.get, args, Tensor), **kwargs), Tensor)
     *outputs, work = result if isinstance(result, tuple) else (result,)
     finished = compat.finished_work(work, tensors_in(args[:1]))  # DDP reads its bucket from the future.
     return (*outputs, finished) if isinstance(result, tuple) else finished
