@@ -88,6 +88,19 @@ def test_computed_ranks_really_train(layout, model_folder, capfd):
     assert len(losses) == 3 and losses[0] < losses[-1] - 1
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_trainer_under_fsdp_trains_evaluates_and_saves(version, model_folder):
+    rehearsal = rehearse_text(
+        f"model = transformers.AutoModelForCausalLM.from_pretrained({str(model_folder('qwen2', vocab_size=30000))!r})\n"
+        "rows = [{'input_ids': [5] * 16, 'labels': [5] * 16}] * 200\n"
+        f"arguments = transformers.TrainingArguments('out', fsdp=True, fsdp_config={{'version': {version}}})\n"
+        "trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)\n"
+        "trainer.train()\ntrainer.evaluate()\ntrainer.save_model()\nassert trainer.is_fsdp_enabled\n",
+        processes=2,
+    )
+    assert (rehearsal.findings, rehearsal.steps) == ([], 2)
+
+
 def test_case_1_leaves_the_first_gpu_empty_or_moves_the_model(config_folder, capfd):
     script = FOUNDING / "1_empty_first_gpu.py"
     only(loadmaster.rehearse(script, [config_folder("7b")], devices="8xTITANV"), "uneven-memory")

@@ -78,3 +78,14 @@ def test_a_split_model_has_the_cpus_loss_and_nothing_lasts(model_folder):
         loss = plain.loss_of(model, examples).item()
     assert torch.cuda.is_available() == transformers.utils.is_torch_cuda_available() == before
     assert loss == plain.loss_of(plain.load(model_folder("llama-untied")), examples).item()
+
+
+def test_flash_attention_needs_a_new_card_and_no_package(config_folder):
+    def load():
+        options = {"attn_implementation": "flash_attention_2", "dtype": torch.float16, "device_map": 0}
+        return transformers.AutoModelForCausalLM.from_pretrained(config_folder("1b-tied"), **options)
+
+    with loadmaster.virtual_gpus("A6000", compute=False):
+        assert load()(torch.ones(1, 500, dtype=torch.long, device=0)).logits.shape == (1, 500, 128256)
+    with loadmaster.virtual_gpus("T4", compute=False), pytest.raises(RuntimeError, match="Ampere"):
+        load()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 GIB = 2**30
+AMPERE = 8.0  # The compute capability that brought bf16, TF32 and flash attention.
 _LINK_EFFICIENCY = 0.75  # Of a link's rated speed, what a collective reaches.
 
 

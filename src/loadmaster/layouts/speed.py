@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from loadmaster.hardware.devices import Device
+from loadmaster.hardware.devices import AMPERE, Device
 from loadmaster.layouts.profile import Array
 from loadmaster.layouts.setting import Choice, Load, Setting
 
@@ -14,13 +14,12 @@ _LAUNCH_SECONDS = 10e-6  # For Python and the dispatcher to issue an operator.
 _KERNEL_SECONDS = 2e-6  # Between two kernels on a GPU.
 _HOP_SECONDS = 10e-6  # For each doubling of a collective's group.
 _EXPOSED_SHARE = 0.2  # Of work that runs beside other work, what still shows: both need the same cores and bus.
-_TF32_CAPABILITY = 8.0
 
 
 def unit_seconds(work: Array, device: Device, tf32: bool) -> Array:
     half_flops, fp32_flops, moved_bytes, launches = work
     rates = device.rates
-    fp32_tflops = rates.half_tflops / 2 if tf32 and (device.capability or 0) >= _TF32_CAPABILITY else rates.fp32_tflops
+    fp32_tflops = rates.half_tflops / 2 if tf32 and (device.capability or 0) >= AMPERE else rates.fp32_tflops
     busy = (half_flops / rates.half_tflops + fp32_flops / fp32_tflops) / 1e12 / _PRODUCT_EFFICIENCY
     busy = busy + moved_seconds(moved_bytes, device)
     if device.kind == "cpu":

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from loadmaster.errors import LoadmasterError
-from loadmaster.hardware.devices import Device, Machine
+from loadmaster.hardware.devices import AMPERE, Device, Machine
 from loadmaster.hardware.selection import usual_host_bytes
 from loadmaster.layouts.setting import Estimate
 from loadmaster.models.lora import resolve_lora
-from loadmaster.planning.defaults import NATIVE_BF16
 from loadmaster.planning.planner import Planner, Question
 from loadmaster.plans import Pins, Plan
 
@@ -22,7 +21,7 @@ def plan_with_advice(question: Question) -> Plan:
     planner = Planner(question)
     plan = planner.plan()
     # One old card would hold the others to its precision and its attention kernels.
-    newer = tuple(device for device in question.machine.devices if (device.capability or 0) >= NATIVE_BF16)
+    newer = tuple(device for device in question.machine.devices if (device.capability or 0) >= AMPERE)
     if 0 < len(newer) < len(question.machine.devices) and not question.pins.layout:
         without = Planner(replace(question, machine=replace(question.machine, devices=newer))).plan()
         if without.fits and (not plan.fits or without.step_seconds < plan.step_seconds):

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 from loadmaster.errors import InputError
-from loadmaster.hardware.devices import Device
+from loadmaster.hardware.devices import AMPERE, Device
 from loadmaster.job import Job
 from loadmaster.plans import DevicePlan, Pins, Plan
 
 _MICRO_BATCH_TOKENS = {"cpu": 512, "cuda": 2048}
-NATIVE_BF16 = 8.0  # Compute capabilities.
-_NATIVE_FP16 = 7.0
+_NATIVE_FP16 = 7.0  # A compute capability.
 
 
 def default_plan(job: Job, devices: Sequence[Device], pins: Pins) -> Plan:
@@ -33,12 +32,12 @@ def native_precision(asked: str, devices: Sequence[Device], fp16_overflows: bool
     oldest = min(devices, key=lambda device: device.capability or 0)
     if oldest.capability is None:
         return "fp32" if asked == "auto" else asked
-    if oldest.capability >= NATIVE_BF16:
+    if oldest.capability >= AMPERE:
         return "bf16-mixed" if asked == "auto" else asked
     native = "fp16-mixed" if oldest.capability >= _NATIVE_FP16 and not fp16_overflows else "fp32"
     if asked.startswith("bf16"):
         raise InputError(
-            f"--precision {asked} needs compute capability {NATIVE_BF16}, but {oldest} has {oldest.capability}.",
+            f"--precision {asked} needs compute capability {AMPERE}, but {oldest} has {oldest.capability}.",
             f"use --precision {native}, or leave the flag out.",
         )
     return native if asked == "auto" else asked

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from loadmaster.data.preparation import PreparedData
 from loadmaster.data.store import Examples
 from loadmaster.errors import InputError
-from loadmaster.hardware.devices import Machine
+from loadmaster.hardware.devices import AMPERE, Machine
 from loadmaster.job import Job
 from loadmaster.layouts import LAYOUTS
 from loadmaster.layouts.setting import Estimate, Setting
@@ -26,7 +26,6 @@ from loadmaster.plans import Loop, Pins, Plan
 
 # The least and most tokens of a micro-batch. Past the most, a pass gets no faster per token.
 _TOKENS = {"cpu": (128, 512), "cuda": (512, 16384)}
-_FLASH_CAPABILITY = 8.0
 _UNSHARDABLE_OPTIMIZERS = {"adamw-8bit", "paged-adamw"}
 
 
@@ -52,9 +51,9 @@ class Planner:
         job, devices, loop = question.job, question.machine.devices, question.loop
         self.precision = question.precision
         oldest = min(device.capability or 0 for device in devices)
-        if oldest < _FLASH_CAPABILITY and (loop.tf32 or (loop.attention or "").startswith("flash")):
+        if oldest < AMPERE and (loop.tf32 or (loop.attention or "").startswith("flash")):
             raise InputError(
-                f"{'--tf32' if loop.tf32 else '--attention flash'} needs compute capability {_FLASH_CAPABILITY}, "
+                f"{'--tf32' if loop.tf32 else '--attention flash'} needs compute capability {AMPERE}, "
                 f"but a device has {oldest or 'none'}.",
                 "leave that flag out.",
             )
@@ -62,7 +61,7 @@ class Planner:
             source=question.source,
             job=job,
             precision=self.precision,
-            capability=None if not oldest else _FLASH_CAPABILITY if oldest >= _FLASH_CAPABILITY else 7.0,
+            capability=None if not oldest else AMPERE if oldest >= AMPERE else 7.0,
             stock=loop.stock,
             attention=loop.attention,
             media=question.data is None or not question.source.takes_text_alone,

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
 from loadmaster.models.compat import kept_in_fp32, peft_without_bitsandbytes, unquantized_modules
@@ -14,11 +13,10 @@ from loadmaster.models.lora import add_lora
 from loadmaster.models.precision import Precision
 from loadmaster.models.skeleton import Slot, build_weightless, thin_out
 from loadmaster.planning.subject import Subject
+from loadmaster.simulation.flash import flash_stand_in
 from loadmaster.simulation.hollow import hollow_like
 from loadmaster.simulation.nf4 import Linear4bit
 from loadmaster.step.compat import set_attention
-
-_UNMASKED = "loadmaster_unmasked"
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ def load_weightless(subject: Subject, precision: Precision, keep_all: bool) -> W
     options = {"attn_implementation": subject.attention} if subject.attention in {"sdpa", "eager"} else {}
     model = build_weightless(subject.source, dtype, subject.media, **options)
     if subject.attention and not options:
-        _attend_like_flash(model)
+        set_attention(model.config, flash_stand_in())
     slots = thin_out(model, keep_all)
     stored = getattr(model.config, "quantization_config", None) or {}
     quantized = job.method == "qlora" or stored.get("load_in_4bit")
@@ -50,16 +48,6 @@ def load_weightless(subject: Subject, precision: Precision, keep_all: bool) -> W
             model = add_lora(model, job)
         _fill_hollow(model, [], only_trainable=precision.trainable)
     return Weightless(model.train(), slots, owners, staging_bytes)
-
-
-def _attend_like_flash(model: Any) -> None:
-    """Flash attention builds no mask, even for a sliding window or padding."""
-
-    def attend(*arguments: Any, softcap: float | None = None, **options: Any) -> Any:
-        return AttentionInterface()["sdpa"](*arguments, **options)
-
-    AttentionInterface.register(_UNMASKED, attend)
-    set_attention(model.config, _UNMASKED)
 
 
 def _quantize(model: Any, compute: torch.dtype) -> int:

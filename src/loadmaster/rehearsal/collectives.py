@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from loadmaster.rehearsal.patching import Patches
+from loadmaster.simulation.compat import functions_disabled, modes_disabled
 
 
 def use_gloo(patches: Patches, folder: Path) -> None:
@@ -22,6 +23,12 @@ def use_gloo(patches: Patches, folder: Path) -> None:
     def barrier(real: Any, group: Any = None, async_op: bool = False, **_: Any) -> Any:
         return dist.all_reduce(torch.zeros(1), group=group, async_op=async_op)
 
+    def really(real: Any, *args: Any, **options: Any) -> Any:
+        with modes_disabled(), functions_disabled():  # Pickles must arrive whole, however large.
+            return real(*args, **options | ({"device": None} if "device" in options else {}))
+
+    for name in ("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"):
+        patches.wrap_everywhere(dist, name, really)
     patches.wrap_everywhere(dist, "init_process_group", initialise)
     patches.wrap_everywhere(dist, "new_group", new_group)
     patches.wrap_everywhere(dist, "barrier", barrier)

@@ -96,7 +96,7 @@ class Pacer:
             return
         for index, (earlier, last) in enumerate(zip(levels[-3], levels[-1], strict=True)):
             if (growth := (last - earlier) // 2) > 0:
-                # Trainer, whose evaluation is a fixed phase, joins them with `cat`, which holds the old and the new at once.
+                # Trainer, whose evaluation is a fixed phase, joins them with `cat` and so holds them twice.
                 total = last + growth * left + growth * (left + len(levels)) * self._gpus.phase_is_fixed
                 self.projected_bytes[index] = max(total, self.projected_bytes.get(index, 0))
 

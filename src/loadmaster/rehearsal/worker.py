@@ -10,6 +10,7 @@ from loadmaster.rehearsal.confinement import confine_writes
 
 
 def _work(folder: Path, rank: int) -> None:
+    sys.modules["triton"] = None  # type: ignore[assignment]  # Libraries then take their plain kernels.
     from huggingface_hub import constants
 
     # Configs, tokenizers and data sets are cached as usual.

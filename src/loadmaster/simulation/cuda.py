@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from loadmaster.hardware.devices import AMPERE
 from loadmaster.simulation import compat
 
-_FLASH_CAPABILITY = 8.0
 _FLASH_MOST_HEAD_WIDTH = 256
 _HALVES = (torch.float16, torch.bfloat16)
 # What CUDA's autocast runs in fp32 and the CPU's does not; from ATen/autocast_mode.h.
@@ -30,7 +30,7 @@ class LikeCuda(TorchFunctionMode):
 
     def __init__(self, capability: float) -> None:
         super().__init__()
-        self._has_flash = capability >= _FLASH_CAPABILITY
+        self._has_flash = capability >= AMPERE
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.backward:

@@ -30,5 +30,5 @@ for ids in torch.utils.data.DataLoader(torch.full((50 * int(rows), int(length)),
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
-    print("loss", loss.item())
+    print(f"loss {loss.item()}\n", end="")  # In one piece, since ranks share the output.
 print("peak", torch.cuda.max_memory_allocated())

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from loadmaster.hardware.devices import AMPERE
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
 from loadmaster.rehearsal.patching import Patches
 
-_NATIVE_BF16 = 8.0
 _DO_NOTHING = (
     *("init", "_lazy_init", "synchronize", "empty_cache", "ipc_collect", "set_stream"),
     # The CPU's generator serves every device, so a computed rehearsal draws what the CPU would.
@@ -94,7 +94,7 @@ def _about_devices(gpus: VirtualGpus) -> dict[str, Callable[..., Any]]:
         "get_device_name": lambda device=None: properties(device).name,
         "get_device_capability": capability,
         # Like the real one, it says yes to an emulation unless asked not to.
-        "is_bf16_supported": lambda including_emulation=True: including_emulation or capability()[0] >= _NATIVE_BF16,
+        "is_bf16_supported": lambda including_emulation=True: including_emulation or capability()[0] >= AMPERE,
         "can_device_access_peer": lambda device, peer: gpus.gpu(device).card.rates.peer_copies,
     }
 

@@ -1,6 +1,7 @@
 """Switching virtual GPUs on for a while."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,14 +10,16 @@ from typing import Any
 from unittest import mock
 
 import torch
+from transformers import PreTrainedModel
 
-from loadmaster.hardware.devices import Device
+from loadmaster.hardware.devices import AMPERE, Device
 from loadmaster.rehearsal.cuda import internals
 from loadmaster.rehearsal.cuda.answers import answer_as_cuda
 from loadmaster.rehearsal.cuda.functions import Functions
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
 from loadmaster.rehearsal.cuda.operators import Operators
 from loadmaster.rehearsal.patching import Patches
+from loadmaster.simulation.flash import flash_stand_in
 from loadmaster.simulation.hollow import ShapeOnly
 from loadmaster.simulation.ledger import run_for_real
 
@@ -36,10 +39,19 @@ def virtual_machine(cards: Sequence[Device], execute: ShapeOnly | None) -> Itera
         internals.copy_between_gpus(patches, gpus)
         internals.follow_storages(patches, gpus)
         patches.set(torch, "compile", _uncompiled)
+        patches.wrap(PreTrainedModel, "_check_and_adjust_attn_implementation", functools.partial(_without_flash, gpus))
         _forget_devices()
         patches.callback(_forget_devices)
         with functions, operators:
             yield gpus
+
+
+def _without_flash(gpus: VirtualGpus, real: Any, model: Any, name: str | None, *args: Any, **options: Any) -> Any:
+    if name and "flash" in name:
+        if min(gpu.card.capability or 0 for gpu in gpus.visible) < AMPERE:
+            raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
+        name = flash_stand_in() if gpus.shape_only else None
+    return real(model, name, *args, **options)
 
 
 def _uncompiled(model: Any = None, **_: Any) -> Any:

@@ -1,0 +1,17 @@
+"""Flash attention's memory without its package: fused attention that builds no mask, even for padding."""
+
+from typing import Any
+
+from transformers import AttentionInterface
+
+_NAME = "loadmaster_unmasked"
+
+
+def flash_stand_in() -> str:
+    """The name of an attention for shape-only runs. No mask function goes with it, so the model builds none."""
+    AttentionInterface.register(_NAME, _attend)
+    return _NAME
+
+
+def _attend(*arguments: Any, softcap: float | None = None, **options: Any) -> Any:
+    return AttentionInterface()["sdpa"](*arguments, **options)
