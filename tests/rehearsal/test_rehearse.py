@@ -173,6 +173,35 @@ def test_data_parallel_and_an_evaluation_that_would_fill_the_card(model_folder):
     )
 
 
+def test_a_second_stage_steps_and_long_generation_is_projected(config_folder):
+    rehearsal = rehearse_text(
+        f"model = transformers.AutoModelForCausalLM.from_pretrained({str(config_folder('1b-tied'))!r}).cuda()\n"
+        "ids = torch.ones(400, 8, dtype=torch.long)\n"
+        "model.generate(ids.cuda(), max_new_tokens=4000)\n"
+        "for weights in (model.model.norm.parameters(), model.parameters()):\n"
+        "    optimizer = torch.optim.AdamW(weights, fused=True)\n"
+        "    for number, row in enumerate(torch.utils.data.DataLoader(ids), 1):\n"
+        "        model(row.cuda(), labels=row.cuda()).loss.backward()\n"
+        "        if number % 3 == 0:\n"
+        "            optimizer.step()\n",
+        devices="A6000",
+    )
+    assert "If generation reaches" in only(rehearsal, "out-of-memory").message
+    assert rehearsal.devices[0].peak_allocated_bytes > 4 * 4 * 1.2e9  # With Adam's state for every weight.
+
+
+def test_predictions_line_up_with_the_data(model_folder):
+    rehearsal = rehearse_text(
+        f"model = transformers.AutoModelForSeq2SeqLM.from_pretrained({str(model_folder('t5'))!r})\n"
+        "arguments = transformers.Seq2SeqTrainingArguments('out', predict_with_generate=True)\n"
+        "trainer = transformers.Seq2SeqTrainer(model, arguments, compute_metrics=lambda found: {'n': len(found.label_ids)})\n"
+        "output = trainer.predict([{'input_ids': [5, 6], 'labels': [5, 6]}] * 99)\n"
+        "assert len(output.predictions) == output.metrics['test_n'] == 99\n",
+        devices="T4",
+    )
+    assert rehearsal.findings == []
+
+
 def test_what_cannot_be_simulated_is_named_even_if_the_script_goes_on():
     rehearsal = rehearse_text("try:\n    torch.rand(999, 999, device=0).nonzero()\nexcept Exception:\n    pass\n")
     finding = only(rehearsal, "cannot-simulate")

@@ -2,9 +2,11 @@
 
 import threading
 
+import peft
 import pytest
 import torch
 import transformers
+from torch.nn import functional as F
 
 import loadmaster
 from tests.support import plain
@@ -89,3 +91,32 @@ def test_flash_attention_needs_a_new_card_and_no_package(config_folder):
         assert load()(torch.ones(1, 500, dtype=torch.long, device=0)).logits.shape == (1, 500, 128256)
     with loadmaster.virtual_gpus("T4", compute=False), pytest.raises(RuntimeError, match="Ampere"):
         load()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: torch.nn.Embedding(900, 99).cuda()(torch.tensor([900], device=0)), "index 900 is out of range"),
+        (lambda: F.cross_entropy(torch.ones(9000, 2).cuda(), torch.full((9000,), 4).cuda()), "over 2 classes"),
+        (lambda: torch.nn.Linear(99, 99).cuda()(torch.ones(99, 99, device=0).half()), "must have the same dtype"),
+        (lambda: torch.ones(2).cuda().pin_memory(), "cannot pin"),
+    ],
+)
+def test_shape_only_refuses_what_real_kernels_do(mistake, message, virtual_gpus):
+    virtual_gpus("T4", compute=False)
+    with pytest.raises((IndexError, RuntimeError), match=message):
+        mistake()
+
+
+def test_healthy_habits_pass_shape_only(virtual_gpus, config_folder):
+    virtual_gpus("2xA6000", compute=False)
+    layer = torch.nn.Linear(999, 999, device="meta").to_empty(device="cuda:1")
+    assert layer.weight.get_device() == 1 and torch.cuda.memory_allocated(1) > 999 * 999 * 4
+    assert torch.isfinite(layer.weight).all() and torch.randn(2, device=0, generator=torch.Generator("cuda")).is_cuda
+    eight_bits = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        config_folder("1b-tied"), quantization_config=eight_bits, device_map="auto"
+    )
+    model = peft.get_peft_model(model, peft.LoraConfig())
+    ids = torch.ones(1, 64, dtype=torch.long, device=0)
+    model(ids, labels=ids).loss.backward()

@@ -67,12 +67,8 @@ def as_finding(error: BaseException, processes: int) -> Finding:
             fix="a rehearsal refuses writes that it cannot divert; write through a Python file, or under TMPDIR.",
             **where,
         )
-    message = (
-        f"The script exited with {error.code!r}."
-        if isinstance(error, SystemExit)
-        else f"{type(error).__name__}: {text}"
-    )
-    fix = "see the traceback. If the script depends on the values of tensors, rehearse a small model with --compute."
+    message = "".join(traceback.format_exception_only(error)).strip()[:600]  # Bare for an assert with no message.
+    fix = "see the traceback. If the cause is a made-up value or a skipped command, see the notes below."
     return Finding(code="script-error", severity="error", message=message, fix=fix, **where)
 
 

@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import sqlite3
 import subprocess
 import sys
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any
 import accelerate
 import huggingface_hub
 import pyarrow
+import pyarrow.parquet
 import safetensors
 import safetensors.torch
 import tokenizers
@@ -40,12 +42,21 @@ def redirect_native_files(patches: Patches, overlay: Overlay) -> None:
 
         return call
 
+    def database(name: Any) -> Any:
+        return (
+            name
+            if str(name).startswith((":memory:", "file:")) or not name
+            else overlay.for_writing(name, keeps_content=True)
+        )
+
     patches.wrap_everywhere(safetensors.torch, "save_file", redirect(1, "filename", overlay.for_writing))
     patches.wrap_everywhere(safetensors, "safe_open", redirect(0, "filename", overlay.for_reading))
     patches.wrap_everywhere(torch, "save", redirect(1, "f", overlay.for_writing))
     patches.wrap(torch.UntypedStorage, "from_file", redirect(0, "filename", overlay.for_reading))
     patches.wrap(tokenizers.Tokenizer, "save", redirect(1, "path", overlay.for_writing))
     patches.wrap(tokenizers.Tokenizer, "from_file", redirect(0, "path", overlay.for_reading))
+    patches.wrap(pyarrow.parquet.ParquetWriter, "__init__", redirect(1, "where", overlay.for_writing))
+    patches.wrap_everywhere(sqlite3, "connect", redirect(0, "database", database))
     patches.wrap(pyarrow, "memory_map", redirect(0, "path", overlay.for_reading))
 
 
@@ -103,7 +114,7 @@ def run_no_commands(patches: Patches, skipped: Skipped) -> None:
 
     def popen(real: Any, process: Any, args: Any, *rest: Any, **options: Any) -> None:
         if called_by_user():
-            skipped("the commands that the script starts")
+            skipped("the commands that the script starts, which gave no output")
             args, options = [sys.executable, "-S", "-c", ""], options | {"shell": False, "executable": None}
         real(process, args, *rest, **options)
 

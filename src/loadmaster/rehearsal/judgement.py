@@ -122,6 +122,13 @@ def _too_full(devices: list[DeviceReport], results: Sequence[RankResult], found:
                 message=f"Evaluation gathers more with each batch, and would end with {size(projected)} on {room}.",
                 fix="set eval_accumulation_steps, or reduce logits with preprocess_logits_for_metrics.",
             )
+        elif (generated := sum(result.uses[device.index].generated_bytes for result in results)) > device.free_bytes:
+            yield Finding(
+                code="out-of-memory",
+                severity="warning",
+                message=f"If generation reaches its full length, it will hold {size(generated)} on {room}.",
+                fix="generate in smaller batches, or with fewer beams or new tokens.",
+            )
         elif device.headroom_bytes < 0:
             yield Finding(
                 code="out-of-memory",

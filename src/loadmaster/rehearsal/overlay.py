@@ -39,13 +39,14 @@ class Overlay:
         self._downloads = f"{downloads}/"
         self._files, self._removed = str(scratch / "files"), str(scratch / "removed")
         self._writable = tuple(f"{each}/" for each in (scratch, *writable))
+        self._in_new_folder = False  # The working folder exists only in the overlay.
         self.created_by_user: set[str] = set()
 
     def for_reading(self, path: Any) -> Any:
         if (name := self._covered(path)) is None:
             return path
         mine = self._files + name
-        return mine if _exists(mine) or self._is_removed(name) else path
+        return mine if _exists(mine) or self._is_removed(name) else name if self._in_new_folder else path
 
     def for_writing(self, path: Any, keeps_content: bool = False) -> Any:
         if (name := self._covered(path)) is None:
@@ -65,7 +66,7 @@ class Overlay:
     def apply(self, patches: Patches) -> None:
         patches.wrap_everywhere(builtins, "open", self._open)
         patches.wrap(os, "open", self._open_descriptor)
-        for name in ("stat", "lstat", "access", "readlink"):
+        for name in ("stat", "lstat", "access", "readlink", "statvfs"):
             patches.wrap(os, name, lambda real, path, *args, **options: real(self.for_reading(path), *args, **options))
         for name in ("chmod", "utime", "truncate"):
             patches.wrap(os, name, lambda real, path, *args, **options: real(self._own(path), *args, **options))
@@ -74,9 +75,9 @@ class Overlay:
         for name in ("rename", "replace"):
             patches.wrap(os, name, self._move)
         patches.wrap(os, "mkdir", self._make_folder)
-        patches.wrap(
-            os, "symlink", lambda real, to, path, *args: real(self.for_reading(to), self.for_writing(path), *args)
-        )
+        patches.wrap(os, "symlink", self._symlink)
+        patches.wrap(os, "chdir", self._change_folder)
+        patches.wrap(os, "getcwd", lambda real: real().removeprefix(self._files))
         patches.wrap(os, "link", lambda real, to, path, **_: shutil.copyfile(to, path))
         patches.wrap(os, "listdir", self._list)
         patches.wrap(os, "scandir", self._scan)
@@ -92,8 +93,10 @@ class Overlay:
         if path is None or isinstance(path, int):
             return None
         name = os.path.abspath(os.fsdecode(path))
-        downloading = f"{name}/".startswith(self._downloads) and is_running("huggingface_hub.file_download")
-        return None if downloading or f"{name}/".startswith(self._writable) else name
+        inside = f"{name}/".startswith
+        if inside(self._writable) and (inside(self._writable[0]) or not inside("/dev/shm/")):  # People save there too.
+            return None
+        return None if inside(self._downloads) and is_running("huggingface_hub.file_download") else name
 
     def _is_removed(self, name: str) -> bool:
         if not _exists(self._removed):
@@ -127,7 +130,8 @@ class Overlay:
         if name and os.path.isdir(name):
             raise _refusal(errno.EISDIR, file)
         if name and not _exists(name) and called_by_user():
-            self.created_by_user.add(name)
+            self._in_new_folder = False  # The working folder exists only in the overlay.
+        self.created_by_user.add(name)
         return real(self.for_writing(file, keeps_content="w" not in mode), mode, *args, **options)
 
     def _open_descriptor(self, real: Any, path: Any, flags: int, *args: Any, **options: Any) -> int:
@@ -135,6 +139,16 @@ class Overlay:
             writing = flags & _WRITING
             path = self.for_writing(path, keeps_content=not flags & os.O_TRUNC) if writing else self.for_reading(path)
         return real(path, flags, *args, **options)
+
+    def _symlink(self, real: Any, target: Any, path: Any, *args: Any, **options: Any) -> None:
+        target = os.path.join(os.path.dirname(os.path.abspath(path)), target)
+        real(os.path.abspath(self.for_reading(target)), self.for_writing(path), *args, **options)
+
+    def _change_folder(self, real: Any, path: Any) -> None:
+        name = self._covered(path)
+        new = name is not None and not _exists(name)
+        real(self.for_reading(path) if new else name or path)
+        self._in_new_folder = new
 
     def _make_folder(self, real: Any, path: Any, *args: Any, **options: Any) -> None:
         if os.path.lexists(path):
@@ -197,7 +211,7 @@ class Overlay:
     def _list(self, real: Any, path: Any = None) -> list[Any]:
         name = self._covered("." if path is None else path)
         if name is None or not (_exists(self._files + name) or _exists(self._removed)):
-            return real(path)
+            return real(name if self._in_new_folder else path)
         if not os.path.isdir(name):
             return real(self.for_reading(name))
         there = _exists(name) and not self._is_removed(name)

@@ -1,8 +1,9 @@
 """Cutting a run short: a few optimizer steps, a few batches of evaluation, and then its saving."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -13,8 +14,11 @@ from loadmaster.rehearsal.patching import Patches
 
 EVALUATED_BATCHES = 4  # Loaders read a batch ahead, and growth shows from the second on.
 GENERATED_TOKENS = 8
+_MOST_FILLED = 2**26  # Elements. Full logits are left as they are.
 _MOST_ACCUMULATED = 2  # Later micro-batches hold what the second does.
-_STEPS_WITHOUT_A_LOADER = 10  # Beyond the limit, before a loop that cannot be cut short is ended.
+# Beyond the limit, before a loop that goes on is ended. An epoch that is cut short takes a step or two.
+_MOST_STEPS_WITHOUT_A_LOADER = 10
+_MOST_STEPS_OVER_EPOCHS = 200
 
 
 class OverError(BaseException):
@@ -25,10 +29,13 @@ class Pacer:
     def __init__(self, gpus: VirtualGpus, limit: int | None) -> None:
         self._gpus, self._limit = gpus, limit
         self._steps: dict[int, int] = {}  # By optimizer.
+        self._latest = 0  # The steps of the optimizer that stepped last.
+        self._cut_a_loader = False
         self._backward_passes = 0
         self._trainer_is_stepping = False
         self.cut_short = False
         self.projected_bytes: dict[int, int] = {}  # By card: what a whole evaluation would gather there.
+        self.generated_bytes: dict[int, int] = {}  # And what generating to the full length would hold.
 
     @property
     def steps(self) -> int:
@@ -43,12 +50,13 @@ class Pacer:
         patches.wrap(transformers.Trainer, "train", self._train)
         patches.wrap(transformers.Trainer, "evaluation_loop", self._evaluate)
         if self._gpus.shape_only:
-            patches.wrap(transformers.GenerationMixin, "generate", _generate_a_little)
+            patches.wrap(transformers.GenerationMixin, "generate", self._generate)
             patches.wrap(transformers.TrainingArguments, "__post_init__", _accumulate_a_little)
 
     def _count_step(self, optimizer: Any, *_: Any) -> None:
-        self._steps[id(optimizer)] = self._steps.get(id(optimizer), 0) + 1
-        if self._limit and not self._trainer_is_stepping and self.steps >= self._limit + _STEPS_WITHOUT_A_LOADER:
+        self._steps[id(optimizer)] = self._latest = self._steps.get(id(optimizer), 0) + 1
+        most = _MOST_STEPS_OVER_EPOCHS if self._cut_a_loader else _MOST_STEPS_WITHOUT_A_LOADER
+        if self._limit and not self._trainer_is_stepping and self.steps >= self._limit + most:
             self.cut_short = True
             raise OverError
 
@@ -65,24 +73,53 @@ class Pacer:
             self._trainer_is_stepping = False
             trainer.remove_callback(_Stop)
 
-    def _evaluate(self, real: Any, *args: Any, **options: Any) -> Any:
+    def _evaluate(self, real: Any, trainer: Any, dataloader: Any, *args: Any, **options: Any) -> Any:
+        """Scripts line predictions up with their data, so those of the first batches stand for the rest."""
+        count, score = len(dataloader.dataset) if isinstance(dataloader.dataset, Sized) else 0, trainer.compute_metrics
+
+        def score_all(found: Any, **rest: Any) -> Any:
+            filled = (_filled(each, count) for each in (found.predictions, found.label_ids, found.inputs))
+            return score(transformers.EvalPrediction(*filled, losses=found.losses), **rest)
+
         before, self._trainer_is_stepping = self._trainer_is_stepping, False
+        trainer.compute_metrics = score and score_all
         try:
-            return real(*args, **options)
+            output = real(trainer, dataloader, *args, **options)
         finally:
-            self._trainer_is_stepping = before
+            self._trainer_is_stepping, trainer.compute_metrics = before, score
+        return output._replace(
+            predictions=_filled(output.predictions, count), label_ids=_filled(output.label_ids, count)
+        )
+
+    def _generate(self, real: Any, model: Any, *args: Any, **options: Any) -> Any:
+        """A few tokens show how the cache grows."""
+        levels: list[list[int]] = []
+        settings = {**vars(options.get("generation_config") or model.generation_config), **options}
+
+        def enough(input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            levels.append([gpu.live_bytes for gpu in self._gpus.gpus])
+            if len(levels) == GENERATED_TOKENS:
+                longest = settings.get("max_length") or 0
+                left = (settings.get("max_new_tokens") or longest - input_ids.shape[-1] + len(levels)) - len(levels)
+                self._note_growth(levels, left, self.generated_bytes)
+            return input_ids.new_full(input_ids.shape[:1], len(levels) >= GENERATED_TOKENS, dtype=torch.bool)
+
+        criteria = transformers.StoppingCriteriaList([*(options.get("stopping_criteria") or ()), enough])
+        return real(model, *args, **options | {"stopping_criteria": criteria})
 
     def _few_batches(self, real: Any, loader: DataLoader[Any]) -> Iterator[Any]:
         return real(loader) if self._trainer_is_stepping else self._paced(real(loader), loader)
 
     def _paced(self, batches: Iterator[Any], loader: DataLoader[Any]) -> Iterator[Any]:
         """A loader trains if a backward pass follows its batches, and evaluates if only a forward pass does."""
-        passes, levels = self._backward_passes, []
+        passes, steps, levels = self._backward_passes, sum(self._steps.values()), []
         for count, batch in enumerate(batches):
             levels.append([gpu.live_bytes for gpu in self._gpus.gpus])
             trains = self._backward_passes > passes
             evaluates = not trains and self._gpus.phase in {"forward", "evaluation"}
-            if (trains and self.steps >= (self._limit or 0)) or (evaluates and count >= EVALUATED_BATCHES):
+            stepped = sum(self._steps.values()) > steps and self._latest >= (self._limit or 0)
+            self._cut_a_loader |= trains and stepped
+            if (trains and stepped) or (evaluates and count >= EVALUATED_BATCHES):
                 self.cut_short = True
                 if evaluates:
                     self._project(levels, loader)
@@ -94,11 +131,14 @@ class Pacer:
             left = len(loader) - len(levels) + 1
         except TypeError:  # A stream has no length.
             return
+        # Trainer, whose evaluation is a fixed phase, joins them with `cat` and so holds them twice.
+        self._note_growth(levels, left + (left + len(levels)) * self._gpus.phase_is_fixed, self.projected_bytes)
+
+    @staticmethod
+    def _note_growth(levels: list[list[int]], left: int, totals: dict[int, int]) -> None:
         for index, (earlier, last) in enumerate(zip(levels[-3], levels[-1], strict=True)):
             if (growth := (last - earlier) // 2) > 0:
-                # Trainer, whose evaluation is a fixed phase, joins them with `cat` and so holds them twice.
-                total = last + growth * left + growth * (left + len(levels)) * self._gpus.phase_is_fixed
-                self.projected_bytes[index] = max(total, self.projected_bytes.get(index, 0))
+                totals[index] = max(last + growth * left, totals.get(index, 0))
 
 
 class _Stop(transformers.TrainerCallback):
@@ -118,13 +158,9 @@ def _accumulate_a_little(real: Any, arguments: Any) -> None:
     real(arguments)
 
 
-def _generate_a_little(real: Any, model: Any, *args: Any, **options: Any) -> Any:
-    produced = 0
-
-    def enough(input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        nonlocal produced
-        produced += 1
-        return input_ids.new_full(input_ids.shape[:1], produced >= GENERATED_TOKENS, dtype=torch.bool)
-
-    criteria = transformers.StoppingCriteriaList([*(options.get("stopping_criteria") or ()), enough])
-    return real(model, *args, **options | {"stopping_criteria": criteria})
+def _filled(rows: Any, count: int) -> Any:
+    if isinstance(rows, tuple):
+        return tuple(_filled(each, count) for each in rows)
+    if not isinstance(rows, np.ndarray) or not 0 < len(rows) < count or rows[0].size * count > _MOST_FILLED:
+        return rows
+    return np.resize(rows, (count, *rows.shape[1:]))

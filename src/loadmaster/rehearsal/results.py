@@ -40,6 +40,7 @@ class Use:
     phase: str
     first_use: dict[str, Any] | None
     projected_bytes: int  # If its evaluation had run to the end.
+    generated_bytes: int  # If its generation had reached the full length.
 
 
 @dataclass(frozen=True, kw_only=True)

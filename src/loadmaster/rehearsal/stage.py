@@ -46,19 +46,28 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
         try:
             _run_script(request)
         except OverError:
-            skipped["whatever follows the training loop, which has no loader to cut short"] = None
+            skipped["whatever follows the training loop, which went on and was ended"] = None
         except BaseException as error:
             if not isinstance(error, SystemExit) or error.code not in {None, 0}:
                 failed_at = time.time()
                 print_traceback(error)
                 if not (gpus.unsupported and isinstance(error, NotImplementedError)):
                     findings.append(as_finding(error, request.processes or 1))
+    if pacer.cut_short:
+        skipped["whatever the script does only at later steps; --steps reaches further"] = None
     if request.compute and not pacer.cut_short and failed_at is None:
         _hand_over(overlay, folder, rank)
     RankResult(
         rank=rank,
         uses=[
-            Use(gpu.most_bytes, gpu.largest_bytes, gpu.phase, gpu.first_use, pacer.projected_bytes.get(index, 0))
+            Use(
+                gpu.most_bytes,
+                gpu.largest_bytes,
+                gpu.phase,
+                gpu.first_use,
+                pacer.projected_bytes.get(index, 0),
+                pacer.generated_bytes.get(index, 0),
+            )
             for index, gpu in enumerate(gpus.gpus)
         ],
         visible=[gpu.card.index for gpu in gpus.visible],

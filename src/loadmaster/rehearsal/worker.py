@@ -13,17 +13,16 @@ def _work(folder: Path, rank: int) -> None:
     sys.modules["triton"] = None  # type: ignore[assignment]  # Libraries then take their plain kernels.
     from huggingface_hub import constants
 
-    # Configs, tokenizers and data sets are cached as usual.
+    # Downloads and remote code are cached as usual. Data sets are not: a model may have had a hand in them.
     downloads = Path(constants.HF_HUB_CACHE).absolute()
-    homes = (
-        os.environ.get(f"HF_{name.upper()}_CACHE", Path(constants.HF_HOME, name))
-        for name in ("datasets", "modules", "xet")
-    )
-    caches = [Path(each).absolute() for each in homes]
+    caches = [
+        Path(constants.HF_XET_CACHE),
+        Path(os.environ.get("HF_MODULES_CACHE", Path(constants.HF_HOME, "modules"))),
+    ]
     for cache in (downloads, *caches):
         with contextlib.suppress(OSError):
             cache.mkdir(parents=True, exist_ok=True)
-    writable = [*caches, Path("/dev"), Path("/proc")]
+    writable = [*map(Path.absolute, caches), Path("/dev"), Path("/proc")]
     confine_writes([folder, downloads, *writable])
 
     from loadmaster.rehearsal.overlay import Overlay

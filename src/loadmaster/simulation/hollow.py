@@ -15,6 +15,7 @@ from torch import Tensor
 
 from loadmaster.simulation.compat import Operator, schema
 from loadmaster.simulation.ledger import tensors_in
+from loadmaster.simulation.refusals import INDEXING, check_dtypes, check_indices
 
 aten = torch.ops.aten
 
@@ -42,7 +43,7 @@ class _Shape:
 
     @property
     def can_be_real(self) -> bool:
-        bulk = self.dtype.is_floating_point or self.dtype.is_complex or self.dtype == torch.uint8
+        bulk = self.dtype.is_floating_point or self.dtype.is_complex or self.dtype in {torch.uint8, torch.int8}
         return self.elements <= (_MOST_REAL_FLOATS if bulk else _MOST_REAL_INTEGERS)
 
 
@@ -85,7 +86,6 @@ class ShapeOnly:
 
     def __init__(self) -> None:
         self._shapes: dict[Any, Any] = {}
-        self.invented_values = 0  # Numbers that were read from hollow tensors.
 
     def __call__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         role = _role(operator)
@@ -95,7 +95,6 @@ class ShapeOnly:
         if role == "value" and real:
             return operator(*args, **kwargs)
         if role == "value":
-            self.invented_values += 1
             return True if operator is not aten._local_scalar_dense.default else args[0].new_ones(()).item()
         if role == "in place":
             return operator(*args, **kwargs) if real else _written(operator, args, kwargs)
@@ -103,6 +102,8 @@ class ShapeOnly:
             return torch.ones(())  # LayerDrop's draw. Memory must hold when no layer is dropped.
         if operator is aten.index.Tensor:  # A real mask decides the shape.
             args = (args[0], [index for each in args[1] for index in _as_indices(each)])
+        if operator in INDEXING and not is_hollow(args[1]):
+            check_indices(operator, args)
         shapes = self._predict(operator, args, kwargs)
         if real and (shapes is None or all(shape.can_be_real for shape in _leaves(shapes))):
             return operator(*args, **kwargs)
@@ -112,6 +113,8 @@ class ShapeOnly:
         if operator is aten.topk.default and not is_hollow(indices := result[1]):  # Route experts evenly.
             choices = args[0].shape[args[2] if len(args) > 2 else -1]
             indices.copy_(torch.arange(indices.numel()).view(indices.shape) % choices)
+        if operator.overloadpacket is aten.all and not is_hollow(result):  # Such as a check that all is finite.
+            result.fill_(True)
         return result
 
     def _predict(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -152,6 +155,9 @@ def _as_indices(index: Tensor | None) -> list[Tensor | None]:
 
 
 def _meta_shapes(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    check_dtypes(operator, args)
+    if operator.name() in _WITHOUT_OUTLIERS:
+        return map_nested(_shape_of, _WITHOUT_OUTLIERS[operator.name()](*args), Tensor)
     grouped = operator is aten._grouped_mm.default  # Its meta kernel accepts only bf16.
 
     def to_meta(tensor: Tensor) -> Tensor:
@@ -163,13 +169,34 @@ def _meta_shapes(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, An
         meta_kwargs |= {"device": torch.device("meta")}
     try:
         result = operator(*map_nested(to_meta, args, Tensor), **meta_kwargs)
-    except (NotImplementedError, RuntimeError):
-        if any(map(is_hollow, tensors_in(args))) and torch.Tag.dynamic_output_shape not in operator.tags:
+    except (NotImplementedError, RuntimeError) as error:
+        needs_data = torch.Tag.dynamic_output_shape in operator.tags or "data-dependent" in str(error)
+        if any(map(is_hollow, tensors_in(args))) and not needs_data:
             raise
         return None
-    return map_nested(
-        lambda each: _Shape(tuple(each.shape), each.stride(), args[0].dtype if grouped else each.dtype), result, Tensor
-    )
+    return map_nested(_shape_of, result.to(args[0].dtype) if grouped else result, Tensor)
+
+
+def _shape_of(tensor: Tensor) -> _Shape:
+    return _Shape(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+def _meta(*size: int, dtype: torch.dtype) -> Tensor:
+    return torch.empty(size, dtype=dtype, device="meta")
+
+
+# bitsandbytes' 8-bit operators set outlier columns aside, and how many depends on the data.
+_WITHOUT_OUTLIERS: dict[str, Any] = {
+    "bitsandbytes::int8_vectorwise_quant": lambda rows, *_: (
+        _meta(*rows.shape, dtype=torch.int8),
+        _meta(rows.numel() // rows.shape[-1], dtype=torch.float32),
+        None,
+    ),
+    "bitsandbytes::int8_mixed_scaled_mm": lambda rows, quantized, weight, *_: (
+        _meta(*quantized.shape[:-1], len(weight), dtype=rows.dtype),
+        _meta(0, dtype=rows.dtype),
+    ),
+}
 
 
 def map_nested(function: Any, value: Any, kind: type) -> Any:

@@ -3,11 +3,13 @@
 import contextlib
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import urllib.request
 from pathlib import Path
 
+import datasets
 import huggingface_hub
 import pyarrow.parquet
 import torch
@@ -47,7 +49,16 @@ os.system("rm -r run")
 subprocess.run(["touch", "touched"], check=True)
 if os.environ["HAS_LANDLOCK"]:
     with contextlib.suppress(OSError):
-        pyarrow.parquet.write_table(pyarrow.table({"a": [1]}), "weights.pt")
+        pyarrow.OSFile("weights.pt", "w").close()
+
+Path("new/deeper").mkdir(parents=True)
+os.chdir("new/deeper")
+pyarrow.parquet.write_table(pyarrow.table({"text": ["a"]}), "rows.parquet")
+sqlite3.connect("metrics.db").execute("create table losses (loss)")
+Path("rows.csv").write_text("text\na\nb\n")
+table = datasets.load_dataset("csv", data_files="rows.csv", split="train").map(lambda row: {"loss": 1.0})
+assert table["text"] == ["a", "b"] and Path("../../moved.txt").exists()
+os.chdir("../..")
 
 trainer.push_to_hub()
 model.push_to_hub("owner/name")

@@ -41,6 +41,18 @@ class _Stream(contextlib.nullcontext[None]):
         return 1.0
 
 
+class _AnyGenerator(type):
+    """Every device's generator is the CPU's."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+
+class _Generator(metaclass=_AnyGenerator):
+    def __new__(cls, device: Any = None) -> Any:
+        return torch._C.Generator()
+
+
 def answer_as_cuda(patches: Patches, gpus: VirtualGpus) -> None:
     answers = _about_devices(gpus) | _about_memory(gpus) | dict.fromkeys(_DO_NOTHING, lambda *_, **__: None)
     answers |= {
@@ -53,6 +65,7 @@ def answer_as_cuda(patches: Patches, gpus: VirtualGpus) -> None:
     for module in [*modules, *filter(None, [getattr(torch.accelerator, "random", None)])]:
         for name in answers.keys() & vars(module).keys():
             patches.set(module, name, answers[name])
+    patches.set(torch, "Generator", _Generator)
     patches.set(torch.Tensor, "record_stream", answers["synchronize"])
     patches.set(torch._C, "_get_accelerator", answers["current_accelerator"])
     for name in ("_accelerator_exchangeDevice", "_accelerator_maybeExchangeDevice"):

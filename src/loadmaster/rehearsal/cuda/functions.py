@@ -69,7 +69,9 @@ class Functions(TorchFunctionMode):
             Tensor.cuda: self._cuda,
             Tensor.type: self._type,
             Tensor.__repr__: self._repr,
-            Tensor.pin_memory: lambda func, args, _: args[0],
+            Tensor.pin_memory: self._pin,
+            torch.nn.functional.binary_cross_entropy: self._binary_cross_entropy,
+            **dict.fromkeys((torch.isfinite, Tensor.isfinite), self._is_finite),
             torch.device: lambda func, args, options: func(*map(_as_device, args[:1]), *args[1:], **options),
             torch.histc: lambda func, args, options: func(args[0].double(), *args[1:], **options).to(args[0].dtype),
             compat.parse_to: self._parse_to,
@@ -163,6 +165,21 @@ class Functions(TorchFunctionMode):
             if where(args[0]) >= 0 > where(tensor):
                 self._gpus.put(tensor.untyped_storage(), where(args[0]))
         return tensor
+
+    def _pin(self, func: Any, args: Arguments, options: Options) -> Tensor:
+        if located(args[0]) >= 0:
+            raise RuntimeError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
+        return args[0]
+
+    def _binary_cross_entropy(self, func: Any, args: Arguments, options: Options) -> Tensor:
+        if located(args[0]) >= 0 and torch.is_autocast_enabled("cuda"):
+            raise RuntimeError("binary_cross_entropy and BCELoss are unsafe to autocast; use the ones with logits")
+        return func(*args, **options)
+
+    def _is_finite(self, func: Any, args: Arguments, options: Options) -> Tensor:
+        if not self._gpus.shape_only:
+            return func(*args, **options)
+        return torch.ones(args[0].shape, dtype=torch.bool)  # It goes where the call's argument is.
 
     def _type(self, func: Any, args: Arguments, options: Options) -> Any:
         result = func(*args, **options)

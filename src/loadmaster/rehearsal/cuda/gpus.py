@@ -65,6 +65,7 @@ class VirtualGpus:
         self.phase_is_fixed = False
         self.unsupported: list[tuple[str, dict[str, Any]]] = []  # Each with its place, even if the script goes on.
         self._started: list[Gpu] | None = None
+        self._pid = 0
 
     @property
     def visible(self) -> list[Gpu]:
@@ -81,7 +82,10 @@ class VirtualGpus:
             if device.type != "cuda":
                 return HOST
             device = device.index
-        self._started = self.visible
+        if self._started is None:
+            self._started, self._pid = self.visible, os.getpid()
+        if self._pid != os.getpid():
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess. Move tensors in the main process.")
         ordinal = self.thread.current if device is None else device
         if not self._started:
             raise RuntimeError("No CUDA GPUs are available")

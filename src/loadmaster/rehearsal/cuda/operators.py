@@ -65,11 +65,13 @@ class Operators(TorchDispatchMode):
                 with self:
                     return operator.decompose(*args, **kwargs)
             inputs = tensors_in([*args, *kwargs.values()] if kwargs else args)
-            if str(kwargs.get("device")) == "meta" or not all(
-                each.is_cpu and each.layout == torch.strided for each in inputs
-            ):
+            device = getattr(kwargs.get("device"), "type", None)
+            if all(each.is_cpu and each.layout == torch.strided for each in inputs) and device != "meta":
+                ordinals = self._ordinals(operator, kind, args, inputs)
+            elif device == "cpu":  # A real tensor in the likeness of a meta one.
+                ordinals = [HOST if self._gpus.thread.wanted is None else self._gpus.thread.wanted]
+            else:
                 return operator(*args, **kwargs)
-            ordinals = self._ordinals(operator, kind, args, inputs)
             result = self._run(operator, kind, args, kwargs, inputs)
             self._count(operator, kind, args, inputs, tensors_in([result]), ordinals)
             return result
