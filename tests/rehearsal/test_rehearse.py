@@ -194,7 +194,8 @@ def test_predictions_line_up_with_the_data(model_folder):
     rehearsal = rehearse_text(
         f"model = transformers.AutoModelForSeq2SeqLM.from_pretrained({str(model_folder('t5'))!r})\n"
         "arguments = transformers.Seq2SeqTrainingArguments('out', predict_with_generate=True)\n"
-        "trainer = transformers.Seq2SeqTrainer(model, arguments, compute_metrics=lambda found: {'n': len(found.label_ids)})\n"
+        "count = lambda found: {'n': len(found.label_ids)}\n"
+        "trainer = transformers.Seq2SeqTrainer(model, arguments, compute_metrics=count)\n"
         "output = trainer.predict([{'input_ids': [5, 6], 'labels': [5, 6]}] * 99)\n"
         "assert len(output.predictions) == output.metrics['test_n'] == 99\n",
         devices="T4",

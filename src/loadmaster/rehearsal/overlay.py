@@ -126,12 +126,11 @@ class Overlay:
     def _open(self, real: Any, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
         if not set(mode) & set("wax+") or options.get("opener"):  # An opener comes back through os.open.
             return real(file if options.get("opener") else self.for_reading(file), mode, *args, **options)
-        name = self._covered(file)
-        if name and os.path.isdir(name):
-            raise _refusal(errno.EISDIR, file)
-        if name and not _exists(name) and called_by_user():
-            self._in_new_folder = False  # The working folder exists only in the overlay.
-        self.created_by_user.add(name)
+        if (name := self._covered(file)) is not None:
+            if os.path.isdir(name):
+                raise _refusal(errno.EISDIR, file)
+            if not _exists(name) and called_by_user():
+                self.created_by_user.add(name)
         return real(self.for_writing(file, keeps_content="w" not in mode), mode, *args, **options)
 
     def _open_descriptor(self, real: Any, path: Any, flags: int, *args: Any, **options: Any) -> int:

@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import signal
 import sys
 import time
 from pathlib import Path
@@ -22,6 +23,14 @@ from loadmaster.rehearsal.weights import use_hollow_weights
 from loadmaster.simulation.hollow import ShapeOnly
 
 
+class _StoppedError(BaseException):
+    """Another rank has failed. This one still reports what it held."""
+
+
+def _stop(*_: object) -> None:
+    raise _StoppedError
+
+
 def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
     """Whether the script ran to its end."""
     request = Request.read(folder)
@@ -30,7 +39,7 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
     execute = None if request.compute else ShapeOnly()
     findings: list[Finding] = []
     skipped: dict[str, None] = {}
-    failed_at = None
+    failed_at, stopped = None, False
     with virtual_machine(request.cards, execute) as gpus, Patches() as patches:
         pacer = Pacer(gpus, request.steps)
         use_gloo(patches, folder)
@@ -45,6 +54,8 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
         overlay.apply(patches)
         try:
             _run_script(request)
+        except _StoppedError:
+            stopped = True
         except OverError:
             skipped["whatever follows the training loop, which went on and was ended"] = None
         except BaseException as error:
@@ -53,9 +64,10 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
                 print_traceback(error)
                 if not (gpus.unsupported and isinstance(error, NotImplementedError)):
                     findings.append(as_finding(error, request.processes or 1))
+    finished = failed_at is None and not stopped
     if pacer.cut_short:
         skipped["whatever the script does only at later steps; --steps reaches further"] = None
-    if request.compute and not pacer.cut_short and failed_at is None:
+    if request.compute and not pacer.cut_short and finished:
         _hand_over(overlay, folder, rank)
     RankResult(
         rank=rank,
@@ -76,7 +88,7 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
         notes=[f"Not run: {what}." for what in skipped],
         failed_at=failed_at,
     ).write(folder)
-    return failed_at is None
+    return finished
 
 
 def _restore_environment(request: Request) -> None:
@@ -92,7 +104,11 @@ def _restore_environment(request: Request) -> None:
 def _run_script(request: Request) -> None:
     sys.argv = [request.script, *request.arguments]
     sys.path.insert(0, str(Path(request.script).absolute().parent))
-    runpy.run_path(request.script, run_name="__main__")
+    signal.signal(signal.SIGTERM, _stop)
+    try:
+        runpy.run_path(request.script, run_name="__main__")
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Only its result is left to write.
 
 
 def _unsupported(gpus: VirtualGpus) -> list[Finding]:
