@@ -1,8 +1,9 @@
-"""A run on the terminal or in a notebook: each choice, then a progress bar. A pipe gets plain lines."""
+"""A run on the terminal or in a notebook: each choice, then a bar. Without a screen or widgets, plain lines."""
 
 import math
 import time
 from datetime import timedelta
+from importlib.util import find_spec
 from types import TracebackType
 
 from rich.console import Console
@@ -18,7 +19,7 @@ class ProgressView:
     def __init__(self) -> None:
         # File and column names are the user's text, never markup.
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._animated = self._console.is_terminal or self._console.is_jupyter
+        self._animated = bool(find_spec("ipywidgets")) if self._console.is_jupyter else self._console.is_terminal
         self._bar = Progress(
             TextColumn("{task.description}"),
             BarColumn(bar_width=None),
