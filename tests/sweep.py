@@ -37,6 +37,7 @@ SIZES = {
     "decoder_attention_heads num_encoder_attention_heads num_decoder_attention_heads linear_num_key_heads "
     "linear_num_value_heads num_experts num_local_experts n_routed_experts moe_num_experts "
     "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers num_decoder_layers num_encoder_layers",
+    3: "image_token_id image_token_index",
     2: "num_experts_per_tok moe_topk moe_k top_k_experts depth",
     1: "n_group topk_group first_k_dense_replace",
     0: "pad_token_id num_kv_shared_layers",
@@ -82,7 +83,7 @@ def verdict(model_type):
         try:
             rank = Rank(case)
             ours = rank.train()
-            loadmaster.plan(folder, loadmaster.Job(method="full", max_length=64), devices="T4", micro_batch=2)
+            loadmaster.plan(folder, loadmaster.Job(method="full", max_length=320), devices="T4", micro_batch=2)
         except InputError as error:
             return "refused", error.problem
         except Exception as error:

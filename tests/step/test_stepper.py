@@ -22,6 +22,13 @@ def test_low_precision_follows_fp32(method, precision, model_folder):
     assert outcome.grad_norm.item() == pytest.approx(expected.grad_norm.item(), rel=0.05)
 
 
+def test_a_4_bit_layer_takes_fp32_inputs_under_autocast(model_folder):
+    """CUDA's autocast gives them after every layer norm."""
+    rank = Rank(Case(model_folder("gpt2"), {"method": "qlora", "precision": "bf16-mixed"}))
+    with torch.autocast("cpu"):
+        assert rank.model.transformer.h[0].mlp.c_fc(torch.ones(1, 3, 32)).dtype == torch.float32
+
+
 def test_a_leak_is_found_in_low_precision_too(model_folder):
     assert not Rank(Case(model_folder("lfm2-convolution"), {"precision": "bf16"})).objective.route.packed
 

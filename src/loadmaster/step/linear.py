@@ -43,7 +43,8 @@ def _lora_forward(layer: Any, adapter: str, inputs: Tensor) -> Tensor:
     outputs = layer.base_layer(rows)
     down, up = layer.lora_A[adapter], layer.lora_B[adapter].weight
     low_rank = down(layer.lora_dropout[adapter](rows.to(outputs.dtype)))
-    outputs = outputs.addmm_(low_rank, up.to(outputs.dtype).T, alpha=layer.scaling[adapter])
+    # Autocast leaves in-place products alone, and a 4-bit layer answers fp32 inputs in fp32.
+    outputs = outputs.addmm_(low_rank.to(outputs.dtype), up.to(outputs.dtype).T, alpha=layer.scaling[adapter])
     return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
 
