@@ -55,11 +55,11 @@ def run_workers(
             workers.close(timeout=_GRACE_SECONDS)
     poll()
     if result.is_failed():
-        with contextlib.suppress(OSError):  # A full disk must not hide the cause.
-            for rank in ranks if logs else ():
-                assert logs is not None
+        if logs:
+            with contextlib.suppress(OSError):  # A full disk must not hide the cause.
                 logs.mkdir(exist_ok=True)
-                shutil.move(result.stderrs[rank], logs / f"rank-{rank}.log")
+                for rank in ranks:
+                    shutil.move(result.stderrs[rank], logs / f"rank-{rank}.log")
         statuses = {rank: failure.exitcode for rank, failure in result.failures.items()}
         raise first_cause(folder, statuses, devices, logs or folder)
 
