@@ -19,7 +19,7 @@ class Pins:
     """The parts of the plan that the user fixes. The planner chooses the rest."""
 
     layout: str | None = option(
-        None, choice("single", "ddp", "zero2", "zero3", "pipeline", "split"), "train runs single and ddp."
+        None, choice("single", "ddp", "zero2", "zero3", "pipeline", "split"), "How the devices share the work."
     )
     offload: bool | None = option(None, kinds.SWITCH, "Keep the shards of zero2 or zero3 in host memory.")
     micro_batch: int | None = option(
@@ -93,6 +93,7 @@ class Plan:
     passes: int = 1  # Micro-batches that a device runs in a step.
     recompute: str | int = "none"  # "none", "all", or a number of blocks.
     device_map: dict[str, int] | None = None  # For `split`: modules to places in `devices`.
+    stages: dict[str, int] | None = None  # For `pipeline`: each block's stage, in the order in which they run.
     # The rest is filled in on the winner only.
     model: str = ""
     job: dict[str, Any] = field(default_factory=dict)

@@ -1,7 +1,7 @@
 """One rank's micro-batches for a set of examples."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class Share:
     """What one rank runs of a step."""
 
     micro_batches: list[MicroBatch]
-    counts: bool  # False on a rank with no example, whose pass only keeps the collectives in step.
+    counted: int  # So many of them, from the first. The others only keep the collectives in step.
     labelled: int  # Over all ranks.
     tokens: int  # Over all ranks, without padding.
 
@@ -41,12 +41,13 @@ class Feed:
     batching: Batching
     rank: int
     shares: Sequence[float]  # Of each rank, of a step's work.
+    lockstep: bool = False  # Every rank runs as many passes, since they meet at each block.
 
     def share(self, indices: Indices) -> Share:
-        groups = self.groups(indices)
+        groups, counted = self.turns(indices)
         return Share(
-            [self.collate(group) for group in groups or [self.stand_in(indices)]],
-            counts=bool(groups),
+            [self.collate(group) for group in groups],
+            counted=counted,
             labelled=int(self.examples.labelled[indices].sum()),
             tokens=int(self.widths(indices).sum()),
         )
@@ -55,9 +56,16 @@ class Feed:
         """For a rank with no example: one of the step's own, so it reaches no weight that the step does not."""
         return indices[[self.examples.input_lengths[indices].argmin()]]
 
-    def groups(self, indices: Indices) -> list[Indices]:
-        """The examples of each of this rank's micro-batches."""
-        return self.divide(indices)[self.rank]
+    def turns(self, indices: Indices) -> tuple[list[Indices], int]:
+        """The examples of each of this rank's passes, and how many of those come before the stand-ins."""
+        division = self.divide(indices)
+        own = division[self.rank]
+        passes = max(map(len, division)) if self.lockstep else max(len(own), 1)
+        if 0 < len(own) < passes:
+            parts = replace(self, shares=[1] * passes).divide(np.concatenate(own))
+            spread = [group for groups in parts for group in groups]
+            own = spread if len(spread) <= passes else own
+        return own + [self.stand_in(indices)] * (passes - len(own)), len(own)
 
     def divide(self, indices: Indices) -> list[list[Indices]]:
         """The same for every rank."""

@@ -1,16 +1,11 @@
 """`single`: the whole model on one device."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 
-from torch import Tensor
-
-from loadmaster.data.collation import MicroBatch
 from loadmaster.hardware.devices import Device
 from loadmaster.layouts.replica import replica_timeline
 from loadmaster.layouts.setting import Choice, Estimate, Holding, Setting
 from loadmaster.layouts.speed import pass_seconds, share_out, update_seconds
-from loadmaster.step.objective import Objective
 
 
 def choices(setting: Setting, devices: tuple[Device, ...]) -> Iterator[Choice]:
@@ -33,19 +28,3 @@ def estimate(setting: Setting, choice: Choice) -> Estimate:
         footprint=setting.footprint(choice, one),
         load=load,
     )
-
-
-class Single:
-    gradient_divisor = 1
-
-    def __init__(self, objective: Objective) -> None:
-        self._objective = objective
-
-    def micro_step(self, last: bool) -> AbstractContextManager[object]:
-        return nullcontext()
-
-    def __call__(self, batch: MicroBatch, weight: Tensor) -> Tensor:
-        return self._objective(batch, weight)
-
-    def total(self, value: Tensor) -> Tensor:
-        return value

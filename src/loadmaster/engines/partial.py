@@ -1,0 +1,113 @@
+"""What a rank needs that never holds the whole model."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loadmaster.engines.base import Engine
+from loadmaster.engines.compat import after_each_weight, is_tied
+from loadmaster.models.blocks import find_stacks
+from loadmaster.models.miniature import MiniatureError, build_miniature, undisturbing
+from loadmaster.models.precision import PRECISIONS
+from loadmaster.models.source import open_source
+from loadmaster.step.objective import Route
+from loadmaster.step.probe import choose_route
+from loadmaster.step.tuning import tune
+
+
+class PartialEngine(Engine):
+    holds_whole_model = False
+
+    def take(self, name: str, weight: nn.Parameter) -> None:
+        """Keep this rank's part of a weight that has just been read, and `vacate` the rest."""
+        raise NotImplementedError
+
+    def load(self) -> Any:
+        def take(model: Any, name: str) -> None:
+            module, _, leaf = name.rpartition(".")
+            weight = getattr(model.get_submodule(module), leaf, None)
+            if isinstance(weight, nn.Parameter) and not is_tied(model, name):
+                self.take(name, weight)
+
+        with after_each_weight(take):
+            return super().load()
+
+    def tune(self) -> Any:
+        site = self.site
+        tuned = tune(self.model, site.plan, site.pad_id, site.device, self._route())
+        drop_layers_inside(self.model)
+        return tuned
+
+    @property
+    def base(self) -> Any:
+        """The transformers model, inside its adapter's wrapper if it has one."""
+        return self.model if self.site.job.method == "full" else self.model.get_base_model()
+
+    def _route(self) -> Route:
+        """Which shortcuts are exact depends on the architecture alone, so a small copy can show it."""
+        site = self.site
+        source = open_source(site.model, site.job.trust_remote_code)
+        with undisturbing():
+            try:
+                miniature = build_miniature(source, _SameClass(type(self.base)), site.device)
+            except MiniatureError as error:
+                site.tell(f"no shortcut is tried on this model, since {error.problem}.")
+                return Route(packed=False, chunked=False)
+            miniature.name_or_path = site.model
+            return choose_route(miniature, 0, PRECISIONS["fp32"], site.device)
+
+
+class _SameClass:
+    """Stands for an auto class."""
+
+    def __init__(self, model_class: Any) -> None:
+        self._model_class = model_class
+
+    def from_config(self, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+        return self._model_class(config).to(dtype)
+
+
+def vacate(weight: Tensor) -> None:
+    """It keeps its shape, dtype and device, which models and peft look at, but no memory. It reads as zeros."""
+    weight.data = weight.data.new_zeros(()).expand(weight.shape)
+
+
+def is_vacant(weight: Tensor) -> bool:
+    return not any(weight.stride())
+
+
+def drop_layers_inside(model: nn.Module) -> None:
+    """Under LayerDrop a model does not call a dropped block, which other ranks would wait at.
+
+    So the block is always called, and with the same chance answers with its input.
+    """
+    for name, stack in find_stacks(model).items():
+        owner: Any = model.get_submodule(name.rpartition(".")[0])
+        if not (chance := vars(owner).get("layerdrop")) and (
+            chance := getattr(vars(owner).get("config"), "layerdrop", 0)
+        ):
+            owner.config = copy.copy(owner.config)  # The one that is saved keeps its setting.
+            owner.config.layerdrop = 0.0
+        if chance:
+            owner.layerdrop = 0.0
+            for block in stack:
+                block.forward = functools.partial(_Droppable(chance), block, block.forward)
+
+
+class _Droppable:
+    def __init__(self, chance: float) -> None:
+        self._chance = chance
+
+    def __call__(self, block: nn.Module, forward: Callable[..., Any], hidden: Tensor, *others: Any, **named: Any) -> Any:
+        if not (block.training and torch.rand(()) < self._chance):
+            return forward(hidden, *others, **named)
+        # Only a real call shows whether the block answers with a tensor or a tuple. A tuple's rest is unused.
+        if not hasattr(self, "_extras"):
+            with torch.no_grad(), torch.random.fork_rng([hidden.device] if hidden.is_cuda else []):
+                answer = forward(hidden, *others, **named)
+            self._extras = None if isinstance(answer, Tensor) else (None,) * (len(answer) - 1)
+        return hidden.clone() if self._extras is None else (hidden.clone(), *self._extras)

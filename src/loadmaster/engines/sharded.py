@@ -1,0 +1,191 @@
+"""`zero2` and `zero3` on FSDP2. With several replicas, the shards lie inside each node."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from loadmaster.data.collation import MicroBatch
+from loadmaster.data.feed import Share
+from loadmaster.engines.base import Site
+from loadmaster.engines.compat import before_reduction, laid_out_like
+from loadmaster.engines.partial import PartialEngine, is_vacant, vacate
+from loadmaster.engines.peers import anywhere, joint_norm, sum_gradients, total
+from loadmaster.errors import InputError
+from loadmaster.models.blocks import find_blocks
+from loadmaster.models.lora import cast_trainable
+from loadmaster.models.precision import PRECISIONS, Precision
+
+
+class _Root(nn.Module):
+    """Holds what lies outside the blocks gathered for the whole of any work, since the loss uses the head last."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+
+class Sharded(PartialEngine):
+    lockstep = True
+
+    def __init__(self, site: Site) -> None:
+        plan, ranks = site.plan, len(site.plan.devices)
+        self._size, self._place = ranks // plan.replicas, site.rank % (ranks // plan.replicas)
+        shape = {"replicas": plan.replicas, "shards": self._size} if plan.replicas > 1 else {"shards": ranks}
+        self._mesh = init_device_mesh(site.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+        self._slices: dict[int, Tensor] = {}  # By the id of their weight, until it is sharded.
+        self._reached: set[int] = set()  # The ids of the weights that this rank has had a gradient for in this step.
+        super().__init__(site)
+        self.gradient_divisor = ranks
+        self._groups = self._shard()
+        self._root = self._groups[-1]
+        self._weights: dict[str, Any] = dict(self.model.named_parameters())
+        self._trained = {name: each for name, each in self._weights.items() if each.requires_grad}
+        # The optimizer steps plain views of the shards, which spares it DTensor's dispatch on every operation.
+        self.parameters = {
+            name: nn.Parameter(_local(each)) for name, each in self._trained.items() if _local(each).numel()
+        }
+
+    def take(self, name: str, weight: nn.Parameter) -> None:
+        if weight.ndim:
+            _store_as_floats(weight, PRECISIONS[self.site.plan.precision].compute)
+            own = weight.data[self._rows(weight)]
+            self._slices[id(weight)] = own.to("cpu" if self.site.plan.offload else own.device, copy=True)
+            vacate(weight)
+
+    def _rows(self, weight: Tensor) -> slice:
+        """Those that FSDP2 gives this rank."""
+        each = -(-len(weight) // self._size)
+        return slice(self._place * each, (self._place + 1) * each)
+
+    def _shard(self) -> list[Any]:
+        plan, precision = self.site.plan, self.objective.precision
+        cast_trainable(self.model, precision.trainable)  # A group's gradients share one buffer.
+        options: dict[str, Any] = {
+            "mesh": self._mesh,
+            "offload_policy": CPUOffloadPolicy(self.site.device.type == "cuda") if plan.offload else OffloadPolicy(),
+            "ignored_params": {each for each in self.model.parameters() if not each.ndim},  # Scalars have no rows.
+        }
+        if precision.mixed and self.site.job.method == "full":  # Gathering does the cast, and moves half the bytes.
+            options["mp_policy"] = MixedPrecisionPolicy(precision.compute, precision.trainable, None, False)
+            self.objective.precision = _Gathered(precision.trainable, precision.compute)
+        groups = [*self._blocks(), _Root(self.model)]
+        for group in groups:
+            for weight in group.parameters():
+                if id(weight) in self._slices:
+                    self._restore(weight)
+            regathers = plan.layout == "zero3" and group is not groups[-1]
+            fully_shard(group, reshard_after_forward=regathers, **options)
+            before_reduction(group, self._complete)
+        return groups
+
+    def _blocks(self) -> list[nn.Module]:
+        """Those that every rank runs in every pass, and that share no weight. An image tower is not among them."""
+        base, everywhere = self.base, find_blocks(self.model)
+        blocks = everywhere if base.config.is_encoder_decoder else find_blocks(base.get_decoder()) or everywhere
+        if len(blocks) < len(everywhere):
+            # Else the first block is reduced early where a tower's gradient passes through it, and late elsewhere.
+            blocks[0].register_forward_pre_hook(lambda _, given: (_needing_gradient(given[0]), *given[1:]))
+        uses = collections.Counter(id(each) for _, each in self.model.named_parameters(remove_duplicate=False))
+        return [block for block in blocks if all(uses[id(each)] == 1 for each in block.parameters())]
+
+    def _restore(self, weight: nn.Parameter) -> None:
+        """FSDP2 keeps only this rank's rows, so the others need no values."""
+        if not is_vacant(weight) and weight.numel() > 1 and not weight.requires_grad:
+            raise InputError(
+                f"--adapter {self.site.job.adapter} rewrites the base weights when it is added, which a shard cannot.",
+                "convert it to a plain LoRA adapter, or use --layout pipeline.",
+            )
+        weight.data = torch.empty_like(weight.data, memory_format=torch.contiguous_format)
+        weight.data[self._rows(weight)] = self._slices.pop(id(weight))
+
+    def _complete(self, shard: nn.Parameter, gathered: nn.Parameter) -> None:
+        """FSDP2 reduces the gradients that a rank has, so all must have the same, whichever experts they used."""
+        if gathered.grad is not None:
+            self._reached.add(id(shard))
+        elif shard.requires_grad:
+            gathered.grad = torch.zeros(gathered.shape, dtype=gathered.dtype, device=gathered.device)
+
+    def accumulate(self, share: Share, weight: Tensor, after_pass: Callable[[], None]) -> Tensor:
+        summed = super().accumulate(share, weight, after_pass)
+        scalars = [each for each in self._trained.values() if not each.ndim]
+        self._reached |= {id(each) for each in scalars if each.grad is not None}
+        sum_gradients(scalars, None)
+        reached = anywhere([id(each) in self._reached for each in self._trained.values()])
+        for (name, each), used in zip(self._trained.items(), reached, strict=True):
+            if used and name in self.parameters:  # One device would not step a weight that the step never used.
+                self.parameters[name].grad = _local(each.grad) if each.ndim else each.grad / self.gradient_divisor
+            each.grad = None
+        self._reached.clear()
+        return total(summed)
+
+    @contextlib.contextmanager
+    def micro_step(self, last: bool) -> Iterator[None]:
+        self._root.set_requires_all_reduce(last)  # Between replicas.
+        if self.site.plan.layout == "zero2":
+            self._root.set_reshard_after_backward(last)  # So it gathers once a step.
+        yield
+
+    def loss(self, batch: MicroBatch, weight: Tensor) -> Tensor:
+        return self._root(lambda: self.objective(batch, weight))
+
+    def gradient_norm(self) -> Tensor:
+        own = [each for each in self.parameters.values() if each.ndim or not self._place]
+        return joint_norm(own, self.site.device, self._mesh.get_group("shards"))
+
+    def score(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
+        return self._without_training(lambda: super(Sharded, self).score(batches))
+
+    def generate(self, **inputs: Any) -> Tensor:
+        return self._without_training(lambda: super(Sharded, self).generate(**inputs, synced_gpus=True))
+
+    def _without_training(self, work: Callable[[], Any]) -> Any:
+        result = self._root(work)
+        for group in self._groups:
+            group.reshard()
+        return result
+
+    def held(self) -> list[Tensor]:
+        return [_local(each) for each in super().held()]
+
+    def placed(self, name: str, part: Tensor) -> Tensor:
+        return laid_out_like(self._weights[name].detach(), part) if part.ndim else part
+
+    def export(self, wanted: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+        for name in wanted:
+            whole = self._weights[name].detach().to(self.site.device)
+            whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
+            if dist.get_rank() == 0:
+                yield name, whole
+
+
+class _Gathered(Precision):
+    """Mixed precision in which the weights arrive in the compute dtype."""
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, enabled=False)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+def _needing_gradient(hidden: Tensor) -> Tensor:
+    return hidden if hidden.requires_grad or not torch.is_grad_enabled() else hidden.detach().requires_grad_()
+
+
+def _store_as_floats(weight: Any, dtype: torch.dtype) -> None:
+    """FSDP2 shards floats only. bitsandbytes reads 4-bit weights as bytes, whatever dtype holds them."""
+    if getattr(weight, "quant_state", None) is not None:
+        weight.data = weight.data.view(-1).view(dtype).view(-1, 1)
+        weight.quant_storage = weight.module.quant_storage = dtype
