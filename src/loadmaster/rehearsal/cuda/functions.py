@@ -129,7 +129,7 @@ class Functions(TorchFunctionMode):
         with functions_disabled():
             device, dtype, _, memory_format = self._parse_to(func, tuple(target), options)
             if device is not None and device.type != "meta":
-                ordinal, device = self._gpus.ordinal(device), _CPU
+                ordinal, device = self._gpus.ordinal(device), _CPU if tensor.is_meta else None
                 if not tensor.is_meta and where(tensor) != ordinal:
                     if hasattr(tensor, "__tensor_flatten__"):
                         with self._gpus.wanting(ordinal):
