@@ -1,5 +1,6 @@
 """Tokenized examples on disk. Ranks map the same files, so the machine holds one copy at most."""
 
+import hashlib
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from loadmaster.data.encoding import IGNORED, Encoded, Ids
 
 # One row per example. From `start` bytes into the token file lie its inputs, its labels and its reference.
-_FIELDS = ("start", "inputs", "labels", "labelled", "reference_bytes")
+_FIELDS = ("start", "inputs", "labels", "labelled", "reference_bytes", "digest")
 _ROW = np.dtype([(name, np.int64) for name in _FIELDS])
 _ID_BYTES = 4
 
@@ -34,9 +35,10 @@ def write_tokens(path: Path, examples: Iterable[Encoded]) -> NDArray[np.void]:
         for example in examples:
             reference = example.reference.encode()
             labelled = int(np.count_nonzero(example.labels != IGNORED))
-            rows.extend((file.tell(), len(example.inputs), len(example.labels), labelled, len(reference)))
-            alignment = bytes(-len(reference) % _ID_BYTES)
-            file.write(example.inputs.tobytes() + example.labels.tobytes() + reference + alignment)
+            content = example.inputs.tobytes() + example.labels.tobytes() + reference
+            digest = int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+            rows.extend((file.tell(), len(example.inputs), len(example.labels), labelled, len(reference), digest))
+            file.write(content + bytes(-len(reference) % _ID_BYTES))
     return np.frombuffer(rows, dtype=_ROW)
 
 
@@ -51,9 +53,14 @@ class Examples:
     def __len__(self) -> int:
         return len(self._rows)
 
+    @property
+    def digest(self) -> str:
+        """Of what the model will see, in order. It does not depend on where or how the data was saved."""
+        return hashlib.sha256(np.stack([self.input_lengths, self._rows["digest"]]).tobytes()).hexdigest()
+
     def __getitem__(self, index: int) -> tuple[Ids, Ids]:
         """The inputs and the labels."""
-        start, inputs, labels, _, _ = self._rows[index].item()
+        start, inputs, labels, *_ = self._rows[index].item()
         ids = np.frombuffer(self._bytes, dtype=np.int32, count=inputs + labels, offset=start)
         return ids[:inputs], ids[inputs:]
 
@@ -62,6 +69,6 @@ class Examples:
         return min(max_length - 1, 2 * int(self.label_lengths.max()))
 
     def reference(self, index: int) -> str:
-        start, inputs, labels, _, size = self._rows[index].item()
+        start, inputs, labels, _, size, *_ = self._rows[index].item()
         start += (inputs + labels) * _ID_BYTES
         return self._bytes[start : start + size].tobytes().decode()
