@@ -7,7 +7,7 @@ import pytest
 
 from loadmaster import Job, api, cli
 from loadmaster.options import flag
-from loadmaster.training import conductor
+from loadmaster.training import nodes
 from tests.support import command
 from tests.support.tiny import sums, write_jsonl
 
@@ -16,7 +16,7 @@ from tests.support.tiny import sums, write_jsonl
 def run(monkeypatch, capsys, tmp_path):
     """The command in this process, where starting a worker is an error. Gives its status and its errors."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(conductor, "run_workers", lambda *_: pytest.fail("a worker was started"))
+    monkeypatch.setattr(nodes, "run_workers", lambda *_: pytest.fail("a worker was started"))
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["loadmaster", "train", *map(str, arguments)])

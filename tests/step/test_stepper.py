@@ -35,12 +35,12 @@ def test_a_leak_is_found_in_low_precision_too(model_folder):
 
 def test_an_fp16_overflow_leaves_the_weights(model_folder):
     rank = Rank(Case(model_folder("llama-tied"), {"precision": "fp16-mixed"}))
-    rank.stepper.update.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**40)
+    rank.stepper.update.scaler.factor = 2.0**40
     before = rank.model.lm_head.weight.detach().clone()
     outcome = rank.stepper.step(rank.shares[0])
     assert outcome.loss.isfinite() and not outcome.grad_norm.isfinite()
     assert torch.equal(rank.model.lm_head.weight, before)
-    assert rank.stepper.update.scaler.get_scale() == 2.0**39
+    assert rank.stepper.update.scaler.factor == 2.0**39
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw-foreach", "adamw-8bit", "paged-adamw", "adafactor"])

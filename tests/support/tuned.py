@@ -1,7 +1,7 @@
 """The tuned path on given tokens, in this process or as one of several gloo ranks."""
 
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,19 +10,17 @@ import transformers
 
 from loadmaster import Job
 from loadmaster.data.encoding import Encoded
-from loadmaster.data.feed import Feed
 from loadmaster.data.order import count_steps, order_steps
 from loadmaster.data.store import Examples, StoredSplit, write_tokens
+from loadmaster.engines.base import Site
+from loadmaster.engines.peers import gather
 from loadmaster.hardware.cpu import cpu_workers
-from loadmaster.layouts import RUNNABLE
+from loadmaster.layouts import LAYOUTS
 from loadmaster.models.lora import resolve_lora
-from loadmaster.models.precision import PRECISIONS
 from loadmaster.models.source import ModelSource
-from loadmaster.placement.loading import load_for_training
 from loadmaster.planning.defaults import default_plan
 from loadmaster.plans import Pins
 from loadmaster.step.stepper import Stepper
-from loadmaster.step.tuning import tune
 from tests.support import plain, tiny
 
 LR = 1e-3
@@ -36,6 +34,8 @@ class Case:
     job: dict = field(default_factory=dict)
     pins: dict = field(default_factory=lambda: {"micro_batch": 2})
     count: int = 11
+    stages: dict | None = None
+    replicas: int | None = None
 
     def __post_init__(self):
         self.config = transformers.AutoConfig.from_pretrained(self.model)
@@ -63,25 +63,45 @@ class Case:
 
 class Rank:
     def __init__(self, case, rank=0, ranks=1, device="cpu"):
-        self.job, device = case.job, torch.device(device)
-        plan = default_plan(self.job, cpu_workers(ranks, None), Pins(**case.pins))
-        self.model = load_for_training(str(case.model), self.job, PRECISIONS[plan.precision], device, print)
-        self.objective, batching = tune(self.model, plan, 0, device)
-        self.feed = Feed(store(case.examples()), batching, rank, [1] * ranks)
-        self.engine = RUNNABLE[plan.layout](self.objective)
+        self.job = case.job
+        pins = Pins(**case.pins)
+        plan = default_plan(self.job, cpu_workers(ranks, None), replace(pins, layout="ddp") if case.stages else pins)
+        plan = replace(
+            plan, layout=pins.layout or plan.layout, stages=case.stages, replicas=case.replicas or plan.replicas
+        )
+        site = Site(
+            model=str(case.model), job=self.job, plan=plan, pad_id=0, rank=rank, device=torch.device(device), tell=print
+        )
+        self.engine = LAYOUTS[plan.layout].apply(site)
+        self.model, self.objective = self.engine.model, self.engine.objective
+        self.feed = self.engine.feed(store(case.examples()))
         self.stepper = Stepper(self.objective, self.engine, self.job, count_steps(case.count, self.job))
         self.shares = [self.feed.share(step.indices) for step in order_steps(case.count, self.job)]
 
+    def whole(self, part):
+        """`part` of each trainable weight, such as its gradient, put together from all ranks."""
+        own = {name: part(each) for name, each in self.engine.parameters.items()}
+        own = {name: each.detach().cpu().clone() for name, each in own.items() if each is not None}
+        if self.engine.holds_whole_model:
+            return own
+        plan, ranks = self.engine.site.plan, gather(own)
+        if plan.layout == "pipeline":
+            return {name: each for held in ranks for name, each in held.items()}
+        ranks = ranks[: len(ranks) // plan.replicas]
+        return {
+            name: torch.cat([held[name] for held in ranks if name in held]) if each.ndim else each
+            for name, each in ranks[0].items()
+        }
+
     def train(self):
-        parameters = plain.trainable(self.model)
-        before = {name: each.detach().clone() for name, each in parameters.items()}
+        before = self.whole(lambda weight: weight)
         self.stepper.accumulate(self.shares[0])
-        first = {name: each.grad.cpu().clone() for name, each in parameters.items() if each.grad is not None}
-        self.model.zero_grad()
-        losses = [self.stepper.step(share, number).loss.item() for number, share in enumerate(self.shares, 1)]
-        return plain.Trace(
-            losses, first, {name: (each.detach() - before[name]).cpu() for name, each in parameters.items()}
-        )
+        first = self.whole(lambda weight: weight.grad)
+        self.stepper.update.optimizer.zero_grad()
+        outcomes = [self.stepper.step(share, number) for number, share in enumerate(self.shares, 1)]
+        self.first_norm = outcomes[0].grad_norm.item()
+        changes = {name: each - before[name] for name, each in self.whole(lambda weight: weight).items()}
+        return plain.Trace([each.loss.item() for each in outcomes], first, changes)
 
 
 def store(examples):

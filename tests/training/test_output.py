@@ -83,7 +83,7 @@ def test_a_failed_save_keeps_the_last_one(model_folder, tmp_path, monkeypatch):
     save_model(model, tokenizer, destination)
     whole = names(destination.parent)
 
-    def fill_the_disk(folder):
+    def fill_the_disk(folder, **_):
         (folder / "model.safetensors").write_text("half")
         raise OSError("No space left on device")
 

@@ -28,9 +28,11 @@ class PartialEngine(Engine):
 
     def load(self) -> Any:
         def take(model: Any, name: str) -> None:
-            module, _, leaf = name.rpartition(".")
-            weight = getattr(model.get_submodule(module), leaf, None)
-            if isinstance(weight, nn.Parameter) and not is_tied(model, name):
+            path, _, leaf = name.rpartition(".")
+            module = model.get_submodule(path)
+            # The embedding and the head stay whole until loading ends, since an adapter may bring its own.
+            stays = is_tied(model, name) or module in (model.get_input_embeddings(), model.get_output_embeddings())
+            if isinstance(weight := getattr(module, leaf, None), nn.Parameter) and not stays:
                 self.take(name, weight)
 
         with after_each_weight(take):
@@ -102,7 +104,9 @@ class _Droppable:
     def __init__(self, chance: float) -> None:
         self._chance = chance
 
-    def __call__(self, block: nn.Module, forward: Callable[..., Any], hidden: Tensor, *others: Any, **named: Any) -> Any:
+    def __call__(
+        self, block: nn.Module, forward: Callable[..., Any], hidden: Tensor, *others: Any, **named: Any
+    ) -> Any:
         if not (block.training and torch.rand(()) < self._chance):
             return forward(hidden, *others, **named)
         # Only a real call shows whether the block answers with a tensor or a tuple. A tuple's rest is unused.

@@ -28,7 +28,6 @@ class Pipelined(PartialEngine):
         self._replica, number = divmod(site.rank, self._count)
         self._foreign = tuple(f"{name}." for name, stage in plan.stages.items() if stage != number)
         super().__init__(site)
-        self._trained = list(self.parameters)  # Of all stages.
         self._chain, _ = dist.new_subgroups(self._count)
         total(torch.zeros(1, device=site.device), self._chain)  # NCCL wants every member in a group's first call.
         stage = Stage(self.base, plan.stages, number)
@@ -39,6 +38,7 @@ class Pipelined(PartialEngine):
         self.model.train()
         self.parameters = trainable(self.model)
 
+        self._trained = sorted({name for names in gather(list(self.parameters)) for name in names})  # Of all stages.
         self._holders: dict[str, tuple[int, ...]] = {}
         kept = [name for name, weight in self.model.named_parameters() if not (weight.ndim and is_vacant(weight))]
         for rank, names in enumerate(gather(kept)):
@@ -46,15 +46,16 @@ class Pipelined(PartialEngine):
         # Gradients are summed between replicas, and between the stages that use one tied weight.
         shared = sorted({ranks for name in self._trained if len(ranks := self._holders.get(name, ())) > 1})
         self._reductions = [
-            (dist.new_group(list(ranks)), [each for name, each in self.parameters.items() if self._holders[name] == ranks])
+            (
+                dist.new_group(list(ranks)),
+                [each for name, each in self.parameters.items() if self._holders[name] == ranks],
+            )
             for ranks in shared
         ]
 
     def take(self, name: str, weight: nn.Parameter) -> None:
         if name.startswith(self._foreign):
-            trains = weight.requires_grad
             release(weight)
-            weight.requires_grad_(trains)  # Until every stage has listed the same trainable weights.
 
     def feed(self, examples: Examples) -> Feed:
         shares = [device.share for device in self.site.plan.devices[:: self._count]]

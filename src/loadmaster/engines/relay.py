@@ -82,11 +82,15 @@ class Relay(stage_base()):  # type: ignore[misc]
         if not self.has_backward:
             return []
         inputs = _differentiable(self._received.pop(place))
-        return self._ops(dist.isend, [torch.zeros_like(each) if each.grad is None else each.grad for each in inputs], -1)
+        return self._ops(
+            dist.isend, [torch.zeros_like(each) if each.grad is None else each.grad for each in inputs], -1
+        )
 
     def _ops(self, operation: Any, tensors: list[Tensor], towards: int) -> list[dist.P2POp]:
         peer = self.stage_index + towards
-        return [dist.P2POp(operation, each.detach().contiguous(), group=self.group, group_peer=peer) for each in tensors]
+        return [
+            dist.P2POp(operation, each.detach().contiguous(), group=self.group, group_peer=peer) for each in tensors
+        ]
 
 
 def _differentiable(parcel: Any) -> list[Tensor]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from loadmaster.engines.compat import tree_leaves
+from loadmaster.engines.compat import tree_leaves, tree_map_only
 from loadmaster.engines.partial import vacate
 
 _ENCODER = "encoder's output"
@@ -21,7 +21,7 @@ _ENCODER = "encoder's output"
 Crossing = dict[str, Any]  # By stack, the output of its latest block; and the encoder's, once that has finished.
 
 
-class _EndOfStage(Exception):  # noqa: N818 (it is no error)
+class _EndOfStage(Exception):
     pass
 
 
@@ -50,7 +50,8 @@ class Stage:
 
     def run(self, work: Callable[[], Any], received: Crossing, last: bool) -> Any:
         """What `work` returns if this is the last stage; else what crosses to the next."""
-        self._crossing, self._inside = dict(received), self._entry is None
+        self._crossing = tree_map_only(Tensor, torch.clone, received)  # A block may change its input in place.
+        self._inside = self._entry is None
         self._exit = None if last else [name for name, stage in self.stages.items() if stage == self.number][-1]
         try:
             return work()

@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from loadmaster.data.collation import MicroBatch, pack, pad
 from loadmaster.data.encoding import IGNORED
-from loadmaster.engines.compat import tree_map_only
 from loadmaster.engines.parcels import label_of, tensors_of
 from loadmaster.engines.stage import Stage
 from loadmaster.errors import first_line
@@ -53,7 +51,7 @@ def _difference(model: Any, stages: Mapping[str, int], count: int) -> str | None
         work = functools.partial(lambda part: part.model(**inputs).loss, part)
         with torch.no_grad(), part.releasing_the_unused():
             part.run(work, crossing, number == count - 1)
-        crossing = tree_map_only(Tensor, torch.clone, part.run(work, crossing, number == count - 1))
+        crossing = part.run(work, crossing, number == count - 1)
         label_of(crossing)
     (loss,) = tensors_of(crossing)
     loss.backward()

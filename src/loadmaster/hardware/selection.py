@@ -31,7 +31,11 @@ class Hardware:
         "Local GPUs as 0,2; CPU workers as 2xcpu or 2xcpu:3GiB; to plan, a machine as 8xA100-80GB. "
         "Default: all usable GPUs, else the CPU.",
     )
-    nodes: int = option(1, whole(1, MAX_DEVICES), "Plan for this many such machines.")
+    nodes: int = option(1, whole(1, MAX_DEVICES), "So many such machines. To train, run the command once on each.")
+    rendezvous: str | None = option(
+        None, kinds.TEXT, "HOST:PORT of the first node, or none. Default: from torchrun, Slurm or MASTER_ADDR."
+    )
+    node_rank: int | None = option(None, whole(0, MAX_DEVICES), "This node's number, from 0. Default: likewise.")
     reserve: tuple[str, ...] = option((), several(kinds.TEXT), "Keep room on a card, as 0:4GiB, or 2GiB on all.")
     host_memory: str | None = option(None, kinds.TEXT, "A described node's RAM, for offload. Default: 3 × its GPUs'.")
     link_speed: float | None = option(None, kinds.POSITIVE, "Measured all-reduce bus bandwidth in a node, in GB/s.")

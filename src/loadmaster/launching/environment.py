@@ -7,21 +7,24 @@ from collections.abc import Sequence
 
 from loadmaster.hardware.cpu import cores
 from loadmaster.hardware.devices import Device
+from loadmaster.hardware.peers import nccl_settings
 
 PARENT_PID = "LOADMASTER_PARENT_PID"
 # By default glibc hands freed activations back to the kernel, and each pass faults them in again.
 CPU_ALLOCATOR = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**32}"
 
 
-def worker_environment(rank: int, devices: Sequence[Device]) -> dict[str, str]:
-    """What to add to this process's environment. Tuning that the user has set stays as it is."""
+def worker_environment(rank: int, devices: Sequence[Device], processes: int | None = None) -> dict[str, str]:
+    """What to add to this process's environment. Tuning that the user has set stays as it is.
+
+    `devices` are those of all nodes, by rank, and `processes` is how many workers this node has.
+    """
     on_gpus = devices[0].kind == "cuda"
-    loopback = next((name for _, name in socket.if_nameindex() if name in {"lo", "lo0"}), "lo")
-    tuning = {
-        "OMP_NUM_THREADS": str(max(1, cores() // len(devices))),
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-    }
+    local = [device for device in devices if device.node == devices[rank].node]
+    tuning = {"OMP_NUM_THREADS": str(max(1, cores() // (processes or len(local))))} | nccl_settings(local, os.environ)
+    if len(local) == len(devices):
+        loopback = next((name for _, name in socket.if_nameindex() if name in {"lo", "lo0"}), "lo")
+        tuning |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     if not on_gpus:
         tuning["GLIBC_TUNABLES"] = CPU_ALLOCATOR
     elif "PYTORCH_ALLOC_CONF" not in os.environ:
@@ -29,11 +32,11 @@ def worker_environment(rank: int, devices: Sequence[Device]) -> dict[str, str]:
         tuning["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     return {name: value for name, value in tuning.items() if name not in os.environ} | {
         "RANK": str(rank),
-        "LOCAL_RANK": str(rank),
+        "LOCAL_RANK": str(local.index(devices[rank])),
         "WORLD_SIZE": str(len(devices)),
         PARENT_PID: str(os.getpid()),
         # UUIDs mean the same cards in any order. CPU workers see none.
-        "CUDA_VISIBLE_DEVICES": ",".join(device.uuid for device in devices if device.uuid),
+        "CUDA_VISIBLE_DEVICES": ",".join(device.uuid for device in local if device.uuid),
         # Workers import what this process would, and nothing that merely lies in the working folder.
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         "PYTHONSAFEPATH": "1",

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import time
 import traceback
@@ -14,7 +15,38 @@ from loadmaster.hardware.devices import Device
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|MemoryError|ALLOC_FAILED", re.IGNORECASE)
 _LOST_PEER = re.compile(r"(closed|reset) by peer|remote process exited|Broken pipe", re.IGNORECASE)
+_ROOM_FOR_A_REPORT = 2**16
 _LESS_MEMORY = "use less memory with --recompute all, --micro-batch 1, a lower --max-length or --method qlora."
+
+
+class OutOfMemoryError(RunError):
+    pass
+
+
+class BrokenLinkError(RunError):
+    """Values sent between devices came late, or came wrong."""
+
+
+class LostPeerError(RunError):
+    """What follows from a failure on another node."""
+
+
+class StoppedError(RunError):
+    """By a signal."""
+
+
+KINDS = {
+    kind.__name__: kind
+    for kind in (InputError, RunError, OutOfMemoryError, BrokenLinkError, LostPeerError, StoppedError)
+}
+
+
+def as_plain(error: LoadmasterError) -> list[str]:
+    return [next((kind.__name__ for kind in type(error).__mro__ if kind in KINDS.values()), "RunError"), *error.args]
+
+
+def from_plain(kind: str, problem: str, fix: str) -> LoadmasterError:
+    return KINDS[kind](problem, fix)
 
 
 @dataclass(frozen=True)
@@ -22,12 +54,12 @@ class _Report:
     time: float
     problem: str
     fix: str | None = None  # None for an error that is not one of ours.
-    bad_input: bool = False
+    kind: str = "RunError"
 
 
 def write_report(folder: Path, rank: int, error: BaseException) -> None:
     if isinstance(error, LoadmasterError):
-        report = _Report(time.time(), error.problem, error.fix, isinstance(error, InputError))
+        report = _Report(time.time(), error.problem, error.fix, as_plain(error)[0])
     else:
         report = _Report(time.time(), "".join(traceback.format_exception_only(error)).strip())
     partial = folder / f"failure-{rank}.partial"
@@ -53,14 +85,22 @@ def first_cause(folder: Path, statuses: Mapping[int, int], devices: Sequence[Dev
         )
     if statuses[rank] < 0:
         return RunError(f"{devices[rank]} was ended by a signal: {signal.strsignal(-statuses[rank])}.", see_log)
+    if shutil.disk_usage(folder).free < _ROOM_FOR_A_REPORT:
+        return full_disk(f"{devices[rank]} could not even write why it failed.")
     return RunError(f"{devices[rank]} exited with status {statuses[rank]}.", see_log)
 
 
 def _reported(report: _Report, device: Device, see_log: str) -> LoadmasterError:
     if report.fix is not None:
-        return (InputError if report.bad_input else RunError)(report.problem, report.fix)
+        return from_plain(report.kind, report.problem, report.fix)
     if _OUT_OF_MEMORY.search(report.problem):
-        return RunError(f"{device} ran out of memory: {report.problem}", _LESS_MEMORY)
+        return OutOfMemoryError(f"{device} ran out of memory: {report.problem}", _LESS_MEMORY)
     if "No space left on device" in report.problem:
-        return RunError(f"the disk is full: {report.problem}", "free some space, or give another --out.")
-    return RunError(f"{device} failed: {report.problem}", see_log)
+        return full_disk(report.problem)
+    return (LostPeerError if _LOST_PEER.search(report.problem) else RunError)(
+        f"{device} failed: {report.problem}", see_log
+    )
+
+
+def full_disk(detail: str) -> RunError:
+    return RunError(f"the disk is full: {detail}", "free some space and run the same command, or give another --out.")

@@ -1,14 +1,16 @@
 """The worker's side: it ends with its parent, and reports why it failed."""
 
+import contextlib
 import os
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
+from loadmaster.errors import LoadmasterError
 from loadmaster.launching.environment import PARENT_PID
 from loadmaster.launching.failures import write_report
 
@@ -28,6 +30,22 @@ def serve(work: Callable[[Path, int], None]) -> NoReturn:
         traceback.print_exc()
     finally:
         os._exit(status)  # An ordinary exit can wait for ever on a collective that a peer has left.
+
+
+@contextlib.contextmanager
+def deadline(seconds: float, error: LoadmasterError) -> Iterator[None]:
+    """Past it, the worker ends with `error`. A collective that hangs cannot be interrupted."""
+
+    def give_up() -> None:
+        write_report(Path(sys.argv[1]), int(os.environ["RANK"]), error)
+        os._exit(1)
+
+    timer = threading.Timer(seconds, give_up)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _end_with_parent() -> None:

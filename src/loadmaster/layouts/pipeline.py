@@ -10,6 +10,7 @@ import numpy as np
 
 from loadmaster.hardware.devices import Device
 from loadmaster.layouts import speed
+from loadmaster.layouts.memory import PARTS
 from loadmaster.layouts.partition import best_cuts, range_sums
 from loadmaster.layouts.setting import Choice, Estimate, Holding, Setting
 from loadmaster.layouts.stages import MOST_STAGES, Stages
@@ -34,7 +35,19 @@ def estimate(setting: Setting, choice: Choice) -> Estimate:
     stages = Stages(setting.structure, one, range(len(one.kept)))
     footprint = setting.footprint(choice, one)
     in_flight = [min(passes, count - stage) for stage in range(count)]
-    buffers = stages.crossing * passes  # torch keeps a receiving buffer for each micro-batch.
+    structure = setting.structure
+    # What arrives is kept beside its copy. Every stage of a decoder also gets the encoder's output.
+    buffers = stages.crossing * (1 + structure.batching.encoder_decoder)
+    # Until the first pass shows which it uses, a stage has every weight outside the blocks, and a whole adapter.
+    weights, is_block = structure.weights, structure.is_block
+    in_blocks = (
+        weights.frozen_bytes if weights.frozen_bytes.sum() > weights.trainable_bytes.sum() else weights.weight_bytes
+    )
+    loading = (
+        range_sums(in_blocks * is_block) + (weights.weight_bytes - in_blocks * is_block).sum() + structure.staging_bytes
+    )
+    # A stage ends with a block, or with the model.
+    uncuttable = np.where(np.concatenate([[False], is_block[:-1], [True]]), 0.0, np.inf)
     rooms = [min(device.free_bytes for device in each) for each in members]
 
     bandwidth = setting.machine.bandwidth(choice.devices[:count])
@@ -46,7 +59,10 @@ def estimate(setting: Setting, choice: Choice) -> Estimate:
         for device in {device.name: device for device in slowest}.values()
     }
     seconds = [by_name[device.name] for device in slowest]
-    needs = {flying: footprint.needed(stages.peaks(flying, buffers)) for flying in set(in_flight)}
+    needs = {
+        flying: footprint.needed(np.maximum(stages.peaks(flying, flying * buffers), loading)) + uncuttable
+        for flying in set(in_flight)
+    }
 
     # The fastest cuts that fit, or else those that miss by least.
     fitting = (np.where(needs[in_flight[stage]] <= rooms[stage], seconds[stage], np.inf) for stage in range(count))
@@ -59,13 +75,15 @@ def estimate(setting: Setting, choice: Choice) -> Estimate:
     reduction = 2 * speed.ring_seconds(gradient_bytes, replicas, setting.machine.bandwidth(members[0]))
     finish = reduction + tied_bytes / bandwidth + speed.update_seconds(setting, gradient_bytes, slowest)
     evaluation = setting.measures.evaluation_bytes(load.worst_size) / count
+    holdings = []
+    for stage, at in enumerate(ranges):
+        timeline = stages.timeline(*at, in_flight[stage], in_flight[stage] * float(buffers[at]), evaluation)
+        timeline.table[PARTS.index("weights"), timeline.phases.index("load")] = loading[at]
+        holdings.append(Holding(members[stage], timeline, range(*at)))
     return Estimate(
         choice=choice,
         seconds=sum(times) + (float(load.passes.max(axis=1).mean()) - 1) * max(times) + finish,
-        holdings=[
-            Holding(members[stage], stages.timeline(*at, in_flight[stage], float(buffers[at]), evaluation), range(*at))
-            for stage, at in enumerate(ranges)
-        ],
+        holdings=holdings,
         footprint=footprint,
         slowest_stage_seconds=max(times),
         load=load,

@@ -4,30 +4,37 @@ A block's weights are gathered for its forward pass. `zero2` keeps them until it
 gathers them again. With offload the slices lie in host memory. This module costs FSDP2.
 """
 
+import collections
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from loadmaster.hardware.devices import Device
 from loadmaster.layouts import deepspeed, speed
 from loadmaster.layouts.memory import Resting, Timeline, after, moments, pass_moments
-from loadmaster.layouts.profile import Array, Pass
+from loadmaster.layouts.profile import Array, Pass, Structure
 from loadmaster.layouts.setting import Choice, Estimate, Holding, Load, Setting
 
 _HOOK_SECONDS = 200e-6  # Some twenty operators.
+_SCALES_SHARE = 1 / 33  # Of 4-bit weights: a byte for each 32.
 _HOST_GBPS = 50.0  # The memory traffic that a node's CPUs sustain in an optimizer step.
 
 
 def choices(layout: str, setting: Setting, devices: tuple[Device, ...]) -> Iterator[Choice]:
     per_node = sum(device.node == 0 for device in devices)
     # Our loop can also shard inside each node, and keep replicas across them.
-    groups = {len(devices)} if setting.loop.stock or per_node == 1 else {per_node, len(devices)}
+    alike = set(collections.Counter(device.node for device in devices).values()) == {per_node}
+    groups = {per_node, len(devices)} if alike and per_node > 1 and not setting.loop.stock else {len(devices)}
     for group in sorted(groups):
-        for offload in (False, True) if devices[0].kind == "cuda" else (False,):
+        for offload in (False, True):
             yield Choice(layout=layout, devices=devices, group=group, offload=offload)
 
 
 def estimate(setting: Setting, choice: Choice) -> Estimate:
+    if choice.offload and choice.devices[0].kind == "cpu":  # Nothing moves.
+        return replace(estimate(setting, replace(choice, offload=False)), choice=choice)
     load, shares = speed.share_out(setting, choice)
     one = setting.measures.memory(load.worst_size, choice.recompute, cast=True)
     weights = setting.structure.weights
@@ -55,31 +62,37 @@ def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arr
     own_weights, own_gradients, optimizer = slices * (not choice.offload)
 
     # What lies outside the blocks is one group, gathered for the whole pass.
-    blocks = gathered * structure.is_block
+    ours = not setting.loop.stock
+    is_block = _own_groups(structure) if ours else structure.is_block
+    blocks = gathered * is_block
     root = gathered.sum() - blocks.sum()
+    accumulating = load.passes.max() > 1
     current = np.cumsum(blocks) if choice.layout == "zero2" else blocks
+    if ours and accumulating and choice.layout == "zero2":  # Ours keeps them from one micro-batch to the next.
+        current = np.full_like(blocks, blocks.sum())
+    if ours and structure.staging_bytes:  # The scales of 4-bit weights are not sharded.
+        own_weights += _SCALES_SHARE * float((weights.frozen_bytes * structure.is_block).sum())
     in_flight = blocks.max() * (ranks > 1)  # A gather lands in one buffer, and is then copied out.
     forward_weights = own_weights + root + current + 2 * in_flight
     backward_weights = own_weights + root + current + in_flight * (choice.layout == "zero3")
 
     reduced = weights.trainable * setting.reduce_itemsize
-    accumulating = load.passes.max() > 1
     if accumulating and setting.loop.stock:  # It reduces only after the last micro-batch, so keeps them whole.
         waiting: Array | float = reduced.sum()
         made = waiting
     else:
         waiting = own_gradients * accumulating
         made = own_gradients if accumulating else own_gradients * after(one.gradients) / max(one.gradients.sum(), 1)
-    of_root = after(one.gradients * ~structure.is_block)
-    reducing = (reduced * structure.is_block).max() * (1 + 1 / ranks)
+    of_root = after(one.gradients * ~is_block)
+    reducing = (reduced * is_block).max() * (1 + 1 / ranks)
     step = pass_moments(
         one,
         fresh=True,
         optimizer=optimizer,
         weights=(forward_weights, backward_weights),
-        gradients=(waiting, made + of_root + reducing * structure.is_block),
+        gradients=(waiting, made + of_root + reducing * is_block),
     )
-    root_gradients = (one.gradients + reduced)[~structure.is_block].sum()
+    root_gradients = (one.gradients + reduced)[~is_block].sum()
     step += [
         moments("backward", weights=own_weights, gradients=np.max(made) + root_gradients, optimizer=optimizer),
         moments(
@@ -94,6 +107,14 @@ def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arr
     evaluation = setting.measures.evaluation_bytes(load.worst_size)
     timeline = resting.around(step, evaluation and evaluation + root + 3 * in_flight)
     return timeline, (slices.sum() + scratch) * choice.offload
+
+
+def _own_groups(structure: Structure) -> NDArray[np.bool_]:
+    """The blocks that we gather one at a time. An image tower may not run on every rank, so it lies with the rest."""
+    if structure.batching.encoder_decoder:
+        return structure.is_block
+    last_stack = np.flatnonzero(~structure.is_block[:-1])[-1]
+    return structure.is_block & (np.arange(len(structure.is_block)) > last_stack)
 
 
 def _seconds(setting: Setting, choice: Choice, load: Load, gathered_bytes: float, per_node: int) -> float:
@@ -125,7 +146,9 @@ def _seconds(setting: Setting, choice: Choice, load: Load, gathered_bytes: float
         reducing = speed.overlapped(backward, regather + scatter)
         holds_back = setting.loop.stock and setting.loop.engine == "fsdp"
         earlier = speed.overlapped(backward, regather) if holds_back else reducing
-        step = passes * speed.overlapped(forward, gather) + (passes - 1) * earlier + reducing
+        first = speed.overlapped(forward, gather)
+        later = forward if choice.layout == "zero2" and not setting.loop.stock else first
+        step = first + (passes - 1) * (later + earlier) + reducing
     replicas = len(choice.devices) // ranks
     across = 2 * speed.ring_seconds(reduced_bytes, replicas, machine.bandwidth(choice.devices))
     return float(step.mean()) + across + update

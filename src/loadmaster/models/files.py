@@ -89,7 +89,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return settings
 
 
-def fetch_weights(name: str) -> None:
+def fetch_weights(name: str) -> list[Path]:
     found = fetch_first(name, _WEIGHT_FILES)
     if found is None:
         raise InputError(
@@ -97,13 +97,16 @@ def fetch_weights(name: str) -> None:
             "give a model that was saved with save_pretrained.",
         )
     shards = set(read_json(found)["weight_map"].values()) if found.suffix == ".json" else {found.name}
+    paths = []
     for shard in sorted(shards):
         path = fetch(name, shard)
         if path is None:
             raise InputError(f"{name} lacks {shard}, which {found.name} lists.", "copy the model again.")
         check_whole(path)
+        paths.append(path)
     with contextlib.suppress(UnreachableError):
         fetch(name, "generation_config.json")
+    return paths
 
 
 def check_whole(weights: Path) -> None:

@@ -11,18 +11,20 @@ from loadmaster.models.lora import add_lora, cast_trainable
 from loadmaster.models.precision import Precision
 from loadmaster.models.quantization import keep_trainable_format, nf4_config
 from loadmaster.models.source import open_source
+from loadmaster.placement.splitting import DeviceMap, load_split
 
 
 def load_for_training(
-    name: str, job: Job, precision: Precision, device: torch.device, tell: Callable[[str], None]
+    name: str, job: Job, precision: Precision, device: torch.device | DeviceMap, tell: Callable[[str], None]
 ) -> Any:
     source = open_source(name, job.trust_remote_code)
     quantize = job.method == "qlora" and getattr(source.config, "quantization_config", None) is None
     torch.manual_seed(job.seed)  # Weights that the checkpoint lacks are drawn alike on every rank.
-    model, loading = source.auto_class().from_pretrained(
+    model, loading = load_split(
+        source.auto_class(),
         name,
+        {"": device} if isinstance(device, torch.device) else device,
         dtype=precision.trainable if job.method == "full" else precision.compute,
-        device_map={"": device},
         trust_remote_code=job.trust_remote_code,
         output_loading_info=True,
         **({"quantization_config": nf4_config(precision.compute)} if quantize else {}),
@@ -33,18 +35,18 @@ def load_for_training(
         keep_trainable_format(model)
     if job.method != "full":
         torch.manual_seed(job.seed)
-        model = _continue_adapter(model, job, device) if job.adapter else add_lora(model, job)
+        model = _continue_adapter(model, job) if job.adapter else add_lora(model, job)
         cast_trainable(model, precision.trainable)
     return model.train()
 
 
-def _continue_adapter(model: Any, job: Job, device: torch.device) -> Any:
+def _continue_adapter(model: Any, job: Job) -> Any:
     mismatch = f"--adapter {job.adapter} does not fit {model.name_or_path}"
     fix = "give the model that the adapter was trained on."
     wrapped = add_lora(model, job)
     try:
         # Without torch_device, every rank would read the adapter onto the first GPU.
-        loaded = wrapped.load_adapter(job.adapter, "default", is_trainable=True, torch_device=str(device))
+        loaded = wrapped.load_adapter(job.adapter, "default", is_trainable=True, torch_device="cpu")
     except torch.OutOfMemoryError:
         raise
     except (ValueError, RuntimeError) as error:

@@ -13,7 +13,12 @@ _NATIVE_FP16 = 7.0  # A compute capability.
 
 def default_plan(job: Job, devices: Sequence[Device], pins: Pins) -> Plan:
     assert job.max_length is not None
-    layout = pins.layout or ("ddp" if len(devices) > 1 else "single")
+    layout = pins.layout or ("zero3" if pins.offload else "ddp" if len(devices) > 1 else "single")
+    if layout in {"pipeline", "split"}:
+        raise InputError(
+            f"--layout {layout} needs a trace to choose its cuts, and this model cannot be run without weights.",
+            "use --layout zero3.",
+        )
     if layout == "single":
         devices = (max(devices, key=lambda device: device.free_bytes),)
     tokens = pins.micro_batch * job.max_length if pins.micro_batch else _MICRO_BATCH_TOKENS[devices[0].kind]
@@ -21,7 +26,8 @@ def default_plan(job: Job, devices: Sequence[Device], pins: Pins) -> Plan:
         layout=layout,
         devices=tuple(DevicePlan(**vars(device), share=1 / len(devices)) for device in devices),
         precision=native_precision(job.precision, devices),
-        replicas=len(devices),
+        replicas=1 if layout.startswith("zero") else len(devices),
+        offload=bool(pins.offload),
         micro_batch=pins.micro_batch,
         micro_batch_tokens=pins.micro_batch_tokens or tokens,
         recompute=pins.recompute or "none",

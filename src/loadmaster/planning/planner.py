@@ -1,11 +1,11 @@
 """From a model, a job and a machine to a plan: measure, then decide."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
 from loadmaster.data.preparation import PreparedData
 from loadmaster.data.store import Examples
+from loadmaster.engines.verification import why_not_staged
 from loadmaster.errors import InputError
 from loadmaster.hardware.devices import AMPERE, Machine
 from loadmaster.job import Job
@@ -15,6 +15,7 @@ from loadmaster.models.compat import overflows_in_fp16
 from loadmaster.models.precision import PRECISIONS
 from loadmaster.models.source import ModelSource
 from loadmaster.planning import presentation
+from loadmaster.planning.bars import barred_layouts
 from loadmaster.planning.defaults import native_precision
 from loadmaster.planning.measures import TracedMeasures
 from loadmaster.planning.profiler import Profiler
@@ -26,7 +27,6 @@ from loadmaster.plans import Loop, Pins, Plan
 
 # The least and most tokens of a micro-batch. Past the most, a pass gets no faster per token.
 _TOKENS = {"cpu": (128, 512), "cuda": (512, 16384)}
-_UNSHARDABLE_OPTIMIZERS = {"adamw-8bit", "paged-adamw"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,6 @@ class Question:
     pins: Pins
     loop: Loop
     data: PreparedData | None = None
-    layouts: Sequence[str] = tuple(LAYOUTS)
 
     @property
     def precision(self) -> str:
@@ -74,6 +73,8 @@ class Planner:
         traced = [math.floor(counts[0]), math.ceil(counts[1])]
         beams = question.source.beams if workload.evaluated and workload.encoder_decoder else 1
         self._measures = TracedMeasures(Profiler(subject), workload, traced, question.pins.micro_batch, beams)
+        self._bars = barred_layouts(question.source, job, loop, bool(self._measures.structure.inputs))
+        self._refusals: list[str] = []
 
         if question.data is None and (media_tokens := self._measures.structure.media_tokens) >= workload.width:
             raise InputError(
@@ -86,8 +87,7 @@ class Planner:
         question = self.question
         setting = self._setting(machine)
         found = search(setting, self._layouts(), question.pins, self._sizes)
-        if question.loop.engine == "deepspeed" and question.job.optimizer in {"adamw-8bit", "adafactor"}:
-            found = [each for each in found if not each.choice.offload]  # It would put its own Adam in their place.
+        found = [each for each in found if not (each.choice.offload and "offload" in self._bars)]
         if not found:
             raise self._impossible_pin(setting.machine)
         # CPU workers are asked for by number, so all of them work if they can.
@@ -98,13 +98,15 @@ class Planner:
     def plan(self) -> Plan:
         if self.question.pins == Pins() and "zero3" in self._layouts():
             self._measures.trace_all()
-        winner, *others = self.estimates()
-        exact = self._exact(winner)
         tried = set()
-        while winner.fits and not exact.fits and winner.choice not in tried:  # Its size is traced now, so ask again.
-            tried.add(winner.choice)
+        while True:
             winner, *others = self.estimates()
+            if not self._cuts_hold(winner):
+                continue
             exact = self._exact(winner)
+            if not winner.fits or exact.fits or winner.choice in tried:
+                break
+            tried.add(winner.choice)  # Its size is traced now, so ask again.
         plans = [self._plan(each) for each in (exact, *others)]
         structure = self._measures.structure
         return replace(
@@ -113,10 +115,20 @@ class Planner:
             job=asdict(self.question.job) | ({} if self.question.data else {"max_length": self._workload.width}),
             block_classes=tuple(structure.block_classes),
             why=presentation.why(plans),
-            notes=tuple(presentation.notes(plans, self._workload, structure)),
+            notes=(*presentation.notes(plans, self._workload, structure), *self._refusals),
             timeline=presentation.fullest_timeline(exact),
             alternatives=tuple(plans[1:]),
         )
+
+    def _cuts_hold(self, estimate: Estimate) -> bool:
+        """A pipeline that would change the gradients is barred from then on."""
+        if (stages := self._plan(estimate).stages) is None:
+            return True
+        source = self.question.source
+        if reason := why_not_staged(source, source.auto_class(media=True), stages, estimate.choice.group):
+            self._bars["pipeline"] = reason
+            self._refusals.append(f"A pipeline is left out: {reason}.")
+        return reason is None
 
     def _exact(self, estimate: Estimate) -> Estimate:
         """The same choice, with its own micro-batch traced in place of one between two others."""
@@ -132,17 +144,12 @@ class Planner:
         return LAYOUTS[choice.layout].estimate(setting, choice)
 
     def _impossible_pin(self, machine: Machine) -> InputError:
-        pins, question = self.question.pins, self.question
-        if pins.layout == "pipeline" and question.loop.stock:
-            reason = "a stock loop cannot train with a pipeline"
-        elif pins.layout in {"pipeline", "split"}:
-            reason = (
-                f"it needs several devices and blocks, and there is {len(machine.devices)} {machine.devices[0].name}"
-            )
-        elif pins.offload and machine.devices[0].kind == "cpu":
-            reason = "CPU workers are in host memory already"
-        else:
-            reason = f"{question.loop.engine} cannot do that with --optimizer {question.job.optimizer}"
+        pins = self.question.pins
+        reason = self._bars.get(pins.layout or "zero3") or (self._bars.get("offload") if pins.offload else None)
+        reason = (
+            reason
+            or f"it needs several devices and blocks, and there is {len(machine.devices)} {machine.devices[0].name}"
+        )
         pinned = f"--layout {pins.layout}" if pins.layout else "--offload"
         return InputError(f"{pinned} cannot be used: {reason}.", "leave that pin out, or change what is in its way.")
 
@@ -154,11 +161,7 @@ class Planner:
         return Setting(self._measures, machine or question.machine, PRECISIONS[self.precision], question.loop)
 
     def _layouts(self) -> list[str]:
-        question = self.question
-        barred = {"pipeline"} if question.loop.stock else set()
-        if question.job.optimizer in _UNSHARDABLE_OPTIMIZERS and question.loop.engine == "fsdp":
-            barred |= {"zero2", "zero3"}
-        return [name for name in question.layouts if name not in barred and question.pins.layout in {None, name}]
+        return [name for name in LAYOUTS if name not in self._bars and self.question.pins.layout in {None, name}]
 
     def _micro_batch_sizes(self) -> list[int]:
         """In tokens."""

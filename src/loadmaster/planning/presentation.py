@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from loadmaster.hardware.devices import size
-from loadmaster.layouts import RUNNABLE
 from loadmaster.layouts.memory import PARTS
 from loadmaster.layouts.profile import Structure
 from loadmaster.layouts.setting import Estimate, Holding, Setting
@@ -15,7 +14,7 @@ from loadmaster.plans import DevicePlan, Pins, Plan
 _STRENGTHS = {
     "single": "it needs no communication",
     "ddp": "every device holds the whole model and they talk once a step",
-    "zero2": "it shards the weights between steps but gathers them only once a pass",
+    "zero2": "it shards the weights between steps but gathers them less often than zero3",
     "zero3": "it holds only the block at hand, which leaves the most room for activations",
     "pipeline": "only activations cross the links",
     "split": "it needs no second copy of anything",
@@ -28,7 +27,10 @@ def as_plan(estimate: Estimate, setting: Setting, workload: Workload, precision:
     each_share = len(choice.devices) // len(estimate.shares)
     devices: dict[int, DevicePlan] = {}
     device_map: dict[str, int] = {}
-    for holding in estimate.holdings:
+    stages: dict[str, int] = {}
+    for number, holding in enumerate(estimate.holdings):
+        if choice.layout == "pipeline":
+            stages |= {structure.names[unit]: number for unit in holding.units or () if structure.is_block[unit]}
         figures = _figures(estimate, holding, structure)
         for device in holding.devices:
             place = places[device.node, device.index]
@@ -56,6 +58,7 @@ def as_plan(estimate: Estimate, setting: Setting, workload: Workload, precision:
         passes=int(estimate.load.passes.max()),
         recompute={structure.blocks: "all", 0: "none"}.get(choice.recompute, choice.recompute),
         device_map=device_map or None,
+        stages=stages or None,
     )
 
 
@@ -127,10 +130,6 @@ def notes(plans: Sequence[Plan], workload: Workload, structure: Structure) -> It
         yield f"Every example is taken to come with {structure.inputs}."
     if structure.unquantized_bytes > structure.weights.frozen_bytes.sum() / 10:
         yield f"bitsandbytes cannot quantize this model's experts, which take {size(structure.unquantized_bytes)}."
-    if workload.stock:
-        if (batch := (winner.micro_batch or 1) * winner.passes * winner.processes) != workload.batch_size:
-            yield f"A stock loop cannot divide a batch of {workload.batch_size} in this way, so a step has {batch}."
-    elif winner.fits and winner.layout not in RUNNABLE:
-        runnable = next((plan for plan in plans if plan.fits and plan.layout in RUNNABLE), None)
-        instead = f"so it would use {runnable.name}" if runnable else "so use --emit with your own script"
-        yield f"loadmaster train runs {' and '.join(RUNNABLE)} only, {instead}."
+    batch = (winner.micro_batch or 1) * winner.passes * winner.processes
+    if workload.stock and batch != workload.batch_size:
+        yield f"A stock loop cannot divide a batch of {workload.batch_size} in this way, so a step has {batch}."

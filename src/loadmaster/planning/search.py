@@ -65,6 +65,11 @@ def _is_wanted(choice: Choice, pins: Pins) -> bool:
     offload = bool(pins.offload) if pins.layout else pins.offload
     if offload not in {None, choice.offload}:
         return False
+    # CPU workers are in host memory already, and `split` would make one worker of them all.
+    if choice.devices[0].kind == "cpu" and (
+        choice.offload > bool(pins.offload) or choice.layout == "split" != pins.layout
+    ):
+        return False
     # On one device, the other layouts are `single` with more buffers.
     return len(choice.devices) > 1 or choice.layout in {"single", pins.layout} or choice.offload
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from loadmaster.report import summaries
-from loadmaster.training.events import Activity, Evaluation, Event, Finished, Loaded, Notice, Prepared, Step
+from loadmaster.training.events import Activity, Evaluation, Event, Finished, Loaded, Notice, Prepared, Replanned, Step
 
 _PLAIN_LINE_SECONDS = 10
 
@@ -30,7 +30,7 @@ class ProgressView:
             refresh_per_second=2,
         )
         self._task = self._bar.add_task("starting", total=None, figures="")
-        self._steps, self._tokens, self._seconds = 0, 0, 0.0
+        self._steps, self._timed_steps, self._tokens, self._seconds = 0, 0, 0, 0.0
         self._printed_at = -math.inf
 
     def __enter__(self) -> "ProgressView":
@@ -52,6 +52,9 @@ class ProgressView:
                 self.say(*summaries.choices(event))
                 self._bar.update(self._task, description="loading")
                 self._bar.start()  # Only now, since downloads draw bars of their own.
+            case Replanned():
+                self.say(f"note: {event.problem}", "Going on with a smaller plan, and the same arithmetic.")
+                self.say(*summaries.plan_lines(event.plan))
             case Activity():
                 self._bar.update(self._task, description=event.name)
             case Loaded():
@@ -67,7 +70,8 @@ class ProgressView:
     def _advance(self, step: Step) -> None:
         self._tokens += step.tokens
         self._seconds += step.seconds
-        left = timedelta(seconds=round(self._seconds / step.step * (self._steps - step.step)))
+        self._timed_steps += 1
+        left = timedelta(seconds=round(self._seconds / self._timed_steps * (self._steps - step.step)))
         place = f"step {step.step}/{self._steps}"
         figures = f"loss {step.loss:.4f}  {self._tokens / self._seconds:,.0f} tokens/s  {left} left"
         self._bar.update(self._task, description=place, completed=step.step, figures=figures)

@@ -18,7 +18,7 @@ def choices(prepared: Prepared) -> list[str]:
         f"job    {count(prepared.steps, 'step')} of {job.batch_size} over {count(prepared.examples, 'example')}"
         f"{held_out}; {job.optimizer}, lr {job.lr:g} {job.schedule}, weight decay {job.weight_decay:g}, "
         f"max grad norm {job.max_grad_norm:g}",
-        *_plan(prepared.plan),
+        *plan_lines(prepared.plan),
     ]
 
 
@@ -63,7 +63,7 @@ def _data(summary: DataSummary, job: Job) -> list[str]:
     ]
 
 
-def _plan(plan: Plan) -> list[str]:
+def plan_lines(plan: Plan) -> list[str]:
     cards = f" (GPU {','.join(str(device.index) for device in plan.devices)})" * (plan.devices[0].kind == "cuda")
     lines = [
         f"plan   {plan.name} on {wording.machine(plan)}{cards}, {plan.precision}, "

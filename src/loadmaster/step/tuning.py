@@ -9,9 +9,10 @@ from loadmaster.data.feed import Batching
 from loadmaster.models.blocks import find_blocks
 from loadmaster.models.precision import PRECISIONS, Precision
 from loadmaster.plans import Plan
+from loadmaster.step.attention import attend_per_document
 from loadmaster.step.compat import longest_exact_row
 from loadmaster.step.linear import blas_is_slow_here, fuse_lora, use_onednn
-from loadmaster.step.objective import Objective
+from loadmaster.step.objective import Objective, Route
 from loadmaster.step.probe import choose_route
 from loadmaster.step.recompute import recompute_blocks
 
@@ -19,10 +20,16 @@ from loadmaster.step.recompute import recompute_blocks
 _PASS_TOKENS = {"cpu": 48, "cuda": 512}
 
 
-def tune(model: Any, plan: Plan, pad_id: int, device: torch.device) -> tuple[Objective, Batching]:
+def tune(
+    model: Any, plan: Plan, pad_id: int, device: torch.device, route: Route | None = None
+) -> tuple[Objective, Batching]:
+    """A rank that holds only part of the model cannot try routes on it, and gives the `route`."""
     precision = PRECISIONS[plan.precision]
     speed_up(model, precision, device.type)
-    route = choose_route(model, pad_id, precision, device)
+    if route is None:
+        route = choose_route(model, pad_id, precision, device)
+    elif route.packed:
+        attend_per_document(model.config)
     recompute_blocks(model, plan.recompute)
     batching = batching_of(model, find_blocks(model), route.packed, device.type)
     batching = replace(batching, pad_id=pad_id, most_tokens=plan.micro_batch_tokens, most_examples=plan.micro_batch)

@@ -26,6 +26,9 @@ class Assignment:
     tokenizer: str  # A folder whose files go into every saved model.
     snapshots: str
     result: str  # Where the finished model goes, for the parent to publish.
+    checkpoints: str
+    resume: str | None = None  # The checkpoint to go on from.
+    store: str = ""  # Where the ranks meet: a file, or with several nodes HOST:PORT/PREFIX.
 
     def write(self, folder: Path) -> None:
         (folder / _FILE).write_text(json.dumps(asdict(self)))

@@ -16,3 +16,23 @@ def stop_recording_allocations() -> list[int]:
     torch.autograd._enable_record_function(True)
     threads = torch.autograd._disable_profiler_legacy()
     return [event.cpu_memory_usage() for events in threads for event in events]
+
+
+# All that the index of a `torch.distributed.checkpoint` is made of, besides dtypes. tests/training/test_resuming.py
+# guards these.
+INDEX_CLASSES = {
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "pathlib": {"PosixPath"},
+    "pathlib._local": {"PosixPath"},
+}

@@ -1,23 +1,31 @@
 """The parent's part of a run: check everything, start the workers, publish the result."""
 
+import errno
+import functools
 import os
+from dataclasses import replace
 
 from loadmaster.data.order import count_steps
 from loadmaster.data.preparation import prepare_data
 from loadmaster.errors import require_package
 from loadmaster.hardware.selection import Hardware
 from loadmaster.job import Job
-from loadmaster.launching.workers import run_workers
+from loadmaster.launching.cluster import Cluster
+from loadmaster.launching.failures import full_disk
+from loadmaster.launching.meeting import find_meeting
 from loadmaster.models.files import fetch_weights
 from loadmaster.models.tokenizer import read_tokenizer
 from loadmaster.planning.inquiry import find_machine, open_job
 from loadmaster.planning.planner import Question
 from loadmaster.plans import Loop, Pins
 from loadmaster.training.assignment import Assignment
-from loadmaster.training.events import Activity, Inbox, Listener, Notice, Prepared
+from loadmaster.training.attempts import train_to_the_end
+from loadmaster.training.events import Activity, Listener, Notice, Prepared
+from loadmaster.training.nodes import Alone, Together
 from loadmaster.training.output import SNAPSHOTS, claim_output
 from loadmaster.training.planning import check_runnable, plan_run
-from loadmaster.training.run import Recorder, Run
+from loadmaster.training.resumption import CHECKPOINTS, identify
+from loadmaster.training.run import Run
 
 
 def conduct(
@@ -36,26 +44,52 @@ def conduct(
         require_package("bitsandbytes", "--method qlora")
     if job.optimizer in {"adamw-8bit", "paged-adamw"}:
         require_package("bitsandbytes", f"--optimizer {job.optimizer}")
-    machine = find_machine(hardware, tell)
-    check_runnable(machine, pins)
+    machine = find_machine(replace(hardware, nodes=1), tell)
+    check_runnable(machine)
+    lead = functools.partial(_lead, model, data, job, pins, out, listen)
+    meeting = find_meeting(hardware, os.environ)
+    try:
+        if meeting is None:
+            return lead(Alone(machine, tell))
+        tell(f"node {meeting.node} of {meeting.nodes} is waiting for the others at {meeting.host}:{meeting.port}.")
+        cluster = Cluster(meeting)
+        try:
+            nodes = Together(cluster, machine, job, tell)
+            return nodes.follow() if meeting.node else nodes.lead(lambda: lead(nodes))
+        finally:
+            cluster.leave()
+    except OSError as error:
+        if error.errno not in {errno.ENOSPC, errno.EDQUOT}:
+            raise
+        raise full_disk(f"{error.filename or out} cannot be written.") from None
+
+
+def _lead(
+    model: str, data: str, job: Job, pins: Pins, out: str | os.PathLike[str], listen: Listener, nodes: Alone
+) -> Run:
+    def tell(message: str) -> None:
+        listen(Notice(message))
+
     with claim_output(out, job.overwrite, model, keeps_base=job.method != "full") as output:
         listen(Activity("reading the model and the data"))
         source, job = open_job(model, job)
         source.auto_class()
         tokenizer = read_tokenizer(source, job.adapter)
         stored = prepare_data(data, job, source, tokenizer, output.scratch, tell)
-        plan = plan_run(Question(source=source, job=job, machine=machine, pins=pins, loop=Loop(), data=stored), tell)
-        fetch_weights(source.name)  # Last, since it is the one slow download.
+        question = Question(source=source, job=job, machine=nodes.machine, pins=pins, loop=Loop(), data=stored)
+        plan = plan_run(question, tell)
+        weights = fetch_weights(source.name)  # Last, since it is the one slow download.
+        identity = identify(job, source.name, weights, stored)
+        output = output.continuing(identity, job.overwrite)
         tokenizer.save_pretrained(output.scratch / "tokenizer")
 
         snapshots = output.live / SNAPSHOTS
         result = snapshots / "best" if job.keep_best else output.scratch / "result"
-        steps = count_steps(stored.train.examples, job)
-        Assignment(
+        assignment = Assignment(
             model=source.name,
             job=job,
             plan=plan,
-            steps=steps,
+            steps=count_steps(stored.train.examples, job),
             train=stored.train,
             held_out=stored.held_out,
             pad_id=tokenizer.pad_token_id or 0,  # Any id serves, since padding is masked.
@@ -64,8 +98,8 @@ def conduct(
             tokenizer=str(output.scratch / "tokenizer"),
             snapshots=str(snapshots),
             result=str(result),
-        ).write(output.scratch)
-        output.live.mkdir(exist_ok=True)
+            checkpoints=str(output.live / CHECKPOINTS),
+        )
         prepared = Prepared(
             model=source.name,
             job=job,
@@ -73,18 +107,11 @@ def conduct(
             data=stored.summaries,
             examples=stored.train.examples,
             held_out_examples=stored.held_out.examples if stored.held_out else 0,
-            steps=steps,
+            steps=assignment.steps,
             folder=output.live,
         )
-        listen(prepared)
-        recorder, inbox = Recorder(prepared), Inbox(output.scratch)
-
-        def relay() -> None:
-            for event in inbox.take():
-                recorder(event)
-                listen(event)
-
-        run_workers("loadmaster.training.worker", plan.devices, output.scratch, output.live / "logs", relay)
-        run = recorder.run(output.folder)
+        with output.resumable(identity):
+            listen(prepared)
+            run = train_to_the_end(assignment, prepared, question, output, nodes, listen)
         output.publish(result, run)
         return run

@@ -1,6 +1,7 @@
 """Held-out loss, and BLEU and chrF for encoder-decoders. Ranks exchange sums and text, never logits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,80 +9,69 @@ import torch
 
 from loadmaster.data.collation import MicroBatch
 from loadmaster.data.feed import Feed
-from loadmaster.data.store import Indices
-from loadmaster.step.objective import Objective
+from loadmaster.engines.base import Engine
+from loadmaster.engines.peers import gather
 from loadmaster.training.events import Evaluation
-from loadmaster.training.group import gather
 
-_EXAMPLES_DIVIDED_AT_ONCE = 2048
+_EXAMPLES_DIVIDED_AT_ONCE = 512
+_PASSES_AT_ONCE = 16  # Enough to keep a pipeline busy.
 # BLEU's usual tokenizer needs spaces between words.
 _BLEU_TOKENIZERS = dict.fromkeys(("zh", "zho", "cmn", "yue"), "zh") | dict.fromkeys(
     ("ja", "jpn", "th", "tha", "km", "khm", "lo", "lao", "my", "mya"), "char"
 )
 
 
+@dataclass(frozen=True)
 class Evaluator:
-    def __init__(
-        self,
-        objective: Objective,
-        feed: Feed,
-        translator: "Translator | None",
-        after_pass: Callable[[], None],
-    ) -> None:
-        self._objective = objective
-        self._feed = feed
-        self._translator = translator
-        self._after_pass = after_pass
+    engine: Engine
+    feed: Feed
+    translator: "Translator | None"
+    after_pass: Callable[[], None]
 
     @torch.no_grad()
-    def evaluate(self, step: int) -> Evaluation:
-        """Before training, at step 0, only the loss is taken."""
-        translator = self._translator if step else None
-        examples = self._feed.examples
-        summed = torch.zeros((), device=self._objective.device, dtype=torch.float64)
+    def evaluate(self, step: int, between: Callable[[], None]) -> Evaluation:
+        """Before training, at step 0, only the loss is taken. All ranks call `between` together, now and then."""
+        translator = self.translator if step else None
+        examples, objective = self.feed.examples, self.engine.objective
+        summed = torch.zeros((), device=objective.device, dtype=torch.float64)
         outputs: dict[int, str] = {}
-        self._objective.eval()
-        for group in self._groups():
-            batch = self._feed.collate(group)
-            summed += self._objective(batch)
-            if translator:
-                outputs |= zip(group.tolist(), translator.generate(batch), strict=True)
-            self._after_pass()
-        self._objective.train()
+        objective.eval()
+        for start in range(0, len(examples), _EXAMPLES_DIVIDED_AT_ONCE):
+            between()
+            groups, counted = self.feed.turns(np.arange(start, min(start + _EXAMPLES_DIVIDED_AT_ONCE, len(examples))))
+            for first in range(0, len(groups), _PASSES_AT_ONCE):
+                batches = [self.feed.collate(group) for group in groups[first : first + _PASSES_AT_ONCE]]
+                for place, (batch, loss) in enumerate(zip(batches, self.engine.score(batches), strict=True), first):
+                    texts = translator.generate(batch) if translator else []
+                    if place < counted:
+                        summed += loss
+                        outputs |= zip(groups[place].tolist(), texts, strict=False)
+                    self.after_pass()
+        objective.train()
         sums, by_rank = zip(*gather((summed.item(), outputs)), strict=True)
-        loss = sum(sums) / int(examples.labelled.sum())
-        if not translator or self._feed.rank != 0:
-            return Evaluation(step=step, loss=loss)
+        mean = sum(sums) / int(examples.labelled.sum())
+        if not translator or self.engine.site.rank != 0:
+            return Evaluation(step=step, loss=mean)
         outputs = {index: text for texts in by_rank for index, text in texts.items()}
         bleu, chrf = translator.score(list(outputs.values()), [examples.reference(index) for index in outputs])
-        return Evaluation(step=step, loss=loss, bleu=bleu, chrf=chrf)
-
-    def _groups(self) -> Iterator[Indices]:
-        count = len(self._feed.examples)
-        for start in range(0, count, _EXAMPLES_DIVIDED_AT_ONCE):
-            yield from self._feed.groups(np.arange(start, min(start + _EXAMPLES_DIVIDED_AT_ONCE, count)))
+        return Evaluation(step=step, loss=mean, bleu=bleu, chrf=chrf)
 
 
 class Translator:
     """Generates with the model's own settings, without sampling."""
 
-    def __init__(self, objective: Objective, tokenizer: Any, most_tokens: int, target_lang: str | None) -> None:
-        self._objective = objective
+    def __init__(self, engine: Engine, tokenizer: Any, most_tokens: int, target_lang: str | None) -> None:
+        self._engine = engine
         self._tokenizer = tokenizer
         self._most_tokens = most_tokens
         self._language = (target_lang or "").lower().partition("_")[0]
 
     def generate(self, batch: MicroBatch) -> list[str]:
-        objective = self._objective
-        inputs = batch.to(objective.device).inputs
-        with objective.precision.autocast(objective.device):
-            generated = objective.model.generate(
-                input_ids=inputs["input_ids"],
-                attention_mask=inputs["attention_mask"],
-                max_new_tokens=self._most_tokens,
-                do_sample=False,
-                num_return_sequences=1,
-            )
+        inputs = batch.to(self._engine.objective.device).inputs
+        inputs = {name: tensor for name, tensor in inputs.items() if name != "labels"}
+        generated = self._engine.generate(
+            **inputs, max_new_tokens=self._most_tokens, do_sample=False, num_return_sequences=1
+        )
         return self._tokenizer.batch_decode(generated, skip_special_tokens=True)
 
     def score(self, outputs: list[str], references: list[str]) -> tuple[float, float]:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from loadmaster.data.tokenizing import DataSummary
 from loadmaster.job import Job
@@ -36,6 +37,14 @@ class Prepared:
     held_out_examples: int
     steps: int
     folder: Path  # Where files go while the run lasts.
+
+
+@dataclass(frozen=True)
+class Replanned:
+    """Memory ran out, and the run goes on with a smaller plan."""
+
+    problem: str
+    plan: Plan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,21 +84,29 @@ class Finished:
 
 
 WorkerEvent = Notice | Activity | Loaded | Step | Evaluation | Finished
-Event = Prepared | WorkerEvent
+Event = Prepared | Replanned | WorkerEvent
 Listener = Callable[[Event], None]
 
 _KINDS = {kind.__name__: kind for kind in WorkerEvent.__args__}
 
 
+def encode(event: WorkerEvent) -> list[Any]:
+    return [type(event).__name__, asdict(event)]
+
+
+def decode(kind: str, fields: dict[str, Any]) -> WorkerEvent:
+    return _KINDS[kind](**fields)
+
+
 def send(folder: Path, event: WorkerEvent) -> None:
     with (folder / _FILE).open("a") as file:
-        file.write(json.dumps([type(event).__name__, asdict(event)]) + "\n")
+        file.write(json.dumps(encode(event)) + "\n")
 
 
 class Inbox:
     def __init__(self, folder: Path) -> None:
         self._path = folder / _FILE
-        self._path.touch()
+        self._path.write_bytes(b"")
         self._read_bytes = 0
 
     def take(self) -> list[WorkerEvent]:
@@ -98,4 +115,4 @@ class Inbox:
             file.seek(self._read_bytes)
             lines = [line for line in file if line.endswith(b"\n")]
         self._read_bytes += sum(map(len, lines))
-        return [_KINDS[kind](**fields) for kind, fields in map(json.loads, lines)]
+        return [decode(*json.loads(line)) for line in lines]

@@ -1,42 +1,89 @@
-"""The process group of a run's workers."""
+"""The process group of a run's workers, and a test of its links before anything depends on them."""
 
+import itertools
+import os
 from datetime import timedelta
-from pathlib import Path
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
+from loadmaster.engines.peers import gather
+from loadmaster.launching.failures import BrokenLinkError
+from loadmaster.launching.lifetime import deadline
 from loadmaster.plans import Plan
 
 # A rank waits while another saves or generates. A dead one is noticed by the parent, not by this.
 _PATIENCE = timedelta(hours=6)
+_TEST_SECONDS = 60  # NCCL sets itself up in its first call, which takes longer with more ranks.
+_TEST_ELEMENTS = 2**18
 
-T = TypeVar("T")
 
-
-def join(plan: Plan, rank: int, folder: Path) -> torch.device:
-    """Meet the other ranks through a file, so that no port is opened for it, and return this one's device."""
+def join(plan: Plan, rank: int, store: str) -> torch.device:
+    """Returns this rank's device. On one machine the ranks meet through a file, so that no port is opened for it."""
     on_gpu = plan.devices[rank].kind == "cuda"
-    device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
-    if plan.layout != "single":
+    if plan.layout not in {"single", "split"}:
         dist.init_process_group(
-            "nccl" if on_gpu else "gloo",
-            store=dist.FileStore(str(folder / "rendezvous"), len(plan.devices)),
+            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+            store=_open_store(store, len(plan.devices)),
             rank=rank,
             world_size=len(plan.devices),
             timeout=_PATIENCE,
-            device_id=device if on_gpu else None,
         )
     return device
 
 
-def gather(value: T) -> list[T]:
-    """Every rank's value, on every rank."""
-    if not dist.is_initialized():
-        return [value]
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+def _open_store(store: str, ranks: int) -> dist.Store:
+    if store.startswith("/"):
+        return dist.FileStore(store, ranks)
+    address, _, prefix = store.partition("/")
+    host, _, port = address.rpartition(":")
+    return dist.PrefixStore(prefix, dist.TCPStore(host, int(port), timeout=_PATIENCE))
+
+
+def check_links(plan: Plan, rank: int, device: torch.device) -> None:
+    """Broken peer-to-peer copies raise no error: they hang, or arrive as zeros."""
+    if plan.layout == "split" and device.type == "cuda":
+        with deadline(_TEST_SECONDS, _broken("a copy between two GPUs did not arrive")):
+            _check_copies(plan)
+    elif plan.processes > 1:
+        gather(None)  # Every rank has started.
+        late = _broken(f"a test message between the devices did not arrive at {plan.devices[rank]} in time")
+        with deadline(_TEST_SECONDS + plan.processes, late):
+            _check_collectives(plan, rank, device)
+
+
+def _pattern(number: int) -> torch.Tensor:
+    return (torch.arange(_TEST_ELEMENTS) % 251 + 1.0) * (number + 1)
+
+
+def _check_copies(plan: Plan) -> None:
+    for source, target in itertools.permutations(range(len(plan.devices)), 2):
+        if not _pattern(source).cuda(source).cuda(target).cpu().equal(_pattern(source)):
+            raise BrokenLinkError(
+                f"a copy from {plan.devices[source]} to {plan.devices[target]} arrived with other values.",
+                "use --layout pipeline, which can send through host memory, or turn off the IOMMU and PCIe ACS.",
+            )
+
+
+def _check_collectives(plan: Plan, rank: int, device: torch.device) -> None:
+    ranks = plan.processes
+    summed, received = _pattern(rank).to(device), torch.zeros(_TEST_ELEMENTS, device=device)
+    dist.all_reduce(summed)
+    sending = dist.P2POp(dist.isend, _pattern(rank).to(device), (rank + 1) % ranks)
+    for work in dist.batch_isend_irecv([sending, dist.P2POp(dist.irecv, received, (rank - 1) % ranks)]):
+        work.wait()
+    if not received.cpu().equal(_pattern((rank - 1) % ranks)):
+        raise _broken(f"a copy from {plan.devices[rank - 1]} to {plan.devices[rank]} arrived with other values")
+    if not summed.cpu().allclose(_pattern(ranks * (ranks + 1) // 2 - 1)):
+        raise _broken(f"a sum over the devices came out wrong on {plan.devices[rank]}")
+
+
+def _broken(finding: str) -> BrokenLinkError:
+    return BrokenLinkError(
+        f"{finding}, so training would hang or be wrong.",
+        "run `loadmaster check`. The usual causes are an IOMMU or PCIe ACS, and between nodes a firewall or the "
+        "wrong NCCL_SOCKET_IFNAME.",
+    )

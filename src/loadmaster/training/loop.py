@@ -1,9 +1,10 @@
 """One rank's training loop."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -11,62 +12,121 @@ import torch
 
 from loadmaster.data.feed import Feed, Share
 from loadmaster.data.order import StepExamples, order_steps
+from loadmaster.engines.peers import anywhere
 from loadmaster.errors import RunError
 from loadmaster.models.precision import PRECISIONS
-from loadmaster.step.stepper import Outcome, Stepper
+from loadmaster.step.stepper import LossScale, Outcome, Stepper
 from loadmaster.training.assignment import Assignment
+from loadmaster.training.checkpoints import Checkpoints
 from loadmaster.training.evaluation import Evaluator
-from loadmaster.training.events import Activity, Step, WorkerEvent
+from loadmaster.training.events import Activity, Evaluation, Step, WorkerEvent
+from loadmaster.training.resumption import Progress
 
 _MOST_RETRIES = 32  # Each halves the loss scale.
+_LEAST_CHECKPOINT_SECONDS = 60
+_CHECKPOINT_SHARE = 0.02  # Of the run's time, at most.
+
+
+class _Stopping(Exception):
+    pass
 
 
 @dataclass
 class Loop:
     assignment: Assignment
+    rank: int
     feed: Feed
     stepper: Stepper
     evaluator: Evaluator | None
+    checkpoints: Checkpoints
     save: Callable[[Path], None]
     emit: Callable[[WorkerEvent], None]
-    best_loss: float = math.inf
-    saved_step: int = 0
+    stop_asked: bool = False
+    progress: Progress = field(default_factory=Progress)
+    _checkpointed_step: int = 0
+    _checkpoint_due: float = 0.0
 
-    def run(self) -> None:
-        assignment, job = self.assignment, self.assignment.job
-        self._evaluate(0)
-        steps = order_steps(len(self.feed.examples), job)
-        step: StepExamples | None = next(steps)
-        assert step is not None
-        share = self.feed.share(step.indices)
-        while step is not None:
+    def run(self) -> bool:
+        """Whether it came to the end. Asked to stop, it saves a checkpoint first."""
+        if resume := self.assignment.resume:
+            self.checkpoints.load(Path(resume))
+            self.progress = Progress.read(Path(resume))
+            self.stepper.update.scaler = LossScale(**self.progress.loss_scale)
+            self._checkpointed_step = self.progress.step
+        self._checkpoint_due = time.monotonic() + _LEAST_CHECKPOINT_SECONDS
+        try:
+            self._train()
+        except _Stopping:
+            self._checkpoint()
+            return False
+        if not self.assignment.job.keep_best:
+            self.progress.saved_step = self.assignment.steps
+            self._require_finite_weights()
+            self.save(Path(self.assignment.result))
+        return True
+
+    def _train(self) -> None:
+        done = self.progress.step
+        steps = itertools.islice(order_steps(len(self.feed.examples), self.assignment.job), max(done - 1, 0), None)
+        self._after(next(steps) if done else None)  # What the checkpoint's step still owes.
+        step = next(steps, None)
+        share = step and self.feed.share(step.indices)
+        while step and share:
             started = time.perf_counter()
-            outcome, running = self._attempt(share, step), share
-            if following := next(steps, None):  # Collated while the device is still busy.
-                share = self.feed.share(following.indices)
-            outcome = self._settled(outcome, running, step)
-            self.emit(
+            outcome, following = self._attempt(share, step), next(steps, None)
+            following_share = following and self.feed.share(following.indices)  # While the device is still busy.
+            outcome = self._settled(outcome, share, step)
+            if self._checkpointed_step == step.number - 1:
+                self.checkpoints.confirm()
+            self.progress.step = step.number
+            self._record(
                 Step(
                     step=step.number,
                     epoch=step.epoch,
                     loss=outcome.loss.item(),
                     grad_norm=outcome.grad_norm.item(),
                     lr=outcome.lr,
-                    tokens=running.tokens,
+                    tokens=share.tokens,
                     seconds=time.perf_counter() - started,
                 )
             )
-            if job.save_every and step.number % job.save_every == 0:
-                self.save(Path(assignment.snapshots, f"step-{step.number}"))
-            if step.ends_epoch or following is None:
-                self._evaluate(step.number)
-            step = following
-        if not job.keep_best:
-            self.saved_step = assignment.steps
-            self.save(Path(assignment.result))
+            self._after(step)
+            step, share = following, following_share
+
+    def _after(self, step: StepExamples | None) -> None:
+        """None is before the first."""
+        job, number = self.assignment.job, self.progress.step
+        last = number == self.assignment.steps
+        numbered = bool(step and job.save_every and number % job.save_every == 0)
+        stop, due = anywhere([self.stop_asked, time.monotonic() >= self._checkpoint_due])
+        if stop and not last:
+            raise _Stopping
+        if numbered or (due and not last):
+            self._checkpoint()
+        snapshot = Path(self.assignment.snapshots, f"step-{number}")
+        if numbered and not anywhere([snapshot.exists()])[0]:
+            self.save(snapshot)
+        history = self.progress.history
+        if (step is None or step.ends_epoch or last) and not (history and isinstance(history[-1], Evaluation)):
+            self._evaluate()
+
+    def _stop_if_asked(self) -> None:
+        if anywhere([self.stop_asked])[0]:
+            raise _Stopping
+
+    def _checkpoint(self) -> None:
+        if self.progress.step == self._checkpointed_step:
+            return
+        self._require_finite_weights()
+        self.emit(Activity("saving a checkpoint"))
+        started = time.monotonic()
+        self.progress.loss_scale = asdict(self.stepper.update.scaler)
+        self.checkpoints.save(self.progress)
+        self._checkpointed_step, now = self.progress.step, time.monotonic()
+        self._checkpoint_due = now + max(_LEAST_CHECKPOINT_SECONDS, (now - started) / _CHECKPOINT_SHARE)
 
     def _attempt(self, share: Share, step: StepExamples) -> Outcome:
-        torch.manual_seed(_dropout_seed(self.assignment.job.seed, step.number, self.feed.rank))
+        torch.manual_seed(_dropout_seed(self.assignment.job.seed, step.number, self.rank))
         return self.stepper.step(share, step.number)
 
     def _settled(self, outcome: Outcome, share: Share, step: StepExamples) -> Outcome:
@@ -77,30 +137,41 @@ class Loop:
             outcome = self._attempt(share, step)
         if not (outcome.loss.isfinite() and outcome.grad_norm.isfinite()):
             finding = f"the loss is {outcome.loss.item():.4g} and the gradient's norm {outcome.grad_norm.item():.4g}"
-            raise self._diverged(finding, step.number, trained=step.number > 1)
+            raise self._diverged(finding, step.number)
         return outcome
 
-    def _evaluate(self, step: int) -> None:
+    def _evaluate(self) -> None:
         if self.evaluator is None:
             return
+        progress, job = self.progress, self.assignment.job
         self.emit(Activity("evaluating"))
-        evaluation = self.evaluator.evaluate(step)
+        evaluation = self.evaluator.evaluate(progress.step, self._stop_if_asked)
         if not math.isfinite(evaluation.loss):
-            raise self._diverged(f"the held-out loss is {evaluation.loss}", step, trained=step > 0)
-        self.emit(evaluation)
+            raise self._diverged(f"the held-out loss is {evaluation.loss}", progress.step)
         # An adapter that is continued competes too, so that continuing never makes it worse.
-        job = self.assignment.job
-        if job.keep_best and (step or job.adapter) and evaluation.loss < self.best_loss:
-            self.best_loss, self.saved_step = evaluation.loss, step
+        better = progress.best_loss is None or evaluation.loss < progress.best_loss
+        self._record(evaluation)
+        if job.keep_best and (progress.step or job.adapter) and better:
+            progress.best_loss, progress.saved_step = evaluation.loss, progress.step
             self.save(Path(self.assignment.result))
+
+    def _record(self, event: Step | Evaluation) -> None:
+        self.progress.history.append(event)
+        self.emit(event)
+
+    def _require_finite_weights(self) -> None:
+        if not self.checkpoints.weights_are_finite():
+            raise self._diverged("some weights are not finite", self.progress.step)
 
     @property
     def _scales_loss(self) -> bool:
         return PRECISIONS[self.assignment.plan.precision].scales_loss
 
-    def _diverged(self, finding: str, step: int, trained: bool) -> RunError:
+    def _diverged(self, finding: str, step: int) -> RunError:
+        if self._checkpointed_step == self.progress.step:
+            self.checkpoints.retract()
         fixes = ["use --precision fp32, as some models overflow in fp16"] * self._scales_loss
-        fixes += [f"lower --lr from {self.assignment.job.lr:g}"] * trained
+        fixes += [f"lower --lr from {self.assignment.job.lr:g}"] * (self.progress.step > 0)
         return RunError(
             f"training diverged at step {step}: {finding}. These weights were not saved.",
             f"{', or '.join(fixes) or 'check the weights of the model, which give this before any update'}.",

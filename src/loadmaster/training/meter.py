@@ -1,6 +1,7 @@
 """The most tensor memory that a worker has held."""
 
 import itertools
+from collections.abc import Iterable
 
 import torch
 
@@ -10,10 +11,10 @@ from loadmaster.training.compat import start_recording_allocations, stop_recordi
 class PeakMeter:
     """CUDA keeps this figure itself. On the CPU it is the loaded model plus what is allocated from then on."""
 
-    def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
+    def __init__(self, held: Iterable[torch.Tensor], device: torch.device) -> None:
         self._device = device
         if device.type == "cpu":
-            storages = (tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers()))
+            storages = (tensor.untyped_storage() for tensor in held)
             self._held_bytes = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
             self._peak_bytes = self._held_bytes
             start_recording_allocations()

@@ -5,15 +5,25 @@ import itertools
 import os
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import filelock
 
 from loadmaster.errors import InputError, listing
+from loadmaster.training.resumption import (
+    CHECKPOINTS,
+    IDENTITY_FILE,
+    STEP_PREFIX,
+    Identity,
+    differences,
+    read_identity,
+    write_identity,
+)
 from loadmaster.training.run import METRICS_FILE, RUN_FILE, Run
 
 SNAPSHOTS = "snapshots"
+LOGS = "logs"
 _INCOMING = "incoming"
 _SCRATCH = ".loadmaster"
 # A folder opens as a model only when it has its config, and counts as finished only when it has its record.
@@ -36,6 +46,7 @@ _MODEL_FILES = (
     "chat_template.jinja",
     f"{SNAPSHOTS}/step-[0-9]*",
     f"{SNAPSHOTS}/best",
+    f"{CHECKPOINTS}/{STEP_PREFIX}[0-9]*",
 )
 
 
@@ -44,6 +55,36 @@ class Output:
     folder: Path
     live: Path  # For metrics and snapshots: the folder itself, unless an earlier run is still in it.
     scratch: Path  # Gone when the run ends.
+
+    def continuing(self, identity: Identity, overwrite: bool) -> "Output":
+        """Where an unfinished run of this very job lies, if there is one; else where a new one starts."""
+        lives = [self.folder] * _is_unfinished(self.folder)
+        for live in lives + sorted(self.folder.glob(f"{_INCOMING}-*")) * overwrite:
+            if (saved := read_identity(live)) and not differences(saved, identity):
+                return replace(self, live=live)
+        if self.live != self.folder and not overwrite:
+            raise InputError(
+                f"{self.folder} holds an unfinished run of another job: "
+                f"{'; '.join(differences(read_identity(self.folder) or {}, identity))}.",
+                "change that back to resume it, give another --out, or add --overwrite to start again.",
+            )
+        return self
+
+    @contextlib.contextmanager
+    def resumable(self, identity: Identity) -> Iterator[None]:
+        """Mark the live folder as this job's, for as long as it has anything to resume from."""
+        best = self.live / SNAPSHOTS / "best"
+        if not best.exists() and (replaced := best.with_name(".best.old")).exists():
+            replaced.replace(best)  # Killed between two renames.
+        for pattern in (f"{SNAPSHOTS}/.*.partial", f"{SNAPSHOTS}/.*.old", f"{CHECKPOINTS}/.*.partial"):
+            for path in self.live.glob(pattern):
+                _remove(path)
+        write_identity(self.live, identity)
+        try:
+            yield
+        finally:
+            if not _saved_files(self.live):
+                _forget_resumption(self.live)
 
     def publish(self, model: Path, run: Run) -> None:
         """Move a saved model in. At no moment does the folder open as half of one, or a mix of two."""
@@ -61,7 +102,11 @@ class Output:
         for path in sorted(waiting.iterdir(), key=lambda path: _SEALS.index(path.name) if path.name in _SEALS else -1):
             _move(path, self.folder)
         waiting.rmdir()
-        _remove_if_empty(self.folder / SNAPSHOTS)
+        _forget_resumption(self.folder)
+        for path in self.folder.glob(f"{LOGS}/rank-[0-9]*.log"):  # Of a failure that the run has got over.
+            path.unlink()
+        for name in (SNAPSHOTS, LOGS):
+            _remove_if_empty(self.folder / name)
 
 
 @contextlib.contextmanager
@@ -86,7 +131,7 @@ def claim_output(
         ) from None
     try:
         earlier = _saved_files(folder)
-        if earlier and not overwrite:
+        if earlier and not overwrite and not _is_unfinished(folder):
             what = "a finished run" if (folder / RUN_FILE).exists() else "a saved model"
             raise InputError(
                 f"{out} already holds {what}: {listing((str(path.relative_to(folder)) for path in earlier), 3)}.",
@@ -101,6 +146,16 @@ def claim_output(
         lock.release()
         if created:
             _remove_if_empty(folder)
+
+
+def _is_unfinished(folder: Path) -> bool:
+    return (folder / CHECKPOINTS / IDENTITY_FILE).exists() and not (folder / RUN_FILE).exists()
+
+
+def _forget_resumption(folder: Path) -> None:
+    for path in (*folder.glob(f"{CHECKPOINTS}/{STEP_PREFIX}[0-9]*"), folder / CHECKPOINTS / IDENTITY_FILE):
+        _remove(path)
+    _remove_if_empty(folder / CHECKPOINTS)
 
 
 def _fresh_incoming(folder: Path) -> Path:

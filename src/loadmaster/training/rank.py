@@ -1,27 +1,27 @@
-"""One worker's part of a run, assembled in order: join, load, tune, lay out, train."""
+"""One worker's part of a run, assembled in order: join, lay out, train."""
 
-from dataclasses import replace
+import signal
 from pathlib import Path
 
+import torch
 from transformers import AutoTokenizer
 
 from loadmaster.data.feed import Feed
 from loadmaster.data.languages import use_languages
 from loadmaster.data.store import Examples
+from loadmaster.engines.base import Engine, Site
+from loadmaster.engines.peers import gather
 from loadmaster.errors import RunError
-from loadmaster.layouts import RUNNABLE
-from loadmaster.models.precision import PRECISIONS
-from loadmaster.placement.loading import load_for_training
-from loadmaster.step.objective import Objective
+from loadmaster.layouts import LAYOUTS
 from loadmaster.step.stepper import Stepper
-from loadmaster.step.tuning import tune
 from loadmaster.training.assignment import Assignment
+from loadmaster.training.checkpoints import Checkpoints
 from loadmaster.training.evaluation import Evaluator, Translator, generate_target_language
 from loadmaster.training.events import Activity, Finished, Loaded, Notice, WorkerEvent, send
-from loadmaster.training.group import gather, join
+from loadmaster.training.group import check_links, join
 from loadmaster.training.loop import Loop
 from loadmaster.training.meter import PeakMeter
-from loadmaster.training.saving import save_model
+from loadmaster.training.saving import save_from
 
 
 def train_rank(folder: Path, rank: int) -> None:
@@ -32,41 +32,52 @@ def train_rank(folder: Path, rank: int) -> None:
         if rank == 0:
             send(folder, event)
 
+    def tell(message: str) -> None:
+        emit(Notice(message))
+
     def save(destination: Path) -> None:
-        if rank == 0:  # Replicas are equal.
-            emit(Activity("saving"))
-            save_model(model, Path(assignment.tokenizer), destination)
+        emit(Activity("saving"))
+        save_from(engine, Path(assignment.tokenizer), destination, folder)
 
-    device = join(plan, rank, folder)
-    model = load_for_training(
-        assignment.model, job, PRECISIONS[plan.precision], device, lambda message: emit(Notice(message))
+    device = join(plan, rank, assignment.store)
+    check_links(plan, rank, device)
+    site = Site(
+        model=assignment.model, job=job, plan=plan, pad_id=assignment.pad_id, rank=rank, device=device, tell=tell
     )
-    objective, batching = tune(model, plan, assignment.pad_id, device)
-    if len(set(gather(batching))) > 1:
+    engine = LAYOUTS[plan.layout].apply(site)
+    if len(set(gather(engine.batching))) > 1:
         raise RunError("the devices disagree on whether packed rows are exact.", "use cards of one kind.")
-    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    emit(Loaded(trainable_parameters=trainable, packed=objective.route.packed, chunked=objective.route.chunked))
+    sizes = {name: engine.placed(name, weight.detach()).numel() for name, weight in engine.parameters.items()}
+    trainable = sum({name: count for each in gather(sizes) for name, count in each.items()}.values())
+    route = engine.objective.route
 
-    meter = PeakMeter(model, device)
-    feed = Feed(Examples(assignment.train), batching, rank, [each.share for each in plan.devices])
-    held_out = replace(feed, examples=Examples(assignment.held_out)) if assignment.held_out else None
-    translator = _translator(assignment, objective, held_out) if batching.encoder_decoder else None
-    evaluator = Evaluator(objective, held_out, translator, meter.tally) if held_out else None
-    stepper = Stepper(objective, RUNNABLE[plan.layout](objective), job, assignment.steps, meter.tally)
-    loop = Loop(assignment, feed, stepper, evaluator, save, emit)
-    loop.run()
-    emit(Finished(saved_step=loop.saved_step, peak_bytes=gather(meter.finish())))
+    meter = PeakMeter(engine.held(), device)
+    held_out = engine.feed(Examples(assignment.held_out)) if assignment.held_out else None
+    translator = _translator(assignment, engine, held_out) if engine.batching.encoder_decoder else None
+    evaluator = Evaluator(engine, held_out, translator, meter.tally) if held_out else None
+    stepper = Stepper(engine.objective, engine, job, assignment.steps, meter.tally)
+    checkpoints = Checkpoints(Path(assignment.checkpoints), engine, stepper.update.optimizer)
+    feed = engine.feed(Examples(assignment.train))
+    loop = Loop(assignment, rank, feed, stepper, evaluator, checkpoints, save, emit)
+    signal.signal(signal.SIGTERM, lambda *_: setattr(loop, "stop_asked", True))
+    emit(Loaded(trainable_parameters=trainable, packed=route.packed, chunked=route.chunked))
+    if loop.run():
+        peaks = gather(meter.finish())
+        if plan.layout == "split":  # CPU workers are one process then, and each reports all of it.
+            places = range(len(plan.devices))
+            peaks = [torch.cuda.max_memory_allocated(place) if device.type == "cuda" else peaks[0] for place in places]
+        emit(Finished(saved_step=loop.progress.saved_step, peak_bytes=peaks))
     gather(None)  # No rank leaves while another still needs it.
 
 
-def _translator(assignment: Assignment, objective: Objective, held_out: Feed | None) -> Translator | None:
+def _translator(assignment: Assignment, engine: Engine, held_out: Feed | None) -> Translator | None:
     tokenizer = AutoTokenizer.from_pretrained(assignment.tokenizer, trust_remote_code=assignment.job.trust_remote_code)
     if assignment.languages:
         use_languages(tokenizer, assignment.languages)
-        generate_target_language(objective.model, tokenizer)
+        generate_target_language(engine.model, tokenizer)
     if held_out is None:
         return None
     assert assignment.job.max_length is not None
     most_tokens = held_out.examples.generation_limit(assignment.job.max_length)
     language = assignment.languages[1] if assignment.languages else assignment.target_lang
-    return Translator(objective, tokenizer, most_tokens, language)
+    return Translator(engine, tokenizer, most_tokens, language)

@@ -1,6 +1,7 @@
 """The record of a run: `metrics.jsonl` while it lasts, and `run.json` once it is whole."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -46,11 +47,26 @@ class Run:
         versions = {name: version(name) for name in ("torch", "transformers", "peft")}
         return json.dumps({"version": 1, **fields, "libraries": versions}, indent=2, ensure_ascii=False) + "\n"
 
+    @classmethod
+    def from_json(cls, text: str, out: Path) -> "Run":
+        fields = {name: value for name, value in json.loads(text).items() if name not in {"version", "libraries"}}
+        fields |= {
+            "job": Job(**fields["job"]),
+            "plan": Plan.from_dict(fields["plan"]),
+            "data": [DataSummary(**each) for each in fields["data"]],
+            "route": Loaded(**fields["route"]),
+            "evaluations": [Evaluation(**each) for each in fields["evaluations"]],
+            "devices": [DeviceUse(**each) for each in fields["devices"]],
+        }
+        return cls(out=out, **fields)
+
 
 class Recorder:
     """Listens to a run, and writes a line of metrics for each step."""
 
-    def __init__(self, prepared: Prepared) -> None:
+    def __init__(self, prepared: Prepared, history: Sequence[Event]) -> None:
+        """`history` is that of the checkpoint that the run goes on from."""
+        self.finished: Finished | None = None
         self._prepared = prepared
         self._path = prepared.folder / METRICS_FILE
         self._path.write_bytes(b"")
@@ -58,6 +74,8 @@ class Recorder:
         self._line_start = 0
         self._evaluations: list[Evaluation] = []
         self._tokens, self._seconds = 0, 0.0
+        for event in history:
+            self(event)
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -73,7 +91,7 @@ class Recorder:
                 if event.step:  # Its scores join the line of the step that it follows.
                     self._write(self._line | event.metrics())
             case Finished():
-                self._finished = event
+                self.finished = event
 
     def _write(self, line: dict[str, Any]) -> None:
         self._line = line
@@ -83,7 +101,8 @@ class Recorder:
 
     def run(self, out: Path) -> Run:
         prepared = self._prepared
-        peaks = zip(prepared.plan.devices, self._finished.peak_bytes, strict=True)
+        assert self.finished is not None
+        peaks = zip(prepared.plan.devices, self.finished.peak_bytes, strict=True)
         return Run(
             out=out,
             model=prepared.model,
@@ -92,7 +111,7 @@ class Recorder:
             data=prepared.data,
             route=self._loaded,
             steps=self._line["step"],
-            saved_step=self._finished.saved_step,
+            saved_step=self.finished.saved_step,
             loss=self._line["loss"],
             evaluations=self._evaluations,
             tokens=self._tokens,

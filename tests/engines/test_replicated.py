@@ -29,7 +29,7 @@ def _train_all(rank, ranks, cases, folder):
         worker.engine._ddp.register_comm_hook(None, count)
         results[name] = {
             "trace": worker.train(),
-            "idle": [not share.counts for share in worker.shares],
+            "idle": [not share.counted for share in worker.shares],
             "passes": [len(share.micro_batches) for share in worker.shares],
             "reductions": reductions.count(0),
             "weights": {key: each.detach() for key, each in plain.trainable(worker.model).items()},

@@ -1,0 +1,153 @@
+"""Trainable weights and optimizer state on `torch.distributed.checkpoint`, by name, so any layout can read them."""
+
+import contextlib
+import pickle
+import shutil
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from loadmaster.engines.base import Engine
+from loadmaster.engines.peers import anywhere, gather
+from loadmaster.errors import RunError, first_line
+from loadmaster.hardware.devices import size
+from loadmaster.launching.failures import full_disk
+from loadmaster.training.compat import INDEX_CLASSES
+from loadmaster.training.resumption import STEP_PREFIX, Progress, checkpoints_in, damaged
+from loadmaster.training.saving import flush_folder
+
+_WEIGHT, _STATE = "weight/", "optimizer/"
+
+
+class Checkpoints:
+    """Every rank calls each method together."""
+
+    def __init__(self, folder: Path, engine: Engine, optimizer: torch.optim.Optimizer) -> None:
+        self._folder, self._engine, self._optimizer = folder, engine, optimizer
+        self._first = engine.site.rank == 0
+
+    def weights_are_finite(self) -> bool:
+        extremes = [extreme for each in self._engine.parameters.values() for extreme in torch.aminmax(each.detach())]
+        return not anywhere([not all(each.isfinite() for each in extremes)])[0]
+
+    def save(self, progress: Progress) -> None:
+        import torch.distributed.checkpoint as dcp
+
+        tensors = self._weights()
+        for name, weight in self._engine.parameters.items():
+            for key, value in self._optimizer.state.get(weight, {}).items():
+                tensors[f"{_STATE}{name}/{key}"] = self._engine.placed(name, torch.as_tensor(value))
+        checkpoint = self._folder / f"{STEP_PREFIX}{progress.step}"
+        partial = checkpoint.with_name(f".{checkpoint.name}.partial")
+        failure = None
+        try:
+            with _quiet():
+                dcp.save(tensors, checkpoint_id=partial, no_dist=not dist.is_initialized())
+            if self._first:
+                progress.write(partial)
+                flush_folder(partial)
+                shutil.rmtree(checkpoint, ignore_errors=True)
+                partial.replace(checkpoint)
+        except (dcp.CheckpointException, OSError) as error:
+            failure = _cause(error)
+        if not self._first or failure is None:
+            gather(None)
+            return
+        free_bytes = shutil.disk_usage(self._folder).free
+        shutil.rmtree(partial, ignore_errors=True)
+        if isinstance(failure, torch.OutOfMemoryError):
+            raise failure
+        problem = f"the checkpoint of step {progress.step} could not be written ({first_line(failure)}); earlier ones are kept."
+        if free_bytes < max(each.nbytes for each in tensors.values()) + 2**20:
+            raise full_disk(f"{size(free_bytes)} were left in {self._folder}, so {problem}")
+        raise RunError(problem, f"check the quota and the permissions of {self._folder}, and run the same command.")
+
+    def load(self, checkpoint: Path) -> None:
+        import torch.distributed.checkpoint as dcp
+
+        class Reader(dcp.FileSystemReader):
+            def read_metadata(self, *arguments: Any, **options: Any) -> Any:
+                return index
+
+        try:
+            with (checkpoint / ".metadata").open("rb") as file:
+                index = _IndexUnpickler(file).load()
+            entries = {key: (each.size, each.properties.dtype) for key, each in index.state_dict_metadata.items()}
+        except (OSError, EOFError, AttributeError, pickle.UnpicklingError) as error:
+            raise damaged(checkpoint, error) from None
+        tensors = self._weights()
+        states: list[tuple[Tensor, str, Tensor]] = []
+        for entry, (shape, dtype) in entries.items():
+            name, _, key = entry.removeprefix(_STATE).rpartition("/")
+            if entry.startswith(_STATE) and (weight := self._engine.parameters.get(name)) is not None:
+                of_its_shape = shape == tensors[_WEIGHT + name].shape
+                value = self._room(weight, weight.shape if of_its_shape else shape, dtype)
+                states.append((weight, key, value))
+                tensors[entry] = self._engine.placed(name, value)
+        try:
+            with _quiet():
+                dcp.load(tensors, storage_reader=Reader(checkpoint), no_dist=not dist.is_initialized())
+        except dcp.CheckpointException as error:
+            cause = _cause(error)
+            raise cause if isinstance(cause, torch.OutOfMemoryError) else damaged(checkpoint, cause) from None
+        fused = self._optimizer.defaults.get("fused")
+        for weight, key, value in states:
+            counts = not value.ndim and not value.is_floating_point()  # It was a Python number.
+            self._optimizer.state[weight][key] = (
+                value.item() if counts else value.cpu() if key == "step" and not fused else value
+            )
+
+    def confirm(self) -> None:
+        """The latest checkpoint's weights gave a finite loss, so the earlier ones can go."""
+        if self._first:
+            for earlier in checkpoints_in(self._folder)[:-1]:
+                _discard(earlier)
+
+    def retract(self) -> None:
+        """They did not, so the one before it is the good one."""
+        if self._first and len(found := checkpoints_in(self._folder)) > 1:
+            _discard(found[-1])
+        gather(None)
+
+    def _weights(self) -> dict[str, Tensor]:
+        engine = self._engine
+        weights = {name: engine.placed(name, weight.detach()) for name, weight in engine.parameters.items()}
+        return {_WEIGHT + name: tensor for name, tensor in (weights | engine.statistics()).items()}
+
+    def _room(self, weight: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        if shape == weight.shape and shape and self._engine.site.job.optimizer == "paged-adamw":
+            return self._optimizer.get_state_buffer(weight, dtype)  # type: ignore[attr-defined]
+        return torch.empty(shape, dtype=dtype, device=weight.device)
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    """torch keeps a checkpoint's index as a pickle, which could run any code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        if name not in INDEX_CLASSES.get(module, ()):
+            raise pickle.UnpicklingError(f"its index asks to run {module}.{name}")
+        return super().find_class(module, name)
+
+
+def _cause(error: Any) -> BaseException:
+    """torch wraps each rank's error, with its stack."""
+    return error if isinstance(error, OSError) else next(iter(error.failures.values()))[0]
+
+
+def _discard(checkpoint: Path) -> None:
+    """Renamed first, so that half of one is never taken for a whole one."""
+    shutil.rmtree(checkpoint.replace(checkpoint.with_name(f".{checkpoint.name}.partial")))
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        yield

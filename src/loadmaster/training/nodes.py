@@ -1,0 +1,150 @@
+"""The nodes of a run. The first prepares, plans and publishes; the others start their workers when it says so."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from loadmaster.errors import InputError, LoadmasterError, RunError
+from loadmaster.hardware.devices import Device, Machine, Rates
+from loadmaster.job import Job
+from loadmaster.launching.cluster import Cluster
+from loadmaster.launching.failures import LostPeerError, StoppedError, as_plain, from_plain
+from loadmaster.launching.workers import run_workers
+from loadmaster.models.files import fetch_weights
+from loadmaster.models.lora import resolve_lora
+from loadmaster.models.source import open_source
+from loadmaster.training.assignment import Assignment
+from loadmaster.training.resumption import differences
+from loadmaster.training.run import Run
+
+Tell = Callable[[str], None]
+
+
+class Alone:
+    """A run on one machine."""
+
+    node = 0
+
+    def __init__(self, machine: Machine, tell: Tell) -> None:
+        self.machine, self._tell = machine, tell
+
+    def store(self, scratch: Path, attempt: int) -> str:
+        return str(scratch / f"rendezvous-{attempt}")
+
+    def work(self, scratch: Path, logs: Path, environment: Mapping[str, str], poll: Callable[[], None]) -> None:
+        """Run this node's workers, on the assignment in `scratch`."""
+        plan = Assignment.read(scratch).plan
+        if ranks := [rank for rank in range(plan.processes) if plan.devices[rank].node == self.node]:
+            run_workers(
+                "loadmaster.training.worker", plan.devices, scratch, logs, poll, environment, ranks, self._stopping
+            )
+
+    def lead(self, conduct: Callable[[], Run]) -> Run:
+        return conduct()
+
+    def _stopping(self) -> None:
+        self._tell("stopping once this step is saved. A second signal stops at once.")
+
+
+class Together(Alone):
+    def __init__(self, cluster: Cluster, own: Machine, job: Job, tell: Tell) -> None:
+        self._cluster, self.node = cluster, cluster.meeting.node
+        self._network, self._attempt = cluster.network(), 0
+        flags = {f"--{name.replace('_', '-')}": value for name, value in asdict(job).items()}
+        nodes = cluster.exchange({"machine": asdict(own), "job": flags})
+        for node, told in enumerate(nodes):
+            if changed := differences(nodes[0]["job"], told["job"]):
+                raise InputError(
+                    f"node {node} has another job than node 0: {'; '.join(changed)}.", "run one command on all."
+                )
+        devices = tuple(
+            Device(**each | {"node": node, "rates": Rates(**each["rates"])})
+            for node, told in enumerate(nodes)
+            for each in told["machine"]["devices"]
+        )
+        if len({device.kind for device in devices}) > 1:
+            without = next(device.node for device in devices if device.kind == "cpu")
+            raise InputError(
+                f"node {without} has no usable GPU, but others do.", "check nvidia-smi there, or leave it out."
+            )
+        host_bytes = min(told["machine"]["host_bytes"] for told in nodes)
+        super().__init__(replace(own, devices=devices, host_bytes=host_bytes), tell)
+
+    def store(self, scratch: Path, attempt: int) -> str:
+        meeting = self._cluster.meeting
+        return f"{meeting.host}:{meeting.port}/workers-{scratch.stat().st_ctime_ns}-{attempt}"
+
+    def work(self, scratch: Path, logs: Path, environment: Mapping[str, str], poll: Callable[[], None]) -> None:
+        self._cluster.exchange({"work": [str(scratch), str(logs), dict(environment)]})
+        self._work(scratch, logs, environment, poll)
+
+    def lead(self, conduct: Callable[[], Run]) -> Run:
+        try:
+            run = conduct()
+        except (Exception, KeyboardInterrupt) as error:
+            with contextlib.suppress(RunError):
+                self._cluster.exchange({"error": as_plain(_told(error))})
+            raise
+        self._cluster.exchange({"run": [run.to_json(), str(run.out)]})
+        return run
+
+    def follow(self) -> Run:
+        self._tell(f"this is node {self.node}. Node 0 prepares the data, and shows the progress.")
+        while "run" not in (order := self._cluster.exchange(None)[0]):
+            if "error" in order:
+                raise from_plain(*order["error"])
+            scratch, logs, environment = order["work"]
+            with contextlib.suppress(LoadmasterError, KeyboardInterrupt):  # The first node has heard, and decides.
+                self._work(Path(scratch), Path(logs), environment, lambda: None)
+        text, out = order["run"]
+        return Run.from_json(text, Path(out))
+
+    def _work(self, scratch: Path, logs: Path, environment: Mapping[str, str], poll: Callable[[], None]) -> None:
+        self._attempt += 1
+
+        def listen() -> None:
+            poll()
+            self._cluster.listen(alarm=str(self._attempt))
+
+        with self._agreeing():
+            if self.node:
+                _fetch(scratch, self.node)
+        with self._agreeing():
+            super().work(scratch, logs, self._network | dict(environment), listen)
+
+    @contextlib.contextmanager
+    def _agreeing(self) -> Iterator[None]:
+        """If any node fails, all raise the cause, and not what followed from it."""
+        own: BaseException | None = None
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            own = error
+            self._cluster.raise_alarm(str(self._attempt))
+        outcomes: list[Any] = self._cluster.exchange(own and as_plain(_told(own)))
+        errors = sorted((from_plain(*each) for each in outcomes if each), key=lambda each: type(each) is LostPeerError)
+        if errors:
+            raise own if own and not isinstance(own, LoadmasterError) else errors[0]
+
+
+def _told(error: BaseException) -> LoadmasterError:
+    if isinstance(error, KeyboardInterrupt):
+        return StoppedError("training was stopped by Ctrl-C on a node.", "run the same command again.")
+    return (
+        error if isinstance(error, LoadmasterError) else RunError(f"a node failed: {error!r}", "see what it printed.")
+    )
+
+
+def _fetch(scratch: Path, node: int) -> None:
+    """Into this node's own cache."""
+    try:
+        assignment = Assignment.read(scratch)
+    except FileNotFoundError:
+        raise InputError(
+            f"node {node} cannot see {scratch.parent}, where the data and the checkpoints are.",
+            "give an --out on a file system that all nodes have at the same path.",
+        ) from None
+    resolve_lora(assignment.job, open_source(assignment.model, assignment.job.trust_remote_code))
+    fetch_weights(assignment.model)
