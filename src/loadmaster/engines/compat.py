@@ -2,14 +2,15 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-__all__ = ["after_each_weight", "before_reduction", "is_tied", "laid_out_like", "tree_leaves", "tree_map_only"]
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 
 @contextlib.contextmanager
@@ -56,6 +57,23 @@ def before_reduction(module: Any, look: Callable[[nn.Parameter, nn.Parameter], N
 def laid_out_like(sharded: Any, part: Tensor) -> Tensor:
     """`DTensor.from_local` would copy an offloaded part to the GPU."""
     return type(sharded)(part, sharded._spec, requires_grad=False)
+
+
+@contextlib.contextmanager
+def handed_back(tensor: Any) -> Iterator[None]:
+    """Around a collective on the CPU. gloo's thread holds the tensor a moment longer than the call lasts.
+
+    If it were the last to let go, the memory would be freed late, and unseen by this thread's meter.
+    """
+
+    def holders() -> int:
+        return tensor._use_count() + torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+    before = holders()
+    yield
+    patience = time.monotonic() + 1
+    while tensor.is_cpu and holders() > before and time.monotonic() < patience:
+        os.sched_yield()
 
 
 def stage_base() -> Any:

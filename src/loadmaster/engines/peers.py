@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from loadmaster.engines.compat import handed_back
+
 _BUCKET_BYTES = 2**22
 
 T = TypeVar("T")
@@ -25,12 +27,13 @@ def anywhere(flags: Sequence[bool]) -> list[bool]:
     """For each flag, whether some rank has it set."""
     counts = torch.tensor(flags, dtype=torch.int32)
     if dist.is_initialized() and len(flags):
-        dist.all_reduce(counts)
+        total(counts)
     return counts.bool().tolist()
 
 
 def total(value: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
-    dist.all_reduce(value, group=group)
+    with handed_back(value):
+        dist.all_reduce(value, group=group)
     return value
 
 

@@ -36,7 +36,7 @@ class Relay(stage_base()):  # type: ignore[misc]
             # 1F1B needs a micro-batch for each stage. With fewer, GPipe holds no more than it would.
             kind = Schedule1F1B if training and count >= self.num_stages else ScheduleGPipe
             loss_fn = (lambda loss, _: None) if training else None
-            self._schedules[count, training] = kind(self, count, loss_fn=loss_fn, scale_grads=False)  # type: ignore[arg-type]
+            self._schedules[count, training] = kind(self, count, loss_fn=loss_fn, scale_grads=False)
         self._schedules[count, training].step(target=torch.arange(count), return_outputs=False)
         while self._announcements:
             self._announcements.pop().wait()

@@ -16,6 +16,7 @@ from loadmaster.data.collation import MicroBatch
 from loadmaster.data.feed import Share
 from loadmaster.engines.base import Site
 from loadmaster.engines.compat import before_reduction, laid_out_like
+from loadmaster.engines.host import HostGather, HostReduction
 from loadmaster.engines.partial import PartialEngine, is_vacant, vacate
 from loadmaster.engines.peers import anywhere, joint_norm, sum_gradients, total
 from loadmaster.errors import InputError
@@ -79,7 +80,7 @@ class Sharded(PartialEngine):
         if precision.mixed and self.site.job.method == "full":  # Gathering does the cast, and moves half the bytes.
             options["mp_policy"] = MixedPrecisionPolicy(precision.compute, precision.trainable, None, False)
             self.objective.precision = _Gathered(precision.trainable, precision.compute)
-        groups = [*self._blocks(), _Root(self.model)]
+        groups: list[Any] = [*self._blocks(), _Root(self.model)]
         for group in groups:
             for weight in group.parameters():
                 if id(weight) in self._slices:
@@ -87,6 +88,9 @@ class Sharded(PartialEngine):
             regathers = plan.layout == "zero3" and group is not groups[-1]
             fully_shard(group, reshard_after_forward=regathers, **options)
             before_reduction(group, self._complete)
+            if self.site.device.type == "cpu":
+                group.set_custom_all_gather(HostGather())
+                group.set_custom_reduce_scatter(HostReduction())
         return groups
 
     def _blocks(self) -> list[nn.Module]:

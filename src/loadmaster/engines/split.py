@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from loadmaster.data.feed import Feed
+from loadmaster.data.store import Examples
 from loadmaster.engines.base import Engine
 from loadmaster.models.precision import PRECISIONS
 from loadmaster.placement.loading import load_for_training
@@ -18,3 +20,6 @@ class Split(Engine):
         model = load_for_training(site.model, site.job, PRECISIONS[site.plan.precision], device_map, site.tell)
         self.site = replace(site, device=head_device(model))  # Batches lie where the loss is taken.
         return model
+
+    def feed(self, examples: Examples) -> Feed:
+        return Feed(examples, self.batching, 0, [1.0])

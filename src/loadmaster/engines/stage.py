@@ -64,7 +64,7 @@ class Stage:
     def releasing_the_unused(self) -> Iterator[None]:
         """Outside the blocks, keep only the weights that this stage's own part of the enclosed passes reads."""
         read: set[int] = set()
-        with _Reading(lambda tensors: self._inside and read.update(map(id, tensors))):
+        with _Reading(lambda tensors: read.update(map(id, tensors if self._inside else ()))):
             yield
         read |= {id(weight) for block in self.blocks.values() for weight in block.parameters()}
         for weight in self.model.parameters():

@@ -96,9 +96,9 @@ class Checkpoints:
             cause = _cause(error)
             raise cause if isinstance(cause, torch.OutOfMemoryError) else damaged(checkpoint, cause) from None
         fused = self._optimizer.defaults.get("fused")
-        for weight, key, value in states:
+        for owner, key, value in states:
             counts = not value.ndim and not value.is_floating_point()  # It was a Python number.
-            self._optimizer.state[weight][key] = (
+            self._optimizer.state[owner][key] = (
                 value.item() if counts else value.cpu() if key == "step" and not fused else value
             )
 

@@ -107,7 +107,8 @@ class Progress:
     def read(cls, checkpoint: Path) -> "Progress":
         fields = _read(checkpoint / _PROGRESS_FILE, "history")
         del fields["version"]
-        return cls(**fields | {"history": [decode(*each) for each in fields["history"]]})
+        fields["history"] = [decode(*each) for each in fields["history"]]
+        return cls(**fields)
 
 
 def checkpoints_in(folder: Path) -> list[Path]:

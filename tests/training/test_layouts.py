@@ -1,0 +1,130 @@
+"""Whole runs under the layouts for models that are too big for one device, and on two nodes."""
+
+import json
+import os
+import socket
+import subprocess
+
+import pytest
+
+import loadmaster
+from loadmaster import InputError, Job
+from loadmaster.hardware.selection import Hardware
+from loadmaster.launching.meeting import Meeting, find_meeting
+from tests.support import command, plain, tiny
+
+WIDE = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 1024, "num_hidden_layers": 8}
+
+
+def _plain_losses(folder, rows, size):
+    tokenizer = tiny.tokenizer() if "t5" not in folder.name else tiny.tokenizer(None, "$A </s>")
+    examples = [plain.tokenize(tokenizer, row) for row in rows]
+    steps = [examples[start : start + size] for start in range(0, len(rows), size)]
+    return pytest.approx(plain.train(plain.load(folder), steps, 1e-3, weight_decay=0.01).losses, rel=1e-4)
+
+
+@pytest.mark.parametrize("pins", [{}, {"layout": "zero3"}], ids=str)
+def test_a_budget_that_replicas_exceed_is_kept_by_rare_long_batches_too(pins, model_folder, tmp_path):
+    folder, rows = model_folder("llama-tied", **WIDE), tiny.sums(12)
+    rows[-1]["answer"] *= 12
+    job = Job(method="full", batch_size=4, lr=1e-3, shuffle=False, save_every=2)
+    data, budget = tiny.write_jsonl(tmp_path / "d.jsonl", rows), 100 * 2**20
+    assert not loadmaster.plan(folder, job, data=data, devices="2xcpu:100MiB", layout="ddp").fits
+    run = loadmaster.train(folder, data, job, out=tmp_path / "out", devices="2xcpu:100MiB", **pins)
+    assert run.plan.layout in {"zero2", "zero3", "pipeline"}
+    for device, planned in zip(run.devices, run.plan.devices, strict=True):
+        assert (
+            0.85 * planned.peak_allocated_bytes < device.peak_bytes <= min(budget, 1.02 * planned.peak_allocated_bytes)
+        )
+    assert [line["loss"] for line in command.metrics(run.out)] == _plain_losses(folder, rows, 4)
+
+
+def test_split_runs_and_generates(model_folder, tmp_path):
+    folder, rows = model_folder("t5"), tiny.sums(6)
+    data = tiny.write_jsonl(tmp_path / "d.jsonl", rows)
+    job = Job(method="full", batch_size=3, lr=1e-3, shuffle=False, eval_data=data)
+    run = loadmaster.train(folder, data, job, out=tmp_path / "out", devices="2xcpu", layout="split")
+    assert [line["loss"] for line in command.metrics(run.out)] == _plain_losses(folder, rows, 3)
+    assert len(run.devices) == 2 and run.evaluations[-1].bleu is not None
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "told"),
+    [
+        ("mixtral", {"output_router_logits": True}, "changes when a small copy of the model is cut into stages"),
+        (
+            "llama-tied",
+            {"quantization_config": {"quant_method": "bitsandbytes", "load_in_8bit": True}},
+            "only the 4-bit",
+        ),
+    ],
+)
+def test_a_pipeline_that_would_be_wrong_is_refused(name, changes, told, model_folder, tmp_path):
+    config = json.loads((model_folder(name) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | changes))
+    with pytest.raises(InputError, match=f"--layout pipeline cannot be used: .*{told}"):
+        loadmaster.plan(tmp_path, Job(max_length=64), devices="2xcpu", layout="pipeline")
+
+
+def test_unpinned_it_gets_another_layout_and_the_reason(config_folder, tmp_path):
+    options = {"job": Job(batch_size=64, max_length=1024), "devices": "4xA6000", "link_speed": 2}
+    assert loadmaster.plan(config_folder("mixtral"), **options).layout == "pipeline"
+    config = json.loads((config_folder("mixtral") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"output_router_logits": True}))
+    plan = loadmaster.plan(tmp_path, **options)
+    assert plan.layout != "pipeline" and any(note.startswith("A pipeline is left out: the") for note in plan.notes)
+
+
+def test_two_nodes(model_folder, tmp_path):
+    folder, rows, out = model_folder("llama-tied"), tiny.sums(8), tmp_path / "out"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    train = [*command.COMMAND, "train", folder, tiny.write_jsonl(tmp_path / "d.jsonl", rows), "--out", out]
+    train += ["--method=full", "--lr=1e-3", "--batch-size=4", "--no-shuffle", "--layout=zero3", "--save-every=1"]
+    slurm = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_NODES": "2", "SLURM_NODEID": "1"}
+    starts = [
+        (["--nodes=2", "--node-rank=0", f"--rendezvous=127.0.0.1:{port}"], {}),
+        ([], slurm | {"SLURM_STEP_NODELIST": "127.0.0.[1-2]", "MASTER_PORT": str(port)}),
+    ]
+    launchers = [
+        subprocess.Popen(
+            [*train, "--devices=cpu", *flags], env=os.environ | variables, stdout=subprocess.PIPE, text=True
+        )
+        for flags, variables in starts
+    ]
+    try:
+        printed = [launcher.communicate(timeout=600)[0] for launcher in launchers]
+    finally:
+        for launcher in launchers:
+            launcher.kill()
+    assert [launcher.returncode for launcher in launchers] == [0, 0]
+    assert all(f"saved to {out}" in each for each in printed) and "2 CPU workers in 2 nodes" in printed[0]
+    assert [line["loss"] for line in command.metrics(out)] == _plain_losses(folder, rows, 4)
+
+
+TORCHRUN = {"MASTER_ADDR": "head", "MASTER_PORT": "1234", "GROUP_WORLD_SIZE": "3", "GROUP_RANK": "2", "LOCAL_RANK": "0"}
+BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_NODEID": "0", "SLURM_JOB_NODELIST": "n[1-2]"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "found"),
+    [
+        ({}, {}, None),
+        ({}, BATCH_SCRIPT, None),
+        ({"rendezvous": "none"}, TORCHRUN, None),
+        ({}, TORCHRUN | {"TORCHELASTIC_USE_AGENT_STORE": "True"}, ("head", 1234, 3, 2, True)),
+        ({"nodes": 2}, {"MASTER_ADDR": "head", "NODE_RANK": "1"}, ("head", 29500, 2, 1, False)),
+        ({"nodes": 2, "node_rank": 0, "rendezvous": "[::1]:80"}, {}, ("::1", 80, 2, 0, False)),
+        ({"nodes": 2}, {}, "nothing says where the first one is"),
+        ({"nodes": 2, "rendezvous": "head"}, {}, "nothing says which of them this is"),
+        ({"nodes": 2, "node_rank": 2, "rendezvous": "head"}, {}, "there is no node 2 of 2"),
+        ({}, TORCHRUN | {"LOCAL_RANK": "1"}, "started several times on one node"),
+    ],
+)
+def test_where_nodes_meet(flags, environment, found):
+    if isinstance(found, str):
+        with pytest.raises(InputError, match=found):
+            find_meeting(Hardware(**flags), environment)
+    else:
+        fields = found and dict(zip(("host", "port", "nodes", "node", "hosted"), found, strict=True))
+        assert find_meeting(Hardware(**flags), environment) == (fields and Meeting(**fields))
