@@ -8,7 +8,18 @@ from loadmaster.job import Job
 from loadmaster.plans import Plan
 
 if TYPE_CHECKING:
-    from loadmaster.api import plan, rehearse, show, train, virtual_gpus
+    from loadmaster.api import (
+        check_placement,
+        device_map,
+        load,
+        load_adapter,
+        mend,
+        plan,
+        rehearse,
+        show,
+        train,
+        virtual_gpus,
+    )
     from loadmaster.training.run import Run
 
 __all__ = [
@@ -18,6 +29,11 @@ __all__ = [
     "Plan",
     "Run",
     "RunError",
+    "check_placement",
+    "device_map",
+    "load",
+    "load_adapter",
+    "mend",
     "plan",
     "rehearse",
     "show",
@@ -26,9 +42,7 @@ __all__ = [
 ]
 
 # These bring torch with them, so they load on first use and `--help` starts at once.
-_LAZY = dict.fromkeys(("plan", "rehearse", "show", "train", "virtual_gpus"), "loadmaster.api") | {
-    "Run": "loadmaster.training.run"
-}
+_LAZY = {name: "loadmaster.api" for name in __all__ if name.islower()} | {"Run": "loadmaster.training.run"}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,9 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from loadmaster.diagnosis.findings import Finding
+from loadmaster.dropin.loading import choose_map, load_model, mend_model
 from loadmaster.hardware.selection import Hardware
 from loadmaster.job import Job
 from loadmaster.options import sort_into
+from loadmaster.placement import adapters, mending
 from loadmaster.planning.inquiry import inquire
 from loadmaster.plans import Loop, Pins, Plan, read_plan
 from loadmaster.rehearsal.conductor import conduct_rehearsal, virtual_cards
@@ -72,6 +75,46 @@ def train(
         run = conduct(os.fspath(model), os.fspath(data), job, hardware, pins, out, listen)
         view.say(summaries.result(run))
     return run
+
+
+def load(model: PathLike, job: Job | None = None, *, chunked_loss: bool = False, **options: Any) -> Any:
+    """`from_pretrained` for a training script: the base model, placed for the way that this process was started.
+
+    `job`, `micro_batch` and `recompute` say what the script will do, so that there is room for it. `devices`
+    and `reserve` choose among the GPUs. With `chunked_loss`, training builds no full logits unless they are
+    read. Other `options` go to `from_pretrained`. Raises `LoadmasterError`, before any weights are downloaded,
+    if the job will not fit.
+    """
+    return load_model(os.fspath(model), job, chunked_loss, options)
+
+
+def device_map(model: PathLike, job: Job | None = None, **options: Any) -> dict[str, Any] | None:
+    """The map alone, for a script's own `from_pretrained`. It is None under FSDP and ZeRO-3, which take none.
+
+    `options` are those of `load`, and `devices` may also describe a machine. `mend` makes the cuts safe.
+    """
+    return choose_map(os.fspath(model), job, options)
+
+
+def load_adapter(
+    model: Any, adapter: PathLike, adapter_name: str | None = None, *, is_trainable: bool | None = None
+) -> Any:
+    """A PeftModel with `adapter`, a folder or a hub id, each tensor on the device of the layer that owns it.
+
+    With no `adapter_name` it becomes the active adapter. It is trainable if it is active, unless told otherwise.
+    Raises `InputError`, and leaves the model as it was, if the adapter is empty or its keys do not match.
+    """
+    return adapters.load_adapter(model, os.fspath(adapter), adapter_name, is_trainable)
+
+
+def check_placement(model: Any) -> list[Finding]:
+    """What would go wrong in training a model that lies where a hand-written or automatic map put it."""
+    return mending.check_placement(model)
+
+
+def mend(model: Any) -> Any:
+    """Make cut blocks whole and every cut safe, in place. All else stays on the card that it was given."""
+    return mend_model(model)
 
 
 def rehearse(

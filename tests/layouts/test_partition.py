@@ -63,7 +63,7 @@ def test_a_real_model_on_unlike_cards(setting, rooms, recompute, layout):
 
     def with_cuts(bounds):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(layout, "best_cuts", lambda costs: bounds)
+            patch.setattr(layout, "even_cuts" if layout is split else "best_cuts", lambda costs: bounds)
             return layout.estimate(setting, choice)
 
     def fill(estimate):

@@ -1,6 +1,7 @@
 """Cutting a chain into consecutive stages so that the dearest stage is as cheap as can be."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -30,6 +31,20 @@ def best_cuts(costs: Iterable[Array]) -> list[int] | None:
     for start in reversed(starts):
         bounds.append(int(start[bounds[-1]]))
     return bounds[::-1]
+
+
+def even_cuts(costs: Sequence[Array], floors: Sequence[Array] | None = None) -> list[int] | None:
+    """Of the best cuts, those whose cheapest stage is dearest, by `floors` if that is given.
+
+    When one unit outweighs the rest, many cuts are best, and some would leave a stage nearly empty.
+    """
+    bounds = best_cuts(costs)
+    if bounds is None:
+        return None
+    worst = max(cost[at] for cost, at in zip(costs, itertools.pairwise(bounds), strict=True))
+    return best_cuts(
+        np.where(cost <= worst, -floor, np.inf) for cost, floor in zip(costs, floors or costs, strict=True)
+    )
 
 
 def range_sums(values: Array) -> Array:

@@ -91,6 +91,7 @@ class Pass(NamedTuple):
     largest: Array  # Its largest single allocation.
     forward_work: Array  # [half flops, fp32 flops, moved bytes, launches] × units
     backward_work: Array
+    dropped: Array  # Of what it kept, what a later unit lets go before the backward pass.
 
     def towards(self, other: "Pass", share: Array | float) -> "Pass":
         """A share of the way to another pass, by unit if `share` is an array."""

@@ -6,11 +6,11 @@ from typing import Any
 from unittest import mock
 
 
-def unquantized_modules(model: Any) -> list[str]:
-    """The names that transformers leaves out when it loads in 4 bits."""
+def unquantized_modules(model: Any, named: list[str] | None = None) -> list[str]:
+    """The names that transformers leaves out when it quantizes."""
     from transformers.quantizers.base import HfQuantizer
 
-    return HfQuantizer.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
+    return HfQuantizer.get_modules_to_not_convert(model, named, model._keep_in_fp32_modules)
 
 
 def kept_in_fp32(model: Any, dtype: Any) -> list[str]:

@@ -7,8 +7,9 @@ import torch
 
 from loadmaster.errors import InputError, listing, suggestion
 from loadmaster.job import Job
+from loadmaster.models.adapters import check_adapter
 from loadmaster.models.compat import refused_by_peft
-from loadmaster.models.files import check_whole, fetch, fetch_first, locate, read_json
+from loadmaster.models.files import locate, read_json
 from loadmaster.models.skeleton import build_weightless
 from loadmaster.models.source import ModelSource
 from loadmaster.options import flag
@@ -84,12 +85,7 @@ def _check_targets(targets: tuple[str, ...], source: ModelSource) -> None:
 
 def _continued(job: Job, adapter: str) -> Job:
     fix = "give the --out folder of a LoRA run, or an adapter saved by peft."
-    path = fetch(adapter, "adapter_config.json")
-    weights = path and fetch_first(adapter, ("adapter_model.safetensors", "adapter_model.bin"))
-    if path is None or weights is None:
-        raise InputError(f"--adapter {adapter} lacks adapter_config.json or adapter_model.safetensors.", fix)
-    check_whole(weights)
-    saved = read_json(path)
+    saved = read_json(check_adapter(adapter))
     if saved.get("peft_type") != "LORA":
         raise InputError(f"--adapter {adapter} is of type {saved.get('peft_type')}, not LORA.", fix)
     shape = {"lora_rank": saved.get("r"), "lora_alpha": saved.get("lora_alpha")}

@@ -1,4 +1,4 @@
-"""4-bit base weights for QLoRA."""
+"""Quantized base weights for QLoRA."""
 
 from typing import Any
 
@@ -13,6 +13,14 @@ def nf4_config(compute: torch.dtype) -> Any:
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=compute,
     )
+
+
+def stored_bits(settings: dict[str, Any]) -> int | None:
+    """4 or 8 for a quantization config, as a dict, whose weights stay about that narrow on the card."""
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return 4 if settings.get("load_in_4bit") else 8
+    bits = settings.get("bits")  # GPTQ's and AWQ's.
+    return None if not isinstance(bits, int) else 4 if bits <= 4 else 8
 
 
 def keep_trainable_format(model: torch.nn.Module) -> None:

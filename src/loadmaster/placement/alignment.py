@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from loadmaster.placement.compat import function_modes
+from loadmaster.placement.compat import enter_mode, function_modes
 from loadmaster.placement.transfer import Carrier, map_tensors, tensors_of
 
 _CROSS_BY_THEMSELVES = {"to", "type_as", "copy_", "__set__", "_has_compatible_shallow_copy_type", "grad", "backward"}
@@ -60,22 +60,8 @@ def aligned() -> Iterator[Aligning]:
     if running := running_alignment():
         yield running
         return
-    with Aligning() as mode:
+    with enter_mode(mode := Aligning()):
         try:
             yield mode
         finally:
             mode.carrier.forget()
-
-
-@contextlib.contextmanager
-def unaligned() -> Iterator[None]:
-    """Modes are a stack, so ours stays on if another was entered over it."""
-    modes = function_modes()
-    if not modes or not isinstance(modes[-1], Aligning):
-        yield
-        return
-    modes[-1].__exit__(None, None, None)
-    try:
-        yield
-    finally:
-        modes[-1].__enter__()

@@ -1,12 +1,41 @@
 """Every private name and library quirk that this package relies on. tests/placement guards them."""
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.overrides import _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
 function_modes = _get_current_function_mode_stack
+
+
+def lift(mode: TorchFunctionMode) -> None:
+    """Take a mode off the stack, also from under others."""
+    top = _pop_mode()
+    if top is not mode:
+        lift(mode)
+        _push_mode(top)
+
+
+@contextlib.contextmanager
+def enter_mode(mode: TorchFunctionMode) -> Iterator[None]:
+    """`with mode`, for one that is entered in a hook, and may be left out of turn."""
+    _push_mode(mode)
+    try:
+        yield
+    finally:
+        lift(mode)
+
+
+@contextlib.contextmanager
+def leave_mode(mode: TorchFunctionMode) -> Iterator[None]:
+    lift(mode)
+    try:
+        yield
+    finally:
+        _push_mode(mode)
 
 
 def edits(tensor: Tensor) -> int | None:

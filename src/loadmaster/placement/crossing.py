@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from loadmaster.models.blocks import find_blocks
-from loadmaster.placement.alignment import aligned, running_alignment, unaligned
+from loadmaster.placement.alignment import aligned, running_alignment
+from loadmaster.placement.compat import leave_mode
 from loadmaster.placement.extension import extend
 from loadmaster.placement.outputs import Later, raw_logits, with_later_logits
 from loadmaster.placement.transfer import Carrier, map_tensors, mirror_of, tensors_of
@@ -24,6 +25,11 @@ def held_by(module: nn.Module) -> Iterator[Tensor]:
 
 def cards_of(module: nn.Module) -> set[torch.device]:
     return {tensor.device for tensor in held_by(module) if tensor.device.type not in {"cpu", "meta"}}
+
+
+def is_guarded(model: nn.Module) -> bool:
+    """Whether hooks of ours carry tensors between its cards."""
+    return any("loadmaster_hooks" in vars(module) for module in model.modules())
 
 
 def guard(model: nn.Module) -> None:
@@ -77,7 +83,8 @@ _open = _Open()
 
 def _enter_whole(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
     visit, running = _Visit(module), running_alignment()
-    visit.enter_context(unaligned())
+    if running:
+        visit.enter_context(leave_mode(running))
     device, carrier = next(held_by(module)).device, running.carrier if running else Carrier()
     if device.type == "cuda":
         visit.enter_context(torch.cuda.device(device))  # Triton launches its kernels on the current card.
@@ -145,10 +152,9 @@ def _pass_through(model: Any, function: Callable[..., Any], args: Any, kwargs: A
     entrance, asked_on = next(model.parameters()).device, _card_of_first((args, kwargs))
     if entrance.type in {"cpu", "meta"}:
         return function(*args, **kwargs)
-    spread = any("loadmaster_hooks" in vars(child) for child in model.modules())
     with contextlib.ExitStack() as stack:
         depth = len(_open.visits)
-        if spread:
+        if is_guarded(model):
             stack.enter_context(aligned())
             stack.callback(_close_visits, depth)
         if asked_on != entrance:

@@ -1,7 +1,7 @@
 """Putting a model on a device map, so that it computes what it would on one device."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -56,14 +56,14 @@ def head_device(model: Any) -> torch.device:
     return list((model if head is None else head).parameters())[-1].device
 
 
-def describe(module: nn.Module, prefix: str = "") -> dict[str, int | str]:
-    """The shortest device map that says where a model is."""
+def describe(module: nn.Module, apart: Collection[str] = (), prefix: str = "") -> dict[str, int | str]:
+    """The shortest device map that says where a model is, and has an entry for each module in `apart`."""
     devices = {tensor.device for _, tensor in _named_tensors(module)}
-    if len(devices) <= 1:
+    if len(devices) <= 1 and not any(name.startswith(prefix) for name in apart):
         return {prefix.removesuffix("."): _spelt(device) for device in devices}
     found = {prefix + name: _spelt(tensor.device) for name, tensor in _named_tensors(module, recurse=False)}
     for name, child in module.named_children():
-        found |= describe(child, f"{prefix}{name}.")
+        found |= describe(child, apart, f"{prefix}{name}.")
     return found
 
 

@@ -85,7 +85,8 @@ class Recorder(Ledger):
         )
         columns = [(*attrgetter(*fields)(each), max(each.forward.largest, each.backward.largest)) for each in units]
         work = (np.array([getattr(unit, side).work for unit in units]).T for side in ("forward", "backward"))
-        return Pass(kept, *np.array(columns, dtype=np.float64).T, *work)
+        dropped = np.array([unit.dropped_at_end for unit in units], dtype=np.float64)
+        return Pass(*[kept, *np.array(columns, dtype=np.float64).T, *work, dropped])
 
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._backward_unit and (node := running_node_number()) is not None:

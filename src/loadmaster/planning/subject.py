@@ -23,6 +23,15 @@ class Lengths(NamedTuple):
     labelled: int
 
 
+class Script(NamedTuple):
+    """What a user's own script does to its model. Dtypes go by torch's names."""
+
+    weights: str
+    autocast: str | None
+    upcast: bool  # It calls prepare_model_for_kbit_training.
+    chunked_loss: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Subject:
     source: ModelSource
@@ -33,6 +42,7 @@ class Subject:
     attention: str | None
     media: bool  # Each example has an image or a clip, if the model takes one.
     text_is_given: bool  # Lengths are of the text, and an image adds to them.
+    script: Script | None = None  # For a stock loop. None is the script that `plan --emit` describes.
 
     @property
     def device_kind(self) -> str:
@@ -49,6 +59,7 @@ class Subject:
             [job[name] for name in _TRACED_FIELDS],
             adapter and adapter.read_text(encoding="utf-8"),
             [self.precision, self.capability, self.stock, self.attention, self.media, self.text_is_given],
+            self.script,
             self.capability is None and blas_is_slow_here(),
             [version(name) for name in ("torch", "transformers", "peft")],
             sorted((str(path.relative_to(package)), path.stat().st_mtime_ns) for path in package.rglob("*.py")),

@@ -13,6 +13,8 @@ from loadmaster.data.collation import MicroBatch
 from loadmaster.errors import LoadmasterError, first_line
 from loadmaster.layouts.profile import Pass, Structure
 from loadmaster.models.precision import PRECISIONS, Precision
+from loadmaster.placement.chunking import use_chunked_loss
+from loadmaster.placement.outputs import Later, raw_logits
 from loadmaster.planning.batches import Media, find_media, make_batch
 from loadmaster.planning.recorder import Recorder
 from loadmaster.planning.structure import describe, trace_update
@@ -43,6 +45,9 @@ class Tracer:
         self._subject, self._execute = subject, execute
         precision = PRECISIONS[subject.precision]
         self._precision = Precision(precision.compute, precision.compute) if cast else precision
+        if script := subject.script:  # peft keeps adapters in fp32.
+            weights = getattr(torch, script.weights)
+            self._precision = Precision(weights if subject.job.method == "full" else torch.float32, weights)
         self._block_bytes = 1 if subject.capability is None else CUDA_BLOCK_BYTES
         self._attempts = self._ways()
         self._next_way()
@@ -91,6 +96,8 @@ class Tracer:
             self._route = next(self._attempts)[1] if route.packed and not self._could_pack(model) else route
             if not self._subject.stock:
                 speed_up(model, self._precision, self._subject.device_kind)
+            elif self._subject.script and self._subject.script.chunked_loss:
+                use_chunked_loss(model, tell=lambda _: None)
             return
         raise TraceError(
             f"{self._subject.source.name} cannot be run without weights: {first_line(error) if error else ''}",
@@ -136,9 +143,11 @@ class Tracer:
         precision = (
             replace(self._precision, trainable=torch.float32) if self._weightless.staging_bytes else self._precision
         )
+        if script := self._subject.script:
+            precision = Precision(torch.float32, getattr(torch, script.autocast or "float32"))
         with precision.autocast(_CPU):
             outputs = model(**batch.inputs, use_cache=use_cache)
-        if recorder:
+        if recorder and not isinstance(raw_logits(outputs), Later):
             recorder.units[-1].output = outputs.logits.nbytes
         return outputs.loss
 

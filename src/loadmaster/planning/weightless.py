@@ -1,5 +1,6 @@
 """The model that `train` would load, with hollow weights and only one block of each kind."""
 
+import functools
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,12 @@ from transformers.pytorch_utils import Conv1D
 from loadmaster.models.compat import kept_in_fp32, peft_without_bitsandbytes, unquantized_modules
 from loadmaster.models.lora import add_lora
 from loadmaster.models.precision import Precision
+from loadmaster.models.quantization import stored_bits
 from loadmaster.models.skeleton import Slot, build_weightless, thin_out
 from loadmaster.planning.subject import Subject
 from loadmaster.simulation.flash import flash_stand_in
 from loadmaster.simulation.hollow import hollow_like
+from loadmaster.simulation.int8 import Linear8bit
 from loadmaster.simulation.nf4 import Linear4bit
 from loadmaster.step.compat import set_attention
 
@@ -36,10 +39,11 @@ def load_weightless(subject: Subject, precision: Precision, keep_all: bool) -> W
         set_attention(model.config, flash_stand_in())
     slots = thin_out(model, keep_all)
     stored = getattr(model.config, "quantization_config", None) or {}
-    quantized = job.method == "qlora" or stored.get("load_in_4bit")
-    staging_bytes = _quantize(model, precision.compute) if quantized else 0
+    quantized = job.method == "qlora" or stored_bits(stored)
+    staging_bytes = _quantize(model, precision.compute, stored) if quantized else 0
     # A stock QLoRA script calls prepare_model_for_kbit_training, which upcasts all that is not quantized.
-    _fill_hollow(model, [""] if quantized and subject.stock else kept_in_fp32(model, dtype))
+    upcast = quantized and (subject.script.upcast if subject.script else subject.stock)
+    _fill_hollow(model, [""] if upcast else kept_in_fp32(model, dtype))
     owners = _owners(model, slots)
     if job.method != "full":
         for parameter in model.parameters():
@@ -50,16 +54,19 @@ def load_weightless(subject: Subject, precision: Precision, keep_all: bool) -> W
     return Weightless(model.train(), slots, owners, staging_bytes)
 
 
-def _quantize(model: Any, compute: torch.dtype) -> int:
-    """Returns the bytes of the largest weight before it is quantized."""
-    left_out = unquantized_modules(model)
+def _quantize(model: Any, compute: torch.dtype, settings: dict[str, Any]) -> int:
+    """Returns the bytes of the largest weight before it is quantized. With no `settings`, they are our own."""
+    left_out = unquantized_modules(model, settings.get("llm_int8_skip_modules"))
+    compute = getattr(torch, settings.get("bnb_4bit_compute_dtype") or "", compute)
+    nested = settings.get("bnb_4bit_use_double_quant", True)
+    layer = Linear8bit if stored_bits(settings) == 8 else functools.partial(Linear4bit, compute=compute, nested=nested)
     largest = 0
     for name, module in list(model.named_modules()):
         if type(module) in {nn.Linear, Conv1D} and not any(f".{each}." in f".{name}." for each in left_out):
             outputs, inputs = module.weight.T.shape if isinstance(module, Conv1D) else module.weight.shape
             largest = max(largest, module.weight.nbytes)
             with torch.device("meta"):
-                model.set_submodule(name, Linear4bit(inputs, outputs, module.bias, compute))
+                model.set_submodule(name, layer(inputs, outputs, module.bias))
     return largest
 
 

@@ -19,7 +19,7 @@ from loadmaster.simulation.refusals import INDEXING, check_dtypes, check_indices
 
 aten = torch.ops.aten
 
-_ABOUT_SHAPES = {"_has_compatible_shallow_copy_type", "is_pinned", "is_same_size", "is_set_to"}
+ABOUT_SHAPES = {"_has_compatible_shallow_copy_type", "_unsafe_view", "is_pinned", "is_same_size", "is_set_to"}
 _MOST_REAL_FLOATS = 2**12
 _MOST_REAL_INTEGERS = 2**21
 _LEAST_MAPPED_BYTES = 2**17
@@ -126,9 +126,9 @@ class ShapeOnly:
 
 @functools.cache
 def _role(operator: Operator) -> str:
-    if operator.is_view or torch.Tag.inplace_view in operator.tags or operator is aten._unsafe_view.default:
+    if operator.is_view or torch.Tag.inplace_view in operator.tags:
         return "view"
-    if operator.namespace == "profiler" or operator.overloadpacket.__name__ in _ABOUT_SHAPES:
+    if operator.namespace == "profiler" or operator.overloadpacket.__name__ in ABOUT_SHAPES:
         return "view"  # It touches no data, and must really run.
     if torch.Tag.data_dependent_output in operator.tags:
         return "value"

@@ -16,22 +16,24 @@ _CODE_BOOKS = 16 + 256
 class Linear4bit(nn.Linear):
     """Build it on the meta device. Like the real layer, it is an `nn.Linear` to peft."""
 
-    def __init__(self, in_features: int, out_features: int, bias: nn.Parameter | None, compute: torch.dtype) -> None:
+    def __init__(
+        self, in_features: int, out_features: int, bias: nn.Parameter | None, compute: torch.dtype, nested: bool = True
+    ) -> None:
         nn.Module.__init__(self)
         self.in_features, self.out_features, self.compute = in_features, out_features, compute
         weights = in_features * out_features
         scales = -(-weights // _BLOCK)
         self.weight = nn.Parameter(torch.empty(-(-weights // 2), 1, dtype=torch.uint8), requires_grad=False)
         self.register_parameter("bias", bias)
-        self.register_buffer(
-            "scales", torch.empty(scales + 4 * (scales // _SCALE_BLOCK + _CODE_BOOKS), dtype=torch.uint8)
-        )
+        self.nested = nested  # The scales are quantized too.
+        scale_bytes = scales + 4 * (scales // _SCALE_BLOCK + _CODE_BOOKS) if nested else 4 * scales
+        self.register_buffer("scales", torch.empty(scale_bytes, dtype=torch.uint8))
 
     def forward(self, input: Tensor) -> Tensor:
         return _Dequantizing.apply(input.to(self.compute), self.bias, self).to(input.dtype)
 
     def dequantized(self) -> Tensor:
-        scales = self.scales.float()
+        scales = self.scales.float() if self.nested else None
         weight = self.weight.new_empty(self.out_features, self.in_features, dtype=self.compute).zero_()
         del scales
         return weight

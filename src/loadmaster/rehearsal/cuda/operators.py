@@ -10,12 +10,11 @@ from loadmaster.rehearsal.cuda import compat
 from loadmaster.rehearsal.cuda.gpus import HOST, UNPLACED, VirtualGpus, spelt, where
 from loadmaster.rehearsal.frames import current_stack, place
 from loadmaster.simulation.compat import Operator, TorchDispatchMode, functions_disabled, schema
-from loadmaster.simulation.hollow import ShapeOnly, UnsupportedError, is_small, map_nested
+from loadmaster.simulation.hollow import ABOUT_SHAPES, ShapeOnly, UnsupportedError, is_small, map_nested
 from loadmaster.simulation.ledger import Execute, new_storages, tensors_in
 from loadmaster.simulation.operators import scratch_rule
 
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"}
-_ABOUT_SHAPES = {"_has_compatible_shallow_copy_type", "is_same_size", "is_set_to", "_unsafe_view", "set_"}
 
 
 class _Kind(NamedTuple):
@@ -29,7 +28,7 @@ def _kind(operator: Operator) -> _Kind:
     name, arguments = operator.overloadpacket.__name__, schema(operator).arguments
     rules = {
         "composite": compat.is_composite(operator),
-        "view": operator.is_view or name in _ABOUT_SHAPES,
+        "view": operator.is_view or name in ABOUT_SHAPES or name == "set_",
         "collective": operator.namespace == "c10d",
         "copy": name in {"copy_", "_foreach_copy_"},
         "each": name.startswith(("_foreach_", "_fused_")),

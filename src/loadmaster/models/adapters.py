@@ -1,0 +1,61 @@
+"""An adapter's files, checked before any of it reaches a model."""
+
+import math
+import pickle
+import zipfile
+from pathlib import Path
+
+import safetensors
+import torch
+
+from loadmaster.errors import InputError
+from loadmaster.models.files import check_whole, fetch, fetch_first
+
+_CONFIG = "adapter_config.json"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def inner_adapters(adapter: str) -> dict[str, str]:
+    """By name. peft saves the one called "default" in the folder itself, and each other in a folder inside it."""
+    inner = {path.parent.name: str(path.parent) for path in sorted(Path(adapter).glob(f"*/{_CONFIG}"))}
+    inner = {name: path for name, path in inner.items() if not name.startswith("checkpoint-")}  # Trainer's own.
+    return inner if inner and not Path(adapter, _CONFIG).is_file() else {"default": adapter} | inner
+
+
+def check_adapter(adapter: str) -> Path:
+    """The path of its config, if it is whole and holds tensors and nothing else."""
+    config = fetch(adapter, _CONFIG)
+    weights = config and fetch_first(adapter, _WEIGHTS)
+    if config is None or weights is None:
+        raise InputError(
+            f"the adapter {adapter} lacks {_CONFIG} or {_WEIGHTS[0]}.",
+            "give the --out folder of a LoRA run, or an adapter saved by peft.",
+        )
+    sizes = _sizes(weights)
+    empty = [name for name, count in sizes.items() if not count]
+    if empty or not sizes:
+        what = (
+            f"{len(empty)} of its {len(sizes)} tensors are empty, such as {empty[0]}" if sizes else "it has no tensors"
+        )
+        raise InputError(
+            f"the adapter {adapter} holds no weights: {what}. That comes of saving a sharded model ungathered.",
+            "save it again on every rank with trainer.save_model(); under ZeRO-3, "
+            "set stage3_gather_16bit_weights_on_model_save.",
+        )
+    return config
+
+
+def _sizes(weights: Path) -> dict[str, int]:
+    if weights.suffix == ".safetensors":
+        check_whole(weights)
+        with safetensors.safe_open(weights, "pt") as file:
+            return {name: math.prod(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    try:
+        # This unpickler builds tensors and plain containers, and refuses to call anything else.
+        tensors = torch.load(weights, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(weights))
+        return {name: tensor.numel() for name, tensor in tensors.items()}
+    except (pickle.UnpicklingError, RuntimeError, EOFError, AttributeError, LookupError):
+        raise InputError(
+            f"{weights} is damaged, or is a pickle of more than tensors, which could run code. It was not run.",
+            "ask for the adapter as adapter_model.safetensors.",
+        ) from None
