@@ -46,16 +46,16 @@ SIZES = {
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 
 
-def small_config(default):
+def small_config(default, small=SMALL):
     settings = {"decoder_start_token_id": 1} if default.is_encoder_decoder else {}
     for field in dataclasses.fields(default):
         value = vars(default).get(field.name)
         if field.name in {"head_dim", "num_key_value_heads"} and value is None:
             value = 0
         if isinstance(value, transformers.PreTrainedConfig):
-            settings[field.name] = small_config(value).to_dict()
-        elif field.name in SMALL and (isinstance(value, int) or "expert" in field.name or field.name == "pad_token_id"):
-            settings[field.name] = SMALL[field.name]
+            settings[field.name] = small_config(value, small).to_dict()
+        elif field.name in small and (isinstance(value, int) or "expert" in field.name or field.name == "pad_token_id"):
+            settings[field.name] = small[field.name]
         elif field.name in {"bos_token_id", "eos_token_id", "decoder_start_token_id"}:
             settings[field.name] = 1
         elif field.name == "is_decoder" and not default.is_encoder_decoder:
@@ -96,19 +96,24 @@ def verdict(model_type):
     return "DIFFERENT", f"{route}: losses {ours.losses} against {reference.losses}"
 
 
-def main():
+def tabulate(verdict, model_types):
+    """Print each verdict, and how many there are of each. Types on the command line take their place."""
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
-    known = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
-    skipped = ("audio", "speech", "asr", "music", "voxtral", "whisper")  # Not text models.
     counts = collections.Counter()
-    for model_type in sys.argv[1:] or sorted(name for name in known if not any(word in name for word in skipped)):
+    for model_type in sys.argv[1:] or sorted(model_types):
         outcome, detail = verdict(model_type)
         counts[outcome] += 1
         print(f"{model_type:28} {outcome} {detail}", flush=True)
     for outcome, count in counts.most_common():
         print(f"{count:4} {outcome}")
+
+
+def main():
+    known = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    skipped = ("audio", "speech", "asr", "music", "voxtral", "whisper")  # Not text models.
+    tabulate(verdict, (name for name in known if not any(word in name for word in skipped)))
 
 
 if __name__ == "__main__":

@@ -14,9 +14,8 @@ import loadmaster
 accelerator = Accelerator(mixed_precision="fp16")
 quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float16)
 job = loadmaster.Job(method="qlora", max_length=512, lora_rank=8, lora_targets="q_proj,v_proj")
-model = loadmaster.load(
-    sys.argv[1], job, micro_batch=1, recompute="all", dtype=torch.float16, quantization_config=quantization
-)
+script = {"micro_batch": 1, "recompute": "all", "upcast": True}  # prepare_model_for_kbit_training does the last two.
+model = loadmaster.load(sys.argv[1], job, dtype=torch.float16, quantization_config=quantization, **script)
 layers = collections.Counter(layer.input_layernorm.weight.device.index for layer in model.model.layers)
 print("layers on each GPU:", [layers[index] for index in range(torch.cuda.device_count())])
 

@@ -153,7 +153,9 @@ def hedge(arrangement: Arrangement) -> Arrangement:
     fairest = even_cuts(list(np.where(barred, np.inf, shares.max(axis=0))), list(shares.min(axis=0)))
     assert fairest is not None
     hedged = replace(arrangement, bounds=fairest)
-    return hedged if unevenness(hedged, likeliest) <= EVEN else replace(arrangement, bounds=safest)
+    # prepare_model_for_kbit_training turns recomputation on, so a script that recomputes may as well call it as not.
+    toss_up = likeliest.choice.recompute and likeliest.wishes.bits and likeliest.wishes.upcast is None
+    return hedged if toss_up or unevenness(hedged, likeliest) <= EVEN else replace(arrangement, bounds=safest)
 
 
 def unevenness(arrangement: Arrangement, habit: Habit) -> float:

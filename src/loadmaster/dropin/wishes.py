@@ -31,6 +31,7 @@ class Wishes:
     states_method: bool
     dtype: torch.dtype
     autocast: torch.dtype | None  # What the script most likely computes in, or with fp32 weights might.
+    upcast: bool | None  # Whether it calls prepare_model_for_kbit_training, if it says.
     chunked_loss: bool
     options: dict[str, Any]  # For from_pretrained.
 
@@ -50,8 +51,10 @@ class Wishes:
             autocasts = [autocast]
         else:
             autocasts = [None, autocast] if self.dtype == torch.float32 and not self.bits else [autocast, None]
-        scripts = [Script(_name(self.dtype), each, False, self.chunked_loss) for each in dict.fromkeys(autocasts)]
-        if self.bits:
+        scripts = [
+            Script(_name(self.dtype), each, bool(self.upcast), self.chunked_loss) for each in dict.fromkeys(autocasts)
+        ]
+        if self.bits and self.upcast is None:
             scripts.insert(1, scripts[0]._replace(upcast=True))
         habits = [(self.job, script) for script in scripts]
         if not self.states_method and not self.bits:
@@ -96,6 +99,7 @@ def read_wishes(
         states_method=states_method,
         dtype=dtype,
         autocast=dtype if half and dtype != torch.float32 and job.precision == "auto" else half,
+        upcast=options.pop("upcast", None),
         chunked_loss=chunked_loss,
         options=options,
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from loadmaster.dropin.arranging import EVEN, Arrangement, Habit, unevenness
+from loadmaster.dropin.arranging import EVEN, Arrangement, Habit, arrange, unevenness
 from loadmaster.hardware.devices import size
 from loadmaster.layouts import ddp, split
 from loadmaster.plans import Pins
@@ -59,8 +59,8 @@ def advice(changes: Sequence[str]) -> str:
 def sharded_refusal(habit: Habit, peak_bytes: float, ranks: int) -> tuple[str, str]:
     card = habit.machine.devices[0]
     return (
-        f"{habit.wishes.source.name} will not fit for {_pass(habit)}: even sharded over {ranks} and offloaded, it needs "
-        f"{size(peak_bytes)} on {card}, which has {size(card.free_bytes)} free. No weights were downloaded.",
+        f"{habit.wishes.source.name} will not fit for {_pass(habit)}: even sharded over {ranks} and offloaded, "
+        f"it needs {size(peak_bytes)} on {card}, which has {size(card.free_bytes)} free. No weights were downloaded.",
         "use a smaller micro_batch or max_length, or recompute='all'; `loadmaster plan MODEL --stock` says what fits.",
     )
 
@@ -89,8 +89,11 @@ def _why_uneven(arrangement: Arrangement, habit: Habit) -> str:
     place = int(arrangement.fills(habit).argmax())
     holding, chain, structure = arrangement.holdings(habit)[place], habit.chain, habit.setting.structure
     units, head = holding.units or (), len(structure.names) - 1
+    if arrangement.fills(habit).max() > arrange([habit], arrangement.cards, keep_order=True).fills(habit).max():
+        said = "upcast=False" if habit.wishes.bits and habit.wishes.upcast is None else "the job's method and precision"
+        return f"it leaves room for what the script may do and has not said; stating {said} would even it out"
     if len(units) > (chain.pinned if place == 0 else 1):
-        return "blocks are whole, and no other safe cut makes it emptier"
+        return "blocks are whole, and no other cut makes it emptier"
     if head not in units:
         return f"it holds only {structure.names[units[0]]}, which cannot be divided"
     piece = "the head, its logits and the embedding that is tied to it" if place == 0 else "the head and its logits"

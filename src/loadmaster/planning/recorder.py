@@ -126,6 +126,8 @@ class Recorder(Ledger):
     def _end(self, slot: Slot, output: Any) -> None:
         unit = self.units[-1]
         unit.output = sum(tensor.nbytes for tensor in tensors_in([output]))
+        for tensor in tensors_in([output]):  # The next block lets it go, so it is no part of a cache.
+            self._births.pop(id(tensor.untyped_storage()), None)
         if len(self.units) > 1 and self.units[-2].slot is None:
             self.units[-2].output = unit.output  # What a stack is given is as large as what its blocks pass on.
         if slot.ends_stack:
