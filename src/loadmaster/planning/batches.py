@@ -52,7 +52,7 @@ def find_media(model: Any, dtype: torch.dtype) -> Media:
     if "pixel_values" not in takes and "image_patches" not in takes:
         return Media()
     for side, inputs in _image_inputs(config, takes, dtype):
-        with contextlib.suppress(RuntimeError, ValueError, TypeError, IndexError), torch.no_grad():
+        with contextlib.suppress(RuntimeError, ValueError, TypeError, LookupError, AttributeError), torch.no_grad():
             tokens = _image_tokens(model, inputs(1))
             return Media(
                 f"one image of {side} pixels a side, as {tokens} tokens", inputs, tokens, config.image_token_id
