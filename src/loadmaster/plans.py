@@ -7,7 +7,7 @@ from typing import Any
 
 from loadmaster import options as kinds
 from loadmaster.errors import InputError, first_line
-from loadmaster.hardware.devices import Device, Rates
+from loadmaster.hardware.devices import Device
 from loadmaster.hardware.overhead import MARGIN
 from loadmaster.options import choice, convert_fields, either, flag, option, whole
 
@@ -125,7 +125,7 @@ class Plan:
         plan = cls(**fields)
         return replace(
             plan,
-            devices=tuple(replace(DevicePlan(**each), rates=Rates(**each["rates"])) for each in fields["devices"]),
+            devices=tuple(map(DevicePlan.from_dict, fields["devices"])),
             loop=Loop(**fields["loop"]),
             timeline=tuple(map(tuple, plan.timeline)),
             alternatives=tuple(map(cls.from_dict, fields["alternatives"])),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 GIB = 2**30
 AMPERE = 8.0  # The compute capability that brought bf16, TF32 and flash attention.
@@ -39,6 +40,10 @@ class Device:
     uuid: str | None = None  # None for a described GPU.
     node: int = 0
     nvlink_group: int | None = None  # Cards of a node with the same one are joined by NVLink.
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Self:
+        return cls(**fields | {"rates": Rates(**fields["rates"])})
 
     def __str__(self) -> str:
         node = f" of node {self.node}" if self.node else ""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from loadmaster.diagnosis.findings import Finding
-from loadmaster.hardware.devices import Device, Rates
+from loadmaster.hardware.devices import Device
 
 _REQUEST = "request.json"
 
@@ -27,7 +27,7 @@ class Request:
     @classmethod
     def read(cls, folder: Path) -> "Request":
         fields = json.loads((folder / _REQUEST).read_text())
-        fields["cards"] = [Device(**card | {"rates": Rates(**card["rates"])}) for card in fields["cards"]]
+        fields["cards"] = list(map(Device.from_dict, fields["cards"]))
         return cls(**fields)
 
 
