@@ -18,6 +18,7 @@ from transformers.models.auto import modeling_auto
 
 import loadmaster
 from loadmaster.models.source import ModelSource
+from loadmaster.placement.compat import enable_recomputation
 from loadmaster.planning.batches import find_media
 from tests import sweep
 from tests.support import plain, tiny
@@ -81,12 +82,13 @@ def batches(model):
                 {model.main_input_name: torch.randn(shape, generator=random), "labels": text()["labels"]},
             )
     yield "text", text()
+    yield "text", text() | {"use_cache": False}  # A hybrid this short may have no attention for its cache.
 
 
 def behaviour(model, batch, recompute=False, generates=True):
     batch = {name: each.to(model.device.type) for name, each in batch.items()}
     if recompute:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        enable_recomputation(model)
     model.train().zero_grad()
     torch.manual_seed(0)
     loss = model(**batch).loss
@@ -126,6 +128,8 @@ def verdict(model_type):
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()) as said:
         try:
             kind, batch, expected = references(model_type, folder)
+        except loadmaster.InputError as error:
+            return "refused", error.problem.removeprefix(folder)[:100]
         except Exception as error:
             return "stock code cannot train it at this size", repr(error)[:100]
         job = loadmaster.Job(method="full", precision="fp32", max_length=320)
@@ -149,6 +153,7 @@ def verdict(model_type):
                 return "DIFFERENT", f"on {cards}: {error!r}"[:200]
     remarks = {
         "placed by weights": "by its weights alone" in said.getvalue(),
+        "placed by text": "refused a made-up one" in said.getvalue(),
         "own loss": "needs its full logits" in said.getvalue(),
         "stock code cannot generate": reference.generated is None,
     }

@@ -19,7 +19,8 @@ def report(arrangement: Arrangement, pins: Pins, alone: bool) -> Iterator[str]:
         f"{size(peak)} on GPU {card.index}"
         for card, peak in zip(arrangement.cards, arrangement.peaks(habit), strict=True)
     )
-    yield f"placed for {_pass(habit)}; expected peak {peaks}."
+    media = f", each with {inputs}" if (inputs := habit.setting.structure.inputs) else ""
+    yield f"placed for {_pass(habit)}{media}; expected peak {peaks}."
     if pins.recompute is None and habit.size.recompute == "all":
         yield "that fits only with gradient checkpointing" + (
             ", so turn it on." if habit.returns_logits else ", which is now on."

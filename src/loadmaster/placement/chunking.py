@@ -26,7 +26,7 @@ def use_chunked_loss(model: Any, tell: Callable[[str], None]) -> None:
     """`tell` hears if the model turns out to need its full logits, which it then builds as before."""
     base = base_of(model)
     vars(base)["loadmaster_chunks"] = tell
-    extend(base, _chunking)
+    extend(base, _chunking, innermost=True)
 
 
 def _chunking(parent: Any) -> dict[str, Any]:

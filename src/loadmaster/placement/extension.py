@@ -15,14 +15,18 @@ def base_of(model: Any) -> Any:
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
-def extend(model: Any, extension: Extension) -> None:
-    original, extensions = getattr(type(model), "loadmaster_recipe", (type(model), ()))
+def extend(model: Any, extension: Extension, innermost: bool = False) -> None:
+    # A subclass that another library made of ours, such as FSDP2's, is a new start.
+    original, extensions = vars(type(model)).get("loadmaster_recipe", (type(model), ()))
     if extension not in extensions:
-        model.__class__ = _subclass(type(model), original, (*extensions, extension))
+        model.__class__ = _subclass(original, (extension, *extensions) if innermost else (*extensions, extension))
 
 
 @functools.cache
-def _subclass(parent: Any, original: type, extensions: tuple[Extension, ...]) -> type:
+def _subclass(original: type, extensions: tuple[Extension, ...]) -> Any:
+    if not extensions:
+        return original
+    parent = _subclass(original, extensions[:-1])
     members = {
         # transformers finds a class's source, and the outputs that it can record, by these.
         "__module__": parent.__module__,
@@ -34,9 +38,6 @@ def _subclass(parent: Any, original: type, extensions: tuple[Extension, ...]) ->
     return type(parent.__name__, (parent,), members | extensions[-1](parent))
 
 
-def _blank(original: Any, extensions: tuple[Extension, ...]) -> Any:
+def _blank(original: type, extensions: tuple[Extension, ...]) -> Any:
     """For pickle and deepcopy, which could not find the subclass by its name."""
-    model = original.__new__(original)
-    for extension in extensions:
-        extend(model, extension)
-    return model
+    return object.__new__(_subclass(original, extensions))

@@ -1,6 +1,7 @@
 """Putting a model on a device map, so that it computes what it would on one device."""
 
 import collections
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -20,7 +21,9 @@ def load_split(auto_class: Any, name: str, device_map: DeviceMap, **options: Any
     """`auto_class.from_pretrained(name, **options)`, with each weight read straight to its device."""
     spelt = {module: _spelt(_as_device(device)) for module, device in device_map.items()}
     alike = set(spelt.values())
-    loaded = auto_class.from_pretrained(name, device_map={"": alike.pop()} if len(alike) == 1 else spelt, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The following device_map keys")  # They name tensors, which is allowed.
+        loaded = auto_class.from_pretrained(name, device_map={"": alike.pop()} if len(alike) == 1 else spelt, **options)
     split_model(loaded[0] if options.get("output_loading_info") else loaded, device_map)
     return loaded
 
@@ -38,7 +41,7 @@ def split_model(model: Any, device_map: DeviceMap | None = None) -> Any:
             f"{listing(offloaded, 3)}.",
             "load the model with loadmaster.load, which says what would fit on the GPUs.",
         )
-    remove_hook_from_module(base, recurse=True)  # They would copy each mask once a block, and logits every step.
+    _remove_accelerates_hooks(base)
     targets = _targets(base, device_map or {})
     _make_blocks_whole(base, targets)
     _move(base, targets)
@@ -65,6 +68,15 @@ def describe(module: nn.Module, apart: Collection[str] = (), prefix: str = "") -
     for name, child in module.named_children():
         found |= describe(child, apart, f"{prefix}{name}.")
     return found
+
+
+def _remove_accelerates_hooks(model: nn.Module) -> None:
+    """They would copy each mask once a block, and the logits at every step."""
+    remove_hook_from_module(model, recurse=True)
+    for module in model.modules():
+        # What they leave behind would hide the `forward` of a subclass.
+        if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
+            del module.forward
 
 
 def _as_device(device: int | str | torch.device) -> torch.device:

@@ -77,15 +77,17 @@ class Tracer:
             except Exception as error:  # A model may refuse a shortcut in any way.
                 self._next_way(error)
 
-    def _ways(self) -> Iterator[tuple[bool, Route]]:
-        """Whether all blocks run, and the route: the fastest first, as `train` would find them."""
+    def _ways(self) -> Iterator[tuple[bool, Route, bool]]:
+        """Whether all blocks run, the route, and whether a guessed image comes along. The fastest first."""
         routes = [Route(packed, chunked) for chunked in (True, False) for packed in (True, False)]
         for keep_all in (False, True):
             for route in routes[-1:] if self._subject.stock else routes:
-                yield keep_all, route
+                yield keep_all, route, True
+        if self._subject.script:  # It has to be placed somehow, and its text still says much.
+            yield False, routes[-1], False
 
     def _next_way(self, error: Exception | None = None) -> None:
-        for keep_all, route in self._attempts:
+        for keep_all, route, with_media in self._attempts:
             with self._undisturbing():
                 self._weightless = load_weightless(self._subject, self._precision, keep_all)
                 model = self._weightless.model
@@ -94,6 +96,8 @@ class Tracer:
                     self._media = find_media(base, self._precision.compute) if self._subject.media else Media()
             self._trainable = [each for each in model.parameters() if each.requires_grad]
             self._route = next(self._attempts)[1] if route.packed and not self._could_pack(model) else route
+            if not with_media:
+                self._media = Media("no image or clip, since the model refused a made-up one")
             if not self._subject.stock:
                 speed_up(model, self._precision, self._subject.device_kind)
             elif self._subject.script and self._subject.script.chunked_loss:

@@ -45,6 +45,9 @@ def move(gpus: VirtualGpus, tensor: Tensor, ordinal: int, dtype: torch.dtype | N
             gpus.put(tensor.untyped_storage(), ordinal)
         if where(tensor) == ordinal:
             return tensor.to(dtype or tensor.dtype)
+        if compat.is_under_vmap():  # It takes no custom function, and masks need no gradient.
+            with gpus.wanting(ordinal):
+                return torch.ops.aten._to_copy.default(tensor, dtype=dtype or tensor.dtype)
         return _Copy.apply(tensor, gpus, ordinal, dtype or tensor.dtype)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from loadmaster.hardware.devices import Device, size
 from loadmaster.hardware.overhead import CONTEXT_BYTES
 from loadmaster.hardware.visibility import visible
+from loadmaster.rehearsal.cuda.compat import is_batched, unbatched
 from loadmaster.rehearsal.frames import current_stack, place
 from loadmaster.simulation.ledger import CUDA_BLOCK_BYTES, Account
 
@@ -130,6 +131,8 @@ def where(tensor: Tensor) -> int:
     """A tensor's ordinal. Call it with torch functions disabled."""
     if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):  # A wrapper, such as a DTensor.
         return where(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
+    if is_batched(tensor):
+        return where(unbatched(tensor))
     return tensor.untyped_storage().__dict__.get("ordinal", HOST) if tensor.layout == torch.strided else HOST
 
 

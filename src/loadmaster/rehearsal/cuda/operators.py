@@ -80,6 +80,8 @@ class Operators(TorchDispatchMode):
             if isinstance(self._execute, ShapeOnly) and not all(map(is_small, inputs)):
                 return _without_data(operator, args, kwargs)
             return operator(*args, **kwargs)
+        if operator in _WIDENING and not self._gpus.shape_only:
+            return args[0].to(args[2]) @ args[1].to(args[2])
         try:
             return self._execute(operator, args, kwargs)
         except (UnsupportedError, NotImplementedError):
@@ -160,6 +162,7 @@ class Operators(TorchDispatchMode):
         return bound[0]
 
 
+_WIDENING = {torch.ops.aten.mm.dtype, torch.ops.aten.bmm.dtype}  # Products that only CUDA has a kernel for.
 _CAT = torch.ops.aten.cat.default
 
 
