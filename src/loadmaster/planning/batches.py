@@ -24,6 +24,7 @@ class Media:
     inputs: Callable[[int], dict[str, torch.Tensor]] = lambda examples: {}
     tokens: int = 0  # The places that it takes among the inputs.
     token_id: int = 0
+    marked: bool = False  # The model wants those places marked, for positions in two dimensions.
 
 
 def make_batch(examples: Sequence[Lengths], packed: bool, encoder_decoder: bool, media: Media) -> MicroBatch:
@@ -36,6 +37,8 @@ def make_batch(examples: Sequence[Lengths], packed: bool, encoder_decoder: bool,
         rows.append((inputs, labels))
     batch = pack(rows) if packed else pad(rows, 0, encoder_decoder)
     extra = media.inputs(len(rows))
+    if media.marked:
+        extra["mm_token_type_ids"] = (batch.inputs["input_ids"] == media.token_id).int()
     if "input_features" in extra:
         return replace(batch, inputs=extra | {"labels": batch.inputs["labels"]})
     return replace(batch, inputs=batch.inputs | extra)
@@ -54,9 +57,8 @@ def find_media(model: Any, dtype: torch.dtype) -> Media:
     for side, inputs in _image_inputs(config, takes, dtype):
         with contextlib.suppress(RuntimeError, ValueError, TypeError, LookupError, AttributeError), torch.no_grad():
             tokens = _image_tokens(model, inputs(1))
-            return Media(
-                f"one image of {side} pixels a side, as {tokens} tokens", inputs, tokens, config.image_token_id
-            )
+            description = f"one image of {side} pixels a side, as {tokens} tokens"
+            return Media(description, inputs, tokens, config.image_token_id, "mm_token_type_ids" in takes)
     return Media("no image, since this model's image inputs are of a form that is not known")
 
 
