@@ -1,7 +1,8 @@
 """Putting a model on a device map, so that it computes what it would on one device."""
 
 import collections
-from collections.abc import Mapping
+import warnings
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -20,7 +21,9 @@ def load_split(auto_class: Any, name: str, device_map: DeviceMap, **options: Any
     """`auto_class.from_pretrained(name, **options)`, with each weight read straight to its device."""
     spelt = {module: _spelt(_as_device(device)) for module, device in device_map.items()}
     alike = set(spelt.values())
-    loaded = auto_class.from_pretrained(name, device_map={"": alike.pop()} if len(alike) == 1 else spelt, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The following device_map keys")  # They name tensors, which is allowed.
+        loaded = auto_class.from_pretrained(name, device_map={"": alike.pop()} if len(alike) == 1 else spelt, **options)
     split_model(loaded[0] if options.get("output_loading_info") else loaded, device_map)
     return loaded
 
@@ -38,7 +41,7 @@ def split_model(model: Any, device_map: DeviceMap | None = None) -> Any:
             f"{listing(offloaded, 3)}.",
             "load the model with loadmaster.load, which says what would fit on the GPUs.",
         )
-    remove_hook_from_module(base, recurse=True)  # They would copy each mask once a block, and logits every step.
+    _remove_accelerates_hooks(base)
     targets = _targets(base, device_map or {})
     _make_blocks_whole(base, targets)
     _move(base, targets)
@@ -56,15 +59,24 @@ def head_device(model: Any) -> torch.device:
     return list((model if head is None else head).parameters())[-1].device
 
 
-def describe(module: nn.Module, prefix: str = "") -> dict[str, int | str]:
-    """The shortest device map that says where a model is."""
+def describe(module: nn.Module, apart: Collection[str] = (), prefix: str = "") -> dict[str, int | str]:
+    """The shortest device map that says where a model is, and has an entry for each module in `apart`."""
     devices = {tensor.device for _, tensor in _named_tensors(module)}
-    if len(devices) <= 1:
+    if len(devices) <= 1 and not any(name.startswith(prefix) for name in apart):
         return {prefix.removesuffix("."): _spelt(device) for device in devices}
     found = {prefix + name: _spelt(tensor.device) for name, tensor in _named_tensors(module, recurse=False)}
     for name, child in module.named_children():
-        found |= describe(child, f"{prefix}{name}.")
+        found |= describe(child, apart, f"{prefix}{name}.")
     return found
+
+
+def _remove_accelerates_hooks(model: nn.Module) -> None:
+    """They would copy each mask once a block, and the logits at every step."""
+    remove_hook_from_module(model, recurse=True)
+    for module in model.modules():
+        # What they leave behind would hide the `forward` of a subclass.
+        if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
+            del module.forward
 
 
 def _as_device(device: int | str | torch.device) -> torch.device:

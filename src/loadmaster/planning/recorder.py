@@ -85,7 +85,8 @@ class Recorder(Ledger):
         )
         columns = [(*attrgetter(*fields)(each), max(each.forward.largest, each.backward.largest)) for each in units]
         work = (np.array([getattr(unit, side).work for unit in units]).T for side in ("forward", "backward"))
-        return Pass(kept, *np.array(columns, dtype=np.float64).T, *work)
+        dropped = np.array([unit.dropped_at_end for unit in units], dtype=np.float64)
+        return Pass(*[kept, *np.array(columns, dtype=np.float64).T, *work, dropped])
 
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._backward_unit and (node := running_node_number()) is not None:
@@ -125,6 +126,8 @@ class Recorder(Ledger):
     def _end(self, slot: Slot, output: Any) -> None:
         unit = self.units[-1]
         unit.output = sum(tensor.nbytes for tensor in tensors_in([output]))
+        for tensor in tensors_in([output]):  # The next block lets it go, so it is no part of a cache.
+            self._births.pop(id(tensor.untyped_storage()), None)
         if len(self.units) > 1 and self.units[-2].slot is None:
             self.units[-2].output = unit.output  # What a stack is given is as large as what its blocks pass on.
         if slot.ends_stack:

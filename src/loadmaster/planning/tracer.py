@@ -13,6 +13,8 @@ from loadmaster.data.collation import MicroBatch
 from loadmaster.errors import LoadmasterError, first_line
 from loadmaster.layouts.profile import Pass, Structure
 from loadmaster.models.precision import PRECISIONS, Precision
+from loadmaster.placement.chunking import use_chunked_loss
+from loadmaster.placement.outputs import Later, raw_logits
 from loadmaster.planning.batches import Media, find_media, make_batch
 from loadmaster.planning.recorder import Recorder
 from loadmaster.planning.structure import describe, trace_update
@@ -43,6 +45,9 @@ class Tracer:
         self._subject, self._execute = subject, execute
         precision = PRECISIONS[subject.precision]
         self._precision = Precision(precision.compute, precision.compute) if cast else precision
+        if script := subject.script:  # peft keeps adapters in fp32.
+            weights = getattr(torch, script.weights)
+            self._precision = Precision(weights if subject.job.method == "full" else torch.float32, weights)
         self._block_bytes = 1 if subject.capability is None else CUDA_BLOCK_BYTES
         self._attempts = self._ways()
         self._next_way()
@@ -72,15 +77,17 @@ class Tracer:
             except Exception as error:  # A model may refuse a shortcut in any way.
                 self._next_way(error)
 
-    def _ways(self) -> Iterator[tuple[bool, Route]]:
-        """Whether all blocks run, and the route: the fastest first, as `train` would find them."""
+    def _ways(self) -> Iterator[tuple[bool, Route, bool]]:
+        """Whether all blocks run, the route, and whether a guessed image comes along. The fastest first."""
         routes = [Route(packed, chunked) for chunked in (True, False) for packed in (True, False)]
         for keep_all in (False, True):
             for route in routes[-1:] if self._subject.stock else routes:
-                yield keep_all, route
+                yield keep_all, route, True
+        if self._subject.script:  # It has to be placed somehow, and its text still says much.
+            yield False, routes[-1], False
 
     def _next_way(self, error: Exception | None = None) -> None:
-        for keep_all, route in self._attempts:
+        for keep_all, route, with_media in self._attempts:
             with self._undisturbing():
                 self._weightless = load_weightless(self._subject, self._precision, keep_all)
                 model = self._weightless.model
@@ -89,8 +96,12 @@ class Tracer:
                     self._media = find_media(base, self._precision.compute) if self._subject.media else Media()
             self._trainable = [each for each in model.parameters() if each.requires_grad]
             self._route = next(self._attempts)[1] if route.packed and not self._could_pack(model) else route
+            if not with_media:
+                self._media = Media("no image or clip, since the model refused a made-up one")
             if not self._subject.stock:
                 speed_up(model, self._precision, self._subject.device_kind)
+            elif self._subject.script and self._subject.script.chunked_loss:
+                use_chunked_loss(model, tell=lambda _: None)
             return
         raise TraceError(
             f"{self._subject.source.name} cannot be run without weights: {first_line(error) if error else ''}",
@@ -136,9 +147,11 @@ class Tracer:
         precision = (
             replace(self._precision, trainable=torch.float32) if self._weightless.staging_bytes else self._precision
         )
+        if script := self._subject.script:
+            precision = Precision(torch.float32, getattr(torch, script.autocast or "float32"))
         with precision.autocast(_CPU):
             outputs = model(**batch.inputs, use_cache=use_cache)
-        if recorder:
+        if recorder and not isinstance(raw_logits(outputs), Later):
             recorder.units[-1].output = outputs.logits.nbytes
         return outputs.loss
 
