@@ -60,6 +60,9 @@ class Job:
     source_lang: str | None = option(None, kinds.TEXT, "Language code of the source. Default: its column.")
     target_lang: str | None = option(None, kinds.TEXT, "Language code of the target. Default: its column.")
     source_prefix: str | None = option(None, kinds.TEXT, "Text put before each source, as T5 expects.")
+    media_folder: str | None = option(
+        None, kinds.PATH, "Where the paths of images and clips start. Default: beside the data file."
+    )
     eval_data: str | None = option(None, kinds.PATH, "Held-out data, in any form that DATA takes.")
     eval_split: float | str | None = option(
         None,

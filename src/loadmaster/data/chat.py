@@ -6,7 +6,8 @@ from typing import Any
 
 import jinja2
 
-from loadmaster.data.examples import Chat
+from loadmaster.data.attachments import MARK, MARKS
+from loadmaster.data.examples import Chat, Message
 from loadmaster.errors import InputError, first_line
 
 Span = tuple[int, int]
@@ -28,8 +29,10 @@ class ChatRenderer:
     Both ends come from rendering the conversation so far, so a template needs no `generation` tags.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, typed_template: str | None = None) -> None:
+        """`typed_template` is a processor's, which takes each turn's content as a list of typed parts."""
         self._tokenizer = tokenizer
+        self._typed_template = typed_template
         self._markers = tuple(filter(str.strip, tokenizer.get_added_vocab()))
 
     def render(self, chat: Chat) -> tuple[str, list[Span]]:
@@ -82,9 +85,9 @@ class ChatRenderer:
     def _apply(self, chat: Chat, turns: int, add_generation_prompt: bool = False) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                chat.messages[:turns],
+                list(map(_typed, chat.messages[:turns])) if self._typed_template else chat.messages[:turns],
                 tools=chat.tools,
-                chat_template=None if self._tokenizer.chat_template else PLAIN_TEMPLATE,
+                chat_template=self._typed_template or (None if self._tokenizer.chat_template else PLAIN_TEMPLATE),
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
             )
@@ -95,6 +98,12 @@ class ChatRenderer:
                 f"found the roles {roles}.",
                 "change the turns to what the template asks for.",
             ) from None
+
+
+def _typed(message: Message) -> Message:
+    kinds = {mark: {"type": kind} for kind, mark in MARKS.items()}
+    pieces = list(filter(None, MARK.split(message["content"]))) or [""]
+    return message | {"content": [kinds.get(piece) or {"type": "text", "text": piece} for piece in pieces]}
 
 
 def _shared(first: str, second: str) -> int:

@@ -8,15 +8,22 @@ import torch
 from numpy.typing import NDArray
 
 from loadmaster.data.encoding import IGNORED, Ids
+from loadmaster.data.processing import Tensors, beside_tokens
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    inputs: dict[str, torch.Tensor]  # The model's keyword arguments, labels included; each [rows, tokens].
+    inputs: dict[str, torch.Tensor]  # The model's keyword arguments, labels included.
     positions: torch.Tensor  # [labelled]: where in the flattened output each label is predicted.
     targets: torch.Tensor  # [labelled]
     documents: tuple[int, ...] = ()  # The lengths of a packed row's examples.
     padded: bool = False  # Whether any of the inputs is padding.
+    media: bool = False  # Whether the inputs include images or clips.
+
+    def cast(self, dtype: torch.dtype) -> "MicroBatch":
+        """With pixels and spectra in the dtype that the model computes in."""
+        inputs = {name: each.to(dtype) if each.is_floating_point() else each for name, each in self.inputs.items()}
+        return replace(self, inputs=inputs)
 
     def to(self, device: torch.device) -> "MicroBatch":
         if device.type == "cpu":
@@ -51,6 +58,18 @@ def pad(examples: Sequence[tuple[Ids, Ids]], pad_id: int, encoder_decoder: bool)
         "attention_mask": _padded([np.ones_like(inputs) for inputs, _ in examples], 0),
     }
     return replace(_micro_batch(inputs, shifted=not encoder_decoder), padded=not inputs["attention_mask"].all())
+
+
+def with_media(batch: MicroBatch, media: Sequence[Tensors]) -> MicroBatch:
+    """Each example's tensors are joined on their first axis, and padded with zeros on the others, as processors do."""
+    inputs = dict(batch.inputs) if any("input_ids" in each for each in media) else {"labels": batch.inputs["labels"]}
+    media = [beside_tokens(each, batch.inputs["input_ids"].shape[1]) for each in media]
+    for name in dict.fromkeys(name for each in media for name in each):
+        tensors = [torch.atleast_1d(each[name]) for each in media if name in each]
+        largest = np.max([each.shape for each in tensors], axis=0)
+        gaps = [[int(side) for gap in (largest - each.shape)[:0:-1] for side in (0, gap)] for each in tensors]
+        inputs[name] = torch.cat([torch.nn.functional.pad(*each) for each in zip(tensors, gaps, strict=True)])
+    return replace(batch, inputs=inputs, media=True)
 
 
 def _padded(rows: Sequence[Ids], filler: int) -> NDArray[np.int64]:

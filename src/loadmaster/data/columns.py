@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
+from loadmaster.data.attachments import MediaReader, is_media_column
 from loadmaster.data.formats import Format, flattened
 from loadmaster.data.records import Record, column_key
 from loadmaster.errors import InputError, listing, suggestion
@@ -18,6 +19,7 @@ _TARGETS = (
     *("target", "tgt", "summary", "highlights", "translation"),
 )
 _CONTEXTS = ("input", "context")  # They follow a request.
+_CAPTIONS = ("caption", "sentence", "transcription", "transcript", "text", "normalized_text", "description")
 
 _ROW_NUMBERS = re.compile(r"id|idx|index|#|unnamed:_\d+|_index_level_\d+_")
 _FULL_CODE = re.compile(r"[a-z]{3}_[a-z]{4}|[a-z]{2}_[a-z]{2}")
@@ -32,11 +34,38 @@ def header_rank(names: list[str], job: Job) -> int:
         return 2
     languages = sum(bool(_FULL_CODE.fullmatch(key)) for key in columns) > 1
     text = _content(columns) == [columns.get("text")]
+    text |= bool(_first(_CAPTIONS, columns)) and any(map(is_media_column, columns))
     return int(languages or text or bool(_first(_CHATS, columns)) or all(_known_pair(columns)))
 
 
-def recognise(first: Record, job: Job, encoder_decoder: bool) -> Format:
-    """The format of the records that start with `first`."""
+def recognise(first: Record, job: Job, encoder_decoder: bool, media: MediaReader | None = None) -> Format:
+    """The format of the records that start with `first`. `media` is for a model that takes images or clips."""
+    if media is None:
+        return _of_text(first, job, encoder_decoder)
+    media = replace(media, column=media.odd_column(first, job.source_column))
+    attached = media.columns(first)
+    if not attached:
+        return replace(_of_text(first, job, encoder_decoder), media=media)
+    if column_key(job.source_column or "") in map(column_key, attached):
+        job = replace(job, source_column=None)
+    fields = {name: value for name, value in first.fields.items() if not (name in attached or is_media_column(name))}
+    rest, columns = Record(first.where, fields), {column_key(name): name for name in fields}
+    if not fields:
+        raise InputError(f"{first.where}: found only {listing(first.fields)}.", "add a column with the text to learn.")
+    if not (job.source_column or _first(_CHATS, columns)):
+        prompt = None if encoder_decoder and media.kinds == ("audio",) else _first((*_REQUESTS, "input"), columns)
+        target = _named(rest, job, columns, [])[1] if job.target_column else None
+        if not (prompt or (all(_known_pair(columns)) and not encoder_decoder)):
+            only = _content(columns) if len(_content(columns)) == 1 else [None]
+            target = target or _first((*_CAPTIONS, *_TARGETS), columns) or only[0]
+            if target and not isinstance(rest.value(target), list):
+                return Format(target=target, media=media, captions=target != columns.get("text") or encoder_decoder)
+        elif prompt and not target and not _known_pair(columns)[1] and (caption := _first(_CAPTIONS, columns)):
+            job = replace(job, source_column=prompt, target_column=caption)
+    return replace(_of_text(rest, job, encoder_decoder), media=media)
+
+
+def _of_text(first: Record, job: Job, encoder_decoder: bool) -> Format:
     record = flattened(first)
     columns = {column_key(name): name for name in record.fields}
     translation = first.get("translation")

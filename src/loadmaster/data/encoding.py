@@ -21,6 +21,9 @@ class Encoded:
     labels: Ids  # For a causal model, the inputs with IGNORED outside responses; else the target.
     cut: bool
     reference: str = ""  # The target as written, to score generations against.
+    media: bytes = b""  # The processor's call, if the example has an image or a clip.
+    media_size: int = 0  # The numbers that the processor makes of them.
+    media_digest: bytes = b""
 
 
 class CausalEncoder:
@@ -79,9 +82,14 @@ class CausalEncoder:
         bounds = []
         for place in places:  # Tokenizers written in Python know no offsets.
             start = self._tokenizer.encode(text[:place], add_special_tokens=not templated, verbose=False)
-            differ = (index for index, (one, other) in enumerate(zip(start, ids, strict=False)) if one != other)
-            bounds.append(next(differ, min(len(start), len(ids))))
+            bounds.append(shared_start(np.array(start), np.array(ids)))
         return bounds
+
+
+def shared_start(first: Ids, second: Ids) -> int:
+    """How many ids the two begin with alike."""
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())
 
 
 class EncoderDecoderEncoder:
@@ -91,8 +99,8 @@ class EncoderDecoderEncoder:
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         pairs = [self._as_pair(example) for example in examples]
-        sources = self._side("text", [pair.prompt for pair in pairs])
-        targets = self._side("text_target", [pair.target for pair in pairs])
+        sources = self.side("text", [pair.prompt for pair in pairs])
+        targets = self.side("text_target", [pair.target for pair in pairs])
         return [
             Encoded(
                 pair.where,
@@ -111,7 +119,7 @@ class EncoderDecoderEncoder:
             return example
         return example.as_pair() if example.responses else Pair(example.where, "", "")
 
-    def _side(self, side: str, texts: list[str]) -> list[tuple[Ids, bool]]:
+    def side(self, side: str, texts: list[str]) -> list[tuple[Ids, bool]]:
         encoded = []
         for text, ids in zip(texts, self._tokenizer(**{side: texts}, verbose=False)["input_ids"], strict=True):
             cut = len(ids) > self._max_length

@@ -5,6 +5,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from loadmaster.data.attachments import MARK, MARKS, kind_of_part
+from loadmaster.data.decoding import Attachment
 from loadmaster.data.records import Record, column_key
 from loadmaster.errors import InputError, excerpt
 
@@ -20,6 +22,7 @@ _ROLES = dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "ass
 class Text:
     where: str
     text: str
+    attachments = ()
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Pair:
     system: str = ""
     separator: str = "\n"  # Between source and target, for a causal model with no chat template.
     history: tuple[tuple[str, str], ...] = ()  # Earlier exchanges, which are context only.
+    attachments: tuple[Attachment, ...] = ()  # One for each mark in the source.
 
     def as_chat(self) -> "Chat":
         exchanges = (*self.history, (self.source, self.target))
@@ -38,7 +42,7 @@ class Pair:
             *(turn for each in exchanges for turn in zip(("user", "assistant"), each, strict=True)),
         ]
         messages = [{"role": role, "content": text} for role, text in turns if text]
-        return Chat(self.where, messages, first_trained=len(messages) - 1)
+        return Chat(self.where, messages, first_trained=len(messages) - 1, attachments=self.attachments)
 
     @property
     def prompt(self) -> str:
@@ -51,6 +55,7 @@ class Chat:
     messages: list[Message]
     tools: Any = None
     first_trained: int = 0  # Assistant turns before this one are part of the prompt.
+    attachments: tuple[Attachment, ...] = ()  # One for each mark in the turns.
 
     @property
     def responses(self) -> list[int]:
@@ -63,7 +68,11 @@ class Chat:
         """The last response, with everything before it as the source."""
         last = self.responses[-1]
         source = "\n\n".join(message["content"] for message in self.messages[:last])
-        return Pair(self.where, source, self.messages[last]["content"])
+        attachments = self.attachments[: self.attachments_before(last)]
+        return Pair(self.where, source, self.messages[last]["content"], attachments=attachments)
+
+    def attachments_before(self, turn: int) -> int:
+        return sum(len(MARK.findall(message["content"])) for message in self.messages[:turn])
 
 
 Example = Text | Pair | Chat
@@ -85,7 +94,10 @@ def structured(record: Record, column: str, value: Any) -> Any:
 
 
 def read_messages(record: Record, column: str) -> list[Message]:
-    """Turns with `role` and `content`, from that form or from ShareGPT's `from` and `value`."""
+    """Turns with `role` and `content`, from that form or from ShareGPT's `from` and `value`.
+
+    A turn with an image or a clip among its typed parts has a mark for each, and keeps them as `parts`.
+    """
     turns = structured(record, column, record.value(column)) or []
     if not isinstance(turns, list):
         raise _not_messages(record, column, turns)
@@ -109,10 +121,20 @@ def _message(record: Record, column: str, turn: Any) -> Message:
     if not isinstance(role, str) or not {"content", "value", "tool_calls"} & set(map(column_key, turn)):
         raise _not_messages(record, column, turn)
     content = message.pop("value", None) or message.get("content")
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") for part in content):
-        content = "".join(part["text"] for part in content)
     role = role.strip().lower()
-    return message | {"role": _ROLES.get(role, role), "content": record.as_text(content, "a turn's content")}
+    message["role"] = _ROLES.get(role, role)
+    message.pop("parts", None)
+    if not isinstance(content, list):
+        return message | {"content": record.as_text(content, "a turn's content")}
+    text = "".join(_part(record, part) for part in content)
+    return message | {"content": text if text.strip() else ""} | ({"parts": content} if MARK.search(text) else {})
+
+
+def _part(record: Record, part: Any) -> str:
+    if kind := kind_of_part(part):
+        return MARKS[kind]
+    text = part["text"] if isinstance(part, dict) and part.get("text") is not None else part
+    return text if isinstance(text, str) and text.isspace() else record.as_text(text, "a turn's content")
 
 
 def _not_messages(record: Record, column: str, found: Any) -> InputError:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loadmaster.data.collation import MicroBatch, pack, pad
+from loadmaster.data.collation import MicroBatch, pack, pad, with_media
 from loadmaster.data.division import divide_packed, divide_padded
-from loadmaster.data.store import Examples, Indices
+from loadmaster.data.store import Examples, Indices, StoredSplit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +33,16 @@ class Share:
     counts: bool  # False on a rank with no example, whose pass only keeps the collectives in step.
     labelled: int  # Over all ranks.
     tokens: int  # Over all ranks, without padding.
+
+
+def media_sample(split: StoredSplit) -> MicroBatch | None:
+    """One example to try the model on, if it is loaded with its towers. Its labels are as an encoder-decoder's."""
+    if not split.processor:
+        return None
+    examples = Examples(split)
+    index = examples.lightest_media
+    batch = pad([examples[index or 0]], 0, encoder_decoder=True)
+    return batch if index is None else with_media(batch, examples.media([index]))
 
 
 @dataclass(frozen=True)
@@ -74,16 +84,32 @@ class Feed:
             )
         else:
             most_examples = batching.most_examples or len(indices)
+            widths = np.maximum(widths, self._media_widths(indices))
             division = divide_padded(widths, self.shares, batching.most_tokens, most_examples, batching.pass_tokens)
-        return [[indices[group] for group in groups] for groups in division]
+        return [[part for group in groups for part in self._by_kind(indices[group])] for groups in division]
 
     def collate(self, indices: Indices) -> MicroBatch:
         examples = [self.examples[index] for index in indices]
         if self.batching.packed:
             return pack(examples)
-        return pad(examples, self.batching.pad_id, self.batching.encoder_decoder)
+        batch = pad(examples, self.batching.pad_id, self.batching.encoder_decoder)
+        return with_media(batch, self.examples.media(indices)) if self.examples.media_sizes[indices].any() else batch
 
     def widths(self, indices: Indices) -> Indices:
         """[examples, sides]: the lengths that are run."""
         sides = [self.examples.input_lengths, self.examples.label_lengths]
         return np.stack([side[indices] for side in sides[: 1 + self.batching.encoder_decoder]], axis=1)
+
+    def _media_widths(self, indices: Indices) -> Indices:
+        """Memory is planned for the longest example with the largest media, so those take as much room as it."""
+        widths = np.zeros((len(indices), 1 + self.batching.encoder_decoder), dtype=np.int64)
+        if self.examples.split.processor:
+            widths[:, 0] = np.round(self.examples.media_sizes[indices] * self.examples.tokens_per_media)
+        return widths
+
+    def _by_kind(self, group: Indices) -> list[Indices]:
+        """Some models want an image for every row of a batch that has any."""
+        if not self.examples.split.processor:
+            return [group]
+        attached = self.examples.media_sizes[group] > 0
+        return [part for part in (group[attached], group[~attached]) if len(part)]

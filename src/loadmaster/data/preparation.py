@@ -22,6 +22,11 @@ class PreparedData:
     train: StoredSplit
     held_out: StoredSplit | None
     summaries: list[DataSummary]
+    processor: Any = None  # To be saved with the result in place of the tokenizer, which it holds.
+
+    @property
+    def has_media(self) -> bool:
+        return any(summary.with_media for summary in self.summaries)
 
 
 def prepare_data(
@@ -44,11 +49,17 @@ def prepare_data(
         held_out_rows = tokenizing.write(held_out_parts, held_out_tokens)
     elif isinstance(job.eval_split, float) and job.eval_split:
         rows, held_out_rows = _hold_out(rows, job.eval_split, job.seed)
-    return PreparedData(
-        _store(tokens, folder / "train.npy", rows),
-        None if held_out_rows is None else _store(held_out_tokens, folder / "held-out.npy", held_out_rows),
-        tokenizing.summaries,
-    )
+    if processor := tokenizing.processor:
+        processor.tokenizer.chat_template = processor.tokenizer.chat_template or tokenizer.chat_template
+        processor.save_pretrained(folder / "processor")
+
+    def store(tokens: Path, name: str, rows: NDArray[np.void]) -> StoredSplit:
+        np.save(folder / name, rows)
+        saved = str(folder / "processor") if processor else None
+        return StoredSplit(str(tokens), str(folder / name), len(rows), saved, job.trust_remote_code)
+
+    held_out = None if held_out_rows is None else store(held_out_tokens, "held-out.npy", held_out_rows)
+    return PreparedData(store(tokens, "train.npy", rows), held_out, tokenizing.summaries, processor)
 
 
 def _choose_parts(data: str, splits: dict[str, list[Part]], job: Job) -> tuple[list[Part], list[Part]]:
@@ -81,8 +92,3 @@ def _hold_out(rows: NDArray[np.void], amount: float, seed: int) -> tuple[NDArray
     chosen = np.zeros(len(rows), dtype=bool)
     chosen[np.random.default_rng(seed).choice(len(rows), count, replace=False)] = True
     return rows[~chosen], rows[chosen]
-
-
-def _store(tokens: Path, path: Path, rows: NDArray[np.void]) -> StoredSplit:
-    np.save(path, rows)
-    return StoredSplit(str(tokens), str(path), len(rows))

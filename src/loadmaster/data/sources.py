@@ -22,6 +22,7 @@ _SPLIT_WORDS = {
     "test": {"test", "testing"},
 }
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|notice|requirements)\b.*\.txt|dataset_infos?\.json", re.IGNORECASE)
+_BYTES_AT_ONCE = 2**24
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 
 
@@ -31,6 +32,7 @@ class Part:
 
     name: str
     read: Callable[[], Iterable[Record]]
+    folder: Path = Path()  # Where the paths in its records start.
 
 
 def open_splits(data: str, job: Job) -> dict[str, list[Part]]:
@@ -62,7 +64,7 @@ def _file(path: Path, job: Job) -> Part:
             f"{path} has the extension {path.suffix!r}, which is not that of a data file.",
             f"save it as one of {', '.join(_READERS)}.",
         )
-    return Part(str(path), functools.partial(reader, path, job))
+    return Part(str(path), functools.partial(reader, path, job), path.parent)
 
 
 def _folder(folder: Path, job: Job) -> dict[str, list[Part]]:
@@ -104,12 +106,22 @@ def _data_set(name: str, load: Callable[[Any], Any]) -> dict[str, list[Part]]:
         ) from None
     splits = loaded if isinstance(loaded, dict) else {"train": loaded}
     return {
-        split: [Part(f"{name} ({split})", functools.partial(_numbered, f"{name} ({split})", rows))]
+        split: [Part(f"{name} ({split})", functools.partial(_read_split, f"{name} ({split})", rows), Path(name))]
         for split, rows in splits.items()
     }
 
 
-def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
+def _read_split(name: str, rows: Any) -> Iterator[Record]:
+    """As Arrow, in which an image or a clip is its file's bytes or path, and is not decoded."""
+    return _numbered(name, rows.with_format("arrow").iter(_rows_at_once(rows.data.num_rows, rows.data.nbytes)))
+
+
+def _rows_at_once(rows: int, size: int) -> int:
+    return max(1, min(1024, _BYTES_AT_ONCE * rows // max(size, 1)))
+
+
+def _numbered(name: str, batches: Iterable[Any]) -> Iterator[Record]:
+    rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
     return (Record(f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
@@ -118,8 +130,9 @@ def _read_parquet(path: Path, job: Job) -> Iterator[Record]:
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            batches = (batch.to_pylist() for batch in file.iter_batches(batch_size=1024))
-            yield from _numbered(str(path), itertools.chain.from_iterable(batches))
+            yield from _numbered(
+                str(path), file.iter_batches(_rows_at_once(file.metadata.num_rows, path.stat().st_size))
+            )
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {first_line(error)}", "export it again.") from None
 

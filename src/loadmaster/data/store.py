@@ -1,20 +1,30 @@
 """Tokenized examples on disk. Ranks map the same files, so the machine holds one copy at most."""
 
+import functools
 import hashlib
 from array import array
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.data.encoding import IGNORED, Encoded, Ids
+from loadmaster.data.decoding import decode
+from loadmaster.data.encoding import IGNORED, Encoded, Ids, shared_start
+from loadmaster.data.processing import Call, Tensors, process, sampling_rate
+from loadmaster.errors import RunError, first_line, listing
+from loadmaster.models.tokenizer import load_processor
 
-# One row per example. From `start` bytes into the token file lie its inputs, its labels and its reference.
-_FIELDS = ("start", "inputs", "labels", "labelled", "reference_bytes", "digest")
+# One row per example. From `start` bytes into the token file lie its inputs, its labels, its reference
+# and its processor's call.
+_FIELDS = ("start", "inputs", "labels", "labelled", "reference_bytes", "media_bytes", "media_size", "digest")
 _ROW = np.dtype([(name, np.int64) for name in _FIELDS])
 _ID_BYTES = 4
+_PROCESSING_THREADS = 4
+_LONGEST_FORCED_START = 4  # A speech model's start, language, task and timestamp tokens.
 
 Indices = NDArray[np.int64]
 
@@ -26,37 +36,55 @@ class StoredSplit:
     tokens: str
     rows: str
     examples: int
+    processor: str | None = None  # Its folder, if the model is to be loaded with its towers.
+    trust_remote_code: bool = False
 
 
 def write_tokens(path: Path, examples: Iterable[Encoded]) -> NDArray[np.void]:
     """Write the token file, and return its rows."""
-    rows = array("q")
+    rows, start = array("q"), 0
     with path.open("wb") as file:
         for example in examples:
             reference = example.reference.encode()
             labelled = int(np.count_nonzero(example.labels != IGNORED))
             content = example.inputs.tobytes() + example.labels.tobytes() + reference
-            digest = int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
-            rows.extend((file.tell(), len(example.inputs), len(example.labels), labelled, len(reference), digest))
-            file.write(content + bytes(-len(reference) % _ID_BYTES))
+            digest = int.from_bytes(hashlib.sha256(content + example.media_digest).digest()[:8], signed=True)
+            sizes = len(example.inputs), len(example.labels), labelled, len(reference), len(example.media)
+            rows.extend((start, *sizes, example.media_size, digest))
+            start += file.write(content + example.media + bytes(-(len(reference) + len(example.media)) % _ID_BYTES))
     return np.frombuffer(rows, dtype=_ROW)
 
 
 class Examples:
     def __init__(self, split: StoredSplit) -> None:
+        self.split = split
         self._bytes = np.memmap(split.tokens, dtype=np.uint8, mode="r")
         self._rows = np.load(split.rows, mmap_mode="r")
         self.input_lengths: Indices = self._rows["inputs"]
         self.label_lengths: Indices = self._rows["labels"]
         self.labelled: Indices = self._rows["labelled"]
+        self.media_sizes: Indices = self._rows["media_size"]  # 0 for an example of text alone.
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    @property
+    @functools.cached_property
     def digest(self) -> str:
         """Of what the model will see, in order. It does not depend on where or how the data was saved."""
         return hashlib.sha256(np.stack([self.input_lengths, self._rows["digest"]]).tobytes()).hexdigest()
+
+    @functools.cached_property
+    def tokens_per_media(self) -> float:
+        return float(self.input_lengths.max() / max(self.media_sizes.max(), 1))
+
+    @property
+    def has_clips(self) -> bool:
+        return any(each.kind == "audio" for each in self.call(self.lightest_media or 0).attachments)
+
+    @property
+    def lightest_media(self) -> int | None:
+        attached = np.flatnonzero(self.media_sizes)
+        return int(attached[self.media_sizes[attached].argmin()]) if len(attached) else None
 
     def __getitem__(self, index: int) -> tuple[Ids, Ids]:
         """The inputs and the labels."""
@@ -66,9 +94,41 @@ class Examples:
 
     def generation_limit(self, max_length: int) -> int:
         """The most tokens to generate. It comes from the data alone, so scores do not depend on the plan."""
-        return min(max_length - 1, 2 * int(self.label_lengths.max()))
+        start = _LONGEST_FORCED_START if self.split.processor else 1
+        return max(1, min(max_length - start, 2 * int(self.label_lengths.max())))
 
     def reference(self, index: int) -> str:
         start, inputs, labels, _, size, *_ = self._rows[index].item()
         start += (inputs + labels) * _ID_BYTES
         return self._bytes[start : start + size].tobytes().decode()
+
+    def media(self, indices: Iterable[int]) -> list[Tensors]:
+        """For each example, what the processor makes of its images or clips."""
+        processor = self._processor
+        with ThreadPoolExecutor(_PROCESSING_THREADS) as threads:
+            return list(threads.map(functools.partial(self._media, processor), indices))
+
+    def call(self, index: int) -> Call:
+        start, inputs, labels, _, reference, size, *_ = self._rows[index].item()
+        start += (inputs + labels) * _ID_BYTES + reference
+        return Call.from_bytes(self._bytes[start : start + size].tobytes()) if size else Call((), {})
+
+    @functools.cached_property
+    def _processor(self) -> Any:
+        assert self.split.processor is not None
+        return load_processor(self.split.processor, self.split.trust_remote_code)
+
+    def _media(self, processor: Any, index: int) -> Tensors:
+        call, (ids, _) = self.call(index), self[index]
+        try:
+            media = [(each.kind, decode(each, sampling_rate(processor))) for each in call.attachments]
+            outputs = process(processor, media, call.options)
+            again = outputs["input_ids"][0].numpy() if "input_ids" in outputs else ids
+            if shared_start(again, ids) < min(len(again), len(ids)):
+                raise ValueError("it gives other tokens now")
+        except (OSError, ValueError, RuntimeError) as error:
+            raise RunError(
+                f"{listing(each.path for each in call.attachments)} changed during the run: {first_line(error)}",
+                "put the file back as it was, and run the command again.",
+            ) from error
+        return outputs

@@ -42,10 +42,28 @@ class ModelSource:
 
     @property
     def beams(self) -> int:
+        return self.generation_settings.get("num_beams") or 1
+
+    @property
+    def generation_settings(self) -> dict[str, Any]:
         with contextlib.suppress(UnreachableError):
             if path := fetch(self.name, "generation_config.json"):
-                return read_json(path).get("num_beams") or 1
-        return 1
+                return read_json(path)
+        return {}
+
+    @property
+    def media_kinds(self) -> tuple[str, ...]:
+        """What it takes beside text, of "image" and "audio"."""
+        kind = self.config.model_type
+        takes = {
+            "image": kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+            "audio": kind in modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
+            or (
+                kind in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+                and getattr(self.config, "audio_config", None)
+            ),
+        }
+        return tuple(name for name, taken in takes.items() if taken)
 
     @property
     def takes_text_alone(self) -> bool:
@@ -77,6 +95,8 @@ def _auto_class(config: Any, media: bool) -> Any:
     kind, remote = config.model_type, getattr(config, "auto_map", None) or {}
     if media and kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         return transformers.AutoModelForImageTextToText
+    if media and kind in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES and not config.is_encoder_decoder:
+        return transformers.AutoModelForMultimodalLM
     if config.is_encoder_decoder:
         if kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES or "AutoModelForSeq2SeqLM" in remote:
             return transformers.AutoModelForSeq2SeqLM

@@ -1,5 +1,6 @@
 """A micro-batch's loss, by the fastest route that is exact for the model."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,9 +40,11 @@ class Objective(nn.Module):
 
         An auxiliary loss counts once for each label, so a step of one micro-batch has the model's own loss.
         """
-        batch = batch.to(self.device)
+        batch = batch.cast(self.precision.compute).to(self.device)
         inputs = batch.inputs | {"use_cache": False}
-        with self.precision.autocast(self.device), documents_of(batch.documents), padding_known(batch.padded):
+        # A tower has padding of its own, which the host does not know.
+        masks = contextlib.nullcontext() if batch.media else padding_known(batch.padded)
+        with self.precision.autocast(self.device), documents_of(batch.documents), masks:
             if not self.route.chunked:
                 return self.model(**inputs).loss.float() * len(batch.targets)
             deferred = run_without_logits(self.model, inputs)
