@@ -1,17 +1,20 @@
-"""Micro-batches of given lengths, with an image or a clip for each example where the model takes one."""
+"""Micro-batches of given lengths, with the data's own images or clips, or else with one for each example."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from loadmaster.data.collation import MicroBatch, pack, pad
-from loadmaster.data.encoding import IGNORED
-from loadmaster.planning.subject import Lengths
+from loadmaster.data.collation import MicroBatch, pack, pad, with_media
+from loadmaster.data.encoding import IGNORED, Ids
+from loadmaster.data.processing import Tensors
+from loadmaster.data.store import Examples, Indices, StoredSplit
+from loadmaster.planning.subject import Lengths, Sample
 
 _ORDINARY_ID = 7  # Any id that marks nothing.
 
@@ -27,6 +30,8 @@ class Media:
 
 
 def make_batch(examples: Sequence[Lengths], packed: bool, encoder_decoder: bool, media: Media) -> MicroBatch:
+    if any(each.sample for each in examples):
+        return _batch_of_samples(examples, encoder_decoder)
     rows = []
     for lengths in examples:
         inputs = np.full(max(lengths.inputs, media.tokens + 1), _ORDINARY_ID, dtype=np.int32)
@@ -39,6 +44,74 @@ def make_batch(examples: Sequence[Lengths], packed: bool, encoder_decoder: bool,
     if "input_features" in extra:
         return replace(batch, inputs=extra | {"labels": batch.inputs["labels"]})
     return replace(batch, inputs=batch.inputs | extra)
+
+
+def sample_of(examples: Examples, size: float) -> Sample | None:
+    """The example whose media are nearest to `size`, among those that have any."""
+    attached = np.flatnonzero(examples.media_sizes)
+    if not len(attached):
+        return None
+    return _sample(examples, int(attached[np.abs(examples.media_sizes[attached] - size).argmin()]))
+
+
+def _sample(examples: Examples, index: int) -> Sample:
+    return Sample(astuple(examples.split), index, examples.digest)
+
+
+def lengths_of(examples: Examples, group: Indices) -> list[Lengths]:
+    """Of a real micro-batch."""
+    return [
+        Lengths(
+            int(examples.input_lengths[index]),
+            int(examples.label_lengths[index]),
+            int(examples.labelled[index]),
+            _sample(examples, index) if examples.media_sizes[index] else None,
+        )
+        for index in group.tolist()
+    ]
+
+
+def load_samples(examples: Sequence[Lengths]) -> None:
+    """Call it outside a shape-only run, in which a processor could not count an image's tokens."""
+    _loaded(_samples(examples))
+
+
+def as_on_device(batch: MicroBatch, dtype: torch.dtype, copied: bool) -> MicroBatch:
+    """Pixels are large enough to count, unlike ids. A GPU holds a copy of them through the pass."""
+    if not batch.media:
+        return batch
+    inputs = {name: each.clone() if copied else each for name, each in batch.cast(dtype).inputs.items()}
+    return replace(batch, inputs=inputs)
+
+
+def _samples(examples: Sequence[Lengths]) -> frozenset[Sample]:
+    return frozenset(each.sample for each in examples if each.sample)
+
+
+@functools.lru_cache(maxsize=2)
+def _opened(split: tuple[Any, ...], digest: str) -> Examples:
+    return Examples(StoredSplit(*split))
+
+
+@functools.lru_cache(maxsize=1)
+def _loaded(samples: frozenset[Sample]) -> dict[Sample, tuple[Ids, Tensors]]:
+    splits = {sample: _opened(sample.split, sample.digest) for sample in samples}
+    return {sample: (split[sample.number][0], split.media([sample.number])[0]) for sample, split in splits.items()}
+
+
+def _batch_of_samples(examples: Sequence[Lengths], encoder_decoder: bool) -> MicroBatch:
+    """Each sample's own ids, which hold its media's places, continued with ordinary ones."""
+    loaded = _loaded(_samples(examples))
+    rows, media = [], []
+    for lengths in examples:
+        assert lengths.sample is not None  # The feed keeps text alone in micro-batches of its own.
+        ids, tensors = loaded[lengths.sample]
+        inputs = np.pad(ids, (0, max(lengths.inputs - len(ids), 0)), constant_values=_ORDINARY_ID)
+        labels = np.full(lengths.labels if encoder_decoder else len(inputs), _ORDINARY_ID, dtype=np.int32)
+        labels[: max(len(labels) - lengths.labelled, 0)] = IGNORED
+        rows.append((inputs, labels))
+        media.append(tensors)
+    return with_media(pad(rows, 0, encoder_decoder), media)
 
 
 def find_media(model: Any, dtype: torch.dtype) -> Media:

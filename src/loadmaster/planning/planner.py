@@ -64,8 +64,9 @@ class Planner:
             capability=None if not oldest else AMPERE if oldest >= AMPERE else 7.0,
             stock=loop.stock,
             attention=loop.attention,
-            media=question.data is None or not question.source.takes_text_alone,
+            media=question.data is None or question.data.has_media or not question.source.takes_text_alone,
             text_is_given=question.data is not None,
+            processed=bool(question.data and question.data.processor),
         )
         self._workload = workload = _workload(question)
         self._sizes = self._micro_batch_sizes()
@@ -164,7 +165,7 @@ class Planner:
         """In tokens."""
         pins, workload = self.question.pins, self._workload
         in_examples = workload.stock or workload.examples is None
-        each = workload.width if in_examples else workload.job.max_length or 0
+        each = workload.width if in_examples else max(workload.job.max_length or 0, workload.width)
         if workload.stock and (pins.micro_batch or 0) > workload.batch_size:
             raise InputError(
                 f"--micro-batch {pins.micro_batch} is more than the batch of {workload.batch_size}.",

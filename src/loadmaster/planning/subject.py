@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loadmaster.job import Job
 from loadmaster.models.files import fetch
@@ -15,12 +15,21 @@ from loadmaster.step.linear import blas_is_slow_here
 _TRACED_FIELDS = ("method", "optimizer", "lora_rank", "lora_dropout", "lora_targets", "max_grad_norm")
 
 
+class Sample(NamedTuple):
+    """A stored example whose images or clips are traced."""
+
+    split: tuple[Any, ...]  # The fields of its StoredSplit.
+    number: int
+    digest: str  # Of the split, since a trace is cached under this tuple.
+
+
 class Lengths(NamedTuple):
     """Of one example. A causal model's labels are as long as its inputs."""
 
     inputs: int
     labels: int
     labelled: int
+    sample: Sample | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +42,7 @@ class Subject:
     attention: str | None
     media: bool  # Each example has an image or a clip, if the model takes one.
     text_is_given: bool  # Lengths are of the text, and an image adds to them.
+    processed: bool = False  # The data went through the processor, so no image or clip is guessed.
 
     @property
     def device_kind(self) -> str:
@@ -48,7 +58,15 @@ class Subject:
             self.source.config.to_json_string(use_diff=False),
             [job[name] for name in _TRACED_FIELDS],
             adapter and adapter.read_text(encoding="utf-8"),
-            [self.precision, self.capability, self.stock, self.attention, self.media, self.text_is_given],
+            [
+                self.precision,
+                self.capability,
+                self.stock,
+                self.attention,
+                self.media,
+                self.text_is_given,
+                self.processed,
+            ],
             self.capability is None and blas_is_slow_here(),
             [version(name) for name in ("torch", "transformers", "peft")],
             sorted((str(path.relative_to(package)), path.stat().st_mtime_ns) for path in package.rglob("*.py")),

@@ -13,7 +13,7 @@ from loadmaster.data.collation import MicroBatch
 from loadmaster.errors import LoadmasterError, first_line
 from loadmaster.layouts.profile import Pass, Structure
 from loadmaster.models.precision import PRECISIONS, Precision
-from loadmaster.planning.batches import Media, find_media, make_batch
+from loadmaster.planning.batches import Media, as_on_device, find_media, load_samples, make_batch
 from loadmaster.planning.recorder import Recorder
 from loadmaster.planning.structure import describe, trace_update
 from loadmaster.planning.subject import Lengths, Subject
@@ -84,9 +84,10 @@ class Tracer:
             with self._undisturbing():
                 self._weightless = load_weightless(self._subject, self._precision, keep_all)
                 model = self._weightless.model
+                guessed = self._subject.media and not self._subject.processed
                 with Ledger(self._execute), self._precision.autocast(_CPU):
                     base = model if self._subject.job.method == "full" else model.get_base_model()
-                    self._media = find_media(base, self._precision.compute) if self._subject.media else Media()
+                    self._media = find_media(base, self._precision.compute) if guessed else Media()
             self._trainable = [each for each in model.parameters() if each.requires_grad]
             self._route = next(self._attempts)[1] if route.packed and not self._could_pack(model) else route
             if not self._subject.stock:
@@ -100,7 +101,7 @@ class Tracer:
     def _could_pack(self, model: Any) -> bool:
         """With no data a leak cannot be seen, so go by the convolution that state-space blocks have too."""
         leaks = any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
-        return not (leaks or model.config.is_encoder_decoder or self._media.description)
+        return not (leaks or model.config.is_encoder_decoder or self._media.description or self._subject.processed)
 
     def _run(self, examples: Sequence[Lengths], kind: str) -> Recorder:
         model = self._weightless.model
@@ -110,12 +111,14 @@ class Tracer:
             attend_per_document(model.config)
         if self._subject.text_is_given:
             examples = [each._replace(inputs=each.inputs + self._media.tokens) for each in examples]
+        load_samples(examples)
         with Ledger(self._execute):  # Inputs wait on the host, so they are not booked.
             batch = make_batch(examples, self._route.packed, model.config.is_encoder_decoder, self._media)
         recorder = Recorder(self._execute, self._block_bytes)
         capability = self._subject.capability
         like_cuda = contextlib.nullcontext() if capability is None else LikeCuda(capability)
         with recorder.following(self._weightless.slots, self._trainable), like_cuda:
+            batch = as_on_device(batch, self._precision.compute, copied=capability is not None)
             if kind == "evaluate":
                 with torch.no_grad():
                     self._evaluate(batch)

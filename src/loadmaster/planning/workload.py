@@ -12,6 +12,7 @@ from loadmaster.data.order import order_steps
 from loadmaster.data.store import Examples, Indices
 from loadmaster.job import Job
 from loadmaster.layouts.setting import Load
+from loadmaster.planning.batches import sample_of
 from loadmaster.planning.subject import Lengths
 
 _SAMPLED_EXAMPLES = 1024  # Over the steps whose division is tried.
@@ -44,12 +45,13 @@ class Workload:
         columns = np.array([examples.input_lengths, examples.label_lengths, examples.labelled], dtype=np.float64)
         # Attention costs the square of a length, so the example that a typical token lies in is the measure.
         stretch = (columns[0] ** 2).mean() / columns[0].mean() ** 2
-        typical = Lengths(*(max(1, round(mean * stretch)) for mean in columns.mean(axis=1)))
+        inputs, labels, labelled = (max(1, round(mean * stretch)) for mean in columns.mean(axis=1))
+        typical = Lengths(inputs, labels, labelled, sample_of(examples, examples.media_sizes.mean() * stretch))
         steps = math.ceil(len(examples) / job.batch_size)
         evaluated = held_out and _longest(held_out)
         if evaluated and encoder_decoder:
             generated = held_out.generation_limit(job.max_length) if held_out else 0
-            evaluated = Lengths(evaluated.inputs, generated, generated)
+            evaluated = evaluated._replace(labels=generated, labelled=generated)
         tokens = float(columns[: 1 + encoder_decoder].sum()) / steps
         return cls(job, encoder_decoder, stock, _longest(examples), typical, tokens, evaluated or None, examples)
 
@@ -120,4 +122,9 @@ def tokens_run(feed: Feed, group: Indices) -> int:
 def _longest(examples: Examples) -> Lengths:
     """Labelled throughout: a micro-batch of shorter examples may well be."""
     inputs, labels = int(examples.input_lengths.max()), int(examples.label_lengths.max())
-    return Lengths(inputs, labels, labels if labels == examples.labelled.max() else labels - 1)
+    return Lengths(
+        inputs,
+        labels,
+        labels if labels == examples.labelled.max() else labels - 1,
+        sample_of(examples, examples.media_sizes.max()),
+    )

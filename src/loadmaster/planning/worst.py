@@ -6,8 +6,8 @@ from loadmaster.data.order import count_steps, order_steps
 from loadmaster.data.store import Indices
 from loadmaster.layouts.replica import replica_timeline
 from loadmaster.layouts.setting import Estimate, Holding, Setting
+from loadmaster.planning.batches import lengths_of
 from loadmaster.planning.measures import TracedMeasures
-from loadmaster.planning.subject import Lengths
 from loadmaster.planning.workload import tokens_run
 
 # In a longer run some micro-batch is all but full, so the bound for a full one stands.
@@ -36,24 +36,27 @@ def sharpen(setting: Setting, measures: TracedMeasures, estimate: Estimate) -> E
                 groups[rank].setdefault((step.number == 1, place > 0), []).append(group)
 
     full = measures.memory(1, choice.recompute, cast=False)
-    token_bytes = full.kept[:-1].sum() / sum(workload.longest[: 1 + workload.encoder_decoder])
+    token_bytes = full.kept[:-1].sum() / (workload.longest.inputs + workload.longest.labels * workload.encoder_decoder)
     label_bytes = full.forward_peak[-1] / min(workload.longest.labelled, setting.structure.chunk_rows)
+
+    # The largest image or clip is taken to weigh as much again as the longest text.
+    media_bytes = token_bytes * workload.longest.inputs / max(examples.media_sizes.max(), 1)
 
     def weight(group: Indices) -> float:
         """A guess, from a longest example's bytes for a token and for a label, to pick what to trace."""
         labelled = min(examples.labelled[group].sum() * label_bytes, full.forward_peak[-1])
-        return float(tokens_run(feed, group) * token_bytes + labelled)
+        return float(tokens_run(feed, group) * token_bytes + examples.media_sizes[group].sum() * media_bytes + labelled)
 
     holdings = []
     for device, by_state in zip(choice.devices, groups, strict=True):
         timelines = []
         for (first_step, accumulating), candidates in by_state.items():
             group = max(candidates, key=weight)
-            lengths = [
-                Lengths(*map(int, (examples.input_lengths[i], examples.label_lengths[i], examples.labelled[i])))
-                for i in group
-            ]
-            one = measures.exactly(lengths, choice.recompute)
+            recompute = choice.recompute
+            if examples.media_sizes.any() and not examples.media_sizes[group].any():
+                # Its trace lacks the towers' units, so it cannot be blended by block. No recomputation is a bound.
+                recompute *= recompute == setting.structure.blocks
+            one = measures.exactly(lengths_of(examples, group), recompute)
             timelines.append(replica_timeline(setting, choice, one, accumulating, estimate.load.worst_size, first_step))
         holdings.append(Holding([device], max(timelines, key=lambda timeline: timeline.peak_bytes)))
     return replace(estimate, holdings=holdings)
