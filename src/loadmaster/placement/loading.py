@@ -14,12 +14,12 @@ from loadmaster.models.source import open_source
 
 
 def load_for_training(
-    name: str, job: Job, precision: Precision, device: torch.device, tell: Callable[[str], None]
+    name: str, job: Job, precision: Precision, device: torch.device, tell: Callable[[str], None], media: bool = False
 ) -> Any:
     source = open_source(name, job.trust_remote_code)
     quantize = job.method == "qlora" and getattr(source.config, "quantization_config", None) is None
     torch.manual_seed(job.seed)  # Weights that the checkpoint lacks are drawn alike on every rank.
-    model, loading = source.auto_class().from_pretrained(
+    model, loading = source.auto_class(media).from_pretrained(
         name,
         dtype=precision.trainable if job.method == "full" else precision.compute,
         device_map={"": device},

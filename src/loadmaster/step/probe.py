@@ -24,21 +24,26 @@ _LENGTHS = (7, 5)
 _log = logging.getLogger(__name__)
 
 
-def choose_route(model: Any, pad_id: int, precision: Precision, device: torch.device) -> Route:
-    """Leaves the model's attention set for the route it returns."""
+def choose_route(
+    model: Any, pad_id: int, precision: Precision, device: torch.device, media: MicroBatch | None = None
+) -> Route:
+    """Leaves the model's attention set for the route it returns. With `media`, a real example, rows are not packed."""
     probe = _Probe(model, pad_id, precision, device)
+    if media and model.config.is_encoder_decoder:
+        probe.padded = media.cast(precision.compute).to(device)
     stock_attention = attention_name(model.config)
     model.eval()
     with precision.autocast(device):
         with torch.no_grad():
             plain = probe.logits(probe.padded)
-        if not model.config.is_encoder_decoder and _holds(probe.sees_the_future):
+        marked = media and "token_type_ids" in media.inputs  # The processor says which tokens are read both ways.
+        if not (model.config.is_encoder_decoder or marked) and _holds(probe.sees_the_future):
             raise InputError(
                 f"{model.name_or_path} lets each token see those after it, so it would read its labels.",
                 "give a causal or an encoder-decoder model.",
             )
         chunked = _holds(lambda: probe.deferring_is_exact(plain))
-        packed = not model.config.is_encoder_decoder and _holds(lambda: probe.packing_is_exact(plain))
+        packed = not (media or model.config.is_encoder_decoder) and _holds(lambda: probe.packing_is_exact(plain))
     model.train()
     if not packed:
         set_attention(model.config, stock_attention)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from loadmaster.data.collation import MicroBatch
 from loadmaster.data.feed import Batching
 from loadmaster.models.blocks import find_blocks
 from loadmaster.models.precision import PRECISIONS, Precision
@@ -19,10 +20,12 @@ from loadmaster.step.recompute import recompute_blocks
 _PASS_TOKENS = {"cpu": 48, "cuda": 512}
 
 
-def tune(model: Any, plan: Plan, pad_id: int, device: torch.device) -> tuple[Objective, Batching]:
+def tune(
+    model: Any, plan: Plan, pad_id: int, device: torch.device, media: MicroBatch | None = None
+) -> tuple[Objective, Batching]:
     precision = PRECISIONS[plan.precision]
     speed_up(model, precision, device.type)
-    route = choose_route(model, pad_id, precision, device)
+    route = choose_route(model, pad_id, precision, device, media)
     recompute_blocks(model, plan.recompute)
     batching = batching_of(model, find_blocks(model), route.packed, device.type)
     batching = replace(batching, pad_id=pad_id, most_tokens=plan.micro_batch_tokens, most_examples=plan.micro_batch)
