@@ -31,6 +31,7 @@ def route(loaded: Loaded) -> str:
 def evaluation(scores: Evaluation) -> str:
     when = f"after step {scores.step}" if scores.step else "before training"
     generation = f", BLEU {scores.bleu:.2f}, chrF {scores.chrf:.2f}" if scores.bleu is not None else ""
+    generation += f", WER {scores.wer:.2f}%" if scores.wer is not None else ""
     return f"held-out loss {scores.loss:.4f}{generation} {when}"
 
 

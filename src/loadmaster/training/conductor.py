@@ -41,12 +41,12 @@ def conduct(
     with claim_output(out, job.overwrite, model, keeps_base=job.method != "full") as output:
         listen(Activity("reading the model and the data"))
         source, job = open_job(model, job)
-        source.auto_class()
+        source.auto_class(media=True)
         tokenizer = read_tokenizer(source, job.adapter)
         stored = prepare_data(data, job, source, tokenizer, output.scratch, tell)
         plan = plan_run(Question(source=source, job=job, machine=machine, pins=pins, loop=Loop(), data=stored), tell)
         fetch_weights(source.name)  # Last, since it is the one slow download.
-        tokenizer.save_pretrained(output.scratch / "tokenizer")
+        (stored.processor or tokenizer).save_pretrained(output.scratch / "tokenizer")
 
         snapshots = output.live / SNAPSHOTS
         result = snapshots / "best" if job.keep_best else output.scratch / "result"

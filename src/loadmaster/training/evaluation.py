@@ -9,6 +9,7 @@ import torch
 from loadmaster.data.collation import MicroBatch
 from loadmaster.data.feed import Feed
 from loadmaster.data.store import Indices
+from loadmaster.data.transcripts import word_error_rate
 from loadmaster.step.objective import Objective
 from loadmaster.training.events import Evaluation
 from loadmaster.training.group import gather
@@ -53,8 +54,10 @@ class Evaluator:
         if not translator or self._feed.rank != 0:
             return Evaluation(step=step, loss=loss)
         outputs = {index: text for texts in by_rank for index, text in texts.items()}
-        bleu, chrf = translator.score(list(outputs.values()), [examples.reference(index) for index in outputs])
-        return Evaluation(step=step, loss=loss, bleu=bleu, chrf=chrf)
+        texts, references = list(outputs.values()), [examples.reference(index) for index in outputs]
+        bleu, chrf = translator.score(texts, references)
+        wer = word_error_rate(texts, references) if examples.has_clips else None
+        return Evaluation(step=step, loss=loss, bleu=bleu, chrf=chrf, wer=wer)
 
     def _groups(self) -> Iterator[Indices]:
         count = len(self._feed.examples)
@@ -73,11 +76,10 @@ class Translator:
 
     def generate(self, batch: MicroBatch) -> list[str]:
         objective = self._objective
-        inputs = batch.to(objective.device).inputs
+        inputs = batch.cast(objective.precision.compute).to(objective.device).inputs
         with objective.precision.autocast(objective.device):
             generated = objective.model.generate(
-                input_ids=inputs["input_ids"],
-                attention_mask=inputs["attention_mask"],
+                **{name: each for name, each in inputs.items() if name != "labels"},
                 max_new_tokens=self._most_tokens,
                 do_sample=False,
                 num_return_sequences=1,

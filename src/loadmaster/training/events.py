@@ -62,9 +62,10 @@ class Evaluation:
     loss: float
     bleu: float | None = None
     chrf: float | None = None
+    wer: float | None = None  # In percent, for speech.
 
     def metrics(self) -> dict[str, float]:
-        scores = {"eval_loss": self.loss, "eval_bleu": self.bleu, "eval_chrf": self.chrf}
+        scores = {"eval_loss": self.loss, "eval_bleu": self.bleu, "eval_chrf": self.chrf, "eval_wer": self.wer}
         return {name: score for name, score in scores.items() if score is not None}
 
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from loadmaster.data.feed import Feed
+from loadmaster.data.feed import Feed, media_sample
 from loadmaster.data.languages import use_languages
 from loadmaster.data.store import Examples
+from loadmaster.data.transcripts import generate_as_transcribed
 from loadmaster.errors import RunError
 from loadmaster.layouts import RUNNABLE
 from loadmaster.models.precision import PRECISIONS
@@ -38,10 +39,11 @@ def train_rank(folder: Path, rank: int) -> None:
             save_model(model, Path(assignment.tokenizer), destination)
 
     device = join(plan, rank, folder)
+    media = media_sample(assignment.train)
     model = load_for_training(
-        assignment.model, job, PRECISIONS[plan.precision], device, lambda message: emit(Notice(message))
+        assignment.model, job, PRECISIONS[plan.precision], device, lambda message: emit(Notice(message)), bool(media)
     )
-    objective, batching = tune(model, plan, assignment.pad_id, device)
+    objective, batching = tune(model, plan, assignment.pad_id, device, media)
     if len(set(gather(batching))) > 1:
         raise RunError("the devices disagree on whether packed rows are exact.", "use cards of one kind.")
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
@@ -61,6 +63,7 @@ def train_rank(folder: Path, rank: int) -> None:
 
 def _translator(assignment: Assignment, objective: Objective, held_out: Feed | None) -> Translator | None:
     tokenizer = AutoTokenizer.from_pretrained(assignment.tokenizer, trust_remote_code=assignment.job.trust_remote_code)
+    generate_as_transcribed(objective.model.generation_config, tokenizer)
     if assignment.languages:
         use_languages(tokenizer, assignment.languages)
         generate_target_language(objective.model, tokenizer)
