@@ -55,7 +55,7 @@ def trainable(model):
     return {name: each for name, each in model.named_parameters() if each.requires_grad}
 
 
-def train(model, steps, lr, weight_decay=0.0, max_grad_norm=1.0, warmup=0):
+def train(model, steps, lr, weight_decay=0.0, max_grad_norm=1.0, warmup=0, loss_of=loss_of):
     parameters = trainable(model.train())
     before = {name: each.detach().clone() for name, each in parameters.items()}
     groups = [{"params": [each], "weight_decay": weight_decay * (each.ndim > 1)} for each in parameters.values()]

@@ -1,0 +1,132 @@
+"""Training on images and speech equals a stock loop, on one device and on two gloo ranks."""
+
+import functools
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+import loadmaster
+from loadmaster import Job
+from loadmaster.data.feed import Feed, media_sample
+from loadmaster.data.order import order_steps
+from loadmaster.data.preparation import prepare_data
+from loadmaster.data.store import Examples
+from loadmaster.hardware.cpu import cpu_workers
+from loadmaster.layouts import RUNNABLE
+from loadmaster.models.precision import PRECISIONS
+from loadmaster.models.tokenizer import read_tokenizer
+from loadmaster.placement.loading import load_for_training
+from loadmaster.planning.defaults import default_plan
+from loadmaster.planning.inquiry import open_job
+from loadmaster.plans import Pins
+from loadmaster.step.stepper import Stepper
+from loadmaster.step.tuning import tune
+from tests.support import command, media, plain, tuned
+
+pytestmark = pytest.mark.xdist_group("media")  # The ranks start once for the whole file.
+
+# In steps of five: several images; one, so that a rank has none; none at all; and one example, so that a rank is idle.
+ATTACHED = [1, 1, 0, 1, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 1]
+JOB = {"method": "full", "batch_size": 5, "lr": 1e-3, "shuffle": False, "weight_decay": 0, "warmup": 0}
+
+
+class Case:
+    def __init__(self, name, folder):
+        self.folder, self.model = folder, media.save_model(name, folder / "model")
+        self.data, self.rows = media.write_data(name, folder / "data" / "d.jsonl", ATTACHED)
+        source, self.job = open_job(str(self.model), Job(**JOB))
+        self.split = prepare_data(str(self.data), self.job, source, read_tokenizer(source), folder, print).train
+
+    def stock_examples(self, processor):
+        return [media.stock_inputs(processor, row, self.data.parent) for row in self.rows]
+
+    @functools.cached_property
+    def reference(self):
+        examples = self.stock_examples(transformers.AutoProcessor.from_pretrained(self.model))
+        steps = [examples[start : start + 5] for start in range(0, len(examples), 5)]
+        return plain.train(media.load(self.model), steps, 1e-3, loss_of=media.stock_loss)
+
+
+class Rank(tuned.Rank):
+    def __init__(self, case, rank=0, ranks=1):
+        device, job, sample = torch.device("cpu"), case.job, media_sample(case.split)
+        plan = default_plan(job, cpu_workers(ranks, None), Pins(micro_batch_tokens=300, recompute=3 * (ranks - 1)))
+        self.model = load_for_training(str(case.model), job, PRECISIONS["fp32"], device, print, media=True)
+        self.objective, batching = tune(self.model, plan, 0, device, sample)
+        feed = Feed(Examples(case.split), batching, rank, [1] * ranks)
+        self.stepper = Stepper(self.objective, RUNNABLE[plan.layout](self.objective), job, 4)
+        self.shares = [feed.share(step.indices) for step in order_steps(len(ATTACHED), job)]
+
+
+def _train_all(rank, cases, folder):
+    dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", 2), rank=rank, world_size=2)
+    results = {}
+    for name, case in cases.items():
+        worker = Rank(case, rank, 2)
+        results[name] = worker.train(), [[batch.media for batch in share.micro_batches] for share in worker.shares]
+    torch.save(results, Path(folder, f"{rank}.pt"))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    return {name: Case(name, tmp_path_factory.mktemp(name)) for name in media.MODELS}
+
+
+@pytest.fixture(scope="module")
+def two_ranks(cases, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torch.multiprocessing.spawn(_train_all, (cases, folder), nprocs=2)
+    return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(2)]
+
+
+@pytest.mark.parametrize("name", media.MODELS)
+def test_one_device_equals_a_stock_loop(name, cases):
+    worker = Rank(cases[name])
+    trace = worker.train()
+    plain.assert_equal(trace, cases[name].reference)
+    assert max(len(batch.inputs["labels"]) for batch in worker.shares[0].micro_batches if batch.media) > 1
+    assert any(each.any() for key, each in trace.first_gradients.items() if "vision" in key or "conv1" in key)
+
+
+@pytest.mark.parametrize("name", media.MODELS)
+def test_two_ranks_equal_a_stock_loop(name, cases, two_ranks):
+    for results in two_ranks:
+        plain.assert_equal(results[name][0], cases[name].reference)
+    if name != "whisper":
+        assert sorted(any(results[name][1][1]) for results in two_ranks) == [False, True]
+
+
+def test_a_run_on_images_is_predicted_and_opens_with_stock_code(cases, tmp_path):
+    case, out = cases["smolvlm"], tmp_path / "out"
+    job = Job(**JOB | {"method": "lora", "eval_data": case.data})
+    run = loadmaster.train(case.model, case.data, job, out=out, devices="cpu")
+    examples = case.stock_examples(transformers.AutoProcessor.from_pretrained(out))
+    model = peft.PeftModel.from_pretrained(media.load(case.model), out)
+    assert run.evaluations[-1].loss == pytest.approx(media.stock_loss(model, examples).item(), rel=1e-4)
+    assert run.evaluations[-1].loss < run.evaluations[0].loss
+    assert run.plan.devices[0].peak_allocated_bytes == pytest.approx(run.devices[0].peak_bytes, rel=0.05)
+
+
+def test_a_run_on_speech_scores_what_stock_code_generates(cases, tmp_path):
+    import jiwer
+
+    case, out = cases["whisper"], tmp_path / "out"
+    job = Job(**JOB | {"eval_data": case.data, "target_lang": "German", "lr": 1e-2, "batch_size": 16, "steps": 1})
+    run = loadmaster.train(case.model, case.data, job, out=out, devices="cpu")
+    processor, model = transformers.AutoProcessor.from_pretrained(out), media.load(out)
+    examples = case.stock_examples(processor)
+    assert processor.decode(examples[0]["labels"][0]).startswith("<|de|><|transcribe|><|notimestamps|>it is")
+    assert run.evaluations[-1].loss == pytest.approx(media.stock_loss(model, examples).item(), rel=1e-4)
+    assert model.generation_config.language == "de"
+    generated = model.generate(torch.cat([each["input_features"] for each in examples]), max_new_tokens=28)
+    words = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation()])
+    texts = [" ".join(words(text).split()) for text in processor.batch_decode(generated, skip_special_tokens=True)]
+    expected = 100 * jiwer.wer([words(row["sentence"]) for row in case.rows], texts)
+    assert command.metrics(out)[-1]["eval_wer"] == pytest.approx(expected)
+    assert run.plan.devices[0].peak_allocated_bytes == pytest.approx(run.devices[0].peak_bytes, rel=0.05)
