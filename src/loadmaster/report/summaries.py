@@ -14,7 +14,7 @@ def choices(prepared: Prepared) -> list[str]:
     held_out = f", {prepared.held_out_examples:,} held out" if prepared.held_out_examples else ""
     return [
         f"model  {prepared.model}, {_method(job)}",
-        *(line for summary in prepared.data for line in _data(summary, job)),
+        *(line for summary in prepared.data for line in data_lines(summary, job)),
         f"job    {count(prepared.steps, 'step')} of {job.batch_size} over {count(prepared.examples, 'example')}"
         f"{held_out}; {job.optimizer}, lr {job.lr:g} {job.schedule}, weight decay {job.weight_decay:g}, "
         f"max grad norm {job.max_grad_norm:g}",
@@ -54,11 +54,12 @@ def _method(job: Job) -> str:
     return f"{job.method} of rank {job.lora_rank}, alpha {job.lora_alpha:g}, {start}"
 
 
-def _data(summary: DataSummary, job: Job) -> list[str]:
+def data_lines(summary: DataSummary, job: Job) -> list[str]:
     languages = " as {} -> {}".format(*summary.languages) if summary.languages else ""
+    media = f" ({summary.with_media:,} with images or clips)" if summary.with_media else ""
     empty = f"; {summary.empty:,} left out for an empty cell" if summary.empty else ""
     return [
-        f"data   {summary.name}: {count(summary.examples, 'example')}, {'; '.join(summary.formats)}{languages}",
+        f"data   {summary.name}: {count(summary.examples, 'example')}{media}, {'; '.join(summary.formats)}{languages}",
         f"       {summary.cut:,} cut at --max-length {job.max_length}; "
         f"{summary.unlabelled:,} left out with no labelled token{empty}",
     ]
