@@ -1,7 +1,9 @@
 """A conversation as text, through the model's chat template, with the spans that are responses."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jinja2
@@ -11,6 +13,7 @@ from loadmaster.data.examples import Chat, Message
 from loadmaster.errors import InputError, first_line
 
 Span = tuple[int, int]
+_REFUSALS = (jinja2.TemplateError, TypeError, ValueError)
 
 # For a model that has no template. It is saved with the result, so that inference matches training.
 PLAIN_TEMPLATE = (
@@ -35,14 +38,21 @@ class ChatRenderer:
         self._typed_template = typed_template
         self._markers = tuple(filter(str.strip, tokenizer.get_added_vocab()))
 
-    def render(self, chat: Chat) -> tuple[str, list[Span]]:
-        text = self._apply(chat, len(chat.messages))
-        self._check_tool_calls(chat, text)
-        spans: list[Span] = []
-        for turn in chat.responses:
-            if turn > 0:  # An opening response answers nothing.
-                spans.append(self._span(chat, turn, text, spans[-1][1] if spans else 0))
-        return text, spans
+    def render_all(self, chats: list[Chat]) -> list[tuple[str, Iterable[Span]]]:
+        """Each text with its spans. A span costs a rendering of all before it, so they come as they are asked for."""
+        firsts = [next(filter(None, chat.responses), 1) for chat in chats]
+        texts = self._apply_all(chats, [len(chat.messages) for chat in chats])
+        prompts = self._apply_all(chats, firsts, add_generation_prompt=True)
+        for chat, text in zip(chats, texts, strict=True):
+            self._check_tool_calls(chat, text)
+        return list(zip(texts, map(self._spans, chats, prompts, texts), strict=True))
+
+    def _spans(self, chat: Chat, first_prompt: str, text: str) -> Iterator[Span]:
+        end = 0
+        for number, turn in enumerate(filter(None, chat.responses)):  # An opening response answers nothing.
+            before = self._apply(chat, turn, add_generation_prompt=True) if number else first_prompt
+            start, end = self._span(chat, turn, text, before, end)
+            yield start, end
 
     def _check_tool_calls(self, chat: Chat, text: str) -> None:
         """A template that ignores them would teach the model to answer with nothing."""
@@ -59,8 +69,7 @@ class ChatRenderer:
                 "use a model whose template writes tool calls, or write them into the turn's content.",
             )
 
-    def _span(self, chat: Chat, turn: int, text: str, earliest: int) -> Span:
-        before = self._apply(chat, turn, add_generation_prompt=True)
+    def _span(self, chat: Chat, turn: int, text: str, before: str, earliest: int) -> Span:
         through = text if turn == len(chat.messages) - 1 else self._apply(chat, turn + 1)
         if text.startswith(before) and text.startswith(through):
             return len(before), len(through)
@@ -82,16 +91,27 @@ class ChatRenderer:
         marker = max((marker for marker in self._markers if rest.startswith(marker)), key=len, default=None)
         return start, text.index(marker, end) + len(marker) if marker else end
 
+    def _apply_all(self, chats: list[Chat], turns: list[int], add_generation_prompt: bool = False) -> list[str]:
+        """In one call, which is faster, unless their tools differ or one of them must be named in an error."""
+        if not any(chat.tools for chat in chats):
+            with contextlib.suppress(*_REFUSALS):
+                openings = [chat.messages[:count] for chat, count in zip(chats, turns, strict=True)]
+                return self._through_template(openings, None, add_generation_prompt)
+        return [self._apply(chat, count, add_generation_prompt) for chat, count in zip(chats, turns, strict=True)]
+
+    def _through_template(self, openings: list[list[Message]], tools: Any, add_generation_prompt: bool) -> list[str]:
+        return self._tokenizer.apply_chat_template(
+            [list(map(_typed, each)) for each in openings] if self._typed_template else openings,
+            tools=tools,
+            chat_template=self._typed_template or (None if self._tokenizer.chat_template else PLAIN_TEMPLATE),
+            add_generation_prompt=add_generation_prompt,
+            tokenize=False,
+        )
+
     def _apply(self, chat: Chat, turns: int, add_generation_prompt: bool = False) -> str:
         try:
-            return self._tokenizer.apply_chat_template(
-                list(map(_typed, chat.messages[:turns])) if self._typed_template else chat.messages[:turns],
-                tools=chat.tools,
-                chat_template=self._typed_template or (None if self._tokenizer.chat_template else PLAIN_TEMPLATE),
-                add_generation_prompt=add_generation_prompt,
-                tokenize=False,
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            return self._through_template([chat.messages[:turns]], chat.tools, add_generation_prompt)[0]
+        except _REFUSALS as error:
             roles = ", ".join(message["role"] for message in chat.messages[:12])
             raise InputError(
                 f"{chat.where}: the model's chat template refuses this conversation ({first_line(error)}); "

@@ -1,17 +1,22 @@
 """Examples as token ids and labels."""
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from loadmaster.data.chat import ChatRenderer, Span
 from loadmaster.data.examples import Chat, Example, Pair, Text
+from loadmaster.data.records import MAX_TEXT_CHARACTERS
 
 IGNORED = -100  # The label of a position that has no loss, as in transformers.
 Ids = NDArray[np.int32]
+
+_SETTLED_TOKENS = 256  # Where a text is broken off changes only its last few tokens.
+_CHARACTERS_A_TOKEN = 6  # A first guess.
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,28 @@ class Encoded:
     media_digest: bytes = b""
 
 
+class Tokenized(NamedTuple):
+    text: str  # Of a long one, only its opening.
+    ids: list[int]
+    places: Any  # The tokenizers library's encoding. Tokenizers written in Python know no offsets.
+
+
+def tokenize_openings(tokenizer: Any, side: str, texts: list[str], tokens: int, **options: Any) -> list[Tokenized]:
+    """Enough of each text for `tokens` tokens, so that a book costs no more than the page that is kept of it."""
+    done: dict[int, Tokenized] = {}
+    enough = tokens + _SETTLED_TOKENS
+    characters = enough * _CHARACTERS_A_TOKEN
+    while waiting := [number for number in range(len(texts)) if number not in done]:
+        openings = [texts[number][:characters] for number in waiting]
+        batch = tokenizer(**{side: openings}, return_attention_mask=False, verbose=False, **options)
+        encodings = batch.encodings or [None] * len(waiting)
+        for number, opening, ids, places in zip(waiting, openings, batch["input_ids"], encodings, strict=True):
+            if len(texts[number]) <= characters or len(ids) > enough:
+                done[number] = Tokenized(opening, ids, places)
+        characters *= 4
+    return [done[number] for number in range(len(texts))]
+
+
 class CausalEncoder:
     def __init__(self, tokenizer: Any, max_length: int) -> None:
         self._tokenizer = tokenizer
@@ -35,55 +62,58 @@ class CausalEncoder:
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         """The examples are of one format, as those of one file are."""
         templated = any(self._is_templated(example) for example in examples)
-        rendered = [self._render(example, templated) for example in examples]
-        # A template writes the special tokens itself.
-        batch = self._tokenizer(
-            [text for text, _ in rendered],
-            add_special_tokens=not templated,
-            return_attention_mask=False,
-            return_offsets_mapping=self._tokenizer.is_fast,
-            verbose=False,
+        rendered = (
+            self._renderer.render_all(list(map(_as_chat, examples))) if templated else list(map(_plain, examples))
         )
-        offsets = batch.get("offset_mapping") or [None] * len(examples)
+        # A template writes the special tokens itself.
+        special, eos = not templated, self._tokenizer.eos_token_id
+        texts = [text for text, _ in rendered]
+        openings = tokenize_openings(self._tokenizer, "text", texts, self._max_length, add_special_tokens=special)
         encoded = []
-        for example, (text, spans), ids, places in zip(examples, rendered, batch["input_ids"], offsets, strict=True):
-            ends = [end for span in spans for end in span]
-            bounds = self._token_bounds(text, ends, ids, places, templated)
-            eos = self._tokenizer.eos_token_id
-            if not templated and eos is not None and ids[-1:] != [eos]:
-                ids.append(eos)
-                bounds[-1] = len(ids)
+        for example, (_, spans), opening in zip(examples, rendered, openings, strict=True):
+            ids = opening.ids + [eos] * (special and eos is not None and opening.ids[-1:] != [eos])
             inputs = np.array(ids[: self._max_length], dtype=np.int32)
-            labels = np.full_like(inputs, IGNORED)
-            for start, end in zip(bounds[::2], bounds[1::2], strict=True):
+            labels = np.full(len(inputs), IGNORED, dtype=np.int32)
+            for span in spans:  # Each is worked out only when it is reached.
+                start = max(self._tokens_before(span[0], opening, special), 1)  # Nothing predicts the first token.
+                end = self._tokens_before(span[1], opening, special) if templated else len(ids)
                 labels[start:end] = inputs[start:end]
-            labels[:1] = IGNORED  # Nothing predicts the first token.
+                if end >= self._max_length:
+                    break
             encoded.append(Encoded(example.where, inputs, labels, cut=len(ids) > len(inputs)))
         return encoded
 
     def _is_templated(self, example: Example) -> bool:
         return isinstance(example, Chat) or (isinstance(example, Pair) and bool(self._tokenizer.chat_template))
 
-    def _render(self, example: Example, templated: bool) -> tuple[str, list[Span]]:
-        if isinstance(example, Text):
-            return example.text, [(0, len(example.text))]
-        if isinstance(example, Chat) or templated:
-            return self._renderer.render(example if isinstance(example, Chat) else example.as_chat())
-        prompt = example.prompt + example.separator
-        return prompt + example.target, [(len(prompt), len(prompt) + len(example.target))]
+    def _tokens_before(self, place: int, opening: Tokenized, special: bool) -> int:
+        """How many tokens lie wholly before a place in the text."""
+        if place == 0 or place >= len(opening.text):
+            return place and len(opening.ids)
+        if opening.places is None:
+            start = self._tokenizer.encode(opening.text[:place], add_special_tokens=special, verbose=False)
+            return shared_start(np.array(start), np.array(opening.ids))
 
-    def _token_bounds(
-        self, text: str, places: list[int], ids: list[int], offsets: list[Span] | None, templated: bool
-    ) -> list[int]:
-        """For each place in the text, how many tokens lie wholly before it."""
-        if offsets is not None:
-            ends = np.maximum.accumulate(np.array([end for _, end in offsets], dtype=np.int64))
-            return [int(np.searchsorted(ends, place, side="right")) if place else 0 for place in places]
-        bounds = []
-        for place in places:  # Tokenizers written in Python know no offsets.
-            start = self._tokenizer.encode(text[:place], add_special_tokens=not templated, verbose=False)
-            bounds.append(shared_start(np.array(start), np.array(ids)))
-        return bounds
+        def end_of(token: int) -> int:
+            """A token that the tokenizer added has no characters, and ends where the one before it does."""
+            while token >= 0 and (span := opening.places.token_to_chars(token)) is None:
+                token -= 1
+            return span[1] if token >= 0 else 0
+
+        return bisect.bisect_right(range(len(opening.ids)), place, key=end_of)
+
+
+def _as_chat(example: Example) -> Chat:
+    assert not isinstance(example, Text)
+    return example if isinstance(example, Chat) else example.as_chat()
+
+
+def _plain(example: Example) -> tuple[str, Iterable[Span]]:
+    assert not isinstance(example, Chat)
+    if isinstance(example, Text):
+        return example.text, [(0, len(example.text))]
+    prompt = example.prompt + example.separator
+    return prompt + example.target, [(len(prompt), len(prompt) + len(example.target))]
 
 
 def shared_start(first: Ids, second: Ids) -> int:
@@ -121,7 +151,8 @@ class EncoderDecoderEncoder:
 
     def side(self, side: str, texts: list[str]) -> list[tuple[Ids, bool]]:
         encoded = []
-        for text, ids in zip(texts, self._tokenizer(**{side: texts}, verbose=False)["input_ids"], strict=True):
+        kept = self._max_length if self._tokenizer.truncation_side == "right" else MAX_TEXT_CHARACTERS
+        for text, ids, _ in tokenize_openings(self._tokenizer, side, texts, kept):
             cut = len(ids) > self._max_length
             if cut:  # The tokenizer's own cut keeps the end marker and the language code.
                 ids = self._tokenizer(**{side: text}, truncation=True, max_length=self._max_length)["input_ids"]

@@ -1,7 +1,9 @@
 """An example before it is tokenized: plain text, a source with its target, or a conversation."""
 
+import functools
 import itertools
 import json
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +14,10 @@ from loadmaster.errors import InputError, excerpt
 
 Message = dict[str, Any]
 
-_ROLES = dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant") | {
+MAX_TURNS = 100_000
+USUAL_ROLES = frozenset({"system", "developer", "user", "assistant", "tool", "function", "ipython"})
+
+_ROLES = dict.fromkeys(("gpt", "chatgpt", "bot", "chatbot", "ai", "model", "function_call"), "assistant") | {
     "human": "user",
     "observation": "tool",
 }
@@ -23,6 +28,10 @@ class Text:
     where: str
     text: str
     attachments = ()
+
+    @property
+    def characters(self) -> int:
+        return len(self.text)
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,10 @@ class Pair:
         return Chat(self.where, messages, first_trained=len(messages) - 1, attachments=self.attachments)
 
     @property
+    def characters(self) -> int:
+        return len(self.source) + len(self.target)
+
+    @property
     def prompt(self) -> str:
         return "\n\n".join(filter(None, (self.system, *itertools.chain(*self.history), self.source)))
 
@@ -56,6 +69,10 @@ class Chat:
     tools: Any = None
     first_trained: int = 0  # Assistant turns before this one are part of the prompt.
     attachments: tuple[Attachment, ...] = ()  # One for each mark in the turns.
+
+    @property
+    def characters(self) -> int:
+        return sum(len(message["content"]) for message in self.messages)
 
     @property
     def responses(self) -> list[int]:
@@ -89,7 +106,7 @@ def structured(record: Record, column: str, value: Any) -> Any:
         return value
     try:
         return json.loads(value) if value.strip() else None
-    except ValueError:
+    except (ValueError, RecursionError):
         raise _not_messages(record, column, value) from None
 
 
@@ -101,6 +118,11 @@ def read_messages(record: Record, column: str) -> list[Message]:
     turns = structured(record, column, record.value(column)) or []
     if not isinstance(turns, list):
         raise _not_messages(record, column, turns)
+    if len(turns) > MAX_TURNS:
+        raise InputError(
+            f"{record.where}: {column!r} has {len(turns):,} turns; the limit is {MAX_TURNS:,}.",
+            "divide it into several conversations.",
+        )
     return [_message(record, column, turn) for turn in turns]
 
 
@@ -118,16 +140,23 @@ def _message(record: Record, column: str, turn: Any) -> Message:
     # Parquet fills absent keys with null, which templates would take for present.
     message = {column_key(name): value for name, value in turn.items() if value is not None}
     role = message.pop("from", None) or message.get("role")
-    if not isinstance(role, str) or not {"content", "value", "tool_calls"} & set(map(column_key, turn)):
+    if not (isinstance(role, str) and _role(role)) or not {"content", "value", "tool_calls"} & set(
+        map(column_key, turn)
+    ):
         raise _not_messages(record, column, turn)
     content = message.pop("value", None) or message.get("content")
-    role = role.strip().lower()
-    message["role"] = _ROLES.get(role, role)
+    message["role"] = _role(role)
     message.pop("parts", None)
     if not isinstance(content, list):
         return message | {"content": record.as_text(content, "a turn's content")}
     text = "".join(_part(record, part) for part in content)
     return message | {"content": text if text.strip() else ""} | ({"parts": content} if MARK.search(text) else {})
+
+
+@functools.lru_cache(maxsize=256)
+def _role(written: str) -> str:
+    role = unicodedata.normalize("NFKC", written).strip().rstrip(".:").lower()
+    return _ROLES.get(role, role)
 
 
 def _part(record: Record, part: Any) -> str:

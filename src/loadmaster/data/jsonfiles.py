@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ class _WrittenFloat(float):
 
 
 _DECODER = json.JSONDecoder(parse_float=_WrittenFloat)
+_LIST_START, _COMMA, _LIST_END = (re.compile(each, re.ASCII) for each in (r"\s*\[\s*", r"\s*,\s*", r"\s*\]\s*\Z"))
 
 
 def read_json(path: Path, encoding: str) -> Iterator[Record]:
@@ -31,6 +33,7 @@ def read_json(path: Path, encoding: str) -> Iterator[Record]:
     spread_out = first == "{" or first.endswith(("[", "{"))
     listed = first.startswith("[") and not (first.endswith("]") and len(opening) > 1 and opening[1].startswith("["))
     if listed or spread_out or (len(opening) == 1 and ".jsonl" not in path.name.lower()):
+        del opening, first  # A whole document may be one line.
         yield from _document(path, encoding)
         return
     for number, line in enumerate(read_lines(path, encoding), 1):
@@ -39,9 +42,27 @@ def read_json(path: Path, encoding: str) -> Iterator[Record]:
 
 
 def _document(path: Path, encoding: str) -> Iterator[Record]:
-    value = _parse(path, "".join(read_lines(path, encoding)), 1)
-    for number, item in enumerate(_items(path, value), 1):
+    text = "".join(read_lines(path, encoding))
+    start = _LIST_START.match(text)
+    items = _listed(path, text, start.end()) if start else _items(path, _parse(path, text, 1))
+    for number, item in enumerate(items, 1):
         yield _record(f"{path}, record {number}", item)
+
+
+def _listed(path: Path, text: str, place: int) -> Iterator[Any]:
+    """One at a time, since all of them as objects would take several times the memory of their text."""
+    while True:
+        try:
+            item, place = _DECODER.raw_decode(text, place)
+        except (ValueError, RecursionError):
+            break
+        yield item
+        if _LIST_END.match(text, place):
+            return
+        if not (comma := _COMMA.match(text, place)):
+            break
+        place = comma.end()
+    _parse(path, text, 1)  # It fails too, and says where and why.
 
 
 def _items(path: Path, value: Any) -> list[Any]:

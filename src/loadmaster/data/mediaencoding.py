@@ -75,7 +75,7 @@ class MediaEncoder:
 
     def _conversation(self, chat: Chat, media: Media) -> Encoded:
         assert self._renderer is not None
-        text, spans = self._renderer.render(chat)
+        ((text, spans),) = self._renderer.render_all([chat])
         turns = [turn for turn in chat.responses if turn]
         # As the processor's own apply_chat_template has it.
         options = {"text": text, "add_special_tokens": not text.startswith(self._tokenizer.bos_token or "\0")}

@@ -17,6 +17,11 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
+@functools.lru_cache(maxsize=4096)
+def _spelling(column: str, *names: str) -> str | None:
+    return next((name for name in names if column_key(name) == column_key(column)), None)
+
+
 @dataclass(frozen=True)
 class Record:
     where: str  # Such as "data.csv, line 3".
@@ -26,11 +31,11 @@ class Record:
         """The value of a column that a record may lack."""
         if column in self.fields:
             return self.fields[column]
-        key = column_key(column)
-        return next((value for name, value in self.fields.items() if column_key(name) == key), None)
+        name = _spelling(column, *self.fields)
+        return None if name is None else self.fields[name]
 
     def has(self, column: str) -> bool:
-        return column in self.fields or column_key(column) in map(column_key, self.fields)
+        return column in self.fields or _spelling(column, *self.fields) is not None
 
     def value(self, column: str) -> Any:
         value = self.get(column)
@@ -63,4 +68,4 @@ class Record:
                 f"{self.where}: {what} holds half of a surrogate pair, {text[error.start]!r}.",
                 "remove that escape; it is usually an emoji that was cut in two.",
             ) from None
-        return text if text.strip() else ""
+        return text if not text.isspace() else ""

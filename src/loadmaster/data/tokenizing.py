@@ -14,7 +14,7 @@ from loadmaster.data.attachments import MARK, MediaReader
 from loadmaster.data.chat import PLAIN_TEMPLATE
 from loadmaster.data.columns import recognise
 from loadmaster.data.encoding import IGNORED, CausalEncoder, Encoded, EncoderDecoderEncoder
-from loadmaster.data.examples import Chat, Example, Pair, Text
+from loadmaster.data.examples import USUAL_ROLES, Chat, Example, Pair, Text
 from loadmaster.data.formats import Format
 from loadmaster.data.languages import set_languages, use_languages
 from loadmaster.data.mediaencoding import MediaEncoder
@@ -22,15 +22,17 @@ from loadmaster.data.records import Record
 from loadmaster.data.sources import Part
 from loadmaster.data.store import write_tokens
 from loadmaster.data.transcripts import set_spoken_language
-from loadmaster.errors import InputError, listing
+from loadmaster.errors import InputError, excerpt, listing
 from loadmaster.job import Job
 from loadmaster.models.source import ModelSource
 from loadmaster.models.tokenizer import ROUGH, read_processor, require_decoders
 
 _EXAMPLES_AT_ONCE = 512
 _MEDIA_EXAMPLES_AT_ONCE = 32
+_CHARACTERS_AT_ONCE = 2**21
 _EXAMPLES_BETWEEN_NOTICES = 250_000
 _MEDIA_EXAMPLES_BETWEEN_NOTICES = 10_000
+_MOST_ROLES_NAMED = 5
 _NOTABLE_UNKNOWN_SHARE = 0.02
 
 
@@ -63,6 +65,7 @@ class Tokenizing:
         self.summaries: list[DataSummary] = []
         self._kinds = source.media_kinds
         self._needs_media = source.encoder_decoder and not (source.takes_text_alone or tokenizer.name_or_path == ROUGH)
+        self._roles = set(USUAL_ROLES)
         self._decodable: set[str] = set()
         self.processor: Any = None
         self._media: MediaEncoder | None = None
@@ -102,19 +105,38 @@ class Tokenizing:
                 and not (self._tokenizer.chat_template or self._source.encoder_decoder)
             ):
                 self._tokenizer.chat_template = PLAIN_TEMPLATE
-            for example in self._encode_some(some):
-                self.summary.cut += example.cut
-                if not len(example.inputs) or (example.labels == IGNORED).all():
-                    self.summary.unlabelled += 1
-                    continue
+            self._tell_of_roles(some)
+            encoded = self._encode_some(some)
+            kept = [each for each in encoded if len(each.inputs) and np.count_nonzero(each.labels != IGNORED)]
+            self._count(encoded, kept)
+            yield from kept
+
+    def _count(self, encoded: list[Encoded], kept: list[Encoded]) -> None:
+        summary = self.summary
+        summary.cut += sum(each.cut for each in encoded)
+        summary.unlabelled += len(encoded) - len(kept)
+        if not kept:
+            return
+        summary.with_media += sum(bool(each.media) for each in kept)
+        sides = [each.inputs for each in kept], [each.labels for each in kept]
+        inputs, labels = map(np.concatenate, sides)
+        positions, vocabulary = self._limits
+        if max(inputs.max(), labels.max()) >= vocabulary or max(map(len, sides[0] + sides[1])) > positions:
+            for example in kept:
                 self._check(example)
-                self._unknown += int(np.count_nonzero(example.labels == self._unknown_id))
-                self.summary.examples += 1
-                self.summary.with_media += bool(example.media)
-                between = _MEDIA_EXAMPLES_BETWEEN_NOTICES if self._media else _EXAMPLES_BETWEEN_NOTICES
-                if self.summary.examples % between == 0:
-                    self._tell(f"{self.summary.examples:,} examples of {self.summary.name} are tokenized.")
-                yield example
+        self._unknown += int(np.count_nonzero(labels == self._unknown_id)) if self._unknown_id is not None else 0
+        between = _MEDIA_EXAMPLES_BETWEEN_NOTICES if self._media else _EXAMPLES_BETWEEN_NOTICES
+        earlier, summary.examples = summary.examples, summary.examples + len(kept)
+        if summary.examples // between > earlier // between:
+            self._tell(f"{summary.examples // between * between:,} examples of {summary.name} are tokenized.")
+
+    def _tell_of_roles(self, examples: list[Example]) -> None:
+        """A template may know other roles, but more often one is misspelt, and its turn would go untrained."""
+        for chat in (each for each in examples if isinstance(each, Chat)):
+            for role in sorted({turn["role"] for turn in chat.messages} - self._roles):
+                self._roles.add(role)
+                if len(self._roles) <= len(USUAL_ROLES) + _MOST_ROLES_NAMED:
+                    self._tell(f"{chat.where}: turns of the role {excerpt(role)} are read but never trained on.")
 
     def _encode_some(self, examples: list[Example]) -> list[Encoded]:
         if self._guessing and any(example.attachments for example in examples):
@@ -229,13 +251,14 @@ class Tokenizing:
 def _chunks(examples: Iterator[Example]) -> Iterator[list[Example]]:
     """As many as are worth tokenizing together."""
     some: list[Example] = []
-    attached = 0
+    attached = characters = 0
     for example in examples:
         some.append(example)
         attached += bool(example.attachments)
-        if len(some) == _EXAMPLES_AT_ONCE or attached == _MEDIA_EXAMPLES_AT_ONCE:
+        characters += example.characters
+        if len(some) == _EXAMPLES_AT_ONCE or attached == _MEDIA_EXAMPLES_AT_ONCE or characters > _CHARACTERS_AT_ONCE:
             yield some
-            some, attached = [], 0
+            some, attached, characters = [], 0, 0
     if some:
         yield some
 
