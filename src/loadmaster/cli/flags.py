@@ -12,6 +12,9 @@ from loadmaster.errors import InputError, excerpt, suggestion
 from loadmaster.job import Job
 from loadmaster.options import SWITCH, convert, flag
 
+MAX_CONFIG_BYTES = 2**20
+_NULLS = ("~", "null", "Null", "NULL")
+
 Command = TypeVar("Command", bound=Callable[..., None])
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
 ConfigFile = Annotated[Path | None, typer.Option(metavar="FILE", help="YAML with the same names. Flags override it.")]
@@ -59,25 +62,36 @@ def split_job(settings: dict[str, Any]) -> tuple[Job, dict[str, Any]]:
     return job, {name: value for name, value in settings.items() if name not in names}
 
 
-def read_config(path: Path, names: Iterable[str]) -> dict[str, Any]:
-    """Values stay text until a field converts them, so `2e-5` is a number and the language `no` is not false."""
+def _entries(path: Path) -> list[tuple[str, Any]]:
+    """From the syntax tree, which still has a key that is written twice, and knows `null` from `"null"`."""
     import yaml
 
     example = "write one setting a line, such as `lr: 2e-5`."
     try:
-        document = yaml.load(path.read_bytes(), Loader=yaml.BaseLoader) or {}
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+        if len(content) > MAX_CONFIG_BYTES:
+            raise InputError(f"--config {path} is larger than the limit of {MAX_CONFIG_BYTES:,} bytes.", example)
+        document = yaml.load(content, Loader=yaml.BaseLoader) or {}
+        tree: Any = yaml.compose(content, Loader=yaml.BaseLoader)
     except OSError as error:
         raise InputError(f"--config {path} cannot be read: {error.strerror}.", "check the path.") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}", example) from None
     if not isinstance(document, dict):
         raise InputError(f"{path} should hold names with values; found {excerpt(document)}.", example)
+    return [
+        (key.value, None if node.value == "" or (node.value in _NULLS and not node.style) else document[key.value])
+        for key, node in (tree.value if document else ())
+    ]
+
+
+def read_config(path: Path, names: Iterable[str]) -> dict[str, Any]:
+    """Values stay text until a field converts them, so `2e-5` is a number and the language `no` is not false."""
     known = list(names)
     settings = {}
-    for key, value in document.items():
-        name = key.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
-        if value in ("", "~", "null"):
-            value = None
+    for key, value in _entries(path):
+        name = "_".join(key.lower().replace("-", " ").split())
         if name == "no_shuffle":
             name, value = "shuffle", value and not convert(name, value, SWITCH)
         if name not in known:

@@ -18,11 +18,21 @@ def train(
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Where the result goes. Default: out.")] = None,
     plan: Annotated[str | None, typer.Option(metavar="FILE", help="Pin everything to a saved plan.")] = None,
     config: ConfigFile = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Check the data, show the first examples as the model sees them, and stop."),
+    ] = False,
     **flags: Any,
 ) -> None:
     """Fine-tune MODEL on DATA."""
     job, options = split_job(settings_of(flags | {"out": out, "plan": plan}, config))
     options |= {name: convert(name, options[name], PATH) for name in ("out", "plan") if name in options}
+
+    if dry_run:
+        from loadmaster.report.dry_run import print_examples
+
+        print_examples(model, data, job)
+        return
 
     from loadmaster import api
 
