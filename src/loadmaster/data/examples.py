@@ -1,16 +1,23 @@
 """An example before it is tokenized: plain text, a source with its target, or a conversation."""
 
+import functools
 import itertools
 import json
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
+from loadmaster.data.attachments import MARK, MARKS, kind_of_part
+from loadmaster.data.decoding import Attachment
 from loadmaster.data.records import Record, column_key
 from loadmaster.errors import InputError, excerpt
 
 Message = dict[str, Any]
 
-_ROLES = dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant") | {
+MAX_TURNS = 100_000
+USUAL_ROLES = frozenset({"system", "developer", "user", "assistant", "tool", "function", "ipython"})
+
+_ROLES = dict.fromkeys(("gpt", "chatgpt", "bot", "chatbot", "ai", "model", "function_call"), "assistant") | {
     "human": "user",
     "observation": "tool",
 }
@@ -20,6 +27,11 @@ _ROLES = dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "ass
 class Text:
     where: str
     text: str
+    attachments = ()
+
+    @property
+    def characters(self) -> int:
+        return len(self.text)
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,7 @@ class Pair:
     system: str = ""
     separator: str = "\n"  # Between source and target, for a causal model with no chat template.
     history: tuple[tuple[str, str], ...] = ()  # Earlier exchanges, which are context only.
+    attachments: tuple[Attachment, ...] = ()  # One for each mark in the source.
 
     def as_chat(self) -> "Chat":
         exchanges = (*self.history, (self.source, self.target))
@@ -38,7 +51,11 @@ class Pair:
             *(turn for each in exchanges for turn in zip(("user", "assistant"), each, strict=True)),
         ]
         messages = [{"role": role, "content": text} for role, text in turns if text]
-        return Chat(self.where, messages, first_trained=len(messages) - 1)
+        return Chat(self.where, messages, first_trained=len(messages) - 1, attachments=self.attachments)
+
+    @property
+    def characters(self) -> int:
+        return len(self.source) + len(self.target)
 
     @property
     def prompt(self) -> str:
@@ -51,6 +68,11 @@ class Chat:
     messages: list[Message]
     tools: Any = None
     first_trained: int = 0  # Assistant turns before this one are part of the prompt.
+    attachments: tuple[Attachment, ...] = ()  # One for each mark in the turns.
+
+    @property
+    def characters(self) -> int:
+        return sum(len(message["content"]) for message in self.messages)
 
     @property
     def responses(self) -> list[int]:
@@ -63,7 +85,11 @@ class Chat:
         """The last response, with everything before it as the source."""
         last = self.responses[-1]
         source = "\n\n".join(message["content"] for message in self.messages[:last])
-        return Pair(self.where, source, self.messages[last]["content"])
+        attachments = self.attachments[: self.attachments_before(last)]
+        return Pair(self.where, source, self.messages[last]["content"], attachments=attachments)
+
+    def attachments_before(self, turn: int) -> int:
+        return sum(len(MARK.findall(message["content"])) for message in self.messages[:turn])
 
 
 Example = Text | Pair | Chat
@@ -80,15 +106,23 @@ def structured(record: Record, column: str, value: Any) -> Any:
         return value
     try:
         return json.loads(value) if value.strip() else None
-    except ValueError:
+    except (ValueError, RecursionError):
         raise _not_messages(record, column, value) from None
 
 
 def read_messages(record: Record, column: str) -> list[Message]:
-    """Turns with `role` and `content`, from that form or from ShareGPT's `from` and `value`."""
+    """Turns with `role` and `content`, from that form or from ShareGPT's `from` and `value`.
+
+    A turn with an image or a clip among its typed parts has a mark for each, and keeps them as `parts`.
+    """
     turns = structured(record, column, record.value(column)) or []
     if not isinstance(turns, list):
         raise _not_messages(record, column, turns)
+    if len(turns) > MAX_TURNS:
+        raise InputError(
+            f"{record.where}: {column!r} has {len(turns):,} turns; the limit is {MAX_TURNS:,}.",
+            "divide it into several conversations.",
+        )
     return [_message(record, column, turn) for turn in turns]
 
 
@@ -106,13 +140,30 @@ def _message(record: Record, column: str, turn: Any) -> Message:
     # Parquet fills absent keys with null, which templates would take for present.
     message = {column_key(name): value for name, value in turn.items() if value is not None}
     role = message.pop("from", None) or message.get("role")
-    if not isinstance(role, str) or not {"content", "value", "tool_calls"} & set(map(column_key, turn)):
+    if not (isinstance(role, str) and _role(role)) or not {"content", "value", "tool_calls"} & set(
+        map(column_key, turn)
+    ):
         raise _not_messages(record, column, turn)
     content = message.pop("value", None) or message.get("content")
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") for part in content):
-        content = "".join(part["text"] for part in content)
-    role = role.strip().lower()
-    return message | {"role": _ROLES.get(role, role), "content": record.as_text(content, "a turn's content")}
+    message["role"] = _role(role)
+    message.pop("parts", None)
+    if not isinstance(content, list):
+        return message | {"content": record.as_text(content, "a turn's content")}
+    text = "".join(_part(record, part) for part in content)
+    return message | {"content": text if text.strip() else ""} | ({"parts": content} if MARK.search(text) else {})
+
+
+@functools.lru_cache(maxsize=256)
+def _role(written: str) -> str:
+    role = unicodedata.normalize("NFKC", written).strip().rstrip(".:").lower()
+    return _ROLES.get(role, role)
+
+
+def _part(record: Record, part: Any) -> str:
+    if kind := kind_of_part(part):
+        return MARKS[kind]
+    text = part["text"] if isinstance(part, dict) and part.get("text") is not None else part
+    return text if isinstance(text, str) and text.isspace() else record.as_text(text, "a turn's content")
 
 
 def _not_messages(record: Record, column: str, found: Any) -> InputError:

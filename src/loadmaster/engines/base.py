@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from loadmaster.data.collation import MicroBatch
-from loadmaster.data.feed import Feed, Share
+from loadmaster.data.feed import Batching, Feed, Share
 from loadmaster.data.store import Examples
 from loadmaster.job import Job
 from loadmaster.models.precision import PRECISIONS
 from loadmaster.placement.loading import load_for_training
+from loadmaster.placement.splitting import DeviceMap
+from loadmaster.step.objective import Objective, Route
 from loadmaster.plans import Plan
 from loadmaster.step.tuning import tune
 
@@ -29,6 +31,8 @@ class Site:
     rank: int
     device: torch.device
     tell: Callable[[str], None]
+    steps: int = 0  # Of the whole run.
+    media: MicroBatch | None = None  # An example, if the model is loaded with its towers.
 
 
 class Engine:
@@ -45,11 +49,15 @@ class Engine:
         self.parameters = trainable(self.model)
 
     def load(self) -> Any:
-        site = self.site
-        return load_for_training(site.model, site.job, PRECISIONS[site.plan.precision], site.device, site.tell)
+        site, precision = self.site, PRECISIONS[self.site.plan.precision]
+        return load_for_training(site.model, site.job, precision, self.placement(), site.tell, bool(site.media))
 
-    def tune(self) -> Any:
-        return tune(self.model, self.site.plan, self.site.pad_id, self.site.device)
+    def placement(self) -> torch.device | DeviceMap:
+        return self.site.device
+
+    def tune(self, route: Route | None = None) -> tuple[Objective, Batching]:
+        site = self.site
+        return tune(self.model, site.plan, site.pad_id, site.device, site.steps, site.tell, site.media, route)
 
     def feed(self, examples: Examples) -> Feed:
         shares = [device.share for device in self.site.plan.devices]

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from loadmaster.models.blocks import find_stacks
 from loadmaster.models.miniature import MiniatureError, build_miniature, undisturbing
 from loadmaster.models.precision import PRECISIONS
 from loadmaster.models.source import open_source
-from loadmaster.step.objective import Route
+from loadmaster.step.objective import Objective, Route
+from loadmaster.data.feed import Batching
 from loadmaster.step.probe import choose_route
 from loadmaster.step.tuning import tune
 
@@ -38,9 +40,8 @@ class PartialEngine(Engine):
         with after_each_weight(take):
             return super().load()
 
-    def tune(self) -> Any:
-        site = self.site
-        tuned = tune(self.model, site.plan, site.pad_id, site.device, self._route())
+    def tune(self, route: Route | None = None) -> tuple[Objective, Batching]:
+        tuned = super().tune(self._route())
         drop_layers_inside(self.model)
         return tuned
 
@@ -55,22 +56,15 @@ class PartialEngine(Engine):
         source = open_source(site.model, site.job.trust_remote_code)
         with undisturbing():
             try:
-                miniature = build_miniature(source, _SameClass(type(self.base)), site.device)
+                miniature = build_miniature(source, source.auto_class(bool(site.media)), site.device)
             except MiniatureError as error:
                 site.tell(f"no shortcut is tried on this model, since {error.problem}.")
                 return Route(packed=False, chunked=False)
             miniature.name_or_path = site.model
-            return choose_route(miniature, 0, PRECISIONS["fp32"], site.device)
-
-
-class _SameClass:
-    """Stands for an auto class."""
-
-    def __init__(self, model_class: Any) -> None:
-        self._model_class = model_class
-
-    def from_config(self, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-        return self._model_class(config).to(dtype)
+            media = site.media
+            if media:  # Its vocabulary is smaller.
+                media = replace(media, inputs=media.inputs | {"labels": media.inputs["labels"].clamp(max=9)})
+            return choose_route(miniature, 0, PRECISIONS["fp32"], site.device, media)
 
 
 def vacate(weight: Tensor) -> None:

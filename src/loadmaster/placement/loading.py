@@ -15,13 +15,13 @@ from loadmaster.placement.splitting import DeviceMap, load_split
 
 
 def load_for_training(
-    name: str, job: Job, precision: Precision, device: torch.device | DeviceMap, tell: Callable[[str], None]
+    name: str, job: Job, precision: Precision, device: torch.device | DeviceMap, tell: Callable[[str], None], media: bool = False
 ) -> Any:
     source = open_source(name, job.trust_remote_code)
     quantize = job.method == "qlora" and getattr(source.config, "quantization_config", None) is None
     torch.manual_seed(job.seed)  # Weights that the checkpoint lacks are drawn alike on every rank.
     model, loading = load_split(
-        source.auto_class(),
+        source.auto_class(media),
         name,
         {"": device} if isinstance(device, torch.device) else device,
         dtype=precision.trainable if job.method == "full" else precision.compute,

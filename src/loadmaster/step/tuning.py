@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from loadmaster.data.collation import MicroBatch
 from loadmaster.data.feed import Batching
 from loadmaster.models.blocks import find_blocks
 from loadmaster.models.precision import PRECISIONS, Precision
@@ -21,13 +22,13 @@ _PASS_TOKENS = {"cpu": 48, "cuda": 512}
 
 
 def tune(
-    model: Any, plan: Plan, pad_id: int, device: torch.device, route: Route | None = None
+    model: Any, plan: Plan, pad_id: int, device: torch.device, media: MicroBatch | None = None, route: Route | None = None
 ) -> tuple[Objective, Batching]:
     """A rank that holds only part of the model cannot try routes on it, and gives the `route`."""
     precision = PRECISIONS[plan.precision]
     speed_up(model, precision, device.type)
     if route is None:
-        route = choose_route(model, pad_id, precision, device)
+        route = choose_route(model, pad_id, precision, device, media)
     elif route.packed:
         attend_per_document(model.config)
     recompute_blocks(model, plan.recompute)

@@ -73,7 +73,7 @@ def _lead(
     with claim_output(out, job.overwrite, model, keeps_base=job.method != "full") as output:
         listen(Activity("reading the model and the data"))
         source, job = open_job(model, job)
-        source.auto_class()
+        source.auto_class(media=True)
         tokenizer = read_tokenizer(source, job.adapter)
         stored = prepare_data(data, job, source, tokenizer, output.scratch, tell)
         question = Question(source=source, job=job, machine=nodes.machine, pins=pins, loop=Loop(), data=stored)
@@ -81,7 +81,7 @@ def _lead(
         weights = fetch_weights(source.name)  # Last, since it is the one slow download.
         identity = identify(job, source.name, weights, stored)
         output = output.continuing(identity, job.overwrite)
-        tokenizer.save_pretrained(output.scratch / "tokenizer")
+        (stored.processor or tokenizer).save_pretrained(output.scratch / "tokenizer")
 
         snapshots = output.live / SNAPSHOTS
         result = snapshots / "best" if job.keep_best else output.scratch / "result"

@@ -9,6 +9,7 @@ import torch
 
 from loadmaster.data.collation import MicroBatch
 from loadmaster.data.feed import Feed
+from loadmaster.data.transcripts import word_error_rate
 from loadmaster.engines.base import Engine
 from loadmaster.engines.peers import gather
 from loadmaster.training.events import Evaluation
@@ -53,8 +54,10 @@ class Evaluator:
         if not translator or self.engine.site.rank != 0:
             return Evaluation(step=step, loss=mean)
         outputs = {index: text for texts in by_rank for index, text in texts.items()}
-        bleu, chrf = translator.score(list(outputs.values()), [examples.reference(index) for index in outputs])
-        return Evaluation(step=step, loss=mean, bleu=bleu, chrf=chrf)
+        texts, references = list(outputs.values()), [examples.reference(index) for index in outputs]
+        bleu, chrf = translator.score(texts, references)
+        wer = word_error_rate(texts, references) if examples.has_clips else None
+        return Evaluation(step=step, loss=mean, bleu=bleu, chrf=chrf, wer=wer)
 
 
 class Translator:
@@ -67,7 +70,8 @@ class Translator:
         self._language = (target_lang or "").lower().partition("_")[0]
 
     def generate(self, batch: MicroBatch) -> list[str]:
-        inputs = batch.to(self._engine.objective.device).inputs
+        objective = self._engine.objective
+        inputs = batch.cast(objective.precision.compute).to(objective.device).inputs
         inputs = {name: tensor for name, tensor in inputs.items() if name != "labels"}
         generated = self._engine.generate(
             **inputs, max_new_tokens=self._most_tokens, do_sample=False, num_return_sequences=1

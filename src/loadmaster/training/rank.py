@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from loadmaster.data.feed import Feed
+from loadmaster.data.feed import Feed, media_sample
+from loadmaster.data.transcripts import generate_as_transcribed
 from loadmaster.data.languages import use_languages
 from loadmaster.data.store import Examples
 from loadmaster.engines.base import Engine, Site
@@ -42,7 +43,7 @@ def train_rank(folder: Path, rank: int) -> None:
     device = join(plan, rank, assignment.store)
     check_links(plan, rank, device)
     site = Site(
-        model=assignment.model, job=job, plan=plan, pad_id=assignment.pad_id, rank=rank, device=device, tell=tell
+        model=assignment.model, job=job, plan=plan, pad_id=assignment.pad_id, rank=rank, device=device, tell=tell, steps=assignment.steps, media=media_sample(assignment.train),
     )
     engine = LAYOUTS[plan.layout].apply(site)
     if len(set(gather(engine.batching))) > 1:
@@ -72,6 +73,7 @@ def train_rank(folder: Path, rank: int) -> None:
 
 def _translator(assignment: Assignment, engine: Engine, held_out: Feed | None) -> Translator | None:
     tokenizer = AutoTokenizer.from_pretrained(assignment.tokenizer, trust_remote_code=assignment.job.trust_remote_code)
+    generate_as_transcribed(engine.model.generation_config, tokenizer)
     if assignment.languages:
         use_languages(tokenizer, assignment.languages)
         generate_target_language(engine.model, tokenizer)
