@@ -64,7 +64,7 @@ class Case:
 class Rank:
     def __init__(self, case, rank=0, ranks=1, device="cpu"):
         self.job, device = case.job, torch.device(device)
-        plan = default_plan(self.job, cpu_workers(ranks, None), Pins(**case.pins))
+        self.plan = plan = default_plan(self.job, cpu_workers(ranks, None), Pins(**case.pins))
         self.model = load_for_training(str(case.model), self.job, PRECISIONS[plan.precision], device, print)
         self.objective, batching = tune(self.model, plan, 0, device)
         self.feed = Feed(store(case.examples()), batching, rank, [1] * ranks)

@@ -13,6 +13,7 @@ from loadmaster.simulation import compat
 
 _FLASH_MOST_HEAD_WIDTH = 256
 _HALVES = (torch.float16, torch.bfloat16)
+_RMS_NORMS = {torch.rms_norm, functional.rms_norm}
 # What CUDA's autocast runs in fp32 and the CPU's does not; from ATen/autocast_mode.h.
 _RUN_IN_FP32 = frozenset(
     "acos asin cosh cumprod cumsum erfinv exp expm1 group_norm layer_norm log log10 log1p log2 log_softmax "  # noqa: SIM905
@@ -45,7 +46,7 @@ class LikeCuda(TorchFunctionMode):
             return self._attention(*args, **kwargs)
         if func.__name__ in _RUN_IN_FP32 and kwargs.get("dtype") is None and torch.is_autocast_enabled("cpu"):
             args = [each.float() if isinstance(each, Tensor) and each.dtype in _HALVES else each for each in args]
-        return func(*args, **kwargs)
+        return (_rms_norm if func in _RMS_NORMS else func)(*args, **kwargs)
 
     def _attention(
         self,
@@ -76,3 +77,10 @@ class LikeCuda(TorchFunctionMode):
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """CUDA keeps a byte for each element, where the CPU keeps a float."""
     return torch.native_dropout(input, p, True)[0] if training and p else input
+
+
+def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    """CUDA has one kernel for it, which keeps what a layer norm does. With mixed dtypes it takes the CPU's steps."""
+    if weight is not None and weight.dtype != input.dtype:
+        return torch.rms_norm(input, normalized_shape, weight, eps)
+    return torch.layer_norm(input.contiguous(), normalized_shape, weight)

@@ -1,6 +1,7 @@
 """What an operator costs beyond its outputs: arithmetic, memory traffic and scratch space."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ class Cost(NamedTuple):
 
 # Fused attention reaches about two thirds of a plain product's rate, so its operations count for more.
 _ATTENTION_WEIGHT = 1.5
+_FLASH_TILE_ROWS = 128
 _FREE = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "lift_fresh"}
 _LOOKUPS = {"embedding", "gather", "index", "index_select", "nll_loss_forward"}  # They read what they return.
 _Rule = Callable[[tuple[Any, ...], list[Tensor]], float]
@@ -43,12 +45,24 @@ def _attention(first: int, causal: int, passes: float) -> _Rule:
     return flops
 
 
+def _varlen_attention(first: int, offsets: int, passes: float) -> _Rule:
+    """Causal, within each document."""
+
+    def flops(args: tuple[Any, ...], outputs: list[Tensor]) -> float:
+        pairs = sum((end - start) ** 2 for start, end in itertools.pairwise(args[offsets].tolist())) / 2
+        return _ATTENTION_WEIGHT * passes * 4 * math.prod(args[first].shape[1:]) * pairs
+
+    return flops
+
+
 _FLOPS: dict[str, _Rule] = {
     **dict.fromkeys(("mm", "bmm", "_linear_pointwise"), _product(0)),
     **dict.fromkeys(("addmm", "addmm_", "baddbmm"), _product(1)),
     "_grouped_mm": _grouped_product,
     "convolution": lambda args, outputs: 2 * outputs[0].numel() * args[1].numel() / len(args[1]),
     "convolution_backward": lambda args, outputs: 4 * args[0].numel() * args[2].numel() / len(args[2]),
+    "_flash_attention_forward": _varlen_attention(0, 3, 1),
+    "_flash_attention_backward": _varlen_attention(1, 6, 2.5),
     "_scaled_dot_product_flash_attention": _attention(0, 4, 1),
     "_scaled_dot_product_flash_attention_backward": _attention(1, 11, 2.5),
     "_scaled_dot_product_efficient_attention": _attention(0, 6, 1),
@@ -64,7 +78,15 @@ def _flash_backward_scratch(args: tuple[Any, ...], outputs: list[Tensor]) -> flo
     return 4 * query.numel() + (2 * query.nbytes if key.shape[1] != query.shape[1] else 0)
 
 
+def _varlen_backward_scratch(args: tuple[Any, ...], outputs: list[Tensor]) -> float:
+    """The fp32 sum has a spare tile of rows for each document."""
+    return _flash_backward_scratch(args, outputs) + 4 * _FLASH_TILE_ROWS * (len(args[6]) - 1) * math.prod(
+        args[1].shape[1:]
+    )
+
+
 _SCRATCH: dict[str, _Rule] = {
+    "_flash_attention_backward": _varlen_backward_scratch,
     "_scaled_dot_product_flash_attention_backward": _flash_backward_scratch,
     "_scaled_dot_product_efficient_attention_backward": lambda args, outputs: 4 * args[1].numel(),
     "gemm_4bit": lambda args, outputs: math.prod(args[2]) * args[0].itemsize,  # The weight, dequantized.

@@ -1,6 +1,7 @@
 """Exact attention for a packed row: the model's own attention and mask, one document at a time.
 
-No token sees another document, and no tokens × tokens mask is built for the row.
+No token sees another document, and no tokens × tokens mask is built for the row. Where that attention is
+plainly causal, a GPU runs it with the kernels in `causal.py`.
 """
 
 import contextlib
@@ -14,17 +15,18 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from loadmaster.step.causal import AttentionKernel, Documents, attend_ungrouped, attend_varlen, flash_takes
 from loadmaster.step.compat import attention_name, eager_attention, set_attention
 
+# transformers gives meaning to "sdpa" and "flash" within a name.
 _PER_DOCUMENT = {"sdpa": "loadmaster_fused_documents", "eager": "loadmaster_plain_documents"}
 _documents: ContextVar[tuple[int, ...]] = ContextVar("documents")
 
 
 @dataclass(frozen=True)
-class _DocumentMasks:
+class _DocumentMasks(Documents):
     """Passes through the model in place of a mask, so a recomputed block still has it."""
 
-    lengths: tuple[int, ...]
     masks: list[Tensor | None]
 
 
@@ -38,13 +40,14 @@ def documents_of(lengths: tuple[int, ...]) -> Iterator[None]:
         _documents.reset(token)
 
 
-def attend_per_document(config: Any) -> None:
+def attend_per_document(config: Any, kernel: AttentionKernel = "stock") -> None:
     """Switch a model to packed rows. Raises KeyError if its attention is of another kind."""
     stock = attention_name(config)
-    if stock in _PER_DOCUMENT.values():
+    if stock.startswith(tuple(_PER_DOCUMENT.values())):
         return
-    name = _PER_DOCUMENT[stock]
-    AttentionInterface.register(name, functools.partial(_attend, stock))
+    kernel = kernel if stock == "sdpa" else "stock"
+    name = f"{_PER_DOCUMENT[stock]}_{kernel}"
+    AttentionInterface.register(name, functools.partial(_attend, stock, kernel))
     AttentionMaskInterface.register(name, functools.partial(_masks, stock))
     set_attention(config, name)
 
@@ -60,6 +63,7 @@ def _masks(stock: str, **row: Any) -> _DocumentMasks:
 
 def _attend(
     stock: str,
+    kernel: AttentionKernel,
     layer: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -67,7 +71,24 @@ def _attend(
     attention_mask: _DocumentMasks,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    if kernel != "stock" and _is_plainly_causal(layer, attention_mask, options):
+        kind, scale, dropout = query.device.type, options.get("scaling"), options.get("dropout", 0.0)
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
+        if kernel == "ungrouped":
+            return attend_ungrouped(
+                query.to(dtype), key.to(dtype), value.to(dtype), attention_mask, scale, dropout
+            ), None
+        if not dropout and dtype != torch.float32 and flash_takes(key.shape[-1], value.shape[-1]):
+            return attend_varlen(query.to(dtype), key.to(dtype), value.to(dtype), attention_mask, scale), None
+    masks = (mask if mask is None else mask.to(query.device) for mask in attention_mask.masks)
     attend = eager_attention(layer) if stock == "eager" else AttentionInterface()[stock]
     pieces = (tensor.split(attention_mask.lengths, dim=2) for tensor in (query, key, value))  # [1, heads, tokens, d]
-    outputs = [attend(layer, *each, **options)[0] for each in zip(*pieces, attention_mask.masks, strict=True)]
+    outputs = [attend(layer, *each, **options)[0] for each in zip(*pieces, masks, strict=True)]
     return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0], None  # [1, tokens, heads, d]
+
+
+def _is_plainly_causal(layer: torch.nn.Module, row: _DocumentMasks, options: dict[str, Any]) -> bool:
+    """As transformers' sdpa decides it. A sliding window has a mask only where a document is longer."""
+    causal = getattr(layer, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    unbiased = all(options.get(name) is None for name in ("position_bias", "softcap"))
+    return bool(causal) and unbiased and all(mask is None for mask in row.masks)

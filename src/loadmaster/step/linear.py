@@ -4,11 +4,10 @@ import functools
 from typing import Any
 
 import torch
-from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from loadmaster.step.compat import onednn_linear
+from loadmaster.step.compat import onednn_linear, set_forward
 
 
 def blas_is_slow_here() -> bool:
@@ -22,30 +21,12 @@ def use_onednn(model: nn.Module) -> None:
     """For an fp32 model on the CPU, outside autocast."""
     for module in model.modules():
         if type(module) in {nn.Linear, Conv1D}:
-            module.forward = functools.partial(_onednn_forward, module)
+            set_forward(module, functools.partial(_onednn_forward, module))
 
 
-def fuse_lora(model: nn.Module) -> None:
-    """Let the adapter's second product add into the layer's output, which saves two passes over it."""
-    for module in model.modules():
-        if isinstance(module, lora.LoraLayer) and _is_plain(module):
-            module.forward = functools.partial(_lora_forward, module, module.active_adapters[0])
-
-
-def _is_plain(layer: Any) -> bool:
-    # By name, since importing bitsandbytes starts CUDA.
-    kinds = {type(layer).__name__, type(layer.base_layer).__name__}
-    return kinds <= {"Linear", "Linear4bit", "Conv1D"} and not layer.lora_variant and not any(layer.lora_bias.values())
-
-
-def _lora_forward(layer: Any, adapter: str, inputs: Tensor) -> Tensor:
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    outputs = layer.base_layer(rows)
-    down, up = layer.lora_A[adapter], layer.lora_B[adapter].weight
-    low_rank = down(layer.lora_dropout[adapter](rows.to(outputs.dtype)))
-    # Autocast leaves in-place products alone, and a 4-bit layer answers fp32 inputs in fp32.
-    outputs = outputs.addmm_(low_rank.to(outputs.dtype), up.to(outputs.dtype).T, alpha=layer.scaling[adapter])
-    return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
+def add_product(total: Tensor, rows: Tensor, weight: Tensor, onednn: bool) -> Tensor:
+    """`total += rows @ weight.T`, with no gradient. cuBLAS adds as it writes, at no cost."""
+    return total.add_(onednn_linear(rows, weight)) if onednn and len(rows) else total.addmm_(rows, weight.T)
 
 
 def _onednn_forward(layer: Any, inputs: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from loadmaster.data.encoding import IGNORED, Ids
 from loadmaster.errors import InputError
 from loadmaster.models.precision import Precision
 from loadmaster.step.attention import attend_per_document, documents_of
+from loadmaster.step.causal import AttentionKernel
 from loadmaster.step.compat import attention_name, set_attention
 from loadmaster.step.head import run_without_logits
 from loadmaster.step.objective import Route
@@ -24,7 +25,9 @@ _LENGTHS = (7, 5)
 _log = logging.getLogger(__name__)
 
 
-def choose_route(model: Any, pad_id: int, precision: Precision, device: torch.device) -> Route:
+def choose_route(
+    model: Any, pad_id: int, precision: Precision, device: torch.device, kernel: AttentionKernel = "stock"
+) -> Route:
     """Leaves the model's attention set for the route it returns."""
     probe = _Probe(model, pad_id, precision, device)
     stock_attention = attention_name(model.config)
@@ -38,7 +41,7 @@ def choose_route(model: Any, pad_id: int, precision: Precision, device: torch.de
                 "give a causal or an encoder-decoder model.",
             )
         chunked = _holds(lambda: probe.deferring_is_exact(plain))
-        packed = not model.config.is_encoder_decoder and _holds(lambda: probe.packing_is_exact(plain))
+        packed = not model.config.is_encoder_decoder and _holds(lambda: probe.packing_is_exact(plain, kernel))
     model.train()
     if not packed:
         set_attention(model.config, stock_attention)
@@ -82,13 +85,13 @@ class _Probe:
         logits = deferred.logits(deferred.hidden[self.padded.positions])
         return bool(deferred.auxiliary_loss.isfinite()) and self._agree(logits, plain)
 
-    def packing_is_exact(self, plain: Tensor) -> bool:
+    def packing_is_exact(self, plain: Tensor, kernel: AttentionKernel) -> bool:
         """The logits must agree, and the second example's must not depend on the first at all.
 
         The second test is a gradient that is exactly zero, so low precision cannot hide a faint leak
         through a convolution or a recurrent state.
         """
-        attend_per_document(self._model.config)
+        attend_per_document(self._model.config, kernel)
         first = _LENGTHS[0]
         with documents_of(_LENGTHS):
             logits, influences = self._influences(self.packed, slice(first - 1, None))

@@ -1,5 +1,7 @@
 """From a loaded model to its tuned objective, and the batching that suits it."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,30 +11,99 @@ from loadmaster.data.feed import Batching
 from loadmaster.models.blocks import find_blocks
 from loadmaster.models.precision import PRECISIONS, Precision
 from loadmaster.plans import Plan
-from loadmaster.step.compat import longest_exact_row
-from loadmaster.step.linear import blas_is_slow_here, fuse_lora, use_onednn
+from loadmaster.step.adapters import add_in_place, check_adapters, fuse_adapters, fusible_adapters, plain_adapters
+from loadmaster.step.causal import AttentionKernel, attention_kernel, avoid_cudnn_attention, check_attention
+from loadmaster.step.checks import Checks
+from loadmaster.step.compat import attention_name, is_4bit, longest_exact_row
+from loadmaster.step.fusion import start_compiling
+from loadmaster.step.gating import check_gated, find_gated, fuse_gated
+from loadmaster.step.linear import blas_is_slow_here, use_onednn
+from loadmaster.step.norms import check_norms, find_norms, fuse_norms
 from loadmaster.step.objective import Objective
 from loadmaster.step.probe import choose_route
 from loadmaster.step.recompute import recompute_blocks
+from loadmaster.step.rotary import check_rotary, find_rotary, fuse_rotary
 
 # A pass reads every weight and launches every operation, which takes about as long as this many tokens.
 _PASS_TOKENS = {"cpu": 48, "cuda": 512}
+# By the bytes that they no longer move, compiled kernels save about a twentieth; compiling takes up to half a minute.
+_LEAST_COMPILED_SECONDS = 600
+_PLAIN_GROWTH = 3  # Plain blocks keep up to this many times what fused ones do.
 
 
-def tune(model: Any, plan: Plan, pad_id: int, device: torch.device) -> tuple[Objective, Batching]:
+def tune(
+    model: Any, plan: Plan, pad_id: int, device: torch.device, steps: int = 0, tell: Callable[[str], None] | None = None
+) -> tuple[Objective, Batching]:
+    """`steps` is the length of the whole run, and `tell` hears why a shortcut is dropped."""
     precision = PRECISIONS[plan.precision]
-    speed_up(model, precision, device.type)
-    route = choose_route(model, pad_id, precision, device)
-    recompute_blocks(model, plan.recompute)
+    checks = Checks(device, tell) if tell else Checks(device)
+    capability = _capability(device)
+    kind = "cpu" if capability is None else "cuda"
+    speed_up(model, precision, kind, checks)
+    kernel = _checked_attention(model, precision, capability, checks)
+    planned_memory_holds = not checks.dropped
+    repays = kind == "cuda" and steps * (plan.step_seconds or 0) >= _LEAST_COMPILED_SECONDS
+    start_compiling(checks if repays else None)
+    route = choose_route(model, pad_id, precision, device, kernel)
+    recompute = plan.recompute
+    if not (planned_memory_holds or recompute == "all" or _has_room_for_plain_path(plan)):
+        checks.tell("every block is recomputed, since the plan has no room for what the plain path keeps.")
+        recompute = "all"
+    recompute_blocks(model, recompute)
     batching = batching_of(model, find_blocks(model), route.packed, device.type)
     batching = replace(batching, pad_id=pad_id, most_tokens=plan.micro_batch_tokens, most_examples=plan.micro_batch)
     return Objective(model, route, precision, device), batching
 
 
-def speed_up(model: Any, precision: Precision, device_kind: str) -> None:
-    if device_kind == "cpu" and precision.compute == torch.float32 and blas_is_slow_here():
+def speed_up(model: Any, precision: Precision, device_kind: str, checks: Checks | None = None) -> None:
+    """Which layers are replaced follows from the model's code alone, so a run with no weights replaces the same.
+
+    With `checks`, each kind is first held against the plain path on their device.
+    """
+    compute, blocks = precision.compute, find_blocks(model)
+
+    def passes(name: str, check: Callable[[torch.device], None]) -> bool:
+        return checks is None or checks.passes(name, functools.partial(check, checks.device))
+
+    onednn = device_kind == "cpu" and compute == torch.float32 and blas_is_slow_here()
+    if onednn:
         use_onednn(model)
-    fuse_lora(model)
+    add_in_place(plain_adapters(model))
+    adapters = fusible_adapters(model, compute)
+    quantized = any(is_4bit(layer.base_layer) for layer in adapters)
+    if adapters and passes("fused adapters", functools.partial(check_adapters, quantized, precision, onednn)):
+        fuse_adapters(adapters, compute, onednn)
+    gated = find_gated(blocks, compute)
+    if passes("fused gated activations", functools.partial(check_gated, gated, precision)):
+        fuse_gated(gated)
+    rotary = find_rotary(blocks)
+    if passes("the fused rotary embedding", functools.partial(check_rotary, rotary, compute)):
+        fuse_rotary(rotary)
+    norms = find_norms(model) if device_kind == "cuda" else []  # The CPU has no fused kernel.
+    if passes("fused norms", functools.partial(check_norms, norms, {compute, precision.trainable})):
+        fuse_norms(norms)
+
+
+def _capability(device: torch.device) -> float | None:
+    if device.type != "cuda":
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    return major + minor / 10
+
+
+def _checked_attention(model: Any, precision: Precision, capability: float | None, checks: Checks) -> AttentionKernel:
+    if capability is None:
+        return "stock"
+    avoid_cudnn_attention()
+    if model.config.is_encoder_decoder or attention_name(model.config) != "sdpa":
+        return "stock"
+    kernel = attention_kernel(capability, precision.compute)
+    check = functools.partial(check_attention, kernel, model.config, precision.compute, checks.device)
+    return kernel if checks.passes(f"{kernel} attention", check) else "stock"
+
+
+def _has_room_for_plain_path(plan: Plan) -> bool:
+    return all(0 < _PLAIN_GROWTH * each.peak_total_bytes <= each.free_bytes for each in plan.devices)
 
 
 def batching_of(model: Any, blocks: list[torch.nn.Module], packed: bool, device_kind: str) -> Batching:
