@@ -22,6 +22,7 @@ from loadmaster.simulation.cuda import LikeCuda
 from loadmaster.simulation.hollow import ShapeOnly
 from loadmaster.simulation.ledger import CUDA_BLOCK_BYTES, Ledger
 from loadmaster.step.attention import attend_per_document
+from loadmaster.step.causal import attention_kernel
 from loadmaster.step.head import run_without_logits
 from loadmaster.step.loss import chunk_rows
 from loadmaster.step.objective import Objective, Route
@@ -107,7 +108,7 @@ class Tracer:
         recompute_blocks(model, "all" if kind == "recompute" else "none")
         model.train(kind != "evaluate")
         if self._route.packed:
-            attend_per_document(model.config)
+            attend_per_document(model.config, attention_kernel(self._subject.capability, self._precision.compute))
         if self._subject.text_is_given:
             examples = [each._replace(inputs=each.inputs + self._media.tokens) for each in examples]
         with Ledger(self._execute):  # Inputs wait on the host, so they are not booked.
