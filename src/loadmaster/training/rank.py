@@ -41,7 +41,9 @@ def train_rank(folder: Path, rank: int) -> None:
     model = load_for_training(
         assignment.model, job, PRECISIONS[plan.precision], device, lambda message: emit(Notice(message))
     )
-    objective, batching = tune(model, plan, assignment.pad_id, device)
+    objective, batching = tune(
+        model, plan, assignment.pad_id, device, assignment.steps, lambda message: emit(Notice(message))
+    )
     if len(set(gather(batching))) > 1:
         raise RunError("the devices disagree on whether packed rows are exact.", "use cards of one kind.")
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
