@@ -1,6 +1,6 @@
 """Loadmaster beside its peers on two CPU ranks, in fp32, with the same examples in the same steps.
 
-    python benchmarks/compare.py lora instructions.jsonl    # instruction/input/output or question/answer
+    python benchmarks/compare.py lora instructions.jsonl    # instruction/input/output, or question/answer as in GSM8K
     python benchmarks/compare.py translation pairs.csv      # two columns, separated by semicolons
 
 Run it on an otherwise idle Linux machine. It prints a Markdown table.
@@ -23,6 +23,7 @@ import peft
 import psutil
 import torch
 import transformers
+from rates import matmul_rates, needed_flops
 
 from loadmaster.launching.environment import CPU_ALLOCATOR
 
@@ -58,7 +59,7 @@ PEERS = {
 
 def lora_job(data, examples, folder):
     """The first examples whose response starts within the length limit, and one adapter for everyone."""
-    job = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "max_length": 1024, "lr": 2e-4, "rows": []}
+    job = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "max_length": 1024, "lr": 2e-4, "rows": [], "lengths": []}
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
     for row in map(json.loads, data.read_text(encoding="utf-8").splitlines()):
         request = "\n\n".join(filter(None, map(row.get, ("instruction", "input", "question"))))
@@ -67,6 +68,8 @@ def lora_job(data, examples, folder):
         if len(ids) < job["max_length"] and len(job["rows"]) < examples:
             completion = [{"role": "assistant", "content": row.get("output") or row["answer"]}]
             job["rows"].append({"prompt": prompt, "completion": completion})
+            length = min(len(tokenizer.apply_chat_template(prompt + completion, return_dict=False)), job["max_length"])
+            job["lengths"].append((length, length - len(ids)))
     model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
     torch.manual_seed(0)
     config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -80,6 +83,8 @@ def translation_job(data, examples, folder):
         pairs = list(csv.reader(file, delimiter=";"))[1 : examples + 1]
     rows = [{"source": source, "target": target} for source, target in pairs]
     job = {"model": "google-t5/t5-small", "max_length": 512, "lr": 5e-5, "rows": rows}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
+    job["lengths"] = [[min(len(tokenizer.encode(text)), job["max_length"]) for text in pair] for pair in pairs]
     return job, ["--method", "full", "--weight-decay", "0"]
 
 
@@ -121,18 +126,26 @@ def run_peer(job, peer, folder):
     )
 
 
-def print_table(results):
+def print_table(results, flops, rates):
     def median(name, figure):
         return statistics.median(run[figure] for run in results[name])
 
     tokens = median("Loadmaster", "tokens")
-    print(f"{tokens:,.0f} tokens; torch {torch.__version__}, transformers {transformers.__version__}\n")
-    print("| Trainer | Tokens/s | Loadmaster is | Whole command, s | Resident MiB a rank | First and last loss |")
-    print("|---|--:|--:|--:|--:|---|")
+    print(f"{tokens:,.0f} tokens; torch {torch.__version__}, transformers {transformers.__version__}")
+    print(
+        "One core multiplies at", " and ".join(f"{rate / 1e9:.0f} GFLOP/s with {name}" for name, rate in rates.items())
+    )
+    least_seconds = flops / (RANKS * max(rates.values()))
+    print(
+        "\n| Trainer | Tokens/s | Loadmaster is | Of the best matrix rate "
+        "| Whole command, s | Resident MiB a rank | First and last loss |"
+    )
+    print("|---|--:|--:|--:|--:|--:|---|")
     for name, runs in results.items():
         seconds, losses = median(name, "seconds"), runs[0]["losses"]
         print(
             f"| {name} | {tokens / seconds:,.0f} | {seconds / median('Loadmaster', 'seconds'):.1f}× "
+            f"| {least_seconds / seconds:.0%} "
             f"| {median(name, 'wall'):.0f} | {median(name, 'resident_mib'):,.0f} | {losses[0]:.4f}, {losses[-1]:.4f} |"
         )
 
@@ -154,7 +167,9 @@ def main():
             results["Loadmaster"].append(run_loadmaster(job, flags, folder))
             for name, peer in peers.items():
                 results[name].append(run_peer(job, peer, folder))
-    print_table(results)
+    torch.set_num_threads(1)
+    flops = needed_flops(transformers.AutoConfig.from_pretrained(job["model"]), options.job != "lora", job["lengths"])
+    print_table(results, flops, matmul_rates("cpu", torch.float32, 1024))
 
 
 if __name__ == "__main__":
