@@ -76,7 +76,7 @@ def test_fuyu_gets_a_reasoned_answer_on_each_machine(config_folder):
 
 
 def test_only_as_many_blocks_are_recomputed_as_must_be(config_folder):
-    job = Job(method="qlora", batch_size=1, max_length=4096)
+    job = Job(method="qlora", batch_size=1, max_length=8192)
     plan = loadmaster.plan(config_folder("8b"), job, devices="RTX3090", layout="single")
     assert plan.fits and 0 < plan.recompute < 32
     fewer = loadmaster.plan(config_folder("8b"), job, devices="RTX3090", layout="single", recompute=plan.recompute - 1)
