@@ -1,7 +1,7 @@
 """Exact attention for a packed row: the model's own attention and mask, one document at a time.
 
 No token sees another document, and no tokens × tokens mask is built for the row. Where that attention is
-plainly causal, a GPU runs it with the kernels in `causal.py`.
+plainly causal, it runs with the kernels in `causal.py`.
 """
 
 import contextlib
@@ -15,7 +15,14 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from loadmaster.step.causal import AttentionKernel, Documents, attend_ungrouped, attend_varlen, flash_takes
+from loadmaster.step.causal import (
+    AttentionKernel,
+    Documents,
+    attend_strips,
+    attend_ungrouped,
+    attend_varlen,
+    flash_takes,
+)
 from loadmaster.step.compat import attention_name, eager_attention, set_attention
 
 # transformers gives meaning to "sdpa" and "flash" within a name.
@@ -78,7 +85,14 @@ def _attend(
             return attend_ungrouped(
                 query.to(dtype), key.to(dtype), value.to(dtype), attention_mask, scale, dropout
             ), None
-        if not dropout and dtype != torch.float32 and flash_takes(key.shape[-1], value.shape[-1]):
+        if kernel == "strips" and not dropout and dtype == torch.float32 and key.shape == value.shape:
+            return attend_strips(query, key, value, attention_mask, scale), None
+        if (
+            kernel == "varlen"
+            and not dropout
+            and dtype != torch.float32
+            and flash_takes(key.shape[-1], value.shape[-1])
+        ):
             return attend_varlen(query.to(dtype), key.to(dtype), value.to(dtype), attention_mask, scale), None
     masks = (mask if mask is None else mask.to(query.device) for mask in attention_mask.masks)
     attend = eager_attention(layer) if stock == "eager" else AttentionInterface()[stock]

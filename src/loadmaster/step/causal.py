@@ -1,4 +1,4 @@
-"""CUDA's kernels for plain causal attention within each document of a packed row.
+"""Kernels for plain causal attention within each document of a packed row.
 
 Queries, keys and values are [1, heads, tokens, width]; the result is [1, tokens, heads, width].
 """
@@ -15,8 +15,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from loadmaster.hardware.devices import AMPERE
 from loadmaster.step.checks import require_same, sample
 from loadmaster.step.compat import head_shape, varlen_flash_attention
+from loadmaster.step.linear import blas_is_slow_here
+from loadmaster.step.strips import attend_in_strips
 
-AttentionKernel = Literal["stock", "varlen", "ungrouped"]
+AttentionKernel = Literal["stock", "varlen", "ungrouped", "strips"]
 
 _ALL_BACKENDS = [
     SDPBackend.CUDNN_ATTENTION,
@@ -44,7 +46,7 @@ class Documents:
 def attention_kernel(capability: float | None, compute: torch.dtype) -> AttentionKernel:
     """`capability` is None on the CPU."""
     if capability is None:
-        return "stock"
+        return "strips" if compute == torch.float32 and blas_is_slow_here() else "stock"
     return "varlen" if capability >= AMPERE and compute != torch.float32 else "ungrouped"
 
 
@@ -61,12 +63,22 @@ def flash_takes(key_width: int, value_width: int) -> bool:
 def attend_varlen(query: Tensor, key: Tensor, value: Tensor, documents: Documents, scale: float | None) -> Tensor:
     """One call for the row."""
     lengths = documents.lengths
-    states = [each.squeeze(0).transpose(0, 1).contiguous() for each in (query, key, value)]  # [tokens, heads, width]
+    states = _by_token(query, key, value)
     if len(set(lengths)) == 1 and lengths[0] % _ROUND_LENGTH == 0:
         return _attend_batch(states, len(lengths), scale)[None]
     return varlen_flash_attention(*states, offsets=documents.offsets(query.device), longest=max(lengths), scale=scale)[
         None
     ]
+
+
+def attend_strips(query: Tensor, key: Tensor, value: Tensor, documents: Documents, scale: float | None) -> Tensor:
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    return attend_in_strips(*_by_token(query, key, value), list(documents.lengths), scale)[0][None]
+
+
+def _by_token(*states: Tensor) -> list[Tensor]:
+    """[tokens, heads, width]. That is how projections leave them, so nothing is copied."""
+    return [each.squeeze(0).transpose(0, 1).contiguous() for each in states]
 
 
 def _attend_batch(states: list[Tensor], count: int, scale: float | None) -> Tensor:
@@ -105,10 +117,10 @@ def check_attention(kernel: AttentionKernel, config: Any, dtype: torch.dtype, de
         require_same(attend, lambda *each: _written_out(*each, lengths=lengths, scale=scale), states, dtype)
 
     def as_batch(*states: Tensor) -> Tensor:
-        return _attend_batch([each[0].transpose(0, 1) for each in states], 2, scale)[None]
+        return _attend_batch(_by_token(*states), 2, scale)[None]
 
-    uneven = Documents((3, 131, 18))
-    attend = attend_varlen if kernel == "varlen" else attend_ungrouped
+    uneven = Documents((3, 163, 18))
+    attend: Any = {"varlen": attend_varlen, "ungrouped": attend_ungrouped, "strips": attend_strips}[kernel]
     check(uneven.lengths, lambda query, key, value: attend(query, key, value, uneven, scale))
     if kernel == "varlen":
         check((64, 64), as_batch)

@@ -92,12 +92,11 @@ def _capability(device: torch.device) -> float | None:
 
 
 def _checked_attention(model: Any, precision: Precision, capability: float | None, checks: Checks) -> AttentionKernel:
-    if capability is None:
-        return "stock"
-    avoid_cudnn_attention()
-    if model.config.is_encoder_decoder or attention_name(model.config) != "sdpa":
-        return "stock"
+    if capability is not None:
+        avoid_cudnn_attention()
     kernel = attention_kernel(capability, precision.compute)
+    if kernel == "stock" or model.config.is_encoder_decoder or attention_name(model.config) != "sdpa":
+        return "stock"
     check = functools.partial(check_attention, kernel, model.config, precision.compute, checks.device)
     return kernel if checks.passes(f"{kernel} attention", check) else "stock"
 
