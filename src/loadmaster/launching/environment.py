@@ -10,7 +10,9 @@ from loadmaster.hardware.devices import Device
 
 PARENT_PID = "LOADMASTER_PARENT_PID"
 # By default glibc hands freed activations back to the kernel, and each pass faults them in again.
-CPU_ALLOCATOR = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**32}"
+# Its caches of small blocks hold the scraps that aligning a tensor leaves, which keep freed tensors from merging.
+_MALLOC = {"hugetlb": 1, "mmap_max": 0, "trim_threshold": 2**32, "tcache_count": 0, "mxfast": 0}
+CPU_ALLOCATOR = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())
 
 
 def worker_environment(rank: int, devices: Sequence[Device]) -> dict[str, str]:
