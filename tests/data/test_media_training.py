@@ -1,31 +1,26 @@
 """Training on images and speech equals a stock loop, on one device and on two gloo ranks."""
 
+import copy
 import functools
-from pathlib import Path
 
 import peft
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
 
 import loadmaster
 from loadmaster import Job
-from loadmaster.data.feed import Feed, media_sample
-from loadmaster.data.order import order_steps
+from loadmaster.data.feed import media_sample
 from loadmaster.data.preparation import prepare_data
 from loadmaster.data.store import Examples
+from loadmaster.engines.base import Site
 from loadmaster.hardware.cpu import cpu_workers
-from loadmaster.layouts import RUNNABLE
-from loadmaster.models.precision import PRECISIONS
 from loadmaster.models.tokenizer import read_tokenizer
-from loadmaster.placement.loading import load_for_training
 from loadmaster.planning.defaults import default_plan
 from loadmaster.planning.inquiry import open_job
 from loadmaster.plans import Pins
-from loadmaster.step.stepper import Stepper
-from loadmaster.step.tuning import tune
 from tests.support import command, media, plain, tuned
+from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.xdist_group("media")  # The ranks start once for the whole file.
 
@@ -52,25 +47,22 @@ class Case:
 
 
 class Rank(tuned.Rank):
-    def __init__(self, case, rank=0, ranks=1):
-        device, job, sample = torch.device("cpu"), case.job, media_sample(case.split)
-        plan = default_plan(job, cpu_workers(ranks, None), Pins(micro_batch_tokens=300, recompute=3 * (ranks - 1)))
-        self.model = load_for_training(str(case.model), job, PRECISIONS["fp32"], device, print, media=True)
-        self.objective, batching = tune(self.model, plan, 0, device, sample)
-        feed = Feed(Examples(case.split), batching, rank, [1] * ranks)
-        self.stepper = Stepper(self.objective, RUNNABLE[plan.layout](self.objective), job, 4)
-        self.shares = [feed.share(step.indices) for step in order_steps(len(ATTACHED), job)]
+    def __init__(self, case, rank=0, ranks=1, layout=None):
+        pins = Pins(layout=layout, micro_batch_tokens=300, recompute=3 * (ranks - 1))
+        where = {
+            "plan": default_plan(case.job, cpu_workers(ranks, None), pins),
+            "rank": rank,
+            "device": torch.device("cpu"),
+        }
+        site = Site(
+            model=str(case.model), job=case.job, pad_id=0, tell=pytest.fail, media=media_sample(case.split), **where
+        )
+        self.start(site, Examples(case.split))
 
 
-def _train_all(rank, cases, folder):
-    dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", 2), rank=rank, world_size=2)
-    results = {}
-    for name, case in cases.items():
-        worker = Rank(case, rank, 2)
-        results[name] = worker.train(), [[batch.media for batch in share.micro_batches] for share in worker.shares]
-    torch.save(results, Path(folder, f"{rank}.pt"))
-    dist.barrier()
-    dist.destroy_process_group()
+def _train(trial, rank, ranks):
+    worker = Rank(trial[0], rank, ranks, trial[1])
+    return worker.train(), [[batch.media for batch in share.micro_batches] for share in worker.shares]
 
 
 @pytest.fixture(scope="module")
@@ -79,10 +71,11 @@ def cases(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def two_ranks(cases, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(_train_all, (cases, folder), nprocs=2)
-    return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(2)]
+def two_ranks(cases):
+    trials = {(name, layout): (case, layout) for name, case in cases.items() for layout in ("ddp", "zero3")}
+    adapted = copy.copy(cases["smolvlm"])
+    adapted.job = open_job(str(adapted.model), Job(**JOB | {"method": "lora"}))[1]
+    return on_ranks(2, _train, trials | {layout: (adapted, layout) for layout in ("ddp", "zero3")})
 
 
 @pytest.mark.parametrize("name", media.MODELS)
@@ -94,12 +87,17 @@ def test_one_device_equals_a_stock_loop(name, cases):
     assert any(each.any() for key, each in trace.first_gradients.items() if "vision" in key or "conv1" in key)
 
 
+@pytest.mark.parametrize("layout", ["ddp", "zero3"])
 @pytest.mark.parametrize("name", media.MODELS)
-def test_two_ranks_equal_a_stock_loop(name, cases, two_ranks):
-    for results in two_ranks:
-        plain.assert_equal(results[name][0], cases[name].reference)
+def test_two_ranks_equal_a_stock_loop(name, layout, cases, two_ranks):
+    for trace, _ in two_ranks[name, layout]:
+        plain.assert_equal(trace, cases[name].reference)
     if name != "whisper":
-        assert sorted(any(results[name][1][1]) for results in two_ranks) == [False, True]
+        assert sorted(any(has_media[1]) for _, has_media in two_ranks[name, layout]) == [False, True]
+
+
+def test_a_sharded_adapter_on_images_equals_a_replicated_one(two_ranks):
+    plain.assert_equal(two_ranks["zero3"][0][0], two_ranks["ddp"][0][0])
 
 
 def test_a_run_on_images_is_predicted_and_opens_with_stock_code(cases, tmp_path):

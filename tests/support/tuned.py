@@ -72,11 +72,14 @@ class Rank:
         site = Site(
             model=str(case.model), job=self.job, plan=plan, pad_id=0, rank=rank, device=torch.device(device), tell=print
         )
-        self.engine = LAYOUTS[plan.layout].apply(site)
+        self.start(site, store(case.examples()))
+
+    def start(self, site, examples):
+        self.job, self.plan, self.engine = site.job, site.plan, LAYOUTS[site.plan.layout].apply(site)
         self.model, self.objective = self.engine.model, self.engine.objective
-        self.feed = self.engine.feed(store(case.examples()))
-        self.stepper = Stepper(self.objective, self.engine, self.job, count_steps(case.count, self.job))
-        self.shares = [self.feed.share(step.indices) for step in order_steps(case.count, self.job)]
+        self.feed = self.engine.feed(examples)
+        self.stepper = Stepper(self.objective, self.engine, self.job, count_steps(len(examples), self.job))
+        self.shares = [self.feed.share(step.indices) for step in order_steps(len(examples), self.job)]
 
     def whole(self, part):
         """`part` of each trainable weight, such as its gradient, put together from all ranks."""

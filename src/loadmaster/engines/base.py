@@ -15,8 +15,8 @@ from loadmaster.job import Job
 from loadmaster.models.precision import PRECISIONS
 from loadmaster.placement.loading import load_for_training
 from loadmaster.placement.splitting import DeviceMap
-from loadmaster.step.objective import Objective, Route
 from loadmaster.plans import Plan
+from loadmaster.step.objective import Objective, Route
 from loadmaster.step.tuning import tune
 
 

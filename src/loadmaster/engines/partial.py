@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from loadmaster.data.feed import Batching
 from loadmaster.engines.base import Engine
 from loadmaster.engines.compat import after_each_weight, is_tied
 from loadmaster.models.blocks import find_stacks
@@ -16,9 +17,7 @@ from loadmaster.models.miniature import MiniatureError, build_miniature, undistu
 from loadmaster.models.precision import PRECISIONS
 from loadmaster.models.source import open_source
 from loadmaster.step.objective import Objective, Route
-from loadmaster.data.feed import Batching
 from loadmaster.step.probe import choose_route
-from loadmaster.step.tuning import tune
 
 
 class PartialEngine(Engine):

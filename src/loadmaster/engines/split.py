@@ -6,8 +6,6 @@ from typing import Any
 from loadmaster.data.feed import Feed
 from loadmaster.data.store import Examples
 from loadmaster.engines.base import Engine
-from loadmaster.models.precision import PRECISIONS
-from loadmaster.placement.loading import load_for_training
 from loadmaster.placement.splitting import DeviceMap, head_device
 
 

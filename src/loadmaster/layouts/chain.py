@@ -7,9 +7,10 @@ import numpy as np
 
 from loadmaster.hardware.devices import Device
 from loadmaster.layouts.memory import Resting, Timeline, after, moments
-from loadmaster.layouts.partition import range_maxima, range_sums
+from loadmaster.layouts.partition import range_sums
 from loadmaster.layouts.profile import Array
 from loadmaster.layouts.setting import Choice, Holding, Setting
+from loadmaster.layouts.stages import backward_peaks, forward_peaks
 
 
 class Chain:
@@ -91,10 +92,9 @@ class Chain:
         one, order = self._one, self.order
         weights, gradients, optimizer = (range_sums(each[order]) for each in self._held())
         crossing = self._crossing()
-        before = np.concatenate([[0.0], np.cumsum(one.kept[order])])
-        forward = _maxima(before[:-1] + one.forward_peak[order]) - before[:, None]
-        undone = np.concatenate([[0.0], np.cumsum((one.change + self._made)[order])])
-        backward = range_sums(self._waiting[order]) + _maxima(self._backward_peak[order] - undone[1:]) + undone[None, :]
+        forward = forward_peaks(one.kept[order], one.forward_peak[order])
+        backward = range_sums(self._waiting[order])
+        backward += backward_peaks((one.change + self._made)[order], self._backward_peak[order])
         passing = crossing[:, None] + np.maximum(forward, backward + crossing[None, :]) + gradients * self._accumulating
         updating = gradients + self._structure.update_scratch(np.maximum(gradients, 0))
         evaluating = self._evaluation_bytes * self._evaluated_share(range_sums(np.ones(len(order))))
@@ -115,7 +115,3 @@ class Chain:
 
     def _evaluated_share(self, units: Array | int) -> Array | float:
         return units / len(self.order)
-
-
-def _maxima(values: Array) -> Array:
-    return range_maxima(values - values.min()) + values.min()

@@ -72,9 +72,10 @@ def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arr
         current = np.full_like(blocks, blocks.sum())
     if ours and structure.staging_bytes:  # The scales of 4-bit weights are not sharded.
         own_weights += _SCALES_SHARE * float((weights.frozen_bytes * structure.is_block).sum())
-    in_flight = blocks.max() * (ranks > 1)  # A gather lands in one buffer, and is then copied out.
-    forward_weights = own_weights + root + current + 2 * in_flight
-    backward_weights = own_weights + root + current + in_flight * (choice.layout == "zero3")
+    in_flight = blocks.max() * (ranks > 1)  # A gather lands in one buffer, which is kept until the next has landed.
+    first = np.arange(len(blocks)) == 0
+    forward_weights = own_weights + root + current + np.where(first, root * (ranks > 1), in_flight)
+    backward_weights = own_weights + root + current + in_flight * ~first * (choice.layout == "zero3")
 
     reduced = weights.trainable * setting.reduce_itemsize
     if accumulating and setting.loop.stock:  # It reduces only after the last micro-batch, so keeps them whole.
@@ -84,13 +85,14 @@ def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arr
         waiting = own_gradients * accumulating
         made = own_gradients if accumulating else own_gradients * after(one.gradients) / max(one.gradients.sum(), 1)
     of_root = after(one.gradients * ~is_block)
-    reducing = (reduced * is_block).max() * (1 + 1 / ranks)
+    # A reduction's buffer is kept until the next one. The head comes before the first.
+    reducing = (reduced * is_block).max() * (1 + is_block / ranks) * (np.arange(len(blocks)) < len(blocks) - 1)
     step = pass_moments(
         one,
         fresh=True,
         optimizer=optimizer,
         weights=(forward_weights, backward_weights),
-        gradients=(waiting, made + of_root + reducing * is_block),
+        gradients=(waiting, made + of_root + reducing),
     )
     root_gradients = (one.gradients + reduced)[~is_block].sum()
     step += [

@@ -1,6 +1,4 @@
-"""The memory of a device that holds a range of units, for every range at once."""
-
-from collections.abc import Sequence
+"""The memory of a pipeline's stage, for every range of units at once."""
 
 import numpy as np
 
@@ -12,51 +10,72 @@ MOST_STAGES = 16
 
 
 class Stages:
-    """Matrices are indexed by [first, end] in `order`. A stage holds its own copy of a tied weight that it uses."""
+    """Matrices are indexed by [first, end]. A stage holds its own copy of a tied weight that it uses."""
 
-    def __init__(self, structure: Structure, one: Pass, order: Sequence[int]) -> None:
+    def __init__(self, structure: Structure, one: Pass) -> None:
         self._structure = structure
-        self.order = order = list(order)
-        weights = structure.weights
+        weights, units = structure.weights, np.arange(len(one.kept))
         held = [weights.weight_bytes, weights.trainable_bytes, weights.state_bytes]
-        self._weights, self.gradients, self._optimizer = (range_sums(each[order]) for each in held)
+        self._weights, self.gradients, self._optimizer = map(range_sums, held)
+        change, backward_peak = one.change.copy(), one.backward_peak.copy()
         for tie in structure.ties:
             uses, owns = (
-                range_sums(np.isin(order, units).astype(np.float64)) > 0 for units in (tie.units, tie.units[:1])
+                range_sums(np.isin(units, each).astype(np.float64)) > 0 for each in (tie.units, tie.units[:1])
             )
             copy = uses & ~owns
             self._weights += copy * tie.weights.weight_bytes
             self.gradients += copy * tie.weights.trainable_bytes
             self._optimizer += copy * tie.weights.state_bytes
-        kept = np.maximum(one.kept, 0)
-        passing = np.maximum(one.forward_peak - kept, one.backward_peak + one.output)
-        self._head, self._head_bytes = len(kept) - 1, float(kept[-1] + passing[-1])
-        self._kept, self._passing = range_sums(kept[order]), range_maxima(passing[order])
+            if len(tie.units) == 2:  # In the trace, the head's gradient waited to be added to the embedding's.
+                backward_peak[tie.units[0]] -= tie.weights.trainable_bytes
+                change[tie.units[1]] -= tie.weights.trainable_bytes
+        self._kept = range_sums(one.kept)
+        self._below_head = self._kept[:, -2]
+        self._top = np.maximum(
+            forward_peaks(one.kept, one.forward_peak), self._kept + backward_peaks(change, backward_peak)
+        )
         self._scratch = structure.update_scratch(np.maximum(self.gradients, 0))
-        self._held = self._weights + self.gradients + self._optimizer
-        # What arrives at the start of a range, and the gradient that arrives at its end.
-        crossing = np.concatenate([[0.0], one.output[order][:-1], [0.0]])
-        self.crossing = crossing[:, None] + crossing[None, :]
+        # What arrives is kept beside its copy, and what leaves until its gradient is back. So is an encoder's output.
+        crossing = np.concatenate([[0.0], one.output[:-1], [0.0]]) * (1 + structure.batching.encoder_decoder)
+        self._crossing = 2 * crossing[:, None] + crossing[None, :]
+        # Until a first pass shows which it uses, a stage has every weight outside the blocks, and a whole adapter.
+        adapted = weights.frozen_bytes.sum() > weights.trainable_bytes.sum()
+        own = (weights.frozen_bytes if adapted else weights.weight_bytes) * structure.is_block
+        self._loading = range_sums(own) + (weights.weight_bytes - own).sum() + structure.staging_bytes
 
-    def peaks(self, in_flight: int, buffers: Array | float) -> Array:
+    def peaks(self, in_flight: int) -> Array:
         """With the activations of `in_flight` micro-batches at once."""
-        return self._held + np.maximum(in_flight * self._kept + self._passing, self._scratch) + buffers
+        passing = (in_flight - 1) * self._kept + self._top + in_flight * self._crossing
+        held = self._weights + self.gradients + self._optimizer
+        return np.maximum(held + np.maximum(passing, self._scratch), self._loading)
 
-    def timeline(self, first: int, end: int, in_flight: int, buffers: float, evaluation_bytes: float) -> Timeline:
+    def timeline(self, first: int, end: int, in_flight: int, evaluation_bytes: float) -> Timeline:
         at = first, end
         held = {"weights": self._weights[at], "gradients": self.gradients[at], "optimizer": self._optimizer[at]}
-        filling = buffers + self._kept[at] * np.arange(1, in_flight + 1)
-        top = filling[-1] + self._passing[at]
-        logits = min(self._head_bytes, top) if self._head in self.order[first:end] else 0.0
+        filling = (self._kept[at] + self._crossing[at]) * np.arange(in_flight)
+        top = filling[-1] + self._crossing[at] + self._top[at]
+        logits = max(self._top[at] - self._below_head[first], 0) if end == len(self._kept) - 1 else 0.0
         step = [
+            moments("load", weights=self._loading[at]),
             moments("forward", activations=filling, **held),
             moments("backward", activations=top - logits, logits=logits, **held),
-            moments("optimizer", activations=buffers, **held | {"optimizer": held["optimizer"] + self._scratch[at]}),
+            moments("optimizer", **held | {"optimizer": held["optimizer"] + self._scratch[at]}),
         ]
-        resting = Resting(
-            weights=held["weights"],
-            optimizer=held["optimizer"],
-            staging=self._structure.staging_bytes,
-            paged=self._structure.paged,
-        )
+        resting = Resting(weights=held["weights"], optimizer=held["optimizer"], staging=0, paged=self._structure.paged)
         return resting.around(step, evaluation_bytes)
+
+
+def forward_peaks(kept: Array, peak: Array) -> Array:
+    """[i, j] is the most that the units from i up to j hold in a forward pass."""
+    before = np.concatenate([[0.0], np.cumsum(kept)])
+    return _maxima(before[:-1] + peak) - before[:, None]
+
+
+def backward_peaks(change: Array, peak: Array) -> Array:
+    """[i, j] is the most that their backward pass adds to what it starts with."""
+    undone = np.concatenate([[0.0], np.cumsum(change)])
+    return _maxima(peak - undone[1:]) + undone[None, :]
+
+
+def _maxima(values: Array) -> Array:
+    return range_maxima(values - values.min()) + values.min()

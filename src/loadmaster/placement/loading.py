@@ -15,7 +15,12 @@ from loadmaster.placement.splitting import DeviceMap, load_split
 
 
 def load_for_training(
-    name: str, job: Job, precision: Precision, device: torch.device | DeviceMap, tell: Callable[[str], None], media: bool = False
+    name: str,
+    job: Job,
+    precision: Precision,
+    device: torch.device | DeviceMap,
+    tell: Callable[[str], None],
+    media: bool = False,
 ) -> Any:
     source = open_source(name, job.trust_remote_code)
     quantize = job.method == "qlora" and getattr(source.config, "quantization_config", None) is None

@@ -54,8 +54,8 @@ class TracedMeasures:
         one = self._between(lengths, [each * self._beams for each in self.sizes], size * self._beams, "evaluate", False)
         return float((np.cumsum(one.kept) - one.kept + one.forward_peak).max())
 
-    def exactly(self, examples: Sequence[Lengths], recompute: int) -> Pass:
-        return self._recomputing(lambda kind: self.profiler.one_pass(examples, kind, False), recompute)
+    def exactly(self, examples: Sequence[Lengths], recompute: int, cast: bool = False) -> Pass:
+        return self._recomputing(lambda kind: self.profiler.one_pass(examples, kind, cast), recompute)
 
     def _at_size(self, lengths: Lengths, sizes: Sequence[int], size: float, recompute: int, cast: bool) -> Pass:
         return self._recomputing(lambda kind: self._between(lengths, sizes, size, kind, cast), recompute)

@@ -1,13 +1,18 @@
 """The exact peak of our loop on given data: each rank's heaviest real micro-batches, traced."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from loadmaster.data.order import count_steps, order_steps
 from loadmaster.data.store import Indices
+from loadmaster.layouts import LAYOUTS
+from loadmaster.layouts.profile import Pass
 from loadmaster.layouts.replica import replica_timeline
 from loadmaster.layouts.setting import Estimate, Holding, Setting
 from loadmaster.planning.batches import lengths_of
 from loadmaster.planning.measures import TracedMeasures
+from loadmaster.planning.subject import Lengths
 from loadmaster.planning.workload import tokens_run
 
 # In a longer run some micro-batch is all but full, so the bound for a full one stands.
@@ -18,18 +23,16 @@ _MOST_RANKS = 8
 def sharpen(setting: Setting, measures: TracedMeasures, estimate: Estimate) -> Estimate:
     workload, choice = measures.workload, estimate.choice
     examples = workload.examples
-    if (
-        examples is None
-        or workload.stock
-        or choice.layout not in {"single", "ddp"}
-        or len(choice.devices) > _MOST_RANKS
-    ):
+    if examples is None or workload.stock or len(choice.devices) > _MOST_RANKS:
+        return estimate
+    replicated = choice.layout in {"single", "ddp"}
+    if not replicated and examples.media_sizes.any():  # A pass with no image has other units.
         return estimate
     if count_steps(len(examples), workload.job) * workload.batch_size > _MOST_EXAMPLES:
         return estimate
     feed = workload.feed(measures.batching, estimate.shares, choice.tokens)
     # By rank, and by whether it is in the first step and whether gradients wait: these differ in what is held.
-    groups: list[dict[tuple[bool, bool], list[Indices]]] = [{} for _ in choice.devices]
+    groups: list[dict[tuple[bool, bool], list[Indices]]] = [{} for _ in estimate.shares]
     for step in order_steps(len(examples), workload.job):
         for rank, own in enumerate(feed.divide(step.indices)):
             for place, group in enumerate(own or [feed.stand_in(step.indices)]):
@@ -47,6 +50,11 @@ def sharpen(setting: Setting, measures: TracedMeasures, estimate: Estimate) -> E
         labelled = min(examples.labelled[group].sum() * label_bytes, full.forward_peak[-1])
         return float(tokens_run(feed, group) * token_bytes + examples.media_sizes[group].sum() * media_bytes + labelled)
 
+    if not replicated:  # Their ranks meet in every pass, so the heaviest of all is planned for.
+        heaviest = max((group for by_state in groups for each in by_state.values() for group in each), key=weight)
+        fixed: Any = _OnePass(measures, lengths_of(examples, heaviest))
+        return LAYOUTS[choice.layout].estimate(replace(setting, measures=fixed), choice)
+
     holdings = []
     for device, by_state in zip(choice.devices, groups, strict=True):
         timelines = []
@@ -60,3 +68,16 @@ def sharpen(setting: Setting, measures: TracedMeasures, estimate: Estimate) -> E
             timelines.append(replica_timeline(setting, choice, one, accumulating, estimate.load.worst_size, first_step))
         holdings.append(Holding([device], max(timelines, key=lambda timeline: timeline.peak_bytes)))
     return replace(estimate, holdings=holdings)
+
+
+class _OnePass:
+    """Measures whose largest micro-batch is a given one."""
+
+    def __init__(self, measures: TracedMeasures, examples: Sequence[Lengths]) -> None:
+        self._measures, self._examples = measures, examples
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._measures, name)
+
+    def memory(self, size: float, recompute: int, cast: bool) -> Pass:
+        return self._measures.exactly(self._examples, recompute, cast)

@@ -16,6 +16,7 @@ from loadmaster.data.encoding import IGNORED, Ids
 from loadmaster.errors import InputError
 from loadmaster.models.precision import Precision
 from loadmaster.step.attention import attend_per_document, documents_of
+from loadmaster.step.causal import AttentionKernel
 from loadmaster.step.compat import attention_name, set_attention
 from loadmaster.step.head import run_without_logits
 from loadmaster.step.objective import Route
@@ -25,7 +26,12 @@ _log = logging.getLogger(__name__)
 
 
 def choose_route(
-    model: Any, pad_id: int, precision: Precision, device: torch.device, media: MicroBatch | None = None
+    model: Any,
+    pad_id: int,
+    precision: Precision,
+    device: torch.device,
+    media: MicroBatch | None = None,
+    kernel: AttentionKernel = "stock",
 ) -> Route:
     """Leaves the model's attention set for the route it returns. With `media`, a real example, rows are not packed."""
     probe = _Probe(model, pad_id, precision, device)
@@ -43,7 +49,8 @@ def choose_route(
                 "give a causal or an encoder-decoder model.",
             )
         chunked = _holds(lambda: probe.deferring_is_exact(plain))
-        packed = not (media or model.config.is_encoder_decoder) and _holds(lambda: probe.packing_is_exact(plain))
+        packable = not (media or model.config.is_encoder_decoder)
+        packed = packable and _holds(lambda: probe.packing_is_exact(plain, kernel))
     model.train()
     if not packed:
         set_attention(model.config, stock_attention)
@@ -87,13 +94,13 @@ class _Probe:
         logits = deferred.logits(deferred.hidden[self.padded.positions])
         return bool(deferred.auxiliary_loss.isfinite()) and self._agree(logits, plain)
 
-    def packing_is_exact(self, plain: Tensor) -> bool:
+    def packing_is_exact(self, plain: Tensor, kernel: AttentionKernel) -> bool:
         """The logits must agree, and the second example's must not depend on the first at all.
 
         The second test is a gradient that is exactly zero, so low precision cannot hide a faint leak
         through a convolution or a recurrent state.
         """
-        attend_per_document(self._model.config)
+        attend_per_document(self._model.config, kernel)
         first = _LENGTHS[0]
         with documents_of(_LENGTHS):
             logits, influences = self._influences(self.packed, slice(first - 1, None))

@@ -7,9 +7,9 @@ import torch
 from transformers import AutoTokenizer
 
 from loadmaster.data.feed import Feed, media_sample
-from loadmaster.data.transcripts import generate_as_transcribed
 from loadmaster.data.languages import use_languages
 from loadmaster.data.store import Examples
+from loadmaster.data.transcripts import generate_as_transcribed
 from loadmaster.engines.base import Engine, Site
 from loadmaster.engines.peers import gather
 from loadmaster.errors import RunError
@@ -43,7 +43,15 @@ def train_rank(folder: Path, rank: int) -> None:
     device = join(plan, rank, assignment.store)
     check_links(plan, rank, device)
     site = Site(
-        model=assignment.model, job=job, plan=plan, pad_id=assignment.pad_id, rank=rank, device=device, tell=tell, steps=assignment.steps, media=media_sample(assignment.train),
+        model=assignment.model,
+        job=job,
+        plan=plan,
+        pad_id=assignment.pad_id,
+        rank=rank,
+        device=device,
+        tell=tell,
+        steps=assignment.steps,
+        media=media_sample(assignment.train),
     )
     engine = LAYOUTS[plan.layout].apply(site)
     if len(set(gather(engine.batching))) > 1:
