@@ -105,16 +105,17 @@ def watch(command, environment, log):
     return {"wall": time.perf_counter() - started, "resident_mib": peak_kib / 1024}
 
 
-def run_loadmaster(job, flags, folder):
+def run_loadmaster(job, flags, folder, ranks=RANKS):
     data, out = folder / "data.jsonl", folder / "out"
     data.write_text("".join(json.dumps(row) + "\n" for row in job["rows"]))
     command = ["-m", "loadmaster", "train", job["model"], str(data), "--out", str(out), "--overwrite", *flags]
-    command += ["--devices", f"{RANKS}xcpu", "--precision", "fp32", "--batch-size", str(BATCH), "--no-shuffle"]
+    command += ["--devices", f"{ranks}xcpu", "--precision", "fp32", "--batch-size", str(BATCH), "--no-shuffle"]
     command += ["--max-length", str(job["max_length"]), "--lr", str(job["lr"]), "--warmup", "0"]
     watched = watch(command, {}, folder / "log")
     run = json.loads((out / "run.json").read_text())
     losses = [json.loads(line)["loss"] for line in (out / "metrics.jsonl").read_text().splitlines()]
-    return watched | {"seconds": run["train_seconds"], "tokens": run["tokens"], "losses": losses}
+    figures = {"seconds": run["train_seconds"], "tokens": run["tokens"], "losses": losses, "plan": run["plan"]}
+    return watched | figures | {"peaks": [device["peak_bytes"] for device in run["devices"]]}
 
 
 def run_peer(job, peer, folder):

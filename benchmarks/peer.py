@@ -26,6 +26,13 @@ class Stopwatch(transformers.TrainerCallback):
         self.seconds = time.perf_counter() - self.started
 
 
+def tokenized(tokenizer, row, max_length):
+    prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, return_dict=False)
+    ids = tokenizer.apply_chat_template(row["prompt"] + row["completion"], return_dict=False)
+    labels = [-100] * len(prompt) + ids[len(prompt) :]
+    return {"input_ids": ids[:max_length], "labels": labels[:max_length]}
+
+
 def causal_trainer(job, peer, arguments):
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
     model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
@@ -37,16 +44,12 @@ def causal_trainer(job, peer, arguments):
         config = trl.SFTConfig(max_length=job["max_length"], **arguments)
         return trl.SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer)
 
-    def tokenize(row):
-        prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, return_dict=False)
-        ids = tokenizer.apply_chat_template(row["prompt"] + row["completion"], return_dict=False)
-        labels = [-100] * len(prompt) + ids[len(prompt) :]
-        return {"input_ids": ids[: job["max_length"]], "labels": labels[: job["max_length"]]}
-
     return transformers.Trainer(
         model,
         transformers.TrainingArguments(**arguments),
-        train_dataset=rows.map(tokenize, remove_columns=rows.column_names),
+        train_dataset=rows.map(
+            lambda row: tokenized(tokenizer, row, job["max_length"]), remove_columns=rows.column_names
+        ),
         data_collator=transformers.DataCollatorForSeq2Seq(tokenizer),
     )
 
@@ -67,9 +70,50 @@ def translation_trainer(job, peer, arguments):
     )
 
 
+def on_deepspeed(job, peer):
+    """Its own loop, since Trainer runs DeepSpeed on accelerators only. One example a pass, as is fastest here."""
+    import deepspeed
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
+    model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32).train()
+    if job["adapter"]:
+        model = peft.PeftModel.from_pretrained(model, job["adapter"], is_trainable=True)
+    rank, ranks, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), peer["batch"]
+    optimizer = torch.optim.AdamW(
+        [each for each in model.parameters() if each.requires_grad], job["lr"], fused=True, weight_decay=0
+    )
+    config = {"train_batch_size": size, "train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1.0}
+    config["zero_optimization"] = {"stage": peer["stage"]} | peer["zero"]
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    rows = [tokenized(tokenizer, row, job["max_length"]) for row in job["rows"]]
+    losses, started = [], time.perf_counter()
+    for step in (rows[start : start + size] for start in range(0, len(rows), size)):
+        labels = [sum(label != -100 for label in row["labels"]) for row in step]
+        mean = torch.zeros(())
+        for row, count in zip(step[rank::ranks], labels[rank::ranks], strict=True):
+            loss = (
+                engine(**{name: torch.tensor([ids]) for name, ids in row.items()}, use_cache=False).loss
+                * count
+                / sum(labels)
+            )
+            engine.backward(loss * size)
+            engine.step()
+            mean += loss.detach()
+        torch.distributed.all_reduce(mean)
+        losses.append(mean.item())
+    return {"seconds": time.perf_counter() - started, "losses": losses}
+
+
 def main():
     folder = Path(sys.argv[1])
     job, peer = json.loads((folder / "peer.json").read_text())
+    if peer["trainer"] == "deepspeed":
+        result = on_deepspeed(job, peer)
+        if os.environ["RANK"] == "0":
+            (folder / "result.json").write_text(json.dumps(result))
+        torch.distributed.barrier()
+        os._exit(0)  # DeepSpeed can abort while the interpreter shuts down on a CPU.
     arguments = {
         "output_dir": str(folder / "peer"),
         "use_cpu": True,

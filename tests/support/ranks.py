@@ -1,6 +1,7 @@
 """Real gloo ranks, forked from a server that has imported everything once."""
 
 import multiprocessing
+import pickle
 import tempfile
 import traceback
 from pathlib import Path
@@ -14,11 +15,11 @@ _CONTEXT.set_forkserver_preload(
 )
 
 
-def _serve(work, items, rank, ranks, folder):
+def _serve(work, rank, ranks, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", ranks), rank=rank, world_size=ranks)
     results = {}
-    for name, item in items.items():
+    for name, item in pickle.loads(Path(folder, "items").read_bytes()).items():
         try:
             results[name] = work(item, rank, ranks)
         except BaseException:
@@ -31,7 +32,8 @@ def _serve(work, items, rank, ranks, folder):
 def on_ranks(ranks, work, items):
     """For each name in `items`, what `work(item, rank, ranks)` gave on each rank."""
     with tempfile.TemporaryDirectory() as folder:
-        processes = [_CONTEXT.Process(target=_serve, args=(work, items, rank, ranks, folder)) for rank in range(ranks)]
+        Path(folder, "items").write_bytes(pickle.dumps(items))
+        processes = [_CONTEXT.Process(target=_serve, args=(work, rank, ranks, folder)) for rank in range(ranks)]
         for process in processes:
             process.start()
         try:
@@ -46,5 +48,6 @@ def on_ranks(ranks, work, items):
                 process.kill()
         errors = sorted(Path(folder).glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
         assert not errors, errors[0].read_text()
+        assert not any(process.exitcode for process in processes), "a rank crashed"
         results = [torch.load(Path(folder, f"{rank}.pt"), weights_only=False) for rank in range(ranks)]
     return {name: [each[name] for each in results] for name in items}

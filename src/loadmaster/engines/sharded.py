@@ -91,15 +91,15 @@ class Sharded(PartialEngine):
             if self.site.device.type == "cpu":
                 group.set_custom_all_gather(HostGather())
                 group.set_custom_reduce_scatter(HostReduction())
+        if self.site.media:
+            # Else the first block is reduced early where a tower's gradient passes through it, and late elsewhere.
+            groups[0].register_forward_pre_hook(_needing_gradient, prepend=True, with_kwargs=True)
         return groups
 
     def _blocks(self) -> list[nn.Module]:
         """Those that every rank runs in every pass, and that share no weight. An image tower is not among them."""
         base, everywhere = self.base, find_blocks(self.model)
         blocks = everywhere if base.config.is_encoder_decoder else find_blocks(base.get_decoder()) or everywhere
-        if len(blocks) < len(everywhere):
-            # Else the first block is reduced early where a tower's gradient passes through it, and late elsewhere.
-            blocks[0].register_forward_pre_hook(lambda _, given: (_needing_gradient(given[0]), *given[1:]))
         uses = collections.Counter(id(each) for _, each in self.model.named_parameters(remove_duplicate=False))
         return [block for block in blocks if all(uses[id(each)] == 1 for each in block.parameters())]
 
@@ -184,8 +184,13 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
-def _needing_gradient(hidden: Tensor) -> Tensor:
-    return hidden if hidden.requires_grad or not torch.is_grad_enabled() else hidden.detach().requires_grad_()
+def _needing_gradient(block: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    def needing(hidden: Tensor) -> Tensor:
+        return hidden if hidden.requires_grad or not torch.is_grad_enabled() else hidden.detach().requires_grad_()
+
+    if given and isinstance(given[0], Tensor):
+        return (needing(given[0]), *given[1:]), named
+    return given, {name: needing(each) if name == "hidden_states" else each for name, each in named.items()}
 
 
 def _store_as_floats(weight: Any, dtype: torch.dtype) -> None:

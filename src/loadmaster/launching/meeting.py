@@ -38,7 +38,7 @@ def find_meeting(hardware: Hardware, environment: Mapping[str, str]) -> Meeting 
     if environment.get("LOCAL_RANK", "0") != "0" or (step and step.local_task):
         raise InputError(
             "the command was started several times on one node, but it starts a worker for each device itself.",
-            "start it once a node: srun --ntasks-per-node=1 with all of the node's GPUs, or torchrun --nproc-per-node=1.",
+            "start it once a node, with all its GPUs: srun --ntasks-per-node=1, or torchrun --nproc-per-node=1.",
         )
 
     host, port = environment.get("MASTER_ADDR") or (step and step.first_host), environment.get("MASTER_PORT")

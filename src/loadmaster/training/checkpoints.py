@@ -62,7 +62,7 @@ class Checkpoints:
         shutil.rmtree(partial, ignore_errors=True)
         if isinstance(failure, torch.OutOfMemoryError):
             raise failure
-        problem = f"the checkpoint of step {progress.step} could not be written ({first_line(failure)}); earlier ones are kept."
+        problem = f"the checkpoint of step {progress.step} could not be written ({first_line(failure)})."
         if free_bytes < max(each.nbytes for each in tensors.values()) + 2**20:
             raise full_disk(f"{size(free_bytes)} were left in {self._folder}, so {problem}")
         raise RunError(problem, f"check the quota and the permissions of {self._folder}, and run the same command.")
