@@ -7,6 +7,9 @@ from typing import Annotated
 
 import typer
 
+from loadmaster.cli.check import check
+from loadmaster.cli.explain import explain
+from loadmaster.cli.launch import launch
 from loadmaster.cli.plan import plan
 from loadmaster.cli.rehearse import SETTINGS, rehearse
 from loadmaster.cli.train import train
@@ -16,6 +19,9 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(train)
 app.command()(plan)
 app.command(context_settings=SETTINGS)(rehearse)
+app.command(context_settings=SETTINGS)(launch)
+app.command(context_settings={"ignore_unknown_options": True})(check)
+app.command()(explain)
 
 
 def _show_version(asked: bool) -> None:

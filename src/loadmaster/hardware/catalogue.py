@@ -93,6 +93,11 @@ def described_card(text: str) -> Device:
     return matches[0]
 
 
+def in_any_size(text: str) -> str:
+    """A name that means one card, where memory does not matter: `A100` becomes the first of them."""
+    return next((card.name for card in _matches(_parse(text))), text)
+
+
 def nearest_card(name: str, capability: float, capacity_bytes: int | None) -> Device:
     """For a local card: its own entry, or else that of its generation with the nearest memory."""
 

@@ -1,28 +1,70 @@
 """This machine's GPUs, found through NVML, which creates no CUDA context."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
 import pynvml
 
 from loadmaster.hardware.catalogue import nearest_card, pcie_gbps
-from loadmaster.hardware.devices import Device
+from loadmaster.hardware.devices import Device, size
 from loadmaster.hardware.visibility import visible
 
 _NVLINK_LANE_GBPS = 25.0
 _GA102_LANE_GBPS = 14.0  # The bridges of capability 8.6 cards are slower.
 
 
+@dataclass(frozen=True)
+class Tenant:
+    """A process that holds memory on a card."""
+
+    index: int
+    pid: int
+    used_bytes: int | None  # Some drivers do not say.
+
+    def __str__(self) -> str:
+        try:
+            process = psutil.Process(self.pid)
+            who = f"{process.name()} of {process.username()}, pid {self.pid}"
+        except psutil.Error:  # It has ended, or is in another container.
+            who = f"pid {self.pid}"
+        return who if self.used_bytes is None else f"{who} ({size(self.used_bytes)})"
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A whole machine, before CUDA_VISIBLE_DEVICES applies."""
+
+    cards: list[list[Device]]  # Each card's instances, in nvidia-smi's order.
+    tenants: tuple[Tenant, ...] = ()
+    driver: str | None = None
+    cuda: tuple[int, int] | None = None  # The newest that the driver supports.
+
+
 def visible_gpus(environment: Mapping[str, str]) -> list[Device]:
+    return visible(survey().cards, environment)
+
+
+def survey() -> Survey:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:  # No driver, so no GPUs.
-        return []
+        return Survey([])
     try:
         handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        return visible([_instances(index, handles) for index in range(len(handles))], environment)
+        tenants = tuple(
+            Tenant(index, process.pid, process.usedGpuMemory)
+            for index, handle in enumerate(handles)
+            for process in _if_supported(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
+        )
+        cuda = _if_supported(pynvml.nvmlSystemGetCudaDriverVersion)
+        return Survey(
+            [_instances(index, handles) for index in range(len(handles))],
+            tenants,
+            _if_supported(pynvml.nvmlSystemGetDriverVersion),
+            (cuda // 1000, cuda % 1000 // 10) if cuda else None,
+        )
     finally:
         pynvml.nvmlShutdown()
 

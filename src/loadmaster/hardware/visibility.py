@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from loadmaster.errors import InputError
 from loadmaster.hardware.devices import Device
@@ -19,29 +20,39 @@ for ordinal in range(count.value):
 """
 
 
-def visible(cards: list[list[Device]], environment: Mapping[str, str]) -> list[Device]:
-    """`cards` holds each card's instances, in nvidia-smi's order.
+@dataclass(frozen=True)
+class Resolved:
+    """The list ends at its first bad entry, and a repeated entry empties it."""
 
-    The list ends at its first bad entry, and a repeated entry empties it. Of a divided card, a number
-    means its first instance.
-    """
+    devices: list[Device]
+    bad: str | None = None
+    repeated: str | None = None
+
+
+def visible(cards: list[list[Device]], environment: Mapping[str, str]) -> list[Device]:
+    """`cards` holds each card's instances, in nvidia-smi's order."""
     setting = environment.get("CUDA_VISIBLE_DEVICES")
+    by_number = setting is not None and re.search(r"(^|,)\s*\d", setting)
+    return resolve(_in_cuda_order(cards, environment) if by_number else cards, setting).devices
+
+
+def resolve(cards: list[list[Device]], setting: str | None) -> Resolved:
+    """`cards` are in CUDA's order. Of a divided card, a number means its first instance."""
     if setting is None:
-        return [card[0] for card in cards if card]
-    numbered = _in_cuda_order(cards, environment) if re.search(r"(^|,)\s*\d", setting) else cards
+        return Resolved([card[0] for card in cards if card])
     everything = [device for card in cards for device in card]
     found: list[Device] = []
     for entry in (entry.strip() for entry in setting.split(",")):
-        if number := re.match(r"\d+", entry):
-            matches = numbered[int(number[0])][:1] if int(number[0]) < len(numbered) else []
+        if number := re.match(r"\d{1,9}", entry):
+            matches = cards[int(number[0])][:1] if int(number[0]) < len(cards) else []
         else:
-            matches = [device for device in everything if entry and str(device.uuid).startswith(entry)]
+            matches = [device for device in everything if entry and device.uuid and device.uuid.startswith(entry)]
         if len(matches) != 1:
-            break
+            return Resolved(found, bad=entry)
         if matches[0] in found:
-            return []
+            return Resolved([], repeated=entry)
         found += matches
-    return found
+    return Resolved(found)
 
 
 def _in_cuda_order(cards: list[list[Device]], environment: Mapping[str, str]) -> list[list[Device]]:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from loadmaster.diagnosis.faults.memory import CROWDED_FIRST_GPU, OUT_OF_MEMORY, UNEVEN_MEMORY
+from loadmaster.diagnosis.faults.ranks import TOO_MANY_PROCESSES
 from loadmaster.diagnosis.findings import Finding
 from loadmaster.hardware.devices import Device, size
 from loadmaster.hardware.overhead import Footprint
@@ -82,9 +84,7 @@ def _crowding(request: Request, results: Sequence[RankResult]) -> Iterator[Findi
     working = [result for result in results if any(use.peak_bytes for use in result.uses)]
     visible = max((len(result.visible) for result in results), default=0)
     if 0 < visible < (request.processes or 1):
-        yield Finding(
-            code="too-many-processes",
-            severity="error",
+        yield TOO_MANY_PROCESSES.finding(
             message=f"{request.processes} processes, but only {visible} GPUs are visible. "
             "Ranks that share a card crash when NCCL starts.",
             fix=f"start {visible} processes, and accumulate more to keep the batch size.",
@@ -98,13 +98,10 @@ def _crowding(request: Request, results: Sequence[RankResult]) -> Iterator[Findi
         if others := sharing + strays:
             uses = [result.uses[card.index] for result in others]
             where: dict[str, Any] = uses[0].first_use or {}
-            yield Finding(
-                code="crowded-first-gpu",
+            yield CROWDED_FIRST_GPU.finding(
                 severity="error" if sharing else "warning",
                 message=f"Other ranks ({', '.join(str(result.rank) for result in others)}) hold "
                 f"{size(sum(use.peak_bytes for use in uses))} on GPU {card.index}, and a CUDA context each.",
-                fix="give each rank its own device: torch.cuda.set_device(local_rank) first, "
-                "device_map={'': local_rank}, and torch_device or map_location when loading.",
                 **where,
             )
 
@@ -116,22 +113,18 @@ def _too_full(devices: list[DeviceReport], results: Sequence[RankResult], found:
         projected = sum(result.uses[device.index].projected_bytes for result in results)
         room = f"GPU {device.index}, which has {size(device.free_bytes)}"
         if projected > device.free_bytes:
-            yield Finding(
-                code="out-of-memory",
-                severity="error",
+            yield OUT_OF_MEMORY.finding(
                 message=f"Evaluation gathers more with each batch, and would end with {size(projected)} on {room}.",
-                fix="set eval_accumulation_steps, or reduce logits with preprocess_logits_for_metrics.",
+                fix=OUT_OF_MEMORY.variant("gathered logits").fix,
             )
         elif (generated := sum(result.uses[device.index].generated_bytes for result in results)) > device.free_bytes:
-            yield Finding(
-                code="out-of-memory",
+            yield OUT_OF_MEMORY.finding(
                 severity="warning",
                 message=f"If generation reaches its full length, it will hold {size(generated)} on {room}.",
                 fix="generate in smaller batches, or with fewer beams or new tokens.",
             )
         elif device.headroom_bytes < 0:
-            yield Finding(
-                code="out-of-memory",
+            yield OUT_OF_MEMORY.finding(
                 severity="error" if device.peak_allocated_bytes > device.free_bytes else "warning",
                 message=f"In {device.phase}, {size(device.peak_allocated_bytes)} is allocated on {room}. "
                 f"With contexts and the allocator's slack that is about {size(device.peak_total_bytes)}.",
@@ -154,12 +147,10 @@ def _unevenness(devices: list[DeviceReport], results: Sequence[RankResult]) -> l
         return []
     where = next(filter(None, (result.uses[fullest.index].first_use for result in results)), {})
     return [
-        Finding(
-            code="uneven-memory",
+        UNEVEN_MEMORY.finding(
             severity="warning",
             message=f"GPU {fullest.index} peaks at {size(fullest.peak_allocated_bytes)} in {fullest.phase}, "
             f"and GPU {emptiest.index} at {size(emptiest.peak_allocated_bytes)}.",
-            fix="`loadmaster plan MODEL --emit DIR` places by training peak; device_map='auto' counts only weights.",
             **where,
         )
     ]

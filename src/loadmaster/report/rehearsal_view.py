@@ -1,12 +1,11 @@
 """A rehearsal's report, on the terminal and as a page."""
 
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from loadmaster.diagnosis.findings import Finding
 from loadmaster.rehearsal.results import Rehearsal
 from loadmaster.report import wording
+from loadmaster.report.findings_view import location, plain_console, print_findings
 from loadmaster.report.page import render
 
 _BAR_WIDTH = 20
@@ -18,13 +17,8 @@ def headline(rehearsal: Rehearsal) -> str:
     return f"{rehearsal.script} {verdict} ({ran}, on virtual GPUs)"
 
 
-def location(finding: Finding) -> str:
-    line = f"{finding.file}, line {finding.line}: {finding.source}" if finding.file else ""
-    return "; ".join(filter(None, (line, finding.module and f"in {finding.module}")))
-
-
 def print_rehearsal(rehearsal: Rehearsal) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = plain_console()
     console.print(f"\n{headline(rehearsal)}\n", style="bold" if rehearsal.ok else "bold red", soft_wrap=True)
     table = Table("GPU", "", "Allocated", "Peak in", "Headroom", box=None, pad_edge=False)
     for device in rehearsal.devices:
@@ -37,10 +31,7 @@ def print_rehearsal(rehearsal: Rehearsal) -> None:
             wording.size(device.headroom_bytes),
         )
     console.print(table, "")
-    for finding in rehearsal.findings:
-        label = (f"{finding.severity} [{finding.code}]", "red" if finding.severity == "error" else "yellow")
-        where = f"\n  {location(finding)}" if location(finding) else ""
-        console.print(Text.assemble(label, f": {finding.message}{where}\n  fix: {finding.fix}\n"), soft_wrap=True)
+    print_findings(console, rehearsal.findings)
     for note in rehearsal.notes:
         console.print(note, style="dim")
 

@@ -1,0 +1,45 @@
+"""`loadmaster check`."""
+
+import json
+import shlex
+import sys
+from typing import Annotated
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")]
+
+
+def check(
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="COMMAND", help="A launch command in quotes, a shell script, or - for standard input."),
+    ] = None,
+    devices: Annotated[
+        str | None, typer.Option(metavar="LIST", help="The whole machine, as 8xA100-80GB. Default: this one.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Find the faults of a launch without running it, or those of this machine."""
+    from loadmaster.diagnosis import checking
+    from loadmaster.diagnosis.files import MAX_FILE_BYTES
+
+    text = None
+    if command == ["-"]:
+        text = sys.stdin.buffer.read(MAX_FILE_BYTES + 1).decode(errors="replace")
+    elif command:
+        text = command[0] if len(command) == 1 else _as_typed(command)
+    found = checking.check(text, devices=devices)
+    if as_json:
+        print(json.dumps(found.to_dict()))
+    else:
+        from loadmaster.report.diagnosis_view import print_check
+
+        print_check(found)
+    raise typer.Exit(0 if found.ok else 1)
+
+
+def _as_typed(words: list[str]) -> str:
+    """A command that was given without quotes. In `NAME=value`, quotes around the name would end its meaning."""
+    parts = (word.partition("=") for word in words)
+    return " ".join(shlex.quote(name) + equals + (value and shlex.quote(value)) for name, equals, value in parts)

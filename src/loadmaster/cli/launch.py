@@ -1,0 +1,59 @@
+"""`loadmaster launch`."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+
+def launch(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python training script.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="The script's own arguments.")] = None,
+    devices: Annotated[
+        str | None,
+        typer.Option(metavar="LIST", help="Local GPUs as 0,2, or CPU workers as 2xcpu. Default: the free GPUs."),
+    ] = None,
+    count: Annotated[int | None, typer.Option(metavar="N", min=1, help="Take only N of the free GPUs.")] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait until the GPUs are free.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, print the command, and start nothing.")] = False,
+    nodes: Annotated[int | None, typer.Option(metavar="N", min=1, help="Machines. Default: Slurm's, or 1.")] = None,
+    node_rank: Annotated[int | None, typer.Option(metavar="N", min=0, help="This machine's number, from 0.")] = None,
+    rendezvous: Annotated[
+        str | None, typer.Option(metavar="HOST[:PORT]", help="The first machine, as the others reach it.")
+    ] = None,
+) -> None:
+    """Check a script, and start it through torchrun on the free GPUs."""
+    from loadmaster.launching.scripts import Order, prepare
+    from loadmaster.launching.supervision import supervise
+    from loadmaster.report.diagnosis_view import print_explanation
+    from loadmaster.report.findings_view import plain_console, print_findings
+
+    def tell(text: str) -> None:
+        print(text, file=sys.stderr, flush=True)
+
+    order = Order(
+        script=script,
+        arguments=tuple(arguments or ()),
+        devices=devices,
+        count=count,
+        wait=wait and not dry_run,
+        nodes=nodes,
+        node_rank=node_rank,
+        rendezvous=rendezvous,
+    )
+    with prepare(order, os.environ, tell) as start:
+        print_findings(plain_console(stderr=True), start.check.findings)
+        if not start.check.ok:
+            tell("Nothing was started.")
+            raise typer.Exit(1)
+        if dry_run:
+            print(start.command_line())
+            return
+        tell(f"Starting {script} on {', '.join(map(str, start.devices))}.")
+        status, explanation = supervise(start)
+    if explanation:
+        tell(f"\n{script} failed with status {status}.\n")
+        if explanation.findings or explanation.first_error:
+            print_explanation(explanation, stderr=True)
+    raise typer.Exit(status)

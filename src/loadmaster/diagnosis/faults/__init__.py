@@ -1,0 +1,11 @@
+"""The catalogue. Each fault is one `Fault` in a module of this package, with its rule, its messages and its fix."""
+
+from loadmaster.diagnosis.fault import Fault
+from loadmaster.diagnosis.faults import cards, checkpoints, links, memory, mismatch, other, placement, ranks, visibility
+
+FAULTS: dict[str, Fault] = {
+    fault.code: fault
+    for module in (ranks, visibility, cards, links, placement, mismatch, memory, checkpoints, other)
+    for fault in vars(module).values()
+    if isinstance(fault, Fault)
+}

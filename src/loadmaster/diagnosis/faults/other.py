@@ -1,0 +1,33 @@
+"""What is reported in the same form, though it is not a fault of a launch."""
+
+from loadmaster.diagnosis.fault import Fault
+
+NOT_CHECKED = Fault(
+    code="not-checked",
+    summary="`check` could not find a file or know a value. The rest is still checked.",
+    fix="run the check in the folder, and with the variables, that the launch will have.",
+)
+
+DRIVER_MISMATCH = Fault(
+    code="driver-mismatch",
+    summary="`check` with no command: the installed torch cannot use this machine's GPUs.",
+    fix="install a build of torch for the CUDA version that nvidia-smi shows, or update the driver.",
+)
+
+MODEL_MOVED = Fault(
+    code="model-moved",
+    summary="`rehearse`: a library moved the model from the card that it was loaded on.",
+    fix="choose the card with CUDA_VISIBLE_DEVICES, or pass device_placement=False to Accelerator.",
+)
+
+CANNOT_SIMULATE = Fault(
+    code="cannot-simulate",
+    summary="`rehearse`: an operation cannot be simulated.",
+    fix="try --compute, or leave that part out of the rehearsal.",
+)
+
+SCRIPT_ERROR = Fault(
+    code="script-error",
+    summary="`rehearse`: the script failed in a way that is not in this list.",
+    fix="see the traceback. If the cause is a made-up value or a skipped command, see the notes below.",
+)

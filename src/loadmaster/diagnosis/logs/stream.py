@@ -1,0 +1,65 @@
+"""Finding many literal cues in a stream, in one pass and in bounded memory."""
+
+import re
+from collections.abc import Callable, Iterable
+
+from ahocorasick_rs import BytesAhoCorasick
+
+from loadmaster.diagnosis.logs.smi import MEMORY_CUE
+
+CHUNK_BYTES = 2**19
+BEFORE_BYTES = 2**15  # Room for the tracebacks of several ranks.
+AFTER_BYTES = 2**14
+_COLOUR = re.compile(rb"\x1b(?:\[[\d;?]{0,40}[A-Za-z]|\([A-Z])")
+_LONGEST_COLOUR = 48
+
+# Given a cue, the text, the cue's place in it and the text's place in the log. Says whether the cue is still wanted.
+Listener = Callable[[bytes, bytes, int, int], bool]
+
+
+class CueStream:
+    def __init__(self, cues: Iterable[bytes], listen: Listener) -> None:
+        self._cues = list(cues)
+        self._listen = listen
+        self._automaton = BytesAhoCorasick(self._cues)
+        self._longest = max(map(len, self._cues))
+        self._held = b""  # What may be the start of a colour code.
+        self._text = b""
+        self._offset = 0  # Of `_text` in the log.
+        self._searched = 0  # In `_text`.
+        self.table = b""  # The text around the last row of an nvidia-smi table.
+
+    def feed(self, data: bytes) -> None:
+        data, self._held = self._held + data, b""
+        if b"\x1b" in data:
+            cut = data.rfind(b"\x1b", -_LONGEST_COLOUR)
+            data, self._held = (data, b"") if cut < 0 else (data[:cut], data[cut:])
+        self._append(data)
+        if len(self._text) - self._searched >= 2 * AFTER_BYTES:
+            self._search(len(self._text) - AFTER_BYTES)
+
+    def close(self) -> None:
+        self._append(self._held + b"\n")
+        self._search(len(self._text))
+
+    def _append(self, data: bytes) -> None:
+        data = _COLOUR.sub(b"", data) if b"\x1b" in data else data
+        self._text += data.replace(b"\r", b"\n").replace(b"\0", b"").replace(b"\xef\xbb\xbf", b"")
+
+    def _search(self, end: int) -> None:
+        text, start, unwanted = self._text, self._searched, set()
+        part = text[start : end + self._longest]
+        for index, at, _ in self._automaton.find_matches_as_indexes(part, overlapping=True) if self._cues else ():
+            if (
+                start + at < end
+                and index not in unwanted
+                and not self._listen(self._cues[index], text, start + at, self._offset)
+            ):
+                unwanted.add(index)
+        if unwanted:  # A message that fills the log must not cost a call each time.
+            self._cues = [cue for index, cue in enumerate(self._cues) if index not in unwanted]
+            self._automaton = BytesAhoCorasick(self._cues)
+        if (row := part.rfind(MEMORY_CUE)) >= 0:
+            self.table = text[max(0, start + row - BEFORE_BYTES) : start + row + AFTER_BYTES]
+        dropped = max(0, end - BEFORE_BYTES)
+        self._text, self._offset, self._searched = text[dropped:], self._offset + dropped, end - dropped

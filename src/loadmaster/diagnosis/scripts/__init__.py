@@ -1,0 +1,1 @@
+"""Reading a training script's syntax tree. Nothing is imported or executed."""

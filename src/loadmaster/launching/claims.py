@@ -1,0 +1,99 @@
+"""Choosing free GPUs so that two launches never take the same, even before either has allocated anything.
+
+A claim is a name in Linux's abstract socket namespace. Binding one is atomic, works between users, leaves no file, and
+ends with the last process that holds it. Nothing listens on it.
+"""
+
+import contextlib
+import errno
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from loadmaster.diagnosis.faults.cards import is_taken
+from loadmaster.errors import RunError
+from loadmaster.hardware.devices import Device, size
+
+POLL_SECONDS = 2.0
+_TURN_SECONDS = 0.02
+_TURN_TRIES = 500
+
+
+def _claim(name: str) -> socket.socket | None:
+    holder = socket.socket(socket.AF_UNIX)
+    try:
+        holder.bind(f"\0loadmaster/{name}")
+    except OSError as error:
+        holder.close()
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return None
+    return holder
+
+
+@contextlib.contextmanager
+def _turn() -> Iterator[None]:
+    """One launch chooses at a time, or two could each get half of what both need."""
+    for _ in range(_TURN_TRIES):  # A launch that was suspended during its turn must not stop all others.
+        if holder := _claim("choosing"):
+            break
+        time.sleep(_TURN_SECONDS)
+    with holder or contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def claim_gpus(
+    find: Callable[[], Sequence[Device]], count: int | None, *, named: bool, wait: bool, tell: Callable[[str], None]
+) -> Iterator[dict[Device, socket.socket]]:
+    """`count` of the cards that `find` gives, or all that are free. A `named` card may be shared with other programs."""
+    told = False
+    while True:
+        with _turn():
+            cards = find()
+            claims = {card: _claim(str(card.uuid)) for card in cards if (named and not wait) or not is_taken(card)}
+            free = {card: holder for card, holder in claims.items() if holder}
+            enough = len(free) >= (count or 1)
+            chosen = {card: free[card] for card in _best(list(free), count)} if enough else {}
+            for card in free.keys() - chosen.keys():
+                free[card].close()
+        reasons = [
+            f"{card} is claimed by another launch"
+            if card in claims
+            else f"{card} has {size(card.free_bytes)} of {size(card.capacity_bytes)} free"
+            for card in cards
+            if card not in free
+        ]
+        if enough:
+            break
+        problem = (
+            f"{len(free)} of the {len(cards)} GPUs are free, and the launch needs {count or 1}: {'; '.join(reasons)}."
+        )
+        if not wait:
+            raise RunError(problem, "add --wait, or ask for fewer with --count.")
+        if not told:
+            tell(f"{problem} Waiting.")
+            told = True
+        time.sleep(POLL_SECONDS)
+    for reason in reasons if count is None else ():
+        tell(f"{reason}, so it is left out.")
+    try:
+        yield chosen
+    finally:
+        for holder in chosen.values():
+            holder.close()
+
+
+def _best(free: list[Device], count: int | None) -> list[Device]:
+    """Like cards on one NVLink if there are enough of them, and of those the emptiest."""
+    if count is None or count == len(free):
+        return free
+
+    def merit(card: Device) -> tuple[object, ...]:
+        alike = [other for other in free if other.name == card.name]
+        linked = sum(card.nvlink_group is not None and other.nvlink_group == card.nvlink_group for other in alike)
+        group = card.nvlink_group if linked >= count > 1 else None
+        return len(alike) < count, group is None, group or 0, -card.capacity_bytes, card.name, -(card.free_bytes >> 30)
+
+    best = sorted(free, key=merit)[:count]
+    return [card for card in free if card in best]

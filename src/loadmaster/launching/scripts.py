@@ -1,0 +1,192 @@
+"""Deciding how a user's script starts: on which devices, with which variables, and where its ranks meet."""
+
+import contextlib
+import os
+import re
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from loadmaster.diagnosis.checking import Check, check_command
+from loadmaster.diagnosis.commands.command import Command
+from loadmaster.diagnosis.commands.words import command_line
+from loadmaster.diagnosis.faults.other import NOT_CHECKED
+from loadmaster.diagnosis.site import Site, find_site, port_holder
+from loadmaster.errors import InputError, RunError, excerpt
+from loadmaster.hardware.cpu import cores
+from loadmaster.hardware.devices import Device
+from loadmaster.hardware.discovery import visible_gpus
+from loadmaster.hardware.peers import nccl_settings
+from loadmaster.hardware.selection import Hardware, select_machine
+from loadmaster.launching.claims import claim_gpus
+from loadmaster.launching.slurm import slurm_job
+
+LOOPBACK = "127.0.0.1"
+_DEFAULT_PORT = 29500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """What the user asks for."""
+
+    script: str
+    arguments: tuple[str, ...] = ()
+    devices: str | None = None
+    count: int | None = None
+    wait: bool = False
+    nodes: int | None = None
+    node_rank: int | None = None
+    rendezvous: str | None = None
+
+
+@dataclass(frozen=True)
+class Meeting:
+    nodes: int
+    node_rank: int
+    host: str
+    port: int  # 0 until one is bound.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    devices: list[Device]
+    variables: dict[str, str]  # Added to the environment.
+    arguments: list[str]  # torchrun's.
+    check: Check
+    listener: socket.socket | None  # Bound to the rendezvous port, on one machine.
+    claims: list[socket.socket]
+
+    def command_line(self) -> str:
+        return command_line(self.variables, ["torchrun", *self.arguments])
+
+
+@contextlib.contextmanager
+def prepare(order: Order, environment: Mapping[str, str], tell: Callable[[str], None]) -> Iterator[Start]:
+    """The GPUs and the port are held until the block ends."""
+    if not Path(order.script).is_file():
+        raise InputError(
+            f"the script {order.script} does not exist.", "give the Python file, and then its own arguments."
+        )
+    meeting = _meeting(order, environment)
+    with contextlib.ExitStack() as held:
+        devices, claims = _devices(order, environment, tell, held)
+        listener = None
+        if meeting.nodes == 1:
+            listener = held.enter_context(socket.socket())
+            listener.bind((LOOPBACK, 0))
+            meeting = replace(meeting, port=listener.getsockname()[1])
+        variables = _variables(devices, meeting, environment)
+        script = [os.path.join(".", order.script) if order.script.startswith("-") else order.script, *order.arguments]  # noqa: PTH118
+        shape = [f"--nproc_per_node={len(devices)}", f"--nnodes={meeting.nodes}"]
+        # The port and the allocation are settled already, so the check is told of neither.
+        command = Command(
+            words=["torchrun", "--standalone", *shape, *script],
+            environment={**environment, **variables},
+            folder=Path.cwd(),
+        )
+        site = find_site(None) if devices[0].kind == "cuda" else Site(on_cpu=True)
+        findings = check_command(command, site, {}).findings
+        place = [f"--node_rank={meeting.node_rank}", f"--master_addr={meeting.host}", f"--master_port={meeting.port}"]
+        yield Start(
+            devices=devices,
+            variables=variables,
+            arguments=[*shape, *place, *script],
+            check=Check([each for each in findings if each.code != NOT_CHECKED.code]),
+            listener=listener,
+            claims=claims,
+        )
+
+
+def _meeting(order: Order, environment: Mapping[str, str]) -> Meeting:
+    job = slurm_job(environment)
+    nodes = order.nodes or (job.nodes if job else 1)
+    if job and job.in_step and job.local_task:
+        raise InputError(
+            f"srun started `loadmaster launch` more than once on this node (this is task {job.local_task}), "
+            "but it starts a process for each GPU itself.",
+            "give srun --ntasks-per-node=1.",
+        )
+    if nodes == 1:
+        if order.node_rank or order.rendezvous:
+            raise InputError("--node-rank and --rendezvous are for several machines.", "add --nodes N, or drop them.")
+        return Meeting(1, 0, LOOPBACK, 0)
+    if job and order.node_rank is None and not job.in_step and "SLURM_JOB_GPUS" in environment:
+        raise InputError(
+            f"the job has {nodes} nodes, but a batch script runs only on the first, which would wait for the others.",
+            "write `srun --ntasks-per-node=1 loadmaster launch ...`, or give --nodes 1.",
+        )
+    rank = order.node_rank if order.node_rank is not None else job.node_rank if job else None
+    address = order.rendezvous or environment.get("MASTER_ADDR") or (job.first_host if job else None)
+    if rank is None or address is None:
+        raise InputError(
+            f"a launch on {nodes} machines needs this one's number and the first one's address.",
+            f"run it on each with --nodes {nodes} --node-rank N --rendezvous HOST, or under srun.",
+        )
+    if rank >= nodes:
+        raise InputError(f"--node-rank {rank} is not one of {nodes} machines.", f"count them from 0 to {nodes - 1}.")
+    found = re.fullmatch(r"(\[[\da-fA-F:]+\]|[\w.-]+)(?::(\d{1,5}))?", address)
+    port = (found and found[2]) or environment.get("MASTER_PORT") or str(job.port if job else _DEFAULT_PORT)
+    if not found or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise InputError(
+            f"{excerpt(address)} with port {excerpt(port)} is not an address.", "write it as in node1:29500."
+        )
+    if rank == 0 and (holder := port_holder(int(port))):
+        raise RunError(
+            f"port {port} is taken by {holder}.",
+            f"give every machine another, as in --rendezvous {found[1]}:{int(port) + 1}.",
+        )
+    return Meeting(nodes, rank, found[1], int(port))
+
+
+def _devices(
+    order: Order, environment: Mapping[str, str], tell: Callable[[str], None], held: contextlib.ExitStack
+) -> tuple[list[Device], list[socket.socket]]:
+    def find() -> list[Device]:
+        gpus = visible_gpus(environment)
+        if gpus and not order.devices:
+            return gpus
+        machine = select_machine(Hardware(devices=(order.devices,) if order.devices else None), lambda: gpus, tell)
+        if machine.described:
+            raise InputError(
+                f"--devices {order.devices} describes a machine, and nothing can be started on that.",
+                "give local GPUs as in 0,2; `loadmaster check` and `loadmaster rehearse` take a described machine.",
+            )
+        return list(machine.devices)
+
+    found = find()
+    on_cpu = found[0].kind == "cpu"
+    if on_cpu and not order.devices:
+        setting = environment.get("CUDA_VISIBLE_DEVICES")
+        if order.count or (setting not in {None, "", "-1"} and visible_gpus({})):
+            raise RunError(
+                f"no GPU is visible{f' (CUDA_VISIBLE_DEVICES={setting})' if setting is not None else ''}.",
+                f"see `loadmaster check`, or use CPU workers with --devices {order.count or 1}xcpu.",
+            )
+        tell("No GPU is visible, so the script runs in one process on the CPU.")
+    if order.count and order.count > len(found):
+        raise RunError(
+            f"--count {order.count} asks for more than the {len(found)} visible devices.",
+            f"use --count {len(found)} or less.",
+        )
+    if on_cpu:
+        return found[: order.count], []
+    count = order.count or (len(found) if order.devices else None)
+    claims = held.enter_context(
+        claim_gpus(find, count, named=bool(order.devices and not order.count), wait=order.wait, tell=tell)
+    )
+    return list(claims), list(claims.values())
+
+
+def _variables(devices: list[Device], meeting: Meeting, environment: Mapping[str, str]) -> dict[str, str]:
+    """Tuning that the user has set stays as it is."""
+    tuning = {"OMP_NUM_THREADS": str(max(1, cores() // len(devices)))}
+    if meeting.nodes == 1:
+        loopback = next((name for _, name in socket.if_nameindex() if name in {"lo", "lo0"}), "lo")
+        tuning |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    gpus = [device for device in devices if device.kind == "cuda"]
+    # Numbers, since libraries parse them. Only a MIG instance has none.
+    ids = [str(gpu.uuid) if str(gpu.uuid).startswith("MIG-") else str(gpu.index) for gpu in gpus]
+    chosen = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpus else {}
+    chosen |= {"CUDA_VISIBLE_DEVICES": ",".join(ids)} | nccl_settings(devices, environment)
+    return chosen | {name: value for name, value in tuning.items() if name not in environment}

@@ -1,0 +1,42 @@
+"""Findings on a terminal of any width, and in a pipe."""
+
+import textwrap
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.text import Text
+
+from loadmaster.diagnosis.findings import Finding
+
+
+def plain_console(stderr: bool = False) -> Console:
+    """What it prints is the user's text, so nothing in it is markup. rich itself honours NO_COLOR."""
+    return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
+
+
+def location(finding: Finding) -> str:
+    line = ", line ".join(str(part) for part in (finding.file, finding.line) if part)
+    line += f": {finding.source}" if finding.source else ""
+    return "; ".join(filter(None, (line, finding.module and f"in {finding.module}")))
+
+
+def say(console: Console, text: str, indent: str = "", label: str = "", style: str = "") -> None:
+    """On a terminal, lines break between words. In a pipe each stays whole, for grep. `style` is the label's."""
+    text = indent + label + "".join(each if each.isprintable() else " " for each in text)
+    if console.is_terminal:
+        text = textwrap.fill(
+            text, console.width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+        )
+    line = Text(text)
+    line.stylize(style, len(indent), len(indent + label))
+    console.print(line, soft_wrap=True)
+
+
+def print_findings(console: Console, findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        colour = "bold red" if finding.severity == "error" else "yellow"
+        say(console, f": {finding.message}", label=f"{finding.severity} [{finding.code}]", style=colour)
+        if where := location(finding):
+            say(console, where, "  ")
+        say(console, f" {finding.fix}", "  ", "fix:", "bold")
+        console.print()
