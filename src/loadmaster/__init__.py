@@ -9,6 +9,8 @@ from loadmaster.plans import Plan
 
 if TYPE_CHECKING:
     from loadmaster.api import plan, rehearse, show, train, virtual_gpus
+    from loadmaster.diagnosis.checking import check
+    from loadmaster.diagnosis.explaining import explain
     from loadmaster.training.run import Run
 
 __all__ = [
@@ -18,6 +20,8 @@ __all__ = [
     "Plan",
     "Run",
     "RunError",
+    "check",
+    "explain",
     "plan",
     "rehearse",
     "show",
@@ -27,7 +31,9 @@ __all__ = [
 
 # These bring torch with them, so they load on first use and `--help` starts at once.
 _LAZY = dict.fromkeys(("plan", "rehearse", "show", "train", "virtual_gpus"), "loadmaster.api") | {
-    "Run": "loadmaster.training.run"
+    "Run": "loadmaster.training.run",
+    "check": "loadmaster.diagnosis.checking",  # Not through `api`, so that these two need no torch.
+    "explain": "loadmaster.diagnosis.explaining",
 }
 
 
