@@ -46,7 +46,7 @@ def _turn() -> Iterator[None]:
 def claim_gpus(
     find: Callable[[], Sequence[Device]], count: int | None, *, named: bool, wait: bool, tell: Callable[[str], None]
 ) -> Iterator[dict[Device, socket.socket]]:
-    """`count` of the cards that `find` gives, or all that are free. A `named` card may be shared with other programs."""
+    """`count` of the cards that `find` gives, or all free ones. A `named` card may be shared with other programs."""
     told = False
     while True:
         with _turn():

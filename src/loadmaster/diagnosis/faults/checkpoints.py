@@ -10,8 +10,10 @@ _RESUMING = (
     r"(?i)resume|load_checkpoint|_load_from_checkpoint|_load_optimizer|load_state\b|load_fsdp|load_zero|_restore_from"
 )
 _UNGATHERED = "The adapter was saved from ZeRO-3 or FSDP shards that were not gathered"
-_STRIP = ("save from accelerator.unwrap_model(model, keep_torch_compile=False); for this file, remove the prefix "
-         "from its keys.")
+_STRIP = (
+    "save from accelerator.unwrap_model(model, keep_torch_compile=False); for this file, remove the prefix "
+    "from its keys."
+)
 
 
 def _shard_saved(excerpt: Excerpt) -> Problem | None:
@@ -44,8 +46,8 @@ def _unmatched_keys(excerpt: Excerpt) -> Problem | None:
 EMPTY_ADAPTER = Fault(
     code="empty-adapter",
     summary="An adapter was saved ungathered, or with a wrapper's prefix in its keys.",
-    fix=("call trainer.save_model() on every rank, with stage3_gather_16bit_weights_on_model_save or "
-        "FULL_STATE_DICT, and ")
+    fix="call trainer.save_model() on every rank, with stage3_gather_16bit_weights_on_model_save or "
+    "FULL_STATE_DICT, and "
     "save the unwrapped model. zero_to_fp32.py can recover the weights from a DeepSpeed checkpoint.",
     signs=(
         Sign(
