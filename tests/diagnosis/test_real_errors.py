@@ -2,7 +2,6 @@
 
 import argparse
 import socket
-import traceback
 from datetime import timedelta
 
 import pytest
@@ -13,13 +12,13 @@ from torch.utils.checkpoint import checkpoint
 
 from loadmaster import explain
 from loadmaster.diagnosis.commands import launchers
-from loadmaster.rehearsal.failures import as_finding
+from loadmaster.rehearsal.failures import _as_printed, as_finding
 
 
 def explained(action):
     with pytest.raises(Exception) as caught:
         action()
-    return explain("".join(traceback.format_exception(caught.value))).findings[0], caught.value
+    return explain(_as_printed(caught.value)).findings[0], caught.value
 
 
 def test_a_taken_port():
@@ -39,7 +38,7 @@ def test_reentrant_recomputation_under_ddp(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        model = nn.parallel.DistributedDataParallel(Twice(2, 2))
+        model = nn.parallel.DistributedDataParallel(Twice(2, 2), find_unused_parameters=True)
         finding, error = explained(lambda: model(torch.ones(2, requires_grad=True)).backward())
     finally:
         dist.destroy_process_group()

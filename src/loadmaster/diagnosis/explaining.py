@@ -22,6 +22,7 @@ from loadmaster.errors import InputError
 # How often a cue is looked at, and read in its context, before it is dropped. They bound the time for any log.
 _MAX_LOOKS = 200_000
 _MAX_READINGS = 200
+_STANDS_ALONE = (Force.RAISED, Force.PRINTED)
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ def _ranked(sightings: Iterable[_Sighting]) -> list[Finding]:
     root = ordered[0]
     for _ in ordered:  # A cause may have a cause.
         root = next(
-            (each for each in ordered if root.fault.code in each.fault.causes and each.force < Force.NOTICE), root
+            (each for each in ordered if root.fault.code in each.fault.causes and each.force in _STANDS_ALONE), root
         )
     rest = [each for each in ordered if each is not root and each.force is not Force.FOLLOWS]
     return [

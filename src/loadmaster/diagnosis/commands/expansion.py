@@ -83,7 +83,7 @@ def _expand(node: Node, scope: Scope, splits: bool) -> str:
         case "simple_expansion" | "expansion":
             value = _variable(node, scope)
         case "arithmetic_expansion":
-            value = _arithmetic(text.strip("$[]"), scope) or unknown(text)
+            value = _arithmetic(_with_outputs(node, scope).strip("$[]"), scope) or unknown(text)
         case "command_substitution":
             value = _output(node, scope) or unknown(text)
         case _:
@@ -160,6 +160,12 @@ def _edited(value: str, operation: str, operand: str) -> str:
     return value
 
 
+def _with_outputs(node: Node, scope: Scope) -> str:
+    if node.type in {"command_substitution", "expansion"}:
+        return value_of(node, scope)
+    return " ".join(_with_outputs(child, scope) for child in node.children) if node.children else source(node)
+
+
 def _arithmetic(expression: str, scope: Scope) -> str | None:
     def evaluate(tree: ast.expr) -> int:
         match tree:
@@ -172,8 +178,7 @@ def _arithmetic(expression: str, scope: Scope) -> str | None:
         raise ValueError
 
     try:
-        lengths = re.sub(r"\$\{#(\w+)\[[@*]\]\}", lambda array: str(len(scope.values[array[1]])), expression)
-        return str(evaluate(ast.parse(re.sub(r"[${}]", "", lengths).strip(), mode="eval").body))
+        return str(evaluate(ast.parse(re.sub(r"[${}]", "", expression).strip(), mode="eval").body))
     except (SyntaxError, ValueError, LookupError, ZeroDivisionError):
         return None
 

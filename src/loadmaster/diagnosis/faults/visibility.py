@@ -51,7 +51,7 @@ def _unknown(situation: Situation) -> Iterator[Problem]:
         yield Problem(
             f"{choice.origin} {cause}.",
             f"list each card once, by nvidia-smi's numbers, as in {VISIBLE}={kept or 0}.",
-            edit=Edit(variables={VISIBLE: kept}) if own and kept else None,
+            edit=Edit(variables={VISIBLE: kept}) if own and len(good) >= (situation.started or 1) else None,
         )
 
 
