@@ -44,7 +44,9 @@ LOGS = {
 def run(*arguments: str, folder: Path) -> tuple[float, float, float, bytes]:
     """Seconds, CPU seconds, peak MB and what the command printed."""
     start = time.perf_counter()
-    with subprocess.Popen([sys.executable, "-m", "loadmaster", *arguments], stdout=subprocess.PIPE, cwd=folder) as child:
+    with subprocess.Popen(
+        [sys.executable, "-m", "loadmaster", *arguments], stdout=subprocess.PIPE, cwd=folder
+    ) as child:
         printed = child.stdout.read()
         _, _, usage = os.wait4(child.pid, 0)
     return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, printed

@@ -175,6 +175,7 @@ LAUNCHES = {
         [
             (TWO, AUTO, A100),
             (TWO, SWITCHED, A100),
+            (TWO + " auto", "import sys\nM.from_pretrained('m', device_map=sys.argv[1])", A100),
             ("accelerate launch train.py", "where = {'': 0}\nM.from_pretrained('m', device_map=where)", A100),
             (TWO, "M.from_pretrained('m', device_map={'': torch.cuda.current_device()})", A100),
             ("deepspeed train.py --deepspeed z2.json", AUTO, A100),
@@ -221,6 +222,7 @@ LAUNCHES = {
             ("python train.py", f"{AUTO}\nTrainer(model).train()", T4),
             ("python train.py", "M.from_pretrained('m').cuda()", T4),
             (TWO, TRAINER, T4),
+            ("python train.py", "class Trainer:\n    pass\nTrainer()", T4),
         ],
     ),
     "crowded-first-gpu": (

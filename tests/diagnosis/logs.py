@@ -249,6 +249,11 @@ LOGS = {
             (NOTEBOOK, "cuts inside a layer"),
             (apart(RESIDUAL).replace("\n", " "), "cuts inside a layer"),
             (BOXED, "labels"),
+            (apart("mine.py f model(x, labels=labels)", FORWARD + "y = a + b"), "does not show which"),
+            (
+                apart(RESIDUAL).replace("RuntimeError", "Traceback (most recent call last):\nRuntimeError"),
+                "cuts inside",
+            ),
             (apart("trl/trainer/sft_trainer.py loss loss = loss / num_items_in_batch"), "token count"),
             (
                 apart(

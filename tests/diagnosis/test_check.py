@@ -201,6 +201,8 @@ def test_scripts_that_never_end_are_left():
 def test_secrets_are_not_repeated():
     found = check("HF_TOKEN=hf_aB3aB3aB3aB3 torchrun --nproc_per_node 4 train.py --api-key hunter22", devices=T4)
     assert found.corrected == ['HF_TOKEN="$HF_TOKEN" torchrun --nproc_per_node 2 train.py --api-key [hidden]']
+    harmless = f"torchrun --nproc_per_node 2 train.py --pad_token abcd --revision {'0a' * 20} --name hf_llama3_run"
+    assert check(harmless.replace(" 2 ", " 4 "), devices=T4).corrected == [harmless]
 
 
 def test_a_taken_port(monkeypatch):

@@ -73,6 +73,11 @@ def test_two_launches_never_take_the_same_cards(start, script, monkeypatch):
     assert got == first.devices
 
 
+def test_only_what_slurm_granted(start, monkeypatch):
+    nvml.install(monkeypatch, ["T4"] * 4)
+    assert start({"SLURM_JOB_ID": "5", "SLURM_JOB_GPUS": "2,3"}).variables["CUDA_VISIBLE_DEVICES"] == "2,3"
+
+
 def test_a_count_prefers_like_cards(start, monkeypatch):
     nvml.install(monkeypatch, ["H100", "T4", "A6000", "A6000"])
     assert [card.index for card in start(count=2).devices] == [2, 3]

@@ -3,25 +3,38 @@
 import re
 
 HIDDEN = "[hidden]"
-_NAME = r"(?:token|secret|passw(?:or)?d|credentials?|authorization|api_?key|(?<![a-z])(?:key|auth|sig|signature))"
-# Every repeat is bounded or starts at a word's edge, so the time is linear in the text.
-_SECRETS = (
-    r"()\b(?:hf_|api_org_|gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|wandb_v1_|AIza)(?=[\w-]{0,200}?[A-Z\d]|[a-z]{20})"
-    r"[\w-]{8,}",
+_SURE_NAME = r"(?:(?:hf|hub|auth|access|api|wandb|github)[_-]?(?:token|key)|(?<![a-z][_-])\btoken|secret|passw(?:or)?d)"
+_LIKELY_NAME = r"(?:token|credentials?|authorization|(?<![a-z])(?:key|auth|sig|signature))"
+
+
+def _values_of(name: str) -> tuple[str, str]:
+    return (
+        rf"""(?i)({name}["'\]]{{0,2}} {{0,4}}[=:] {{0,4}}["']?)(?!\$|\[hidden)[^\s"',;&)]{{4,}}""",
+        rf"""(?i)(--[\w-]{{0,40}}?{name}["']?,? {{1,4}}["']?)(?![-$]|\[hidden)[^\s"']{{4,}}""",
+    )
+
+
+# The first group of each pattern is kept. Every repeat is bounded or starts at a word's edge, so the time is linear.
+_SURE = (
+    r"()\b(?:hf_|api_org_|gh[pousr]_|glpat-|xox[a-z]-|AIza)(?=[\w-]{0,200}?(?:[A-Z]|[a-z\d]{20}))[\w-]{8,}",
+    r"()\b(?:github_pat_|wandb_v1_|sk-)[\w-]{16,}",
     r"()\b(?:AKIA|ASIA)[A-Z\d]{12,}",
-    r"()\beyJ[\w.-]{16,}",
-    r"()(?<![A-Za-z\d])[a-f\d]{40,}",  # Weights & Biases' keys have no prefix.
+    r"()\beyJ[\w-]{10,}\.[\w.-]{10,}",
     r"(://)[^\s/@]{1,200}(?=@)",
+    *_values_of(_SURE_NAME),
+)
+_LIKELY = (
+    r"()(?<![A-Za-z\d])[a-f\d]{40,}",  # Weights & Biases' keys look like any hash.
     r"(?i)(\b(?:bearer|basic) {1,4})[\w.~+/=-]{8,}",
-    rf"""(?i)({_NAME}["'\]]{{0,2}} {{0,4}}[=:] {{0,4}}["']?)(?!\$|\[hidden)[^\s"',;&)]{{4,}}""",
-    rf"""(?i)(--[\w-]{{0,40}}{_NAME}["']?,? {{1,4}}["']?)(?![-$]|\[hidden)[^\s"']{{4,}}""",
+    *_values_of(_LIKELY_NAME),
     r"""(\blogin(?:\(["']| {1,4}(?=\S{20})))[^\s"']{8,}""",
     r"""(?i)(\b(?:token|key|password)(?: is)? ["']?)(?=[\w-]{0,60}\d)[\w-]{16,}""",
 )
 
 
-def scrub(text: str) -> str:
-    for pattern in _SECRETS:
+def scrub(text: str, only_sure: bool = False) -> str:
+    """`only_sure` is for a command that must still run, in which a hash or `--pad_token` is no secret."""
+    for pattern in _SURE if only_sure else (*_SURE, *_LIKELY):
         text = re.sub(pattern, rf"\1{HIDDEN}", text)
     return text
 

@@ -13,7 +13,7 @@ from loadmaster.diagnosis.commands.launchers import ALL_VISIBLE, Launch, read_la
 from loadmaster.diagnosis.commands.words import is_known, shown, whole_number
 from loadmaster.diagnosis.files import Unreadable, read_text
 from loadmaster.diagnosis.scripts.library import SETS_VARIABLE
-from loadmaster.diagnosis.scripts.values import UNKNOWN, Call, Rank, Surroundings, from_text
+from loadmaster.diagnosis.scripts.values import UNKNOWN, Call, Name, Rank, Surroundings, from_text
 from loadmaster.diagnosis.scripts.walker import calls_of
 from loadmaster.diagnosis.site import Site
 from loadmaster.hardware.devices import Device
@@ -144,7 +144,7 @@ class Situation:
         """Whether there are several ranks that see each other's cards, so that `cuda:0` is not each one's own."""
         bound = self.command.step and self.command.step.gpus_per_task and not self.launch.distributed
         narrowed = any(isinstance(call.given(1, ""), Rank) for call in self.visibility_calls)
-        return self.several and not bound and not narrowed and (self.cards is None or len(self.cards) > 1)
+        return self.several and not bound and not narrowed and (self.cards is None or len(self.cards) != 1)
 
     # The script.
 
@@ -188,13 +188,14 @@ class Situation:
         if self.launch.distributed:
             environment |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
         if self.command.step:
-            environment |= {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "SLURM_NTASKS": size}
+            environment |= {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "LOCAL_RANK": rank, "SLURM_NTASKS": size}
         if sharding := self.launch.sharding:
             environment[f"ACCELERATE_USE_{'FSDP' if 'FSDP' in sharding.value else 'DEEPSPEED'}"] = "true"
         seen = self.cards_of(self.outer_choices[-1].value if self.outer_choices else None)
         return Surroundings(
             environment=environment,
             options=self.options,
+            argv=tuple(word if is_known(word) else UNKNOWN for word in self.command.words[self.launch.script_at :]),
             gpus=len(seen) if seen else None,
             capability=seen[0].capability if seen else None,
         )
@@ -225,7 +226,7 @@ class Situation:
             for name, value in _keywords(call)
             if name in names
         ]
-        if any(each.value != UNKNOWN for each in found):
+        if any(not isinstance(each.value, Name) or not each.value.dotted.startswith("?") for each in found):
             return found
         flags = [(name, self.options[name]) for name in names if name in self.options]
         return [
@@ -247,7 +248,7 @@ class Situation:
     @cached_property
     def trainers(self) -> list[Call]:
         """Those of transformers and TRL."""
-        return [call for call in self.calls if re.fullmatch(r"(transformers|trl)\.[\w.]*Trainer|Trainer", call.name)]
+        return [call for call in self.calls if re.fullmatch(r"(transformers|trl)\.[\w.]*Trainer|\w*Trainer", call.name)]
 
     @cached_property
     def deepspeed(self) -> tuple[dict[str, Any], str] | None:

@@ -111,7 +111,7 @@ def _meeting(order: Order, environment: Mapping[str, str]) -> Meeting:
         if order.node_rank or order.rendezvous:
             raise InputError("--node-rank and --rendezvous are for several machines.", "add --nodes N, or drop them.")
         return Meeting(1, 0, LOOPBACK, 0)
-    if job and order.node_rank is None and not job.in_step and "SLURM_JOB_GPUS" in environment:
+    if job and order.node_rank is None and not job.in_step and job.node_rank == 0 and "SLURM_JOB_GPUS" in environment:
         raise InputError(
             f"the job has {nodes} nodes, but a batch script runs only on the first, which would wait for the others.",
             "write `srun --ntasks-per-node=1 loadmaster launch ...`, or give --nodes 1.",
@@ -143,7 +143,7 @@ def _devices(
     order: Order, environment: Mapping[str, str], tell: Callable[[str], None], held: contextlib.ExitStack
 ) -> tuple[list[Device], list[socket.socket]]:
     def find() -> list[Device]:
-        gpus = visible_gpus(environment)
+        gpus = _allocated(visible_gpus(environment), environment)
         if gpus and not order.devices:
             return gpus
         machine = select_machine(Hardware(devices=(order.devices,) if order.devices else None), lambda: gpus, tell)
@@ -176,6 +176,13 @@ def _devices(
         claim_gpus(find, count, named=bool(order.devices and not order.count), wait=order.wait, tell=tell)
     )
     return list(claims), list(claims.values())
+
+
+def _allocated(gpus: list[Device], environment: Mapping[str, str]) -> list[Device]:
+    """Slurm hides the other jobs' cards or sets CUDA_VISIBLE_DEVICES. If neither holds, its own list still does."""
+    granted = (environment.get("SLURM_STEP_GPUS") or environment.get("SLURM_JOB_GPUS") or "").split(",")
+    within = [gpu for gpu in gpus if str(gpu.index) in granted]
+    return within if "CUDA_VISIBLE_DEVICES" not in environment and len(within) == len(granted) else gpus
 
 
 def _variables(devices: list[Device], meeting: Meeting, environment: Mapping[str, str]) -> dict[str, str]:

@@ -49,8 +49,8 @@ def corrected(command: Command, launch: Launch, edits: Iterable[Edit]) -> str:
                     added[key(spelling)] = words
     slots.insert(launch.script_at, [word for words in added.values() for word in words])
     kept = {name: _unless_secret(name, value) for name, value in variables.items() if value is not None}
-    return scrub(command_line(kept, [*command.wrappers, *(word for slot in slots for word in slot)]))
+    return scrub(command_line(kept, [*command.wrappers, *(word for slot in slots for word in slot)]), only_sure=True)
 
 
 def _unless_secret(name: str, value: str) -> str:
-    return value if scrub(f"{name}={value}") == f"{name}={value}" else unknown(f"${name}")
+    return value if scrub(f"{name}={value}", only_sure=True) == f"{name}={value}" else unknown(f"${name}")

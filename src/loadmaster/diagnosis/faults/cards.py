@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from loadmaster.diagnosis.commands.configs import text_at
 from loadmaster.diagnosis.commands.correction import Edit
 from loadmaster.diagnosis.commands.flags import is_true
-from loadmaster.diagnosis.fault import WARNING, Fault, Problem, Sign, severity_if
+from loadmaster.diagnosis.fault import WARNING, Fault, Force, Problem, Sign, severity_if
 from loadmaster.diagnosis.logs.excerpt import Excerpt
 from loadmaster.diagnosis.logs.shortage import OUT_OF_MEMORY_CUE, read_shortage
 from loadmaster.diagnosis.logs.smi import Card, Process, Table
@@ -161,10 +161,10 @@ BF16_UNSUPPORTED = Fault(
     signs=(
         Sign("Your setup doesn't support bf16", _TOO_OLD),
         Sign("bf16 mixed precision requires", _TOO_OLD),
-        Sign("Current CUDA Device does not support bfloat16", _TOO_OLD),
+        Sign("does not support bfloat16", _TOO_OLD, unless="compilation natively|(?i:mps|cpu) does not"),
         Sign("Type bf16 is not supported", _TOO_OLD),
         Sign("Bfloat16 is only supported on GPUs with compute capability", _TOO_OLD),
-        Sign("does not support bfloat16 compilation natively", _TOO_OLD),
+        Sign("does not support bfloat16 compilation natively", _TOO_OLD, force=Force.NOTICE),
         Sign("bf16 is only supported on A100", _TOO_OLD),
         Sign(r"bf16' requires \.target sm_80", _TOO_OLD),
         Sign("CUBLAS_STATUS_NOT_SUPPORTED", _TOO_OLD, within="CUDA_R_16BF"),

@@ -107,7 +107,7 @@ RESUME_WORLD_SIZE = Fault(
         ),
         Sign(
             r"No such file or directory: '[^']{0,400}?(?P<file>(?:bf16_)?zero_pp_rank_[1-9]\w+\.pt"
-            r"|\w+_rank_?[1-9]\d*\.(?:bin|pt)|\w*world_size_\d+_rank_\d+\.pt)'",
+            r"|rng_state_[1-9]\d*\.pth|\w+_rank_?[1-9]\d*\.(?:bin|pt)|\w*world_size_\d+_rank_\d+\.pt)'",
             f"{_MORE_RANKS}, or another number: there is no {{file}}.",
         ),
         Sign("The following zero checkpoints paths are missing", f"{_MORE_RANKS}, so some have no shard."),
@@ -122,6 +122,16 @@ RESUME_WORLD_SIZE = Fault(
             r"Size mismatch between saved torch\.Size\(\[(?P<saved>\d+)\]\) and current: torch\.Size\(\["
             r"(?P<wanted>\d+)\]",
             _other_size,
+        ),
+        Sign(
+            r"size mismatch for [\w.]*flat_param\w*: copying a param with shape torch\.Size\(\[(?P<saved>\d+)\]",
+            "This rank's FSDP shard is not as long as the saved one, of {saved} elements, so the number of GPUs has "
+            "changed.",
+        ),
+        Sign(
+            r"exceeds dimension size \((?P<saved>\d+)\)",
+            "The saved shard, of {saved} elements, is too short for this rank, so the number of GPUs has changed.",
+            within=r"(?s)load_checkpoint.*zero",
         ),
         Sign(
             r"Missing key in checkpoint state_dict: \S*dp_rank_(?P<rank>\d+)",

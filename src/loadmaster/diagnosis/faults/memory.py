@@ -53,7 +53,7 @@ def _lands_on_one_card(call: Call, has_own_device: bool) -> tuple[str, bool] | N
 
 def _crowded(situation: Situation) -> Iterator[Problem]:
     has_own_device = False
-    for call in situation.calls if situation.shares_cards else ():
+    for call in situation.calls if situation.shares_cards and situation.cards != [] else ():
         if found := _lands_on_one_card(call, has_own_device):
             yield Problem(f"`{call.source}` {found[0]}.", severity=severity_if(found[1]), place=situation.place(call))
             return
@@ -113,8 +113,8 @@ CROWDED_FIRST_GPU = Fault(
 
 def _uneven(table: Table) -> Iterator[Problem]:
     ours = [card for card in table.cards if not cards.stranger_on(table, card) or card.utilisation == 0]
-    # With no list of processes, a few hundred MiB may be a desktop.
-    used = [card for card in ours if (table.on(card) if table.processes else card.used_mib > 1024)]
+    # A container sees no processes, and a few hundred MiB may be a desktop.
+    used = [card for card in ours if table.on(card) or card.used_mib > 1024]
     fullest = max(used, key=lambda card: card.share, default=None)
     if fullest is None or len(ours) < 2 or fullest.used_mib < _WORTH_EVENING_MIB:
         return
@@ -189,14 +189,15 @@ _PHASES = (
     ),
     Variant(
         "optimizer",
-        r"[/\\]optim[/\\]|optimizer\.step|opt\w*\.step\(|_init_group|_multi_tensor_|exp_avg"
-        r"|initialize_optimizer_states|_configure_\w*optimizer",
+        r"([/\\]optim[/\\]|optimizer\.step|opt\w*\.step\(|_init_group|_multi_tensor_|exp_avg"
+        r"|initialize_optimizer_states|_configure_\w*optimizer)"
+        r"(?![\s\S]* (forward|backward):)",
         "in the optimizer step, whose state is several times the size of the trained weights",
         "shard the optimizer with ZeRO or FSDP, use a fused or 8-bit one, or train an adapter.",
     ),
     Variant(
         "logits",
-        r"(cross_entropy|ForCausalLMLoss|logits|lm_head|log_softmax|loss_fct)[^\n]*(\n[^\n]*(torch"
+        r"(cross_entropy|ForCausalLMLoss|logits|lm_head|log_softmax|loss_fct|convert_to_fp32)[^\n]*(\n[^\n]*(torch"
         r"|hooks\.py)[^\n]*){0,6}$",
         "at the logits, which take tokens × vocabulary × 4 bytes, several times over",
         "compute the loss in chunks (use_liger_kernel=True, or chunked_loss=True in loadmaster.load), or lower the "

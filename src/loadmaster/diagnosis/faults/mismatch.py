@@ -1,6 +1,7 @@
 """Tensors that meet on two devices, and which tensors they are."""
 
 import re
+from pathlib import PureWindowsPath
 
 from loadmaster.diagnosis.fault import Fault, Force, Problem, Sign, Variant, first_variant
 from loadmaster.diagnosis.logs.excerpt import Excerpt
@@ -20,7 +21,8 @@ _VARIANTS = (
     ),
     Variant(
         "labels",
-        r"cross_entropy|nll_loss|loss_fct|loss_fn|criterion|\b(shift_)?labels\b|argument target|got target is on",
+        r"cross_entropy|nll_loss|loss_fct|loss_fn|criterion|(?<![=\w])(shift_)?labels\b(?!=)|argument target|got "
+        r"target is on",
         "The logits are on the last card, and the labels are not.",
         "move them before the loss: labels = labels.to(logits.device).",
     ),
@@ -41,7 +43,7 @@ _VARIANTS = (
     Variant(
         "buffer",
         r"inv_freq|rotary|\b(cos|sin)(_cached)?\b|embed_pos|position_(bias|embed)|pos_emb|self\.weights\b|\bself\.pe\b"
-        r"|[+*] ?positions|(causal|attention)_mask\b(?!=)|register_buffer|running_mean",
+        r"|[+*] ?positions|(?<!=)(causal|attention)_mask\b(?!=)|register_buffer|running_mean",
         "A buffer, such as a table of positions or a mask, stayed on another device than the layer that uses it.",
         f"move it to the input's device where it is used, or {_MAPPED}",
     ),
@@ -69,7 +71,8 @@ def _mismatch(excerpt: Excerpt) -> Problem:
         dict.fromkeys(re.findall(r"\bcuda:\d+|\bcpu\b|\bmeta\b", excerpt.message[:400].replace("either on cpu", "")))
     )
     frames = [frame for frame in reversed(excerpt.frames) if not _PLUMBING.search(frame.file)][:_NEAREST_FRAMES]
-    texts = [excerpt.line, *(map(str, frames) if frames else [excerpt.trace])]
+    places = [f"{PureWindowsPath(frame.file).name} {frame.function}: {frame.source}" for frame in frames]
+    texts = [excerpt.line, *(places or [excerpt.trace])]
     variant = next(filter(None, (first_variant(_VARIANTS, text) for text in texts)), _BY_NAME["elsewhere"])
     if "cpu" in devices and variant.name in {"tied weights", "cut inside a layer", "elsewhere"}:
         variant = _BY_NAME["host"]

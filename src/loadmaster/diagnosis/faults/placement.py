@@ -166,9 +166,10 @@ def _quantized(situation: Situation) -> Iterator[Problem]:
         stored = situation.value("bnb_4bit_quant_storage", "bnb_4bit_quant_storage_dtype")
         storage = "uint8" if stored is None and not (asked.call and asked.call.open_ended) else dtype_of(stored)
         loads = [
-            each for each in situation.given("dtype", "torch_dtype") if not each.call or each.call.last != "autocast"
+            each
+            for each in situation.given("dtype", "torch_dtype")
+            if not each.call or each.call.last.endswith(("from_pretrained", "Config"))
         ]
-        loads = [each for each in loads if not each.call or not each.call.name.startswith("torch.")]
         dtype = dtype_of(loads[-1].value if loads else UNKNOWN)
         if storage in {"uint8", "int8"} or (storage and dtype and storage != dtype):
             model = f"the rest of the model is {dtype}" if dtype else "the rest of the model is floating point"

@@ -9,7 +9,7 @@ from loadmaster.diagnosis.commands.words import whole_number
 from loadmaster.diagnosis.fault import WARNING, Fault, Force, Problem, Sign, severity_if
 from loadmaster.diagnosis.logs.excerpt import Excerpt
 from loadmaster.diagnosis.scripts.library import as_dict
-from loadmaster.diagnosis.scripts.values import Rank
+from loadmaster.diagnosis.scripts.values import Call, Rank
 from loadmaster.diagnosis.situation import Situation
 
 _ACCUMULATION = "gradient_accumulation_steps"
@@ -137,6 +137,10 @@ TOO_MANY_PROCESSES = Fault(
             "than GPUs, or the ranks never chose their own with torch.cuda.set_device.",
         ),
         Sign(
+            r"But your machine only has: \[(?P<visible>[\d, ]+)\]",
+            "Lightning was asked for more GPUs than the visible {visible}.",
+        ),
+        Sign(
             r"Multiple Ranks are using the same GPU",
             "Several ranks are on one card, which NCCL refuses: there are more processes than GPUs.",
         ),
@@ -155,8 +159,9 @@ def _data_parallel(situation: Situation) -> Iterator[Problem]:
     spawns = any(call.last in {"spawn", "notebook_launcher", "start_processes"} for call in calls)
     # Trainer leaves alone a model that is split, that is not on its own card, or that has 8-bit weights.
     on_first = all(each.value in ({"": 0}, {"": "cuda:0"}, 0, "cuda", "cuda:0") for each in situation.device_maps)
+    # Given a name, TRL loads the model itself, and splits it.
     by_name = all(
-        call.name.startswith("trl.") and isinstance(call.given(0, "model"), str) for call in situation.trainers
+        call.name.startswith("trl.") and not isinstance(call.given(0, "model"), Call) for call in situation.trainers
     )
     ours = any(call.name == "loadmaster.load" or (call.last == "from_pretrained" and call.open_ended) for call in calls)
     if (
@@ -198,6 +203,11 @@ ACCIDENTAL_DATA_PARALLEL = Fault(
             f"{_WRAPPED}, which needs all of it on {{home}}, but a part is on {{found}}.",
         ),
         Sign(r"'DataParallel' object has no attribute '(?P<name>\w+)'", f"{_WRAPPED}, which hides its {{name}}."),
+        Sign(
+            "NCCL Error ",
+            f"{_WRAPPED}, which failed to copy it between the cards.",
+            within=r"parallel[/\\]data_parallel",
+        ),
         Sign("does not support `nn.DataParallel`", f"{_WRAPPED}, which this trainer refuses."),
         Sign("chunk expects at least a 1-dimensional", f"{_WRAPPED}, which cannot divide a scalar.", within="scatter"),
         Sign(

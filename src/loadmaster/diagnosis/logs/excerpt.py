@@ -14,6 +14,8 @@ _PREFIX = re.compile(
     r"|\([\w.]{1,40} pid=\d+[^)]{0,40}\) |[a-z][\w.-]{0,60}\d: |\[?\d{4}-\d\d-\d\d[T ][\d:.,]{8,18}Z?\]? |> |E "
     r"{3,}){0,5}"
 )
+_AFTER_A_BAR = re.compile(r"(?:it/s|s/it)\] *")
+_RAISED = re.compile(r"\W{0,8}[\w.]{0,200}(?:Error|Exception)\b")
 _FRAMES = (
     re.compile(r'File "(?P<file>[^"]{1,400})", line (?P<line>\d{1,7})(?:, in (?P<function>\S+))?'),
     re.compile(r"^[│|]? ?(?:File )?(?P<file>\S{1,400}\.py):(?P<line>\d{1,7}),? in (?P<function>[\w.<>]+)"),
@@ -41,7 +43,9 @@ class Frame:
 
 def split_prefix(line: str) -> tuple[int | None, str, str]:
     """The rank, the whole prefix and the rest."""
-    found = _PREFIX.match(line)
+    # A progress bar that has not ended its line stands before the prefix.
+    tag = _AFTER_A_BAR.search(line, 0, 500) if "it/s]" in line or "s/it]" in line else None
+    found = _PREFIX.match(line, tag.end() if tag else 0)
     assert found is not None
     rank = found["rank"] or found["task"] or found["mpi"]
     return int(rank) if rank else None, found[0], line[found.end() :]
@@ -62,9 +66,7 @@ class Excerpt:
         start = self._start
         if len(start) > LINE_CHARACTERS // 4:  # Only whole words, since the end of a secret would not be recognised.
             start = start[-LINE_CHARACTERS // 8 :].partition(" ")[2]
-        # A progress bar that has not ended its line stands before the prefix.
-        tag = re.search(r"\[(rank|default)\d+\]:", start)
-        return split_prefix(start[tag.start() if tag else 0 :] + self.after[:LINE_CHARACTERS].partition("\n")[0])
+        return split_prefix(start + self.after[:LINE_CHARACTERS].partition("\n")[0])
 
     @property
     def rank(self) -> int | None:
@@ -78,9 +80,7 @@ class Excerpt:
     def is_source_code(self) -> bool:
         """A traceback lists code, and so messages that were never raised."""
         return (
-            len(self._start) < LINE_CHARACTERS // 4
-            and bool(_LISTED.match(self.line))
-            and not re.match(r"\W*\w*Error: ", self.line)
+            len(self._start) < LINE_CHARACTERS // 4 and bool(_LISTED.match(self.line)) and not _RAISED.match(self.line)
         )
 
     def _own(self, text: str) -> list[str]:
@@ -100,9 +100,13 @@ class Excerpt:
         text = re.sub(r'(?<=\S) +(?=File ")', "\n", self.before) if len(self._start) > 300 else self.before
         lines = self._own(text)
         starts = [at for at, line in enumerate(lines) if _START in line]
-        # DataParallel and DataLoader quote a worker's traceback within their own.
-        quoting = bool(starts) and "Original " in lines[starts[-1]]
-        lines = lines[starts[-2] if quoting and len(starts) > 1 else starts[-1] if starts else 0 :]
+        # An earlier start counts too if DataParallel quotes this traceback in its own, or if it has not ended, as
+        # when ranks with no prefix write over each other.
+        while len(starts) > 1 and (
+            "Original " in lines[starts[-1]] or not any(map(_RAISED.match, lines[starts[-2] : starts[-1]]))
+        ):
+            starts.pop()
+        lines = lines[starts[-1] if starts else 0 :]
         frames: list[Frame] = []
         for at, line in enumerate(lines):
             if found := next(filter(None, (pattern.search(line) for pattern in _FRAMES)), None):

@@ -79,7 +79,7 @@ class Shortage:
         # Ranks are started together, so their ids are close. Every fourth rank may be the first of its node.
         siblings = len(pids) > 1 and max(pids) - min(pids) < 100
         stray = bool(self.rank and self.rank % 4)
-        shared = bool(pids) or (self.foreign_bytes or 0) > 0
+        shared = bool(pids) or (self.foreign_bytes or 0) > _CONTEXT_BYTES
         return (
             siblings
             or (stray and (self.loading or shared))

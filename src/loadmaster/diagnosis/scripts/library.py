@@ -32,6 +32,8 @@ class Library:
     def attribute(self, owner: Any, name: str) -> Any:
         if isinstance(owner, Arguments) and name in owner.assigned:
             return owner.assigned[name]
+        if owner == Name("sys") and name == "argv":
+            return self.surroundings.argv
         if isinstance(owner, Call) and name in owner.keywords:
             return owner.keywords[name]
         of_accelerate = isinstance(owner, Call) and owner.last in {"Accelerator", "PartialState"}

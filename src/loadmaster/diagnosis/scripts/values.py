@@ -53,6 +53,7 @@ class Surroundings:
 
     environment: dict[str, Any]
     options: dict[str, Setting]  # Its own flags.
+    argv: tuple[Any, ...]
     gpus: int | None
     capability: float | None
 

@@ -359,7 +359,7 @@ class _Walker:
     ) -> Any:
         """An instance counts as one of its base class, and any of its methods may run."""
         base = self._value(node.bases[0], defined.scope) if node.bases else None
-        result = self._record(base.dotted if isinstance(base, Name) else node.name, *given, at or node)
+        result = self._record(base.dotted if isinstance(base, Name) else f"__main__.{node.name}", *given, at or node)
         for method in node.body if self._entered.count(defined) == 1 else ():
             if isinstance(method, ast.FunctionDef):
                 with self._maybe(method.name != "__init__"):
