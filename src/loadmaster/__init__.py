@@ -20,6 +20,8 @@ if TYPE_CHECKING:
         train,
         virtual_gpus,
     )
+    from loadmaster.diagnosis.checking import check
+    from loadmaster.diagnosis.explaining import explain
     from loadmaster.training.run import Run
 
 __all__ = [
@@ -29,8 +31,10 @@ __all__ = [
     "Plan",
     "Run",
     "RunError",
+    "check",
     "check_placement",
     "device_map",
+    "explain",
     "load",
     "load_adapter",
     "mend",
@@ -42,7 +46,11 @@ __all__ = [
 ]
 
 # These bring torch with them, so they load on first use and `--help` starts at once.
-_LAZY = {name: "loadmaster.api" for name in __all__ if name.islower()} | {"Run": "loadmaster.training.run"}
+_LAZY = {name: "loadmaster.api" for name in __all__ if name.islower()} | {
+    "Run": "loadmaster.training.run",
+    "check": "loadmaster.diagnosis.checking",  # Not through `api`, so that these two need no torch.
+    "explain": "loadmaster.diagnosis.explaining",
+}
 
 
 def __getattr__(name: str) -> Any:
