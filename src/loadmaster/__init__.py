@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from loadmaster.errors import InputError, LoadmasterError, RunError
+from loadmaster.imports import without_collecting
 from loadmaster.job import Job
 from loadmaster.plans import Plan
 
@@ -56,4 +57,5 @@ _LAZY = {name: "loadmaster.api" for name in __all__ if name.islower()} | {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'loadmaster' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    with without_collecting(own_process=False):
+        return getattr(import_module(_LAZY[name]), name)

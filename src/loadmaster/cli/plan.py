@@ -10,6 +10,7 @@ import typer
 from loadmaster.cli.flags import ConfigFile, Model, settings_of, split_job, with_flags, write_file
 from loadmaster.errors import InputError
 from loadmaster.hardware.selection import Hardware
+from loadmaster.imports import without_collecting
 from loadmaster.job import Job
 from loadmaster.plans import Loop, Pins
 
@@ -29,7 +30,8 @@ def plan(
     """Predict each device's peak memory, and choose the fastest layout that fits."""
     job, options = split_job(settings_of(flags, config, ignored=("out", "plan")))
 
-    from loadmaster import api
+    with without_collecting():
+        from loadmaster import api
     from loadmaster.report import emission, page
 
     found = api.plan(model, job, data=data, **options | ({"stock": True} if emit else {}))

@@ -6,6 +6,7 @@ import typer
 
 from loadmaster.cli.flags import ConfigFile, Model, settings_of, split_job, with_flags
 from loadmaster.hardware.selection import Hardware
+from loadmaster.imports import without_collecting
 from loadmaster.job import Job
 from loadmaster.options import PATH, convert
 from loadmaster.plans import Pins
@@ -34,6 +35,7 @@ def train(
         print_examples(model, data, job)
         return
 
-    from loadmaster import api
+    with without_collecting():
+        from loadmaster import api
 
     api.train(model, data, job, **options)

@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+from loadmaster.imports import without_collecting
 from loadmaster.launching.lifetime import serve
 from loadmaster.rehearsal.confinement import confine_writes
 
@@ -25,8 +26,9 @@ def _work(folder: Path, rank: int) -> None:
     writable = [*map(Path.absolute, caches), Path("/dev"), Path("/proc")]
     confine_writes([folder, downloads, *writable])
 
-    from loadmaster.rehearsal.overlay import Overlay
-    from loadmaster.rehearsal.stage import perform
+    with without_collecting():
+        from loadmaster.rehearsal.overlay import Overlay
+        from loadmaster.rehearsal.stage import perform
 
     finished = perform(folder, rank, Overlay(folder, writable, downloads))
     sys.stdout.flush()
