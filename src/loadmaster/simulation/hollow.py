@@ -100,7 +100,7 @@ class ShapeOnly:
             return operator(*args, **kwargs) if real else _written(operator, args, kwargs)
         if operator is aten.rand.default and not args[0]:
             return torch.ones(())  # LayerDrop's draw. Memory must hold when no layer is dropped.
-        if operator is aten.index.Tensor:  # A real mask decides the shape.
+        if operator is aten.index.Tensor and args[0].numel():  # A real mask decides the shape.
             args = (args[0], [index for each in args[1] for index in _as_indices(each)])
         if operator in INDEXING and not is_hollow(args[1]):
             check_indices(operator, args)
