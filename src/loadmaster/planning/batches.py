@@ -12,7 +12,7 @@ import torch
 
 from loadmaster.data.collation import MicroBatch, pack, pad, with_media
 from loadmaster.data.encoding import IGNORED, Ids
-from loadmaster.data.processing import Tensors
+from loadmaster.data.processing import Tensors, elements
 from loadmaster.data.store import Examples, Indices, StoredSplit
 from loadmaster.planning.subject import Lengths, Sample
 
@@ -76,11 +76,11 @@ def load_samples(examples: Sequence[Lengths]) -> None:
     _loaded(_samples(examples))
 
 
-def as_on_device(batch: MicroBatch, dtype: torch.dtype, copied: bool) -> MicroBatch:
-    """Pixels are large enough to count, unlike ids. A GPU holds a copy of them through the pass."""
+def as_on_device(batch: MicroBatch, dtype: torch.dtype) -> MicroBatch:
+    """Pixels are large enough to count, unlike ids. The device holds a copy of them through the pass."""
     if not batch.media:
         return batch
-    inputs = {name: each.clone() if copied else each for name, each in batch.cast(dtype).inputs.items()}
+    inputs = {name: each.clone() for name, each in batch.cast(dtype).inputs.items()}
     return replace(batch, inputs=inputs)
 
 
@@ -99,9 +99,16 @@ def _loaded(samples: frozenset[Sample]) -> dict[Sample, tuple[Ids, Tensors]]:
     return {sample: (split[sample.number][0], split.media([sample.number])[0]) for sample, split in splits.items()}
 
 
+def _pixels(tensors: Tensors) -> list[torch.Tensor]:
+    return [each for each in tensors.values() if each.is_floating_point()]
+
+
 def _batch_of_samples(examples: Sequence[Lengths], encoder_decoder: bool) -> MicroBatch:
     """Each sample's own ids, which hold its media's places, continued with ordinary ones."""
     loaded = _loaded(_samples(examples))
+    if len({tuple(each.shape[1:] for each in _pixels(tensors)) for _, tensors in loaded.values()}) > 1:
+        # Models tell padding from tiles by value, which a trace lacks. All as large as the largest is a bound.
+        loaded = dict.fromkeys(loaded, max(loaded.values(), key=lambda each: elements(each[1])))
     rows, media = [], []
     for lengths in examples:
         assert lengths.sample is not None  # The feed keeps text alone in micro-batches of its own.

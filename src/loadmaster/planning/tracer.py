@@ -118,7 +118,7 @@ class Tracer:
         capability = self._subject.capability
         like_cuda = contextlib.nullcontext() if capability is None else LikeCuda(capability)
         with recorder.following(self._weightless.slots, self._trainable), like_cuda:
-            batch = as_on_device(batch, self._precision.compute, copied=capability is not None)
+            batch = as_on_device(batch, self._precision.compute)
             if kind == "evaluate":
                 with torch.no_grad():
                     self._evaluate(batch)
