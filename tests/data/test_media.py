@@ -9,11 +9,13 @@ import datasets
 import numpy as np
 import pytest
 import soundfile
+import torch
 from PIL import Image
 
 import loadmaster
 from loadmaster import Job
 from loadmaster.data.decoding import Attachment, decode
+from loadmaster.data.feed import Batching, Feed
 from loadmaster.data.preparation import prepare_data
 from loadmaster.data.store import Examples
 from loadmaster.errors import InputError, RunError
@@ -95,7 +97,7 @@ def test_every_way_to_give_an_image_makes_the_same_example(prepare, tmp_path):
 def test_captions_in_a_folder_with_metadata(prepare, tmp_path):
     for split in ("train", "validation"):
         media.write_image(tmp_path / "set" / split / "0.png")
-        (tmp_path / "set" / split / "metadata.csv").write_text("file_name,caption\n0.png,a cat\n,no file\n")
+        (tmp_path / "set" / split / "metadata.csv").write_text("file_name,caption\n,no file\n0.png,a cat\n")
     examples = prepare(tmp_path / "set", source_prefix="Describe.")
     assert prepare.texts(examples)[0] == f"<|start|>user\n{IMAGE}Describe.<|end|>\n<|start|>assistant\na cat<|end|>\n"
     assert [(each.formats, each.with_media, each.empty) for each in prepare.data.summaries] == [
@@ -119,6 +121,11 @@ def test_a_cut_never_falls_inside_an_image(prepare, tmp_path):
     with pytest.raises(InputError, match="none of the 1 examples has a labelled token within --max-length 12"):
         prepare([record], max_length=12)
     assert "take up to 39 tokens" in prepare.notices[0]
+
+
+def test_numbered_columns_hold_several_images(prepare):
+    listed = prepare([{"images": ["cat.png", "dog.png"], "text": "a"}])
+    assert prepare([{"image": "cat.png", "image_2": "dog.png", "image_3": None, "text": "a"}]).digest == listed.digest
 
 
 def test_text_alone_goes_through_the_processors_template(prepare):
@@ -151,6 +158,10 @@ def test_places_and_models_must_match_the_attachments(prepare, tmp_path):
         prepare([chat("draw", [{"type": "image", "path": "cat.png"}])])
     with pytest.raises(InputError, match="this model takes no image"):
         Prepared(tmp_path / "data" / "d.jsonl", tmp_path)
+    with pytest.raises(InputError, match="this model takes no image"):
+        Prepared(write_jsonl(tmp_path / "d.jsonl", [{"image": "cat.png", "caption": "a"}]), tmp_path)
+    with pytest.raises(InputError, match=r"the image 'gone\.png' does not exist"):
+        prepare([{"scan": "gone.png", "question": "a", "answer": "b"}])
     with pytest.raises(InputError, match="this model needs audio in each example"):
         prepare([{"question": "a", "answer": "b"}], "whisper")
 
@@ -166,6 +177,17 @@ def test_a_file_that_changes_during_the_run_stops_it(prepare, tmp_path):
     media.write_image(tmp_path / "data" / "cat.png", size=(32, 8))
     with pytest.raises(RunError, match="changed during the run"):
         examples.media([0])
+
+
+def test_a_step_holds_the_images_of_two_passes_at_most(prepare, monkeypatch):
+    examples, processed = prepare([{"image": "cat.png", "text": "a"}] * 5), []
+    monkeypatch.setattr(examples, "media", lambda group, real=examples.media: processed.append(1) or real(group))
+    costs = {"pass_tokens": 1, "label_cost": 0, "attention_span": 1}
+    batching = Batching(packed=False, encoder_decoder=False, pad_id=0, most_tokens=1, **costs)
+    batches = Feed(examples, batching, 0, [1]).share(np.arange(5)).micro_batches
+    for number, batch in enumerate(batches * 2, 1):  # An overflow in fp16 runs a step again.
+        assert batch.cast(torch.bfloat16).inputs["pixel_values"].dtype == torch.bfloat16
+        assert number <= len(processed) <= number + 1
 
 
 def test_images_are_upright_and_opaque():

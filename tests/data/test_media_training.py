@@ -3,6 +3,7 @@
 import functools
 from pathlib import Path
 
+import jiwer
 import peft
 import pytest
 import torch
@@ -35,10 +36,10 @@ JOB = {"method": "full", "batch_size": 5, "lr": 1e-3, "shuffle": False, "weight_
 
 
 class Case:
-    def __init__(self, name, folder):
+    def __init__(self, name, folder, **job):
         self.folder, self.model = folder, media.save_model(name, folder / "model")
         self.data, self.rows = media.write_data(name, folder / "data" / "d.jsonl", ATTACHED)
-        source, self.job = open_job(str(self.model), Job(**JOB))
+        source, self.job = open_job(str(self.model), Job(**JOB | job))
         self.split = prepare_data(str(self.data), self.job, source, read_tokenizer(source), folder, print).train
 
     def stock_examples(self, processor):
@@ -75,7 +76,8 @@ def _train_all(rank, cases, folder):
 
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
-    return {name: Case(name, tmp_path_factory.mktemp(name)) for name in media.MODELS}
+    tower = Case("llava", tmp_path_factory.mktemp("tower"), method="lora", lora_targets="linear_1")
+    return {name: Case(name, tmp_path_factory.mktemp(name)) for name in media.MODELS} | {"tower": tower}
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +104,10 @@ def test_two_ranks_equal_a_stock_loop(name, cases, two_ranks):
         assert sorted(any(results[name][1][1]) for results in two_ranks) == [False, True]
 
 
+def test_a_rank_whose_pass_reaches_no_trained_weight_keeps_in_step(cases, two_ranks):
+    plain.assert_equal(two_ranks[1]["tower"][0], Rank(cases["tower"]).train())
+
+
 def test_a_run_on_images_is_predicted_and_opens_with_stock_code(cases, tmp_path):
     case, out = cases["smolvlm"], tmp_path / "out"
     job = Job(**JOB | {"method": "lora", "eval_data": case.data})
@@ -113,9 +119,16 @@ def test_a_run_on_images_is_predicted_and_opens_with_stock_code(cases, tmp_path)
     assert run.plan.devices[0].peak_allocated_bytes == pytest.approx(run.devices[0].peak_bytes, rel=0.05)
 
 
-def test_a_run_on_speech_scores_what_stock_code_generates(cases, tmp_path):
-    import jiwer
+def test_images_of_unlike_tiles_in_one_pass_are_planned(cases):
+    case = cases["smolvlm"]
+    plans = [
+        loadmaster.plan(case.model, Job(**JOB), data=case.data, devices="A6000", micro_batch_tokens=tokens)
+        for tokens in (100, 400)
+    ]
+    assert plans[0].devices[0].peak_allocated_bytes < plans[1].devices[0].peak_allocated_bytes
 
+
+def test_a_run_on_speech_scores_what_stock_code_generates(cases, tmp_path):
     case, out = cases["whisper"], tmp_path / "out"
     job = Job(**JOB | {"eval_data": case.data, "target_lang": "German", "lr": 1e-2, "batch_size": 16, "steps": 1})
     run = loadmaster.train(case.model, case.data, job, out=out, devices="cpu")

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,14 @@ from loadmaster.data.records import Record, column_key
 from loadmaster.errors import InputError, excerpt
 
 MAX_ATTACHMENTS = 256
+_LONGEST_PATH = 4096
 
 # What stands for an attachment in a text. These are halves of surrogate pairs, which a user's text cannot hold.
 MARKS = {"image": "\ud800", "audio": "\ud801"}
 MARK = re.compile("([\ud800\ud801])")
 
-_NAMES = {
-    "image": re.compile(r"(image|img|picture|photo)s?(_?(path|file|filename|file_name|filepath|url)s?)?"),
-    "audio": re.compile(r"(audio|wav|speech|clip)s?(_?(path|file|filename|file_name|filepath|url)s?)?"),
-}
+_ENDINGS = r"s?(_?(path|file|filename|file_name|filepath|url)s?)?(_?\d+)?"
+_NAMES = {"image": re.compile(f"(image|img|picture|photo){_ENDINGS}"), "audio": re.compile(f"(audio|wav){_ENDINGS}")}
 _EXTENSIONS = {
     "image": re.compile(r".+\.(png|jpe?g|jfif|webp|bmp|gif|tiff?|avif|ppm|pgm|heic)\s*", re.IGNORECASE),
     "audio": re.compile(r".+\.(wav|flac|mp3|ogg|opus|aiff?|sph|m4a|aac)\s*", re.IGNORECASE),
@@ -43,7 +42,7 @@ class MediaReader:
         """The kind that each column of attachments holds. Records may differ: one with no image may lack it."""
         found = {name: kind for name in record.fields if (kind := self._kind(name))}
         # Data sets keep the original file's name beside what they embed.
-        whole = {name: kind for name, kind in found.items() if column_key(name).removesuffix("s") == kind}
+        whole = {name: kind for name, kind in found.items() if column_key(name).rstrip("s_0123456789") == kind}
         found = whole | {name: kind for name, kind in found.items() if kind not in whole.values()}
         for name, value in record.fields.items():
             if found or not (name == self.column or column_key(name) in _FILE_COLUMNS):
@@ -54,12 +53,17 @@ class MediaReader:
                 found[name] = shown or self.kinds[0]
         return found
 
-    def odd_column(self, first: Record, named: str | None) -> str | None:
+    def odd_column(self, first: Record, named: str | None, of_text: Callable[[str], bool]) -> str | None:
         """A column of any other name whose value is a file. The one that the user names comes first."""
-        names = sorted(first.fields, key=lambda name: column_key(name) != column_key(named or ""))
-        embedded = (name for name in names if isinstance(value := first.fields[name], dict) and "bytes" in value)
-        files = (name for name in names if self._kind_of(value := first.fields[name]) and self._find(value))
-        return next(embedded, None) or next(files, None)
+        if any(map(self._kind, first.fields)):
+            return None
+        for name in sorted(first.fields, key=lambda name: column_key(name) != column_key(named or "")):
+            value = next(iter(_values(first.fields[name])), None)
+            embedded = isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)
+            path = self._kind_of(value) and (not of_text(name) or self._find(str(value)))
+            if embedded or path or (value is None and column_key(name) in _FILE_COLUMNS):
+                return name
+        return None
 
     def read(self, record: Record, turns: list[Any]) -> tuple[list[Attachment], list[Attachment | None]]:
         """Those of the columns, and one for each typed part of `turns`: None if it only marks a place."""
@@ -82,8 +86,7 @@ class MediaReader:
         return next((kind for kind in self.kinds if _NAMES[kind].fullmatch(column_key(column))), None)
 
     def _kind_of(self, value: Any) -> str | None:
-        path = value if isinstance(value, str) and len(value) < 4096 else ""
-        return next((kind for kind in self.kinds if _EXTENSIONS[kind].fullmatch(path)), None)
+        return kind if (kind := kind_of_file(value)) in self.kinds else None
 
     def _attachment(self, record: Record, kind: str, value: Any) -> Attachment:
         if kind not in self.kinds:
@@ -131,6 +134,11 @@ def is_media_column(name: str) -> bool:
     return column_key(name) in _FILE_COLUMNS or any(each.fullmatch(column_key(name)) for each in _NAMES.values())
 
 
+def kind_of_file(value: Any) -> str | None:
+    path = value if isinstance(value, str) and len(value) < _LONGEST_PATH else ""
+    return next((kind for kind, pattern in _EXTENSIONS.items() if pattern.fullmatch(path)), None)
+
+
 def kind_of_part(part: Any) -> str | None:
     """Of a typed part of a turn's content. Some leave the type out, as in {"image": "cat.png"}."""
     if not isinstance(part, dict):
@@ -140,8 +148,8 @@ def kind_of_part(part: Any) -> str | None:
 
 def refusal(record: Record, kind: str) -> InputError:
     return InputError(
-        f"{record.where}: a turn has an {kind} part, but this model takes no {kind}.",
-        f"give a model that does, such as {'SmolVLM' if kind == 'image' else 'Whisper'}, or remove the part.",
+        f"{record.where}: this record has {kind} input, but this model takes no {kind}.",
+        f"give a model that does, such as {'SmolVLM' if kind == 'image' else 'Whisper'}, or data of text alone.",
     )
 
 

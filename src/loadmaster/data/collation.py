@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from loadmaster.data.encoding import IGNORED, Ids
+from loadmaster.data.prefetch import Pending
 from loadmaster.data.processing import Tensors, beside_tokens
 
 
@@ -19,13 +20,17 @@ class MicroBatch:
     documents: tuple[int, ...] = ()  # The lengths of a packed row's examples.
     padded: bool = False  # Whether any of the inputs is padding.
     media: bool = False  # Whether the inputs include images or clips.
+    pending: Pending | None = None  # Those, until `cast` or `to` puts them among the inputs.
 
     def cast(self, dtype: torch.dtype) -> "MicroBatch":
         """With pixels and spectra in the dtype that the model computes in."""
-        inputs = {name: each.to(dtype) if each.is_floating_point() else each for name, each in self.inputs.items()}
-        return replace(self, inputs=inputs)
+        batch = with_media(self, self.pending.take()) if self.pending else self
+        inputs = {name: each.to(dtype) if each.is_floating_point() else each for name, each in batch.inputs.items()}
+        return replace(batch, inputs=inputs)
 
     def to(self, device: torch.device) -> "MicroBatch":
+        if self.pending:
+            return with_media(self, self.pending.take()).to(device)
         if device.type == "cpu":
             return self
 
@@ -69,7 +74,7 @@ def with_media(batch: MicroBatch, media: Sequence[Tensors]) -> MicroBatch:
         largest = np.max([each.shape for each in tensors], axis=0)
         gaps = [[int(side) for gap in (largest - each.shape)[:0:-1] for side in (0, gap)] for each in tensors]
         inputs[name] = torch.cat([torch.nn.functional.pad(*each) for each in zip(tensors, gaps, strict=True)])
-    return replace(batch, inputs=inputs, media=True)
+    return replace(batch, inputs=inputs, media=True, pending=None)
 
 
 def _padded(rows: Sequence[Ids], filler: int) -> NDArray[np.int64]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from loadmaster.data.attachments import MediaReader, is_media_column
+from loadmaster.data.attachments import MediaReader, is_media_column, kind_of_file, refusal
 from loadmaster.data.formats import Format, flattened
 from loadmaster.data.records import Record, column_key
 from loadmaster.errors import InputError, listing, suggestion
@@ -41,8 +41,12 @@ def header_rank(names: list[str], job: Job) -> int:
 def recognise(first: Record, job: Job, encoder_decoder: bool, media: MediaReader | None = None) -> Format:
     """The format of the records that start with `first`. `media` is for a model that takes images or clips."""
     if media is None:
-        return _of_text(first, job, encoder_decoder)
-    media = replace(media, column=media.odd_column(first, job.source_column))
+        found = _of_text(first, job, encoder_decoder)
+        guessed = found.source if found.source and not job.source_column and is_media_column(found.source) else ""
+        if kind := kind_of_file(first.get(guessed)):  # It would learn to write captions from files' names.
+            raise refusal(first, kind)
+        return found
+    media = replace(media, column=media.odd_column(first, job.source_column, _is_of_text))
     attached = media.columns(first)
     if not attached:
         return replace(_of_text(first, job, encoder_decoder), media=media)
@@ -63,6 +67,11 @@ def recognise(first: Record, job: Job, encoder_decoder: bool, media: MediaReader
         elif prompt and not target and not _known_pair(columns)[1] and (caption := _first(_CAPTIONS, columns)):
             job = replace(job, source_column=prompt, target_column=caption)
     return replace(_of_text(rest, job, encoder_decoder), media=media)
+
+
+def _is_of_text(column: str) -> bool:
+    key = column_key(column)
+    return key in {*_SOURCES, *_TARGETS, *_CONTEXTS, *_CAPTIONS} or bool(_ROW_NUMBERS.fullmatch(key))
 
 
 def _of_text(first: Record, job: Job, encoder_decoder: bool) -> Format:

@@ -1,12 +1,14 @@
 """One rank's micro-batches for a set of examples."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from loadmaster.data.collation import MicroBatch, pack, pad, with_media
 from loadmaster.data.division import divide_packed, divide_padded
+from loadmaster.data.prefetch import Pending
 from loadmaster.data.store import Examples, Indices, StoredSplit
 
 
@@ -55,7 +57,7 @@ class Feed:
     def share(self, indices: Indices) -> Share:
         groups = self.groups(indices)
         return Share(
-            [self.collate(group) for group in groups or [self.stand_in(indices)]],
+            self._with_media_pending(groups or [self.stand_in(indices)]),
             counts=bool(groups),
             labelled=int(self.examples.labelled[indices].sum()),
             tokens=int(self.widths(indices).sum()),
@@ -89,11 +91,24 @@ class Feed:
         return [[part for group in groups for part in self._by_kind(indices[group])] for groups in division]
 
     def collate(self, indices: Indices) -> MicroBatch:
+        batch = self._of_ids(indices)
+        return with_media(batch, self.examples.media(indices)) if self.examples.media_sizes[indices].any() else batch
+
+    def _with_media_pending(self, groups: list[Indices]) -> list[MicroBatch]:
+        batches, pending = list(map(self._of_ids, groups)), None
+        for place, group in reversed(list(enumerate(groups))):
+            if self.examples.media_sizes[group].any():
+                pending = Pending(functools.partial(self.examples.media, group), pending)
+                batches[place] = replace(batches[place], media=True, pending=pending)
+        if pending:
+            pending.start()
+        return batches
+
+    def _of_ids(self, indices: Indices) -> MicroBatch:
         examples = [self.examples[index] for index in indices]
         if self.batching.packed:
             return pack(examples)
-        batch = pad(examples, self.batching.pad_id, self.batching.encoder_decoder)
-        return with_media(batch, self.examples.media(indices)) if self.examples.media_sizes[indices].any() else batch
+        return pad(examples, self.batching.pad_id, self.batching.encoder_decoder)
 
     def widths(self, indices: Indices) -> Indices:
         """[examples, sides]: the lengths that are run."""

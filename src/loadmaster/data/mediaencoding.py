@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from loadmaster.data.attachments import MARK
 from loadmaster.data.chat import PLAIN_TEMPLATE, ChatRenderer
@@ -23,6 +24,8 @@ from loadmaster.models.source import ModelSource
 _TOKENS_A_SECOND = 50
 _ELEMENTS_A_TOKEN = 3 * 16 * 16
 _DECODING_THREADS = 8
+_MOST_KEPT_SIZES = 4096
+_MOST_KEPT_ELEMENTS = 4096  # Smaller arrays are grids and sizes, whose values count.
 _NOTHING: Ids = np.zeros(0, dtype=np.int32)
 
 Media = Sequence[Inspected]
@@ -197,6 +200,8 @@ class MediaEncoder:
         def remembered(given: Any, *arguments: Any, **options: Any) -> Any:
             key = repr((_sizes(given), arguments, options))
             if key not in self._by_size:
+                if len(self._by_size) == _MOST_KEPT_SIZES:
+                    del self._by_size[next(iter(self._by_size))]
                 outputs = real(given, *arguments, **options)
                 self._by_size[key] = type(outputs), {name: _without_body(each) for name, each in outputs.items()}
             kind, outputs = self._by_size[key]
@@ -216,9 +221,11 @@ def _sizes(images: Any) -> Any:
 def _without_body(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_body(each) for each in value]
-    if hasattr(value, "new_ones") and value.ndim > 1 and value.numel() > 4096:
+    if not isinstance(value, np.ndarray | Tensor) or math.prod(value.shape) <= _MOST_KEPT_ELEMENTS:
+        return value
+    if isinstance(value, Tensor):
         return value.new_ones(()).expand(value.shape)
-    return value
+    return np.lib.stride_tricks.as_strided(np.ones(1, value.dtype), value.shape, (0,) * value.ndim)
 
 
 def _with_media(encoded: Encoded, example: Example, media: Media, options: dict[str, Any], size: int) -> Encoded:

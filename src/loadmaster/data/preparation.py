@@ -56,7 +56,9 @@ def prepare_data(
     def store(tokens: Path, name: str, rows: NDArray[np.void]) -> StoredSplit:
         np.save(folder / name, rows)
         saved = str(folder / "processor") if processor else None
-        return StoredSplit(str(tokens), str(folder / name), len(rows), saved, job.trust_remote_code)
+        return StoredSplit(
+            str(tokens), str(folder / name), len(rows), saved, job.trust_remote_code, source.position_limit
+        )
 
     held_out = None if held_out_rows is None else store(held_out_tokens, "held-out.npy", held_out_rows)
     return PreparedData(store(tokens, "train.npy", rows), held_out, tokenizing.summaries, processor)

@@ -38,6 +38,7 @@ class StoredSplit:
     examples: int
     processor: str | None = None  # Its folder, if the model is to be loaded with its towers.
     trust_remote_code: bool = False
+    positions: int | None = None  # Past which the model cannot run.
 
 
 def write_tokens(path: Path, examples: Iterable[Encoded]) -> NDArray[np.void]:
@@ -95,7 +96,8 @@ class Examples:
     def generation_limit(self, max_length: int) -> int:
         """The most tokens to generate. It comes from the data alone, so scores do not depend on the plan."""
         start = _LONGEST_FORCED_START if self.split.processor else 1
-        return max(1, min(max_length - start, 2 * int(self.label_lengths.max())))
+        room = min(max_length, self.split.positions or max_length)
+        return max(1, min(room - start, 2 * int(self.label_lengths.max())))
 
     def reference(self, index: int) -> str:
         start, inputs, labels, _, size, *_ = self._rows[index].item()

@@ -40,6 +40,13 @@ class Objective(nn.Module):
 
         An auxiliary loss counts once for each label, so a step of one micro-batch has the model's own loss.
         """
+        loss = self._loss(batch, weight)
+        if weight is not None and not loss.requires_grad:
+            # Only a tower is trained, and this batch has no image. Other ranks wait for its backward pass.
+            loss = loss + 0 * next(each for each in self.parameters() if each.requires_grad).sum()
+        return loss
+
+    def _loss(self, batch: MicroBatch, weight: Tensor | None) -> Tensor:
         batch = batch.cast(self.precision.compute).to(self.device)
         inputs = batch.inputs | {"use_cache": False}
         # A tower has padding of its own, which the host does not know.
