@@ -123,6 +123,11 @@ def test_a_cut_never_falls_inside_an_image(prepare, tmp_path):
     assert "take up to 39 tokens" in prepare.notices[0]
 
 
+def test_an_empty_question_is_counted_beside_an_image_too(prepare):
+    assert len(prepare([{"image": "cat.png", "question": each, "answer": "a"} for each in ("what?", None)])) == 1
+    assert prepare.data.summaries[0].empty == 1
+
+
 def test_numbered_columns_hold_several_images(prepare):
     listed = prepare([{"images": ["cat.png", "dog.png"], "text": "a"}])
     assert prepare([{"image": "cat.png", "image_2": "dog.png", "image_3": None, "text": "a"}]).digest == listed.digest

@@ -42,7 +42,7 @@ class Format:
         if example is None or self.media is None or isinstance(example, Text):
             return example
         (source,), attachments = place(record, [example.source], 0, *self.media.read(record, []))
-        if not attachments and (self.captions or not source):
+        if self.captions and not attachments:
             return None
         return replace(example, source=source, attachments=attachments)
 
@@ -81,11 +81,9 @@ class Format:
         parts = [record.as_text(record.value(self.source), repr(self.source))]
         parts += [record.as_text(record.get(column), repr(column)) for column in self.context]
         source, target = "\n\n".join(filter(None, parts)), record.as_text(target, repr(self.target))
-        if not (source or self.media) or not target:
+        if not source or not target:
             return None
-        return Pair(
-            record.where, source_prefix * bool(source) + source, target, system, self.separator, read_history(record)
-        )
+        return Pair(record.where, source_prefix + source, target, system, self.separator, read_history(record))
 
     def _chat(self, record: Record, system: str, source_prefix: str) -> Chat | None:
         prompt = read_messages(record, self.source) if self.source else []
