@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.engines import matrix
-from tests.support import plain
+from tests.support import media, plain
 from tests.support.ranks import on_ranks
-from tests.support.tuned import Rank
+from tests.support.tuned import Case, Rank
 
 pytestmark = pytest.mark.xdist_group("engines")  # The ranks start once for the whole file.
 
@@ -92,13 +92,20 @@ def test_low_precision_and_layerdrop(layout, model_folder, tmp_path):
             ("bf16-mixed", "qlora"),
         ]
     }
-    results = on_ranks(2, _losses, trials | {"layerdrop": matrix.trial(dropping, tmp_path, layout, "full", lr=0)})
+    positions = matrix.trial(model_folder("m2m100"), tmp_path / "table", layout, "full", precision="bf16-mixed")
+    results = on_ranks(
+        2,
+        _losses,
+        trials
+        | {"a table of positions": positions, "layerdrop": matrix.trial(dropping, tmp_path, layout, "full", lr=0)},
+    )
     for name, trial in trials.items():
         exact = Rank(type(trial.case)(llama, {"method": trial.case.job.method, "adapter": trial.case.job.adapter}))
         expected = exact.stepper.step(exact.shares[0])
         loss, norm = results[name][1][-4]  # An fp16 overflow on any rank has skipped the step on all.
         assert loss == pytest.approx(expected.loss.item(), rel=0.02), name
         assert norm == pytest.approx(expected.grad_norm.item(), rel=0.1), name
+    assert results["a table of positions"][0][0][0] == pytest.approx(positions.case.plain().losses[0], rel=0.02)
     assert len(results["fp16-mixed full"][0]) > 4
     assert len({loss for loss, _ in results["layerdrop"][0]}) > 2
 
@@ -110,3 +117,16 @@ def test_a_new_adapter_does_not_depend_on_the_layout(model_folder, tmp_path):
     alone = _new_adapter(matrix.trial(model_folder("llama-tied"), tmp_path, "single", "lora"), 0, 1)
     for results in on_ranks(2, _new_adapter, trials).values():
         plain.assert_equal(results[0], alone)
+
+
+def _trained_names(trial, rank, ranks):
+    return set(Rank(trial.case, rank, ranks).whole(lambda weight: weight))
+
+
+def test_a_pipeline_keeps_weights_that_no_stage_reads(tmp_path):
+    model = media.save_model("gemma3", tmp_path / "model")
+    whole = plain.load(model)
+    blocks = [name for name, module in whole.named_modules() if module in set(whole.get_decoder().layers)]
+    case = Case(model, pins={"layout": "pipeline"}, stages={blocks[0]: 0} | dict.fromkeys(blocks[1:], 1), replicas=1)
+    (names, _) = on_ranks(2, _trained_names, {"text": matrix.Trial(case, tmp_path)})["text"]
+    assert names == set(plain.trainable(whole)) and any("vision" in name for name in names)

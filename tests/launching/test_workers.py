@@ -46,11 +46,13 @@ def test_a_killed_worker(endless):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 1), (signal.SIGKILL, -9)])
-def test_workers_end_with_the_command(number, status, endless):
+def test_workers_end_with_the_command(number, status, endless, tmp_path):
     process, workers = endless
+    process.stdout.close()  # As `tee` does, which hears the same Ctrl-C.
     process.send_signal(number)
-    assert "Traceback" not in process.communicate(timeout=120)[1]
-    assert process.returncode == status
+    assert "Traceback" not in process.stderr.read()
+    assert process.wait(120) == status
+    assert any(tmp_path.glob("out/incoming-1/checkpoints/at-step-*")) == (number != signal.SIGKILL)
     assert command.have_ended(workers, seconds=60 if number == signal.SIGKILL else 0)
 
 

@@ -25,9 +25,7 @@ def names(folder):
 def start_endless_run(model, data, out, *flags):
     """A two-worker run that has taken a step. Returns the command's process and its workers."""
     arguments = ["train", model, data, "--out", out, "--devices", "2xcpu", "--steps", 10**6, *flags]
-    process = psutil.Popen(
-        [*COMMAND, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-    )
+    process = psutil.Popen([*COMMAND, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     deadline = time.monotonic() + 300
     while not any(
         path.stat().st_size for path in out.glob("**/metrics.jsonl") if not (path.parent / "run.json").exists()

@@ -33,9 +33,10 @@ class Pipelined(PartialEngine):
         stage = Stage(self.base, plan.stages, number)
         self._relay, self._chorus = Relay(stage, site.device, self._chain), Chorus(stage, site.device, self._chain)
         self.model.eval()
-        with torch.no_grad(), stage.releasing_the_unused():
+        with torch.no_grad(), stage.noting_reads() as read:
             self.score([trial_batch(self.base.config, self.objective.route.packed)])
         self.model.train()
+        stage.release_unread(gather(read)[: self._count])
         self.parameters = trainable(self.model)
 
         self._trained = sorted({name for names in gather(list(self.parameters)) for name in names})  # Of all stages.

@@ -22,7 +22,7 @@ from loadmaster.engines.peers import anywhere, joint_norm, sum_gradients, total
 from loadmaster.errors import InputError
 from loadmaster.models.blocks import find_blocks
 from loadmaster.models.lora import cast_trainable
-from loadmaster.models.precision import PRECISIONS, Precision
+from loadmaster.models.precision import Precision
 
 
 class _Root(nn.Module):
@@ -59,7 +59,7 @@ class Sharded(PartialEngine):
 
     def take(self, name: str, weight: nn.Parameter) -> None:
         if weight.ndim:
-            _store_as_floats(weight, PRECISIONS[self.site.plan.precision].compute)
+            _store_as_floats(weight)
             own = weight.data[self._rows(weight)]
             self._slices[id(weight)] = own.to("cpu" if self.site.plan.offload else own.device, copy=True)
             vacate(weight)
@@ -79,6 +79,7 @@ class Sharded(PartialEngine):
         }
         if precision.mixed and self.site.job.method == "full":  # Gathering does the cast, and moves half the bytes.
             options["mp_policy"] = MixedPrecisionPolicy(precision.compute, precision.trainable, None, False)
+            _cast_position_tables(self.model, precision.compute)
             self.objective.precision = _Gathered(precision.trainable, precision.compute)
         groups: list[Any] = [*self._blocks(), _Root(self.model)]
         for group in groups:
@@ -193,8 +194,19 @@ def _needing_gradient(block: nn.Module, given: tuple[Any, ...], named: dict[str,
     return given, {name: needing(each) if name == "hidden_states" else each for name, each in named.items()}
 
 
-def _store_as_floats(weight: Any, dtype: torch.dtype) -> None:
-    """FSDP2 shards floats only. bitsandbytes reads 4-bit weights as bytes, whatever dtype holds them."""
+def _store_as_floats(weight: Any) -> None:
+    """FSDP2 shards floats only, and bitsandbytes reads 4-bit weights as bytes, whatever dtype holds them.
+
+    On CUDA, a copy of 16-bit floats goes through fp32, which rewrites the bytes that spell a NaN.
+    """
     if getattr(weight, "quant_state", None) is not None:
-        weight.data = weight.data.view(-1).view(dtype).view(-1, 1)
-        weight.quant_storage = weight.module.quant_storage = dtype
+        weight.data = weight.data.view(-1).view(torch.float32).view(-1, 1)
+        weight.quant_storage = weight.module.quant_storage = torch.float32
+
+
+def _cast_position_tables(model: nn.Module, dtype: torch.dtype) -> None:
+    """FSDP2 casts weights only, and a table in fp32 would turn every hidden state into fp32."""
+    saved = model.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        if buffer.ndim > 1 and buffer.is_floating_point() and name not in saved:
+            buffer.data = buffer.data.to(dtype)

@@ -6,7 +6,7 @@ answer with what was received, and the pass ends after the stage's last block.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -61,15 +61,19 @@ class Stage:
             self._crossing = {}
 
     @contextlib.contextmanager
-    def releasing_the_unused(self) -> Iterator[None]:
-        """Outside the blocks, keep only the weights that this stage's own part of the enclosed passes reads."""
-        read: set[int] = set()
-        with _Reading(lambda tensors: read.update(map(id, tensors if self._inside else ()))):
-            yield
-        read |= {id(weight) for block in self.blocks.values() for weight in block.parameters()}
-        for weight in self.model.parameters():
+    def noting_reads(self) -> Iterator[set[str]]:
+        """The names of the weights that this stage's own part of the enclosed passes reads."""
+        names, read = {id(weight): name for name, weight in self.model.named_parameters()}, set[str]()
+        with _Reading(lambda tensors: read.update(names.get(id(each), "") for each in tensors if self._inside)):
+            yield read
+
+    def release_unread(self, reads: Sequence[set[str]]) -> None:
+        """`reads` are those of all stages. The first keeps what none reads, such as a tower that text never runs."""
+        in_blocks = {id(weight) for block in self.blocks.values() for weight in block.parameters()}
+        for name, weight in self.model.named_parameters():
+            keepers = [number for number, read in enumerate(reads) if name in read] or [0]
             # A quantized layer's kernel cannot run on a vacant weight, and its output is ignored only afterwards.
-            if id(weight) not in read and type(weight) is nn.Parameter:
+            if self.number not in keepers and id(weight) not in in_blocks and type(weight) is nn.Parameter:
                 release(weight)
 
     def _block(self, name: str, forward: Callable[..., Any], *given: Any, **named: Any) -> Any:

@@ -1,7 +1,6 @@
 """Whether a model can be cut into given stages: a small copy of it must give the gradients that it gives whole."""
 
 import copy
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,14 +45,21 @@ def _difference(model: Any, stages: Mapping[str, int], count: int) -> str | None
     whole = model(**inputs).loss
     whole.backward()
 
-    crossing: Any = {}
-    for number, part in enumerate(parts):
-        work = functools.partial(lambda part: part.model(**inputs).loss, part)
-        with torch.no_grad(), part.releasing_the_unused():
-            part.run(work, crossing, number == count - 1)
-        crossing = part.run(work, crossing, number == count - 1)
-        label_of(crossing)
-    (loss,) = tensors_of(crossing)
+    def through_all(reads: list[set[str]]) -> Any:
+        crossing: Any = {}
+        for part in parts:
+            with part.noting_reads() as read:
+                crossing = part.run(lambda part=part: part.model(**inputs).loss, crossing, part is parts[-1])  # type: ignore[misc]
+            reads.append(read)
+            label_of(crossing)  # It must be something that can be sent.
+        return crossing
+
+    reads: list[set[str]] = []
+    with torch.no_grad():
+        through_all(reads)
+    for part in parts:
+        part.release_unread(reads)
+    (loss,) = tensors_of(through_all([]))
     loss.backward()
 
     cause = "when a small copy of the model is cut into stages, since its blocks share more than their outputs"

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from loadmaster.errors import RunError
 from loadmaster.hardware.devices import Device
 from loadmaster.launching.environment import worker_environment
 from loadmaster.launching.failures import StoppedError, first_cause
@@ -61,7 +62,8 @@ def run_workers(
                 logs.mkdir(exist_ok=True)
                 for place, rank in enumerate(ranks):
                     shutil.move(workers.stderrs[place], logs / f"rank-{rank}.log")
-        raise first_cause(folder, failed, devices, logs or folder)
+        cause = first_cause(folder, failed, devices, logs or folder)
+        raise RunError(*cause.args) if heard else cause  # After a signal, no kind of failure is tried again.
     if heard and heard[0] == signal.SIGINT:
         raise KeyboardInterrupt
     if heard:

@@ -23,7 +23,7 @@ _HEAD_WIDTHS = (
 )
 _HEADS = (
     "num_attention_heads num_key_value_heads num_heads n_head n_heads encoder_attention_heads decoder_attention_heads "
-    "num_encoder_attention_heads num_decoder_attention_heads linear_num_key_heads linear_num_value_heads"
+    "num_kv_heads num_encoder_attention_heads num_decoder_attention_heads linear_num_key_heads linear_num_value_heads"
 )
 _INNER = (
     "intermediate_size ffn_dim d_ff dff n_inner encoder_ffn_dim decoder_ffn_dim ffn_hidden_size moe_intermediate_size "

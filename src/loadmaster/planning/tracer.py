@@ -1,17 +1,16 @@
 """Running a training step with no weights and no data, under the ledger."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-import transformers
 
 from loadmaster.data.collation import MicroBatch
 from loadmaster.errors import LoadmasterError, first_line
 from loadmaster.layouts.profile import Pass, Structure
+from loadmaster.models.miniature import undisturbing
 from loadmaster.models.precision import PRECISIONS, Precision
 from loadmaster.placement.chunking import use_chunked_loss
 from loadmaster.placement.outputs import Later, raw_logits
@@ -59,7 +58,7 @@ class Tracer:
         subject, model = self._subject, self._weightless.model
         blocks = [slot.stands_in for slot in self._weightless.slots]
         batching = batching_of(model, blocks, self._route.packed, subject.device_kind)
-        with self._undisturbing():
+        with undisturbing():
             update = trace_update(self._trainable, subject.job, self._precision, self._execute, self._block_bytes)
         rows = chunk_rows(subject.source.vocabulary or 1, subject.device_kind)
         return describe(self._weightless, recorder, update, batching, rows, self._media), recorder.result()
@@ -71,7 +70,7 @@ class Tracer:
     def _record(self, examples: Sequence[Lengths], kind: str) -> Recorder:
         while True:
             try:
-                with self._undisturbing():
+                with undisturbing():
                     return self._run(examples, kind)
             except LoadmasterError:
                 raise
@@ -89,7 +88,7 @@ class Tracer:
 
     def _next_way(self, error: Exception | None = None) -> None:
         for keep_all, route, with_media in self._attempts:
-            with self._undisturbing():
+            with undisturbing():
                 self._weightless = load_weightless(self._subject, self._precision, keep_all)
                 model = self._weightless.model
                 guessed = self._subject.media and not self._subject.processed
@@ -130,7 +129,7 @@ class Tracer:
         capability = self._subject.capability
         like_cuda = contextlib.nullcontext() if capability is None else LikeCuda(capability)
         with recorder.following(self._weightless.slots, self._trainable), like_cuda:
-            batch = as_on_device(batch, self._precision.compute, copied=capability is not None)
+            batch = as_on_device(batch, self._precision.compute)
             if kind == "evaluate":
                 with torch.no_grad():
                     self._evaluate(batch)
@@ -172,20 +171,3 @@ class Tracer:
             min(len(batch.targets), chunk_rows(deferred.vocabulary, self._subject.device_kind)),
         )
         torch.empty(_LOGITS_COPIES, rows, deferred.vocabulary)  # For a token of each beam, or a chunk of the loss.
-
-    @contextlib.contextmanager
-    def _undisturbing(self) -> Iterator[None]:
-        """The caller's random state and logs stay as they were, and its grad mode does not matter."""
-        verbosity = transformers.logging.get_verbosity()
-        transformers.logging.set_verbosity_error()
-        try:
-            with (
-                torch.random.fork_rng(devices=[]),
-                torch.inference_mode(False),
-                torch.enable_grad(),
-                warnings.catch_warnings(),
-            ):
-                warnings.simplefilter("ignore")
-                yield
-        finally:
-            transformers.logging.set_verbosity(verbosity)

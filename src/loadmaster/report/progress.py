@@ -1,6 +1,7 @@
 """A run on the terminal or in a notebook: each choice, then a bar. Without a screen or widgets, plain lines."""
 
 import math
+import os
 import time
 from datetime import timedelta
 from importlib.util import find_spec
@@ -15,10 +16,17 @@ from loadmaster.training.events import Activity, Evaluation, Event, Finished, Lo
 _PLAIN_LINE_SECONDS = 10
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends a `tee`, and the run must live to save its checkpoint."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class ProgressView:
     def __init__(self) -> None:
         # File and column names are the user's text, never markup.
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._animated = bool(find_spec("ipywidgets")) if self._console.is_jupyter else self._console.is_terminal
         self._bar = Progress(
             TextColumn("{task.description}"),
@@ -41,7 +49,10 @@ class ProgressView:
             self._bar.stop()
 
     def say(self, *lines: str) -> None:
-        self._console.print("\n".join(lines))
+        try:
+            self._console.print("\n".join(lines))
+        except OSError:  # The terminal has closed, or the log's disk is full.
+            self._console.on_broken_pipe()
 
     def __call__(self, event: Event) -> None:
         match event:

@@ -51,7 +51,8 @@ class Loop:
         if resume := self.assignment.resume:
             self.checkpoints.load(Path(resume))
             self.progress = Progress.read(Path(resume))
-            self.stepper.update.scaler = LossScale(**self.progress.loss_scale)
+            if self._scales_loss and self.progress.loss_scale:  # On other cards, `auto` is another precision.
+                self.stepper.update.scaler = LossScale(**self.progress.loss_scale)
             self._checkpointed_step = self.progress.step
         self._checkpoint_due = time.monotonic() + _LEAST_CHECKPOINT_SECONDS
         try:
@@ -120,7 +121,7 @@ class Loop:
         self._require_finite_weights()
         self.emit(Activity("saving a checkpoint"))
         started = time.monotonic()
-        self.progress.loss_scale = asdict(self.stepper.update.scaler)
+        self.progress.loss_scale = asdict(self.stepper.update.scaler) if self._scales_loss else {}
         self.checkpoints.save(self.progress)
         self._checkpointed_step, now = self.progress.step, time.monotonic()
         self._checkpoint_due = now + max(_LEAST_CHECKPOINT_SECONDS, (now - started) / _CHECKPOINT_SHARE)

@@ -89,6 +89,8 @@ class Output:
     def publish(self, model: Path, run: Run) -> None:
         """Move a saved model in. At no moment does the folder open as half of one, or a mix of two."""
         (model / RUN_FILE).write_text(run.to_json(), encoding="utf-8")
+        if model.parent.name == SNAPSHOTS:  # The best so far, which a checkpoint would expect to find there.
+            _forget_resumption(self.live)
         # Out of the scratch folder first, so that an interruption from here on deletes none of it.
         waiting = model.replace(_fresh_incoming(self.folder))
         if self.live != self.folder:
@@ -137,11 +139,11 @@ def claim_output(
                 f"{out} already holds {what}: {listing((str(path.relative_to(folder)) for path in earlier), 3)}.",
                 "give another --out, or add --overwrite to replace it.",
             )
-        _remove(scratch)
-        scratch.mkdir()
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(exist_ok=True)
         yield Output(folder, _fresh_incoming(folder) if earlier else folder, scratch)
     finally:
-        _remove(scratch)
+        shutil.rmtree(scratch, ignore_errors=True)  # NFS keeps a file for as long as it is mapped.
         Path(lock.lock_file).unlink(missing_ok=True)
         lock.release()
         if created:

@@ -32,7 +32,8 @@ def save_from(engine: Engine, tokenizer: Path, destination: Path, scratch: Path)
         if engine.site.job.method == "full":
             state |= {name: buffer for name, buffer in model.state_dict().items() if name not in weights}
         save_model(model, tokenizer, destination, state)
-        shutil.rmtree(parts)
+        del whole, state  # NFS keeps a file for as long as it is mapped.
+        shutil.rmtree(parts, ignore_errors=True)
     gather(None)
 
 
