@@ -22,6 +22,7 @@ class Pins:
         None, choice("single", "ddp", "zero2", "zero3", "pipeline", "split"), "How the devices share the work."
     )
     offload: bool | None = option(None, kinds.SWITCH, "Keep the shards of zero2 or zero3 in host memory.")
+    replicas: int | None = option(None, whole(1), "Copies of the model, each over its share of the devices.")
     micro_batch: int | None = option(
         None, whole(1, 2**20), "Examples per forward pass; when packing, room for N × max-length tokens."
     )

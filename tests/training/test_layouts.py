@@ -11,6 +11,8 @@ import loadmaster
 from loadmaster import InputError, Job
 from loadmaster.hardware.selection import Hardware
 from loadmaster.launching.meeting import Meeting, find_meeting
+from loadmaster.plans import Pins
+from loadmaster.training.replay import replay
 from tests.support import command, plain, tiny
 
 WIDE = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 1024, "num_hidden_layers": 8}
@@ -128,3 +130,12 @@ def test_where_nodes_meet(flags, environment, found):
     else:
         fields = found and dict(zip(("host", "port", "nodes", "node", "hosted"), found, strict=True))
         assert find_meeting(Hardware(**flags), environment) == (fields and Meeting(**fields))
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_saved_pipeline_keeps_its_shape(replicas, model_folder):
+    folder, job = model_folder("t5"), Job(max_length=32)
+    saved = loadmaster.plan(folder, job, devices="4xcpu", layout="pipeline", replicas=replicas)
+    hardware, pins = replay(saved, Hardware(), Pins())
+    again = loadmaster.plan(folder, job, **vars(hardware), **vars(pins))
+    assert (again.replicas, again.stages) == (replicas, saved.stages)

@@ -151,6 +151,12 @@ class Planner:
             reason
             or f"it needs several devices and blocks, and there is {len(machine.devices)} {machine.devices[0].name}"
         )
+        if pins.replicas and pins.layout not in self._bars:
+            return InputError(
+                f"--replicas {pins.replicas} cannot be used: {pins.layout or 'no layout'} "
+                f"{'does not divide' if pins.layout else 'divides'} {len(machine.devices)} devices so.",
+                "give a pipeline a number that leaves two devices or more to each copy, and zero2 or zero3 one for each node.",
+            )
         pinned = f"--layout {pins.layout}" if pins.layout else "--offload"
         return InputError(f"{pinned} cannot be used: {reason}.", "leave that pin out, or change what is in its way.")
 

@@ -63,7 +63,7 @@ def _changes_the_batch(setting: Setting, choice: Choice) -> bool:
 
 def _is_wanted(choice: Choice, pins: Pins) -> bool:
     offload = bool(pins.offload) if pins.layout else pins.offload
-    if offload not in {None, choice.offload}:
+    if offload not in {None, choice.offload} or pins.replicas not in {None, len(choice.devices) // choice.group}:
         return False
     # CPU workers are in host memory already, and `split` would make one worker of them all.
     if choice.devices[0].kind == "cpu" and (

@@ -12,16 +12,18 @@ def replay(saved: Plan, hardware: Hardware, pins: Pins) -> tuple[Hardware, Pins]
         raise InputError("--plan is a plan for a stock loop, not for ours.", "plan again without --stock or --emit.")
     if pins != Pins():
         raise InputError("--plan pins everything, but other pins are given too.", "give the plan or the pins.")
-    count = len(saved.devices)
+    own = [device for device in saved.devices if device.node == saved.devices[0].node]
+    count = len(own)
     if hardware.devices is None and saved.devices[0].kind == "cpu":
         first = saved.devices[0]
         budget = f":{first.free_bytes / 1024}KiB" if first.free_bytes == first.capacity_bytes else ""
         hardware = replace(hardware, devices=(f"{count}xcpu{budget}",))
     elif hardware.devices is None:
-        hardware = replace(hardware, devices=tuple(str(device.index) for device in saved.devices))
+        hardware = replace(hardware, devices=tuple(str(device.index) for device in own))
     return hardware, Pins(
         layout=saved.layout,
         offload=saved.offload,
+        replicas=saved.replicas if saved.layout == "pipeline" else None,
         micro_batch=saved.micro_batch,
         micro_batch_tokens=saved.micro_batch_tokens,
         recompute=saved.recompute,
