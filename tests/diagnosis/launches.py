@@ -97,6 +97,7 @@ LAUNCHES = {
         [
             ("CUDA_VISIBLE_DEVICES=0,9,1 python train.py", "", A100),
             ("CUDA_VISIBLE_DEVICES=1,1 " + TWO, "", A100),
+            ("CUDA_VISIBLE_DEVICES=1,2,1 " + TWO, "", A100),
             ("CUDA_VISIBLE_DEVICES=cuda:0 python train.py", "", A100),
             ("CUDA_VISIBLE_DEVICES=GPU-8932f937,GPU-1b2c deepspeed train.py", "", A100),
             ("deepspeed --include localhost:2,3 train.py", "", T4),

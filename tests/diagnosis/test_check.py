@@ -88,6 +88,7 @@ def test_commands_in_the_forms_that_the_launchers_document_have_no_error(command
         'run() { local n=$1; python t.py $n "$2"; }\nfor n in 1 {2..3}; do run $n "x y"; done',
         'if [ -z "$Q" ]; then Q=1; else Q=2; fi\n[ $Q -gt 1 ] && Q=5\n[[ $Q == 1 ]] && R=6\npython t.py $Q $R',
         'C="python t.py \\\n  --a 1"\n$C --b\neval "$C --c"\npython t.py \\\n  --d \\\n  --e=1 # note',
+        'G=4,5,6; IFS=, read -ra L <<< "$G"; python t.py ${#L[@]} ${L[2]}',
         ': "${N:=3}"; (N=9); python t.py $N 2>/dev/null --late | cat',
     ],
 )

@@ -31,7 +31,10 @@ def test_the_root_cause_is_said_once_however_the_log_was_saved(code, log, words)
     assert first.code == code and words in first.message
     assert all(each.severity == "warning" and each.code != code for each in rest)
     coloured = "".join(f"\x1b[1;31m{line}\x1b[0m\r\n" for line in log.split("\n"))
-    assert read(b"\xef\xbb\xbf\xff\x00 50%|\xe2\x96| 1/2\r", coloured.encode()).findings == findings
+    assert (
+        read(b"\xef\xbb\xbf\xff\x00 50%|\xe2\x96| 1/2\r", coloured.replace("CUDA ", "CUDA\xa0").encode()).findings
+        == findings
+    )
 
 
 @pytest.mark.parametrize(("code", "log"), NEAR)

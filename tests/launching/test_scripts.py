@@ -104,7 +104,12 @@ def test_several_machines(start):
         ({}, {"count": 3, "wait": True}, RunError, "more than the 2 visible"),
         ({}, {"nodes": 2}, InputError, "--node-rank N --rendezvous HOST"),
         (STEP | {"SLURM_LOCALID": "1"}, {}, InputError, "--ntasks-per-node=1"),
-        (STEP | {"SLURM_STEP_ID": "", "SLURM_JOB_GPUS": "0,1"}, {}, InputError, "only on the first"),
+        (
+            STEP | {"SLURM_STEP_ID": "", "SLURM_NODEID": "0", "SLURM_JOB_GPUS": "0,1"},
+            {},
+            InputError,
+            "only on the first",
+        ),
     ],
 )
 def test_refused(environment, order, error, message, start, monkeypatch):

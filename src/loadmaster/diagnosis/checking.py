@@ -68,9 +68,8 @@ def check(command: str | os.PathLike[str] | None = None, *, devices: str | None 
                 WARNING,
             )
         )
-    return Check(
-        _in_order(findings), list(dict.fromkeys(line for each in checks for line in each.corrected)), len(checks)
-    )
+    mended = [] if reading.garbled else [line for each in checks for line in each.corrected]
+    return Check(_in_order(findings), list(dict.fromkeys(mended)), len(checks))
 
 
 def _text_of(command: str | os.PathLike[str]) -> tuple[str, str | None]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tree_sitter import Node
 
-from loadmaster.diagnosis.commands.words import is_known, unknown, whole_number
+from loadmaster.diagnosis.commands.words import is_known, is_wholly_unknown, unknown, whole_number
 
 _MAX_WORD = 2**16  # A variable that doubles in a loop must not fill the memory.
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
@@ -125,7 +125,7 @@ def _variable(node: Node, scope: Scope) -> str:
         if absent and operation[-1] == "=":
             scope.set(name, other)
         return ("" if absent else other) if operation[-1] == "+" else other if absent else value or ""
-    if value is None:
+    if value is None or is_wholly_unknown(value):
         return unknown(text)
     if operation and operation[-1] != "?":
         return _edited(value, operation, operand) if is_known(value) and "$" not in operand else unknown(text)

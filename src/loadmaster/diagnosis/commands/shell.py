@@ -45,6 +45,7 @@ class _Context:
 class Reading:
     commands: list[Command] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # What could not be followed.
+    garbled: bool = False  # Words may be missing, so no command should be offered in place of the user's.
 
 
 def read_shell(text: str, environment: Mapping[str, str], folder: Path, gpus: int | None, file: str | None) -> Reading:
@@ -88,6 +89,7 @@ class _Shell:
             context = self._submitted(job, scope, context)
         tree = self._parser.parse(_joined(text).encode(errors="replace")).root_node
         if tree.has_error:
+            self.reading.garbled = True
             self.reading.gaps.append(f"Part of {context.file or 'the command'} could not be read as shell syntax.")
         self._run(tree, scope, replace(context, depth=context.depth + 1))
 
@@ -179,6 +181,8 @@ class _Shell:
         names = {_assign(prefix, own) for prefix in prefixes}
         own.exported |= names
         context = replace(context, prefixed=context.prefixed | names)
+        if words[:1] == ["read"]:
+            _read(words[1:], [*redirects, *body.named_children], own, scope)
         documents = [part for redirect in redirects for part in redirect.children if part.type == "heredoc_body"]
         if documents and words and Path(words[-1]).name in {*_SHELLS, "sbatch"}:
             words += ["--wrap" if words[-1] == "sbatch" else "-c", value_of(documents[0], scope)]
@@ -303,6 +307,15 @@ def _assign(node: Node, scope: Scope) -> str:
     else:
         scope.set(name, "".join(before[:1]) + value_of(value, scope))
     return name
+
+
+def _read(words: list[str], parts: list[Node], own: Scope, scope: Scope) -> None:
+    """`IFS=, read -ra cards <<< "$LIST"` is how scripts count their GPUs. What else is read is unknown."""
+    given = [value_of(part.named_children[-1], own) for part in parts if part.type == "herestring_redirect"]
+    for name in (word for word in words if word.isidentifier()):
+        scope.set(name, unknown(f"${name}"))
+        if given and is_known(given[0]) and any(re.fullmatch(r"-\w*a", word) for word in words):
+            scope.values[name] = given[0].split(own.values.get("IFS", [""])[0] or None)
 
 
 def _branches(node: Node, scope: Scope) -> Iterator[list[Node]]:

@@ -21,6 +21,10 @@ def is_known(word: str) -> bool:
     return not _UNKNOWN.search(word)
 
 
+def is_wholly_unknown(word: str) -> bool:
+    return bool(_UNKNOWN.fullmatch(word))
+
+
 def shown(word: str) -> str:
     return _UNKNOWN.sub(lambda part: bytes(ord(each) - _PLANE for each in part[0]).decode(errors="replace"), word)
 

@@ -79,7 +79,7 @@ def _more_ranks_than_cards(situation: Situation, seen: int, why: str) -> Problem
         f"{count} processes{' on each node' * (launch.nodes != 1)} ({launch.processes.origin}), but only {_gpus(seen)} "
         f"visible{why}. {extra} would crash or share a card with {'rank 0' if seen == 1 else f'ranks 0-{seen - 1}'}.",
         f"use {flag}={total}, and {keep} to keep the batch size{more}.",
-        edit=Edit(flags=flags, arguments=arguments),
+        edit=Edit(flags=flags, arguments=arguments) if situation.tasks == 1 else None,  # Or srun must change too.
     )
 
 

@@ -40,7 +40,7 @@ def _unknown(situation: Situation) -> Iterator[Problem]:
         return
     elif found.repeated or found.bad or (found.bad == "" and len(entries) > len(found.devices)):
         good = [entry for entry in dict.fromkeys(entries) if situation.cards_of(entry)]
-        kept = ",".join(good)
+        kept, short = ",".join(good), len(good) < (situation.started or 1)
         cause = (
             f"names GPU {found.repeated} twice, so CUDA shows no GPU at all"
             if found.repeated
@@ -51,7 +51,7 @@ def _unknown(situation: Situation) -> Iterator[Problem]:
         yield Problem(
             f"{choice.origin} {cause}.",
             f"list each card once, by nvidia-smi's numbers, as in {VISIBLE}={kept or 0}.",
-            edit=Edit(variables={VISIBLE: kept}) if own and len(good) >= (situation.started or 1) else None,
+            edit=Edit(variables={VISIBLE: kept}) if own and kept and not (found.repeated and short) else None,
         )
 
 

@@ -91,7 +91,7 @@ class Excerpt:
     def message(self) -> str:
         """The line and the next few of its rank, since a message may be wrapped or go on."""
         following = self._own(self.after[: 2 * LINE_CHARACTERS].partition("\n")[2])[:8]
-        own = re.split(rf"{re.escape(_START)}|\w+Error: ", " ".join(following))[0]
+        own = re.split(rf"{re.escape(_START)}|\b\w+Error: ", " ".join(following))[0]
         return " ".join(f"{self.line} {own}".split())
 
     @cached_property

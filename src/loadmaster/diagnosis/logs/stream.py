@@ -12,6 +12,7 @@ BEFORE_BYTES = 2**15  # Room for the tracebacks of several ranks.
 AFTER_BYTES = 2**14
 _COLOUR = re.compile(rb"\x1b(?:\[[\d;?]{0,40}[A-Za-z]|\([A-Z])")
 _LONGEST_COLOUR = 48
+_STRAY = {b"\r": b"\n", b"\0": b"", "\ufeff".encode(): b"", "\xa0".encode(): b" "}
 
 # Given a cue, the text, the cue's place in it and the text's place in the log. Says whether the cue is still wanted.
 Listener = Callable[[bytes, bytes, int, int], bool]
@@ -44,7 +45,9 @@ class CueStream:
 
     def _append(self, data: bytes) -> None:
         data = _COLOUR.sub(b"", data) if b"\x1b" in data else data
-        self._text += data.replace(b"\r", b"\n").replace(b"\0", b"").replace(b"\xef\xbb\xbf", b"")
+        for stray, plain in _STRAY.items():
+            data = data.replace(stray, plain) if stray[:1] in data else data
+        self._text += data
 
     def _search(self, end: int) -> None:
         text, start, unwanted = self._text, self._searched, set()
