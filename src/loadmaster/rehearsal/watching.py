@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from loadmaster.diagnosis.faults.other import MODEL_MOVED
+from loadmaster.diagnosis.faults.ranks import ACCIDENTAL_DATA_PARALLEL
 from loadmaster.diagnosis.findings import Finding
 from loadmaster.rehearsal.cuda.functions import located
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
@@ -63,11 +65,9 @@ def watch_models(patches: Patches, findings: list[Finding]) -> None:
         by_library = not called_by_user(through=("transformers.modeling_utils", "accelerate.big_modeling"))
         if before != after and min(before | after) >= 0 and by_library:
             findings.append(
-                Finding(
-                    code="model-moved",
+                MODEL_MOVED.finding(
                     severity="warning",
                     message=f"The model was loaded on {_cards(before)}, and was moved to {_cards(after)} unasked.",
-                    fix="choose the card with CUDA_VISIBLE_DEVICES, or pass device_placement=False to Accelerator.",
                     **_place_of(module),
                 )
             )
@@ -78,8 +78,7 @@ def watch_models(patches: Patches, findings: list[Finding]) -> None:
         if len(wrapper.device_ids) > 1 and not called_by_user():
             count = len(wrapper.device_ids)
             findings.append(
-                Finding(
-                    code="accidental-data-parallel",
+                ACCIDENTAL_DATA_PARALLEL.finding(
                     severity="warning",
                     message=f"One process sees {count} GPUs, so Trainer wrapped the model in DataParallel: it copies "
                     f"the model each step, gathers logits on the first card, and multiplies the batch by {count}.",
