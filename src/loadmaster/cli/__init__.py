@@ -1,5 +1,7 @@
 """The `loadmaster` command. A subcommand imports its machinery only when it runs."""
 
+import atexit
+import gc
 import io
 import json
 import sys
@@ -42,6 +44,10 @@ def _root(
 
 
 def main() -> None:
+    if sys.argv[1:2] in (["check"], ["explain"]):
+        # Most of their time goes to imports, during which collecting finds nothing. Nor does it at exit.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale cannot spell must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
