@@ -119,17 +119,18 @@ BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_NODEID":
         ({"nodes": 2, "node_rank": 0, "rendezvous": "[::1]:80"}, {}, ("::1", 80, 2, 0, False)),
         ({"nodes": 2}, {}, "nothing says where the first one is"),
         ({"nodes": 2, "rendezvous": "head"}, {}, "nothing says which of them this is"),
-        ({"nodes": 2, "node_rank": 2, "rendezvous": "head"}, {}, "there is no node 2 of 2"),
-        ({}, TORCHRUN | {"LOCAL_RANK": "1"}, "started several times on one node"),
+        ({"nodes": 2, "node_rank": 2, "rendezvous": "head"}, {}, "2 is not one of 2"),
+        ({}, TORCHRUN | {"LOCAL_RANK": "1"}, "started more than once"),
     ],
 )
 def test_where_nodes_meet(flags, environment, found):
+    flags = dict.fromkeys(("nodes", "node_rank", "rendezvous")) | flags
     if isinstance(found, str):
         with pytest.raises(InputError, match=found):
-            find_meeting(Hardware(**flags), environment)
+            find_meeting(**flags, environment=environment)
     else:
         fields = found and dict(zip(("host", "port", "nodes", "node", "hosted"), found, strict=True))
-        assert find_meeting(Hardware(**flags), environment) == (fields and Meeting(**fields))
+        assert find_meeting(**flags, environment=environment) == (fields and Meeting(**fields))
 
 
 @pytest.mark.parametrize("replicas", [1, 2])

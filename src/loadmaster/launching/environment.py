@@ -16,6 +16,13 @@ _MALLOC = {"hugetlb": 1, "mmap_max": 0, "trim_threshold": 2**32, "tcache_count":
 CPU_ALLOCATOR = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())
 
 
+def usual_tuning(processes: int, one_machine: bool) -> dict[str, str]:
+    """Each process gets its share of the cores, and on one machine listens on loopback only."""
+    loopback = next((name for _, name in socket.if_nameindex() if name in {"lo", "lo0"}), "lo")
+    interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback) if one_machine else {}
+    return {"OMP_NUM_THREADS": str(max(1, cores() // processes))} | interfaces
+
+
 def worker_environment(rank: int, devices: Sequence[Device], processes: int | None = None) -> dict[str, str]:
     """What to add to this process's environment. Tuning that the user has set stays as it is.
 
@@ -23,10 +30,7 @@ def worker_environment(rank: int, devices: Sequence[Device], processes: int | No
     """
     on_gpus = devices[0].kind == "cuda"
     local = [device for device in devices if device.node == devices[rank].node]
-    tuning = {"OMP_NUM_THREADS": str(max(1, cores() // (processes or len(local))))} | nccl_settings(local, os.environ)
-    if len(local) == len(devices):
-        loopback = next((name for _, name in socket.if_nameindex() if name in {"lo", "lo0"}), "lo")
-        tuning |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    tuning = usual_tuning(processes or len(local), len(local) == len(devices)) | nccl_settings(local, os.environ)
     if not on_gpus:
         tuning["GLIBC_TUNABLES"] = CPU_ALLOCATOR
     elif "PYTORCH_ALLOC_CONF" not in os.environ:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -13,17 +12,17 @@ from loadmaster.diagnosis.commands.command import Command
 from loadmaster.diagnosis.commands.words import command_line
 from loadmaster.diagnosis.faults.other import NOT_CHECKED
 from loadmaster.diagnosis.site import Site, find_site, port_holder
-from loadmaster.errors import InputError, RunError, excerpt
-from loadmaster.hardware.cpu import cores
+from loadmaster.errors import InputError, RunError
 from loadmaster.hardware.devices import Device
 from loadmaster.hardware.discovery import visible_gpus
 from loadmaster.hardware.peers import nccl_settings
 from loadmaster.hardware.selection import Hardware, select_machine
 from loadmaster.launching.claims import claim_gpus
+from loadmaster.launching.environment import usual_tuning
+from loadmaster.launching.meeting import Meeting, find_meeting, started_twice
 from loadmaster.launching.slurm import slurm_job
 
 LOOPBACK = "127.0.0.1"
-_DEFAULT_PORT = 29500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,14 +37,6 @@ class Order:
     nodes: int | None = None
     node_rank: int | None = None
     rendezvous: str | None = None
-
-
-@dataclass(frozen=True)
-class Meeting:
-    nodes: int
-    node_rank: int
-    host: str
-    port: int  # 0 until one is bound.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +78,7 @@ def prepare(order: Order, environment: Mapping[str, str], tell: Callable[[str], 
         )
         site = find_site(None) if devices[0].kind == "cuda" else Site(on_cpu=True)
         findings = check_command(command, site, {}).findings
-        place = [f"--node_rank={meeting.node_rank}", f"--master_addr={meeting.host}", f"--master_port={meeting.port}"]
+        place = [f"--node_rank={meeting.node}", f"--master_addr={meeting.host}", f"--master_port={meeting.port}"]
         yield Start(
             devices=devices,
             variables=variables,
@@ -100,43 +91,15 @@ def prepare(order: Order, environment: Mapping[str, str], tell: Callable[[str], 
 
 def _meeting(order: Order, environment: Mapping[str, str]) -> Meeting:
     job = slurm_job(environment)
-    nodes = order.nodes or (job.nodes if job else 1)
     if job and job.in_step and job.local_task:
-        raise InputError(
-            f"srun started `loadmaster launch` more than once on this node (this is task {job.local_task}), "
-            "but it starts a process for each GPU itself.",
-            "give srun --ntasks-per-node=1.",
-        )
-    if nodes == 1:
-        if order.node_rank or order.rendezvous:
-            raise InputError("--node-rank and --rendezvous are for several machines.", "add --nodes N, or drop them.")
-        return Meeting(1, 0, LOOPBACK, 0)
-    if job and order.node_rank is None and not job.in_step and job.node_rank == 0 and "SLURM_JOB_GPUS" in environment:
-        raise InputError(
-            f"the job has {nodes} nodes, but a batch script runs only on the first, which would wait for the others.",
-            "write `srun --ntasks-per-node=1 loadmaster launch ...`, or give --nodes 1.",
-        )
-    rank = order.node_rank if order.node_rank is not None else job.node_rank if job else None
-    address = order.rendezvous or environment.get("MASTER_ADDR") or (job.first_host if job else None)
-    if rank is None or address is None:
-        raise InputError(
-            f"a launch on {nodes} machines needs this one's number and the first one's address.",
-            f"run it on each with --nodes {nodes} --node-rank N --rendezvous HOST, or under srun.",
-        )
-    if rank >= nodes:
-        raise InputError(f"--node-rank {rank} is not one of {nodes} machines.", f"count them from 0 to {nodes - 1}.")
-    found = re.fullmatch(r"(\[[\da-fA-F:]+\]|[\w.-]+)(?::(\d{1,5}))?", address)
-    port = (found and found[2]) or environment.get("MASTER_PORT") or str(job.port if job else _DEFAULT_PORT)
-    if not found or not port.isdecimal() or not 0 < int(port) < 2**16:
-        raise InputError(
-            f"{excerpt(address)} with port {excerpt(port)} is not an address.", "write it as in node1:29500."
-        )
-    if rank == 0 and (holder := port_holder(int(port))):
+        raise started_twice()
+    meeting = find_meeting(order.nodes or (job.nodes if job else 1), order.node_rank, order.rendezvous, environment)
+    if meeting and meeting.node == 0 and (holder := port_holder(meeting.port)):
         raise RunError(
-            f"port {port} is taken by {holder}.",
-            f"give every machine another, as in --rendezvous {found[1]}:{int(port) + 1}.",
+            f"port {meeting.port} is taken by {holder}.",
+            f"give every machine another, as in --rendezvous {meeting.host}:{meeting.port + 1}.",
         )
-    return Meeting(nodes, rank, found[1], int(port))
+    return meeting or Meeting(host=LOOPBACK, port=0, nodes=1, node=0, hosted=False)
 
 
 def _devices(
@@ -187,10 +150,7 @@ def _allocated(gpus: list[Device], environment: Mapping[str, str]) -> list[Devic
 
 def _variables(devices: list[Device], meeting: Meeting, environment: Mapping[str, str]) -> dict[str, str]:
     """Tuning that the user has set stays as it is."""
-    tuning = {"OMP_NUM_THREADS": str(max(1, cores() // len(devices)))}
-    if meeting.nodes == 1:
-        loopback = next((name for _, name in socket.if_nameindex() if name in {"lo", "lo0"}), "lo")
-        tuning |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    tuning = usual_tuning(len(devices), one_machine=meeting.nodes == 1)
     gpus = [device for device in devices if device.kind == "cuda"]
     # Numbers, since libraries parse them. Only a MIG instance has none.
     ids = [str(gpu.uuid) if str(gpu.uuid).startswith("MIG-") else str(gpu.index) for gpu in gpus]

@@ -155,7 +155,7 @@ class Planner:
             return InputError(
                 f"--replicas {pins.replicas} cannot be used: {pins.layout or 'no layout'} "
                 f"{'does not divide' if pins.layout else 'divides'} {len(machine.devices)} devices so.",
-                "give a pipeline a number that leaves two devices or more to each copy, and zero2 or zero3 one for each node.",
+                "leave a pipeline two devices or more for each copy; give zero2 or zero3 one copy a node.",
             )
         pinned = f"--layout {pins.layout}" if pins.layout else "--offload"
         return InputError(f"{pinned} cannot be used: {reason}.", "leave that pin out, or change what is in its way.")

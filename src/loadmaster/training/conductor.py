@@ -47,7 +47,9 @@ def conduct(
     machine = find_machine(replace(hardware, nodes=1), tell)
     check_runnable(machine)
     lead = functools.partial(_lead, model, data, job, pins, out, listen)
-    meeting = find_meeting(hardware, os.environ)
+    meeting = find_meeting(
+        hardware.nodes if hardware.nodes > 1 else None, hardware.node_rank, hardware.rendezvous, os.environ
+    )
     try:
         if meeting is None:
             return lead(Alone(machine, tell))
