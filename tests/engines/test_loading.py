@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from loadmaster.simulation.ledger import Ledger
+from loadmaster.training.meter import PeakMeter
 from tests.engines import matrix
 from tests.support import plain, tiny
 from tests.support.ranks import on_ranks
@@ -22,16 +22,16 @@ def stored_in_bf16(model_folder, tmp_path_factory):
 
 
 def _peak_bytes(trial, rank, ranks):
-    with Ledger() as ledger:
-        Rank(trial.case, rank, ranks)
-    return ledger.peak_bytes
+    meter = PeakMeter([], torch.device("cpu"))
+    Rank(trial.case, rank, ranks)
+    return meter.finish()
 
 
 def test_ranks_hold_about_one_copy_between_them(stored_in_bf16, tmp_path):
     whole_bytes = 4 * plain.load(stored_in_bf16).num_parameters()
     trials = {each: matrix.trial(stored_in_bf16, tmp_path, each, "full", ranks=4) for each in ("zero3", "pipeline")}
     for peaks in on_ranks(4, _peak_bytes, trials).values():
-        assert all(whole_bytes / 4.1 < peak < whole_bytes / 2.5 for peak in peaks)
+        assert all(whole_bytes / 4.1 < peak < whole_bytes / 2.5 for peak in peaks), (peaks, whole_bytes)
 
 
 def test_qlora_upcasts_nothing_but_its_adapter(stored_in_bf16):

@@ -83,11 +83,14 @@ class Sharded(PartialEngine):
             self.objective.precision = _Gathered(precision.trainable, precision.compute)
         groups: list[Any] = [*self._blocks(), _Root(self.model)]
         for group in groups:
-            for weight in group.parameters():
+            whole = [each for each in group.parameters() if each.ndim and not isinstance(each, DTensor)]
+            for weight in whole:
                 if id(weight) in self._slices:
                     self._restore(weight)
             regathers = plan.layout == "zero3" and group is not groups[-1]
             fully_shard(group, reshard_after_forward=regathers, **options)
+            for weight in whole:  # FSDP2 has put shards in their place.
+                vacate(weight)
             before_reduction(group, self._complete)
             if self.site.device.type == "cpu":
                 group.set_custom_all_gather(HostGather())
