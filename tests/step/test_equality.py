@@ -42,9 +42,10 @@ def test_other_kinds_of_adapter(options, model_folder, tmp_path):
     plain.assert_equal(Rank(case).train(), case.plain())
 
 
-def test_qlora(model_folder, tmp_path):
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "down_proj"]])
+def test_qlora(targets, model_folder, tmp_path):
     model = model_folder("llama-tied")
-    case = Case(model, {"method": "qlora", "adapter": plain.save_adapter(model, tmp_path)})
+    case = Case(model, {"method": "qlora", "adapter": plain.save_adapter(model, tmp_path, target_modules=targets)})
     rank = Rank(case)
     assert rank.model.get_base_model().model.layers[0].mlp.up_proj.weight.quant_state.quant_type == "nf4"
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)

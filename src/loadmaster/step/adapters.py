@@ -1,21 +1,18 @@
 """A LoRA layer as one operation: no copy of its input, and no sum or scaling over its output."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
-from loadmaster.models.blocks import find_blocks
 from loadmaster.models.precision import Precision
-from loadmaster.step.activations import gated_gradients, gated_product
+from loadmaster.step.activations import Gated, gated_gradients, gated_product
 from loadmaster.step.checks import require_same, sample
-from loadmaster.step.compat import compute_dtype_4bit, dequantized, is_4bit, own_forward, set_forward, small_4bit_layer
-from loadmaster.step.linear import add_product
+from loadmaster.step.compat import is_4bit, own_forward, set_forward, small_4bit_layer
+from loadmaster.step.linear import add_product, matrix_of, narrow_product
 
 
 @dataclass(frozen=True)
@@ -26,36 +23,37 @@ class Adapted:
     down: Any
     up: Any
     scale: float
+    dropout: Callable[[Tensor], Tensor] | None
     compute: torch.dtype
     onednn: bool
 
     def __call__(self, inputs: Tensor) -> Tensor:
         rows = inputs.reshape(-1, inputs.shape[-1]).to(self.compute)
-        outputs = self._apply(rows.detach(), None, rows)
+        outputs = self._apply(rows.detach(), None, rows, self.dropout(rows) if self.dropout else None)
         outputs = outputs.view(*inputs.shape[:-1], outputs.shape[-1])
         return outputs.to(inputs.dtype) if is_4bit(self.base) else outputs  # As bitsandbytes answers.
 
     def of_gated(self, gate: Tensor, up: Tensor, activation: str) -> Tensor:
         """Of the rows `activation(gate) * up`, which are not kept: the backward pass works them out again."""
+        if self.dropout:
+            return self(Gated.apply(gate, up, activation))
         return self._apply(gated_product(gate, up, activation=activation)[0], activation, gate, up)
 
-    def matrix(self, weight: Tensor) -> Tensor:
-        """[outputs, inputs]"""
-        if is_4bit(self.base):
-            return dequantized(self.base, weight, self.compute)
-        return weight.T if isinstance(self.base, Conv1D) else weight
-
-    def _apply(self, rows: Tensor, activation: str | None, *sources: Tensor) -> Tensor:
+    def _apply(self, rows: Tensor, activation: str | None, first: Tensor, second: Tensor | None) -> Tensor:
         weight = self.base.weight
-        outputs = _Adapter.apply(self, activation, rows, weight, self.down.weight, self.up.weight, *sources)
+        outputs = _Adapter.apply(self, activation, rows, weight, self.down.weight, self.up.weight, first, second)
         # Recomputation stops once the last tensor is saved, so with the frozen product after that, it skips a
         # block's last one. The gradient above is already that of the sum.
-        add_product(outputs.detach(), rows, self.matrix(weight), self.onednn)
+        add_product(outputs.detach(), rows, matrix_of(self.base, weight.detach(), self.compute), self.onednn)
         return outputs
 
 
 class _Adapter(torch.autograd.Function):
-    """Its value is the adapter's term and the bias. Its gradient is the whole layer's."""
+    """Its value is the adapter's term and the bias. Its gradient is the whole layer's.
+
+    With an activation, `first` and `second` are the gate and its values. Without, they are the rows and, if there
+    is dropout, what it leaves of them.
+    """
 
     @staticmethod
     def forward(
@@ -66,47 +64,47 @@ class _Adapter(torch.autograd.Function):
         weight: Tensor,
         down: Tensor,
         up: Tensor,
-        *sources: Tensor,
+        first: Tensor,
+        second: Tensor | None,
     ) -> Tensor:
         down, up, bias = down.to(rows.dtype), up.to(rows.dtype), layer.base.bias
-        low_rank = (rows @ down.T).mul_(layer.scale)
+        seen = rows if activation or second is None else second
+        ctx.product = product = narrow_product(len(rows), layer.onednn)
+        low_rank = product(seen, down).mul_(layer.scale)
         ctx.layer, ctx.activation = layer, activation
-        ctx.save_for_backward(weight, down, up, low_rank, *sources)
-        return nn.functional.linear(low_rank, up, None if bias is None else bias.to(rows.dtype))
+        ctx.save_for_backward(weight, down, up, low_rank, *((first, second) if activation else (seen,)))
+        return product(low_rank, up, None if bias is None else bias.to(rows.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        layer, (weight, down, up, low_rank, *sources) = ctx.layer, ctx.saved_tensors
-        of_low_rank = (gradient @ up).mul_(layer.scale)
-        of_rows, rows = None, sources[0]
-        if any(ctx.needs_input_grad[-len(sources) :]) or ctx.activation:
-            of_rows = add_product(of_low_rank @ down, gradient, layer.matrix(weight).T, layer.onednn)
-        of_sources: Sequence[Tensor | None] = [of_rows]
-        if ctx.activation and of_rows is not None:
-            *of_sources, rows = gated_gradients(of_rows, *sources, activation=ctx.activation, with_product=True)
-        return None, None, None, None, of_low_rank.T @ rows, gradient.T @ low_rank, *of_sources
+        layer, product, (weight, down, up, low_rank, *kept) = ctx.layer, ctx.product, ctx.saved_tensors
+        gradient = gradient.contiguous()
+        of_low_rank = product(gradient, up.T).mul_(layer.scale)
+        of_first, of_second, seen = None, None, kept[0]
+        if ctx.activation or ctx.needs_input_grad[-2]:
+            of_first = product(of_low_rank, down.T)
+            if layer.dropout:
+                of_first, of_second = torch.zeros_like(of_first), of_first
+            add_product(of_first, gradient, matrix_of(layer.base, weight, layer.compute).T, layer.onednn)
+            if ctx.activation:
+                of_first, of_second, seen = gated_gradients(
+                    of_first, *kept, activation=ctx.activation, with_product=True
+                )
+        of_down, of_up = product(of_low_rank.T, seen.T), product(low_rank.T, gradient.T).T
+        return None, None, None, None, of_down, of_up, of_first, of_second
 
 
-def plain_adapters(model: nn.Module) -> list[Any]:
-    return [each for each in model.modules() if isinstance(each, lora.LoraLayer) and _is_plain(each)]
-
-
-def add_in_place(layers: list[Any]) -> None:
-    """For any plain adapter, with dropout too: its second product adds into the layer's output."""
-    for layer in layers:
-        set_forward(layer, functools.partial(_adding_forward, layer, layer.active_adapters[0]))
-
-
-def fusible_adapters(model: nn.Module, compute: torch.dtype) -> list[Any]:
-    """Those within blocks. Elsewhere, hooks on the frozen layer may move its inputs between devices."""
-    layers = (layer for block in find_blocks(model) for layer in plain_adapters(block))
-    return [layer for layer in layers if _is_fusible(layer, compute)]
+def find_adapters(blocks: list[nn.Module], compute: torch.dtype) -> list[Any]:
+    """Outside blocks they are left alone, since hooks on the frozen layer may move its inputs between devices."""
+    layers = (each for block in blocks for each in block.modules() if isinstance(each, lora.LoraLayer))
+    return [layer for layer in layers if _is_plain(layer, compute)]
 
 
 def fuse_adapters(layers: list[Any], compute: torch.dtype, onednn: bool) -> None:
     for layer in layers:
         name = layer.active_adapters[0]
-        parts = layer.base_layer, layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
+        dropout = None if isinstance(layer.lora_dropout[name], nn.Identity) else layer.lora_dropout[name]
+        parts = layer.base_layer, layer.lora_A[name], layer.lora_B[name], layer.scaling[name], dropout
         set_forward(layer, Adapted(*parts, compute, onednn))
 
 
@@ -128,7 +126,7 @@ def check_adapters(quantized: bool, precision: Precision, onednn: bool, device: 
 
     def fast(rows: Tensor, down: Tensor, up: Tensor) -> Tensor:
         with precision.autocast(device):
-            return Adapted(base, _Holder(down), _Holder(up), scale, compute, onednn)(rows)
+            return Adapted(base, _Holder(down), _Holder(up), scale, None, compute, onednn)(rows)
 
     def plain(rows: Tensor, down: Tensor, up: Tensor) -> Tensor:
         with precision.autocast(device):
@@ -137,7 +135,7 @@ def check_adapters(quantized: bool, precision: Precision, onednn: bool, device: 
     factors = [
         sample(*shape, dtype=precision.trainable, device=device) / 4 for shape in ((rank, inputs), (outputs, rank))
     ]
-    require_same(fast, plain, [sample(2, 37, inputs, dtype=compute, device=device, seed=1), *factors], compute)
+    require_same(fast, plain, [sample(2, 67, inputs, dtype=compute, device=device, seed=1), *factors], compute)
 
 
 @dataclass(frozen=True)
@@ -145,26 +143,12 @@ class _Holder:
     weight: Tensor
 
 
-def _is_plain(layer: Any) -> bool:
-    # By name, since importing bitsandbytes starts CUDA.
-    kinds = {type(layer).__name__, type(layer.base_layer).__name__}
-    return kinds <= {"Linear", "Linear4bit", "Conv1D"} and not layer.lora_variant and not any(layer.lora_bias.values())
-
-
-def _is_fusible(layer: Any, compute: torch.dtype) -> bool:
+def _is_plain(layer: Any, compute: torch.dtype) -> bool:
     base = layer.base_layer
     return (
-        isinstance(layer.lora_dropout[layer.active_adapters[0]], nn.Identity)
+        # By name, since importing bitsandbytes starts CUDA.
+        {type(layer).__name__, type(base).__name__} <= {"Linear", "Linear4bit", "Conv1D"}
+        and not (layer.lora_variant or any(layer.lora_bias.values()))
         and not any(each.requires_grad for each in base.parameters())
-        and (compute_dtype_4bit(base) if is_4bit(base) else base.weight.dtype) == compute
+        and (is_4bit(base) or base.weight.dtype == compute)
     )
-
-
-def _adding_forward(layer: Any, adapter: str, inputs: Tensor) -> Tensor:
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    outputs = layer.base_layer(rows)
-    down, up = layer.lora_A[adapter], layer.lora_B[adapter].weight
-    low_rank = down(layer.lora_dropout[adapter](rows.to(outputs.dtype)))
-    # Autocast leaves in-place products alone, and a 4-bit layer answers fp32 inputs in fp32.
-    outputs = outputs.addmm_(low_rank.to(outputs.dtype), up.to(outputs.dtype).T, alpha=layer.scaling[adapter])
-    return outputs.view(*inputs.shape[:-1], outputs.shape[-1])

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 import sys
 import types
 from collections.abc import Callable
@@ -114,6 +115,11 @@ def use_rotary_function(layer: torch.nn.Module, function: Callable[..., Any]) ->
     set_forward(layer, types.MethodType(rebound(type(layer).forward), layer))
 
 
+def compiler_is_off() -> bool:
+    """By either of torch's switches. It would then run a function as written, with every temporary."""
+    return torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+
+
 def compile_for_any_rows(function: Callable[..., Any]) -> Callable[..., Any]:
     """Widths are fixed, which keeps the indexing cheap. No worker processes are started and nothing is timed."""
     options: dict[str, Any] = {"compile_threads": 1, "triton.autotune_pointwise": False}
@@ -130,10 +136,6 @@ def compile_for_any_rows(function: Callable[..., Any]) -> Callable[..., Any]:
 def is_4bit(layer: torch.nn.Module) -> bool:
     """bitsandbytes' layer or the planner's stand-in. By name, since importing bitsandbytes starts CUDA."""
     return type(layer).__name__ == "Linear4bit"
-
-
-def compute_dtype_4bit(layer: Any) -> torch.dtype:
-    return layer.compute if isinstance(layer, Linear4bit) else layer.compute_dtype
 
 
 def dequantized(layer: Any, packed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -11,10 +11,11 @@ from loadmaster.data.feed import Batching
 from loadmaster.models.blocks import find_blocks
 from loadmaster.models.precision import PRECISIONS, Precision
 from loadmaster.plans import Plan
-from loadmaster.step.adapters import add_in_place, check_adapters, fuse_adapters, fusible_adapters, plain_adapters
+from loadmaster.step.adapters import check_adapters, find_adapters, fuse_adapters
 from loadmaster.step.causal import AttentionKernel, attention_kernel, avoid_cudnn_attention, check_attention
 from loadmaster.step.checks import Checks
-from loadmaster.step.compat import attention_name, is_4bit, longest_exact_row
+from loadmaster.step.compat import attention_name, compiler_is_off, is_4bit, longest_exact_row
+from loadmaster.step.dropout import draw_masks_from_bits
 from loadmaster.step.fusion import start_compiling
 from loadmaster.step.gating import check_gated, find_gated, fuse_gated
 from loadmaster.step.linear import blas_is_slow_here, use_onednn
@@ -43,7 +44,7 @@ def tune(
     kernel = _checked_attention(model, precision, capability, checks)
     planned_memory_holds = not checks.dropped
     repays = kind == "cuda" and steps * (plan.step_seconds or 0) >= _LEAST_COMPILED_SECONDS
-    start_compiling(checks if repays else None)
+    start_compiling(checks if repays and not compiler_is_off() else None)
     route = choose_route(model, pad_id, precision, device, kernel)
     recompute = plan.recompute
     if not (planned_memory_holds or recompute == "all" or _has_room_for_plain_path(plan)):
@@ -68,8 +69,8 @@ def speed_up(model: Any, precision: Precision, device_kind: str, checks: Checks 
     onednn = device_kind == "cpu" and compute == torch.float32 and blas_is_slow_here()
     if onednn:
         use_onednn(model)
-    add_in_place(plain_adapters(model))
-    adapters = fusible_adapters(model, compute)
+        draw_masks_from_bits(model)
+    adapters = find_adapters(blocks, compute)
     quantized = any(is_4bit(layer.base_layer) for layer in adapters)
     if adapters and passes("fused adapters", functools.partial(check_adapters, quantized, precision, onednn)):
         fuse_adapters(adapters, compute, onednn)
