@@ -27,3 +27,24 @@ def test_onednn_multiplies_in_full_precision():
     inputs, weight, bias = torch.randn(2, 30, 200), torch.randn(200, 50).T, torch.randn(50)
     exact = torch.nn.functional.linear(inputs.double(), weight.double(), bias.double())
     assert (compat.onednn_linear(inputs, weight, bias) - exact).norm() / exact.norm() < 1e-6
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma4_text", "mamba"])
+def test_any_config_gives_heads_to_check_attention_with(model_type):
+    heads, key_heads, width = compat.head_shape(transformers.AutoConfig.for_model(model_type))
+    assert heads % key_heads == 0 and width > 0
+
+
+def test_one_layer_alone_gets_another_rotary_function(model_folder):
+    model, calls = plain.load(model_folder("llama-tied")), []
+    attention = model.model.layers[0].self_attn
+    stock = compat.rotary_function(type(attention))
+    compat.use_rotary_function(attention, lambda *arguments: calls.append(1) or stock(*arguments))
+    model(torch.tensor([[5, 6]]))
+    assert len(calls) == 1
+
+
+def test_the_compilers_switch_is_seen(monkeypatch):
+    assert not compat.compiler_is_off()
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    assert compat.compiler_is_off()

@@ -79,26 +79,31 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     if kernel != "stock" and _is_plainly_causal(layer, attention_mask, options):
-        kind, scale, dropout = query.device.type, options.get("scaling"), options.get("dropout", 0.0)
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
-        if kernel == "ungrouped":
-            return attend_ungrouped(
-                query.to(dtype), key.to(dtype), value.to(dtype), attention_mask, scale, dropout
-            ), None
-        if kernel == "strips" and not dropout and dtype == torch.float32 and key.shape == value.shape:
-            return attend_strips(query, key, value, attention_mask, scale), None
-        if (
-            kernel == "varlen"
-            and not dropout
-            and dtype != torch.float32
-            and flash_takes(key.shape[-1], value.shape[-1])
-        ):
-            return attend_varlen(query.to(dtype), key.to(dtype), value.to(dtype), attention_mask, scale), None
+        outputs = _attend_causally(kernel, (query, key, value), attention_mask, options)
+        if outputs is not None:
+            return outputs, None
     masks = (mask if mask is None else mask.to(query.device) for mask in attention_mask.masks)
     attend = eager_attention(layer) if stock == "eager" else AttentionInterface()[stock]
     pieces = (tensor.split(attention_mask.lengths, dim=2) for tensor in (query, key, value))  # [1, heads, tokens, d]
-    outputs = [attend(layer, *each, **options)[0] for each in zip(*pieces, masks, strict=True)]
-    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0], None  # [1, tokens, heads, d]
+    parts = [attend(layer, *each, **options)[0] for each in zip(*pieces, masks, strict=True)]
+    return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0], None  # [1, tokens, heads, d]
+
+
+def _attend_causally(
+    kernel: AttentionKernel, states: tuple[Tensor, ...], row: Documents, options: dict[str, Any]
+) -> Tensor | None:
+    """None for what the kernel does not take. Autocast knows none of them, so its cast is made here."""
+    kind, scale, dropout = states[0].device.type, options.get("scaling"), options.get("dropout", 0.0)
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states[0].dtype
+    widths = states[1].shape[-1], states[2].shape[-1]
+    if kernel == "varlen" and (dropout or dtype == torch.float32 or not flash_takes(*widths)):
+        return None
+    if kernel == "strips" and (dropout or dtype != torch.float32 or widths[0] != widths[1]):
+        return None
+    query, key, value = (each.to(dtype) for each in states)
+    if kernel == "ungrouped":
+        return attend_ungrouped(query, key, value, row, scale, dropout)
+    return (attend_varlen if kernel == "varlen" else attend_strips)(query, key, value, row, scale)
 
 
 def _is_plainly_causal(layer: torch.nn.Module, row: _DocumentMasks, options: dict[str, Any]) -> bool:

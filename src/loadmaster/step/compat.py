@@ -64,11 +64,14 @@ def varlen_flash_attention(*states: torch.Tensor, offsets: torch.Tensor, longest
 
 
 def head_shape(config: Any) -> tuple[int, int, int]:
-    """Query heads, key heads and their width, as far as the config tells: some give a list, or nothing."""
+    """Query heads, key heads and their width, as far as the config tells: some vary by layer, or give nothing."""
     text = config.get_text_config()
 
     def number(name: str, default: int) -> int:
-        value = getattr(text, name, None)
+        try:
+            value = getattr(text, name)
+        except Exception:  # A size that differs between layers raises an error of its own kind.
+            return default
         return value if isinstance(value, int) and value > 0 else default
 
     heads = number("num_attention_heads", 4)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from loadmaster.data.feed import Batching
+from loadmaster.hardware.devices import AMPERE
 from loadmaster.models.blocks import find_blocks
 from loadmaster.models.precision import PRECISIONS, Precision
 from loadmaster.plans import Plan
@@ -43,7 +44,8 @@ def tune(
     speed_up(model, precision, kind, checks)
     kernel = _checked_attention(model, precision, capability, checks)
     planned_memory_holds = not checks.dropped
-    repays = kind == "cuda" and steps * (plan.step_seconds or 0) >= _LEAST_COMPILED_SECONDS
+    # Triton supports no older card.
+    repays = (capability or 0) >= AMPERE and steps * (plan.step_seconds or 0) >= _LEAST_COMPILED_SECONDS
     start_compiling(checks if repays and not compiler_is_off() else None)
     route = choose_route(model, pad_id, precision, device, kernel)
     recompute = plan.recompute
