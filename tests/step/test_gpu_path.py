@@ -94,6 +94,12 @@ def test_one_call_attends_as_each_document_alone(lengths, device):
     )
 
 
+def test_rounding_in_a_deep_model_does_not_cost_it_packed_rows(device, model_folder):
+    needs_bf16(device)
+    case = Case(model_folder("llama-untied", num_hidden_layers=40, initializer_range=0.4), {"precision": "bf16"})
+    assert Rank(case, device=device).objective.route.packed
+
+
 def _raises(*arguments, **options):
     raise RuntimeError("no kernel image is available")
 

@@ -17,11 +17,13 @@ from loadmaster.errors import InputError
 from loadmaster.models.precision import Precision
 from loadmaster.step.attention import attend_per_document, documents_of
 from loadmaster.step.causal import AttentionKernel
+from loadmaster.step.checks import sample
 from loadmaster.step.compat import attention_name, set_attention
 from loadmaster.step.head import run_without_logits
 from loadmaster.step.objective import Route
 
 _LENGTHS = (7, 5)
+_MOST_TOLERANCE = 0.2
 _log = logging.getLogger(__name__)
 
 
@@ -60,7 +62,7 @@ def _holds(check: Callable[[], bool]) -> bool:
 
 class _Probe:
     def __init__(self, model: Any, pad_id: int, precision: Precision, device: torch.device) -> None:
-        self._model = model
+        self._model, self._compute = model, precision.compute
         self._tolerance = 1e-4 if precision.compute == torch.float32 else 5e-2
         encoder_decoder = model.config.is_encoder_decoder
         # Ids from the middle of the vocabulary, since special tokens lie at its ends.
@@ -91,12 +93,25 @@ class _Probe:
         The second test is a gradient that is exactly zero, so low precision cannot hide a faint leak
         through a convolution or a recurrent state.
         """
+        if self._compute != torch.float32:  # Through many blocks, two kernels' roundings alone differ by hundredths.
+            self._tolerance = min(max(self._tolerance, self._rounding_noise(plain)), _MOST_TOLERANCE)
         attend_per_document(self._model.config, kernel)
         first = _LENGTHS[0]
         with documents_of(_LENGTHS):
             logits, influences = self._influences(self.packed, slice(first - 1, None))
         isolated = not influences[:first].any() and influences[first:].any()
         return bool(isolated) and self._agree(logits, plain)
+
+    @torch.no_grad()
+    def _rounding_noise(self, plain: Tensor) -> float:
+        """How far the logits move when each embedding is off by about its last bit."""
+
+        def nudge(module: Any, arguments: Any, output: Tensor) -> Tensor:
+            noise = sample(*output.shape, device=output.device) * torch.finfo(self._compute).eps
+            return (output * (1 + noise)).to(output.dtype)
+
+        with self._model.get_input_embeddings().register_forward_hook(nudge):
+            return _distance(self.logits(self.padded), plain)
 
     def sees_the_future(self) -> bool:
         _, influences = self._influences(self.alone, slice(0, 2))
@@ -118,7 +133,10 @@ class _Probe:
         ]
 
     def _agree(self, logits: Tensor, plain: Tensor) -> bool:
-        """Relative to the logits' spread, since a shift of all of them changes nothing."""
-        spread = (plain - plain.mean(dim=-1, keepdim=True)).norm()
-        difference = logits.float() - plain
-        return bool((difference - difference.mean(dim=-1, keepdim=True)).norm() <= self._tolerance * spread)
+        return _distance(logits, plain) <= self._tolerance
+
+
+def _distance(logits: Tensor, plain: Tensor) -> float:
+    """Relative to the logits' spread, since a shift of all of them changes nothing."""
+    difference, spread = ((each - each.mean(dim=-1, keepdim=True)).norm() for each in (logits.float() - plain, plain))
+    return (difference / spread.clamp(min=torch.finfo().tiny)).item()
