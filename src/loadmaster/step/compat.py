@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 import sys
 import types
 from collections.abc import Callable
@@ -63,11 +64,14 @@ def varlen_flash_attention(*states: torch.Tensor, offsets: torch.Tensor, longest
 
 
 def head_shape(config: Any) -> tuple[int, int, int]:
-    """Query heads, key heads and their width, as far as the config tells: some give a list, or nothing."""
+    """Query heads, key heads and their width, as far as the config tells: some vary by layer, or give nothing."""
     text = config.get_text_config()
 
     def number(name: str, default: int) -> int:
-        value = getattr(text, name, None)
+        try:
+            value = getattr(text, name)
+        except Exception:  # A size that differs between layers raises an error of its own kind.
+            return default
         return value if isinstance(value, int) and value > 0 else default
 
     heads = number("num_attention_heads", 4)
@@ -114,6 +118,11 @@ def use_rotary_function(layer: torch.nn.Module, function: Callable[..., Any]) ->
     set_forward(layer, types.MethodType(rebound(type(layer).forward), layer))
 
 
+def compiler_is_off() -> bool:
+    """By either of torch's switches. It would then run a function as written, with every temporary."""
+    return torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+
+
 def compile_for_any_rows(function: Callable[..., Any]) -> Callable[..., Any]:
     """Widths are fixed, which keeps the indexing cheap. No worker processes are started and nothing is timed."""
     options: dict[str, Any] = {"compile_threads": 1, "triton.autotune_pointwise": False}
@@ -130,10 +139,6 @@ def compile_for_any_rows(function: Callable[..., Any]) -> Callable[..., Any]:
 def is_4bit(layer: torch.nn.Module) -> bool:
     """bitsandbytes' layer or the planner's stand-in. By name, since importing bitsandbytes starts CUDA."""
     return type(layer).__name__ == "Linear4bit"
-
-
-def compute_dtype_4bit(layer: Any) -> torch.dtype:
-    return layer.compute if isinstance(layer, Linear4bit) else layer.compute_dtype
 
 
 def dequantized(layer: Any, packed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -9,14 +9,16 @@ import torch
 
 from loadmaster.data.collation import MicroBatch
 from loadmaster.data.feed import Batching
+from loadmaster.hardware.devices import AMPERE
 from loadmaster.models.blocks import find_blocks
 from loadmaster.models.precision import PRECISIONS, Precision
 from loadmaster.plans import Plan
-from loadmaster.step.adapters import add_in_place, check_adapters, fuse_adapters, fusible_adapters, plain_adapters
+from loadmaster.step.adapters import check_adapters, find_adapters, fuse_adapters
 from loadmaster.step.attention import attend_per_document
 from loadmaster.step.causal import AttentionKernel, attention_kernel, avoid_cudnn_attention, check_attention
 from loadmaster.step.checks import Checks
-from loadmaster.step.compat import attention_name, is_4bit, longest_exact_row
+from loadmaster.step.compat import attention_name, compiler_is_off, is_4bit, longest_exact_row
+from loadmaster.step.dropout import draw_masks_from_bits
 from loadmaster.step.fusion import start_compiling
 from loadmaster.step.gating import check_gated, find_gated, fuse_gated
 from loadmaster.step.linear import blas_is_slow_here, use_onednn
@@ -54,8 +56,9 @@ def tune(
     speed_up(model, precision, kind, checks)
     kernel = _checked_attention(model, precision, capability, checks)
     planned_memory_holds = not checks.dropped
-    repays = kind == "cuda" and steps * (plan.step_seconds or 0) >= _LEAST_COMPILED_SECONDS
-    start_compiling(checks if repays else None)
+    # Triton supports no older card.
+    repays = (capability or 0) >= AMPERE and steps * (plan.step_seconds or 0) >= _LEAST_COMPILED_SECONDS
+    start_compiling(checks if repays and not compiler_is_off() else None)
     if route is None:
         route = choose_route(model, pad_id, precision, device, media, kernel)
     elif route.packed:
@@ -83,8 +86,8 @@ def speed_up(model: Any, precision: Precision, device_kind: str, checks: Checks 
     onednn = device_kind == "cpu" and compute == torch.float32 and blas_is_slow_here()
     if onednn:
         use_onednn(model)
-    add_in_place(plain_adapters(model))
-    adapters = fusible_adapters(model, compute)
+        draw_masks_from_bits(model)
+    adapters = find_adapters(blocks, compute)
     quantized = any(is_4bit(layer.base_layer) for layer in adapters)
     if adapters and passes("fused adapters", functools.partial(check_adapters, quantized, precision, onednn)):
         fuse_adapters(adapters, compute, onednn)
