@@ -24,7 +24,7 @@ def stored_in_bf16(model_folder, tmp_path_factory):
 def _peak_bytes(trial, rank, ranks):
     meter = PeakMeter([], torch.device("cpu"))
     Rank(trial.case, rank, ranks)
-    return meter.finish()
+    return meter.finish() - (trial.case.model / "model.safetensors").stat().st_size  # Mapped, and shared by all.
 
 
 def test_ranks_hold_about_one_copy_between_them(stored_in_bf16, tmp_path):
