@@ -86,7 +86,7 @@ def batches(model):
 
 
 def behaviour(model, batch, recompute=False, generates=True):
-    batch = {name: each.to(model.device.type) for name, each in batch.items()}
+    batch = {name: each.to(model.device.type) if torch.is_tensor(each) else each for name, each in batch.items()}
     if recompute:
         enable_recomputation(model)
     model.train().zero_grad()

@@ -9,10 +9,10 @@ from transformers import default_data_collator
 
 import loadmaster
 
+job = loadmaster.Job(method="full", batch_size=64, max_length=64)
+model = loadmaster.load(sys.argv[1], job, micro_batch=8, dtype=torch.bfloat16)
 accelerator = Accelerator(gradient_accumulation_steps=2)
 print(f"rank {accelerator.process_index} is on {accelerator.device}")
-job = loadmaster.Job(method="full", batch_size=16 * accelerator.num_processes, max_length=64)
-model = loadmaster.load(sys.argv[1], job, micro_batch=8, dtype=torch.bfloat16)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 loader = torch.utils.data.DataLoader(random_examples(512, 64), batch_size=8, collate_fn=default_data_collator)
 model, optimizer, loader = accelerator.prepare(model, optimizer, loader)

@@ -45,7 +45,7 @@ def test_a_rank_touches_only_its_own_card(environment, visible, card, model_fold
     os.environ.update(environment | ({"CUDA_VISIBLE_DEVICES": visible} if visible else {}))
     gpus = virtual_gpus("4xA6000")
     model = loadmaster.load(model_folder("llama-tied"), SMALL, device_map="auto")
-    assert touched(gpus) == {card} and model.hf_device_map == {"": torch.cuda.current_device()}
+    assert touched(gpus) == {card} and cards(model) == {torch.cuda.current_device()}
 
 
 def test_a_batch_script_is_no_rank():

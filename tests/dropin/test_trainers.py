@@ -134,8 +134,8 @@ def test_accelerator_leaves_a_quantized_model_in_place(bits, devices, model_fold
     expected = on_one_card(train, folder, quantization_config=quantization)
     gpus = virtual_gpus("2xA6000")
     model = loadmaster.load(folder, devices=devices, quantization_config=quantization, chunked_loss=True)
-    assert (gpus.gpus[0].most_bytes > 0) == ("0" in devices)
     assert train(model) == pytest.approx(expected, rel=1e-2)
+    assert (gpus.gpus[0].most_bytes > 0) == ("0" in devices)
 
 
 def test_trainer_resumes_an_adapter_on_the_cards_that_own_it(model_folder, virtual_gpus):

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from loadmaster import Job
 from loadmaster.hardware.selection import Hardware, select_machine
 from loadmaster.layouts import pipeline, split
-from loadmaster.layouts.partition import best_cuts, range_maxima, range_sums
+from loadmaster.layouts.chain import Chain
+from loadmaster.layouts.partition import best_cuts, even_cuts, range_maxima, range_sums
 from loadmaster.layouts.setting import Choice
 from loadmaster.planning.inquiry import open_job
 from loadmaster.planning.planner import Planner, Question
@@ -82,3 +83,16 @@ def test_a_real_model_on_unlike_cards(setting, rooms, recompute, layout):
         )
     else:
         assert found.excess_bytes == pytest.approx(min(each.excess_bytes for each in others))
+
+
+def test_a_heavy_unit_leaves_no_stage_nearly_empty():
+    assert even_cuts([range_sums(np.array([1, 1, 1, 1, 1, 1, 9.0]))] * 3) == [0, 3, 6, 7]
+
+
+@pytest.mark.parametrize("tokens", [2048, 8 * 2048])
+def test_a_splits_peaks_for_all_ranges_are_those_of_each(setting, tokens):
+    devices = setting.machine.devices
+    chain = Chain(setting, Choice(layout="split", devices=devices, tokens=tokens, recompute=5), returns_logits=False)
+    needs = chain.fills(devices)[1] * devices[1].free_bytes
+    for at in itertools.combinations(range(chain.pinned, 19), 2):
+        assert needs[at] == pytest.approx(chain.footprint.needed(chain.timeline(*at).peak_bytes))

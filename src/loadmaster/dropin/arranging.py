@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from loadmaster.dropin.wishes import Wishes
+from loadmaster.errors import LoadmasterError
 from loadmaster.hardware.devices import AMPERE, Device, Machine
 from loadmaster.hardware.overhead import CONTEXT_BYTES
 from loadmaster.job import Job
@@ -83,6 +84,12 @@ class Habit:
     @cached_property
     def chain(self) -> Chain:
         return Chain(self.setting, self.choice, self.returns_logits)
+
+    def can_be_traced(self) -> bool:
+        try:
+            return bool(self.chain)
+        except LoadmasterError:
+            return False
 
 
 @dataclass(frozen=True)

@@ -44,23 +44,33 @@ class Decision:
 
 
 def decide(question: Question, tell: Callable[[str], None]) -> Decision:
+    wishes = question.wishes
     try:
         arrangement = _best(question)
-        if not any(map(arrangement.could_run, arrangement.habits)):
-            raise LoadmasterError(wording.refusal(arrangement), wording.advice(list(_advice(question, arrangement))))
-        arrangement = arrangement if question.cards.common_bytes else hedge(arrangement)
-        size = arrangement.habits[0].size
-        for line in wording.report(arrangement, question.pins, alone=question.start.local_rank is None):
-            tell(line)
     except TraceError:
-        tell(f"{question.wishes.source.name} cannot be run without weights, so it is placed by its weights alone.")
+        tell(f"{wishes.source.name} cannot be run without weights, so it is placed by its weights alone.")
         return Decision(_by_weights(question))
+    except InputError:
+        if wishes.states_method or wishes.bits:
+            raise
+        # peft cannot adapt this model in the usual way, and nobody said that it should.
+        whole = replace(wishes, job=replace(wishes.job, method="full"), states_method=True)
+        return decide(replace(question, wishes=whole), tell)
+    likeliest, *others = arrangement.habits
+    matter = len(arrangement.cards) > 1 or wishes.bits or not arrangement.fits(likeliest)
+    arrangement = replace(arrangement, habits=[likeliest, *filter(Habit.can_be_traced, others if matter else ())])
+    real = {card.index: card for card in question.cards.machine.devices}
+    arrangement = replace(hedge(arrangement), cards=tuple(real[card.index] for card in arrangement.cards))
+    if not any(map(arrangement.could_run, arrangement.habits)):
+        raise LoadmasterError(wording.refusal(arrangement), wording.advice(list(_advice(question, arrangement))))
+    for line in wording.report(arrangement, question.pins, alone=question.start.local_rank is None):
+        tell(line)
     places = {name: question.cards.ordinals[index] for name, index in arrangement.places().items()}
-    whole = {"": next(iter(places.values()))} if len(arrangement.cards) == 1 else None
-    return Decision(whole or places, question.pins.recompute is None and size.recompute == "all")
+    on_one = {"": next(iter(places.values()))} if len(arrangement.cards) == 1 else None
+    return Decision(on_one or places, question.pins.recompute is None and likeliest.size.recompute == "all")
 
 
-def check_sharded(question: Question) -> None:
+def check_sharded(question: Question, offload: bool = True) -> None:
     """An engine's settings are not ours to see, so this refuses only what would not fit at their most frugal."""
     with contextlib.suppress(TraceError):
         *_, size = _sizes(question)
@@ -70,7 +80,11 @@ def check_sharded(question: Question) -> None:
         setting = replace(habit.setting, machine=machine, loop=Loop(stock=True, engine=question.start.engine or "fsdp"))
         sized = {"tokens": habit.choice.tokens, "recompute": habit.choice.recompute}
         choices = (replace(choice, **sized) for choice in sharded.choices("zero3", setting, cards))  # type: ignore[arg-type]
-        least = min(sharded.estimate(setting, choice).holdings[0].timeline.peak_bytes for choice in choices)
+        least = min(
+            sharded.estimate(setting, choice).holdings[0].timeline.peak_bytes
+            for choice in choices
+            if offload or not choice.offload
+        )
         if least > card.free_bytes:
             raise LoadmasterError(*wording.sharded_refusal(habit, least, len(cards)))
 
@@ -108,24 +122,19 @@ def _habits(question: Question, size: Size) -> list[Habit]:
 
 
 def _best(question: Question) -> Arrangement:
-    """The first that fits; else the first that might, or the most modest. A rank takes a group only if it must."""
+    """The first that fits, or else the most modest. A rank takes a group only if it must."""
     real, common = question.cards.machine.devices, question.cards.common_bytes
     cards = [replace(card, free_bytes=common or card.free_bytes) for card in real]
     is_rank = question.start.local_rank is not None
     if question.pins.layout == "single" and not is_rank:
         cards = [max(cards, key=lambda card: card.free_bytes)]
     groups = [cards[:1], cards] if is_rank and len(cards) > 1 and question.pins.layout != "split" else [cards]
-    tried = []
     for size in _sizes(question):
         habits = _habits(question, size)
-        tried += [arrange(habits, group, keep_order=is_rank) for group in groups]
-        if fitting := [each for each in tried[-len(groups) :] if each.fits(habits[0])]:
-            tried = fitting[:1]
-            break
-    best = tried[-1]
-    by_index = {card.index: card for card in real}
-    best = hedge(best) if common else best
-    return replace(best, cards=tuple(by_index[card.index] for card in best.cards))
+        for group in groups:
+            if (arrangement := arrange(habits, group, keep_order=is_rank)).fits(habits[0]):
+                return arrangement
+    return arrangement
 
 
 def _advice(question: Question, refused: Arrangement) -> Iterator[str]:
@@ -158,6 +167,10 @@ def _advice(question: Question, refused: Arrangement) -> Iterator[str]:
     fitting = list(itertools.takewhile(lambda each: fits(wishing(job=replace(wishes.job, max_length=each))), powers))
     if fitting:
         yield f"max_length={fitting[-1]}"
+    if question.start.ranks > 1:
+        with contextlib.suppress(LoadmasterError):
+            check_sharded(question, offload=False)
+            yield "FSDP or ZeRO-3, with layout='zero3' here if the script sets that up later"
     card = max(refused.cards, key=lambda card: card.capacity_bytes)
     for count in range(len(refused.cards), _MOST_ADVISED_CARDS + 1):
         cards = [replace(card, index=index, free_bytes=card.capacity_bytes) for index in range(count)]

@@ -49,7 +49,9 @@ def load_model(model: str, job: Job | None, chunked_loss: bool, options: dict[st
             "name local GPUs, as in devices='0,2', or run the script with `loadmaster rehearse --devices`.",
         )
     auto_class, name = auto_class or wishes.source.auto_class(media=True), wishes.source.name
-    # A map for one card, or for all that there are, is the usual cause of trouble under a launcher.
+    if isinstance(written, int | torch.device) or str(written).startswith(("cpu", "cuda:")):
+        written = {"": written}
+    # Under a launcher, one map for all ranks is the very fault to be mended.
     by_hand = isinstance(written, Mapping) and start.local_rank is None
     decision = Decision(dict(written)) if by_hand else _decide(question)
     if decision is None:

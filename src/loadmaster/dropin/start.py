@@ -48,6 +48,7 @@ def read_start(environment: Mapping[str, str], layout: str | None) -> Start:
         local_ranks = local_ranks or math.ceil((tasks or 1) / (number("SLURM_NNODES") or 1))
     stage = _zero_stage(environment)
     fsdp = environment.get("ACCELERATE_USE_FSDP", "").lower() in {"1", "true"} or layout in {"zero2", "zero3"}
+    fsdp |= local_rank is not None and "FSDP_CPU_RAM_EFFICIENT_LOADING" in environment  # TrainingArguments sets it.
     return Start(
         local_rank=local_rank,
         local_ranks=local_ranks,

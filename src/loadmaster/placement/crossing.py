@@ -29,7 +29,7 @@ def cards_of(module: nn.Module) -> set[torch.device]:
 
 def is_guarded(model: nn.Module) -> bool:
     """Whether hooks of ours carry tensors between its cards."""
-    return any("loadmaster_hooks" in vars(module) for module in model.modules())
+    return vars(model).get("loadmaster_is_split", False)
 
 
 def guard(model: nn.Module) -> None:
@@ -37,7 +37,8 @@ def guard(model: nn.Module) -> None:
     for module in model.modules():
         for handle in vars(module).pop("loadmaster_hooks", ()):
             handle.remove()
-    if len(cards_of(model)) > 1:
+    vars(model)["loadmaster_is_split"] = len(cards_of(model)) > 1
+    if is_guarded(model):
         blocks = set(find_blocks(model))
         for child in model.children():
             _hook_borders(child, blocks, inside_a_block=False)
@@ -150,7 +151,7 @@ def _reguarded(model: Any, forward: Any) -> Any:
 def _pass_through(model: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Inputs go to the model's first card, and outputs come back to the card that the inputs were on."""
     entrance, asked_on = next(model.parameters()).device, _card_of_first((args, kwargs))
-    if entrance.type in {"cpu", "meta"}:
+    if entrance.type in {"cpu", "meta"} or (asked_on == entrance and not is_guarded(model)):
         return function(*args, **kwargs)
     with contextlib.ExitStack() as stack:
         depth = len(_open.visits)

@@ -71,17 +71,18 @@ def settle(model: Any, as_rank: bool) -> None:
     """
     base = base_of(model)
     cards = cards_of(base)
-    if not cards or (len(cards) > 1 and not as_rank):
-        return
-    home = torch.cuda.current_device() if len(cards) > 1 else cards.pop().index
-    if as_rank:
+    if len(cards) > 1 and as_rank:
         # With more, accelerate refuses a model under DDP. With this switch, it gives DDP no device of its own.
-        base.hf_device_map = {"": home}
-        if len(cards) > 1:
-            os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
-    elif torch.cuda.device_count() > 1:
+        base.hf_device_map = {"": torch.cuda.current_device()}
+        os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
+    elif len(cards) == 1 and not as_rank and torch.cuda.device_count() > 1:
         # Two entries keep accelerate from moving it. Two values keep Trainer from wrapping a model on the first
         # card in DataParallel, and accelerate from refusing a quantized one on another.
+        home = next(iter(cards)).index
         base.hf_device_map = dict.fromkeys(describe(base, apart=[name for name, _ in base.named_children()]), home)
         quantized = getattr(base, "is_loaded_in_4bit", False) or getattr(base, "is_loaded_in_8bit", False)
         base.hf_device_map[""] = f"cuda:{home}" if home == 0 or quantized else home
+    elif len(cards) == 1:
+        vars(base).pop("hf_device_map", None)
+    if cards and torch.cuda.current_device() not in {card.index for card in cards}:
+        torch.cuda.set_device(next(base.parameters()).device)  # An Accelerator puts its batches on the current card.

@@ -33,3 +33,34 @@ def use_gloo(patches: Patches, folder: Path) -> None:
     patches.wrap_everywhere(dist, "new_group", new_group)
     patches.wrap_everywhere(dist, "barrier", barrier)
     patches.set(dist, "is_nccl_available", lambda: True)
+
+
+def bucket_by_card(patches: Patches) -> None:
+    """For a rank with several cards. DDP keeps each bucket to one device, but takes all virtual ones for the CPU."""
+    spread: list[Any] = []
+
+    def by_card(tensors: list[torch.Tensor]) -> list[list[int]]:
+        cards = [tensor.device for tensor in tensors]
+        return [[place for place, each in enumerate(cards) if each == card] for card in dict.fromkeys(cards)]
+
+    def broadcast(real: Any, group: Any, tensors: list[torch.Tensor], *rest: Any) -> None:
+        for places in by_card(tensors):
+            real(group, [tensors[place] for place in places], *rest)
+
+    def assign(real: Any, tensors: list[torch.Tensor], limits: list[int], sparse: Any = ()) -> Any:
+        buckets, sizes = [], []
+        for places in by_card(tensors):
+            found, of_each = real([tensors[place] for place in places], limits, [sparse[at] for at in places if sparse])
+            buckets += [[places[at] for at in bucket] for bucket in found]
+            sizes += of_each
+        return buckets, sizes
+
+    def wrap(real: Any, wrapper: Any, *args: Any, **options: Any) -> None:
+        real(wrapper, *args, **options)
+        if wrapper.is_multi_device_module:
+            spread.append(wrapper.reducer)
+
+    patches.wrap(dist, "_broadcast_coalesced", broadcast)
+    patches.wrap(dist, "_compute_bucket_assignment_by_size", assign)
+    patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", wrap)
+    patches.wrap(dist.Reducer, "_rebuild_buckets", lambda real, reducer: reducer not in spread and real(reducer))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from loadmaster.diagnosis.findings import Finding
 from loadmaster.rehearsal import harmless, watching
-from loadmaster.rehearsal.collectives import use_gloo
+from loadmaster.rehearsal.collectives import bucket_by_card, use_gloo
 from loadmaster.rehearsal.cuda.compat import hide_real_gpus
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
 from loadmaster.rehearsal.cuda.machine import virtual_machine
@@ -43,6 +43,7 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
     with virtual_machine(request.cards, execute) as gpus, Patches() as patches:
         pacer = Pacer(gpus, request.steps)
         use_gloo(patches, folder)
+        bucket_by_card(patches)
         if execute:
             use_hollow_weights(patches, gpus)
         harmless.redirect_native_files(patches, overlay)
