@@ -26,6 +26,18 @@ from tests.support import plain, tiny
 SMALL = sweep.SMALL | {"image_size": 32, "patch_size": 8, "max_source_positions": 16, "num_mel_bins": 8}
 SMALL |= dict.fromkeys(("out_hidden_size", "projection_dim", "text_hidden_size", "vision_hidden_size"), 64)
 SMALL |= {"mm_tokens_per_image": 4, "video_token_id": 4, "video_token_index": 4}
+SMALL |= {"linear_head_dim": 16, "linear_num_heads": 4, "attn_layer_period": 2, "attn_layer_offset": 1}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32}
+# What no rule by name can shrink.
+OVERRIDES = {
+    "bamba": _MAMBA | {"attn_layer_indices": [1, 3]},
+    "falcon_h1": _MAMBA | {"mamba_d_head": 16},
+    "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"] * 2},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "zamba": {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": 128},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},  # Its blocks share weights.
+}
 
 
 @dataclass
@@ -36,7 +48,7 @@ class Behaviour:
 
 
 def build(model_type, folder):
-    config = sweep.small_config(transformers.AutoConfig.for_model(model_type), SMALL)
+    config = sweep.small_config(transformers.AutoConfig.for_model(model_type), SMALL, **OVERRIDES.get(model_type, {}))
     if (rope := getattr(config.get_text_config(), "rope_parameters", None)) and "image_token_id" in vars(config):
         halves = int(8 * rope.get("partial_rotary_factor", 1))
         rope["mrope_section"] = [halves // 2, halves // 4, halves // 4]  # Of a head of 16, if positions are 3-D.

@@ -46,7 +46,7 @@ SIZES = {
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 
 
-def small_config(default, small=SMALL):
+def small_config(default, small=SMALL, **overrides):
     settings = {"decoder_start_token_id": 1} if default.is_encoder_decoder else {}
     for field in dataclasses.fields(default):
         value = vars(default).get(field.name)
@@ -60,7 +60,7 @@ def small_config(default, small=SMALL):
             settings[field.name] = 1
         elif field.name == "is_decoder" and not default.is_encoder_decoder:
             settings[field.name] = True
-    return tiny.without_dropout(type(default)(**settings))
+    return tiny.without_dropout(type(default)(**settings | overrides))
 
 
 def build(model_type, folder):

@@ -1,4 +1,4 @@
-"""Under DDP, load an adapter, or resume Trainer and keep the best. Usage: SCRIPT MODEL stock|loadmaster adapter|resume"""
+"""Under DDP, load an adapter, or resume and keep the best. Usage: SCRIPT MODEL stock|loadmaster adapter|resume"""
 
 import sys
 

@@ -12,7 +12,7 @@ from loadmaster.dropin.arranging import Arrangement, Habit, Size, arrange, hedge
 from loadmaster.dropin.cards import Cards
 from loadmaster.dropin.start import Start
 from loadmaster.dropin.wishes import Wishes
-from loadmaster.errors import LoadmasterError
+from loadmaster.errors import InputError, LoadmasterError
 from loadmaster.layouts import sharded
 from loadmaster.layouts.partition import even_cuts, range_sums
 from loadmaster.models.blocks import find_stacks
@@ -193,4 +193,4 @@ def _by_weights(question: Question) -> dict[str, int]:
     bounds = even_cuts([sums / max(card.free_bytes, 1) for card in cards[: len(ordinals)]])
     assert bounds is not None
     places = dict(zip(blocks, np.repeat(ordinals, np.diff(bounds)).tolist()[1:], strict=True))
-    return {name: places.get(name, ordinals[0]) for name in describe(model, apart=blocks)}  # type: ignore[misc]
+    return {name: places.get(name, ordinals[0]) for name in describe(model, apart=blocks)}

@@ -35,12 +35,12 @@ def choose_map(model: str, job: Job | None, options: dict[str, Any]) -> dict[str
     options = {name: value for name, value in options.items() if name != "device_map"}
     question = _ask(model, job, False, options, returns_logits=True)
     decision = _decide(question)
-    return decision and dict(decision.device_map)
+    return dict(decision.device_map) if decision else None
 
 
 def load_model(model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any]) -> Any:
     options = dict(options)
-    written, auto_class = options.pop("device_map", None), options.pop("auto_class", None)
+    written = options.pop("device_map", None)
     question = _ask(model, job, chunked_loss, options, returns_logits=False)
     wishes, start, tell = question.wishes, question.start, _teller(question)
     if question.cards.machine.described:
@@ -48,7 +48,7 @@ def load_model(model: str, job: Job | None, chunked_loss: bool, options: dict[st
             f"devices={options['devices']!r} describes a machine, but a model loads on this one.",
             "name local GPUs, as in devices='0,2', or run the script with `loadmaster rehearse --devices`.",
         )
-    auto_class, name = auto_class or wishes.source.auto_class(media=True), wishes.source.name
+    auto_class, name = wishes.source.auto_class(media=True), wishes.source.name
     if isinstance(written, int | torch.device) or str(written).startswith(("cpu", "cuda:")):
         written = {"": written}
     # Under a launcher, one map for all ranks is the very fault to be mended.
@@ -88,10 +88,8 @@ def mend_model(model: Any) -> Any:
 
 def _ask(model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any], returns_logits: bool) -> Question:
     options = dict(options)
-    hardware, pins = (
-        group(**{name: options.pop(name) for name in names if name in options})
-        for group, names in ((Hardware, _OF_THE_MACHINE), (Pins, _PINS))
-    )
+    hardware = Hardware(**{name: options.pop(name) for name in _OF_THE_MACHINE if name in options})
+    pins = Pins(**{name: options.pop(name) for name in _PINS if name in options})
     if pins.layout == "pipeline" or pins.layout == "ddp" and "LOCAL_RANK" not in os.environ:  # noqa: RUF021
         raise InputError(
             f"layout={pins.layout!r} needs processes that a model cannot start for its script.",

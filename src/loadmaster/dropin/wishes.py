@@ -46,7 +46,7 @@ class Wishes:
 
     def habits(self) -> list[tuple[Job, Script]]:
         """The ways in which such a script may go on, the likeliest first."""
-        autocast = self.autocast and _name(self.autocast)
+        autocast = _name(self.autocast) if self.autocast else None
         if self.job.precision != "auto":
             autocasts = [autocast]
         else:

@@ -43,7 +43,8 @@ class Device:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"rates": Rates(**fields["rates"])})
+        converted: dict[str, Any] = {"rates": Rates(**fields["rates"])}
+        return cls(**fields | converted)
 
     def __str__(self) -> str:
         node = f" of node {self.node}" if self.node else ""

@@ -36,7 +36,8 @@ class Later:
 
 
 def with_later_logits(outputs: Any, logits: Later) -> Any:
-    return _patient(type(outputs))(**dict(outputs.items()) | {"logits": logits})
+    kind: Any = type(outputs)
+    return _patient(kind)(**dict(outputs.items()) | {"logits": logits})
 
 
 def raw_logits(outputs: Any) -> Any:

@@ -32,7 +32,7 @@ def tensors_of(value: Any) -> Iterator[Tensor]:
 
 
 def map_tensors(
-    change: Callable[[Tensor], Tensor], value: Any, copied: Callable[[Any, Any], None] | None = None
+    change: Callable[[Tensor], Tensor], value: Any, copied: Callable[[Any, Any], object] | None = None
 ) -> Any:
     """A container in which nothing changes stays the same object. `copied` hears of each that does not."""
     if isinstance(value, Tensor):
