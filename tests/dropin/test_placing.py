@@ -141,6 +141,20 @@ def test_recomputation_is_turned_on_only_if_it_must_be_and_was_left_open(config_
     assert model.model.layers[0].gradient_checkpointing and "which is now on" in capsys.readouterr().err
 
 
+def test_a_model_that_cannot_be_traced_is_placed_by_its_weights(model_folder, virtual_gpus, monkeypatch, capsys):
+    forward = transformers.Qwen2Model.forward
+
+    def needs_data(model, *args, **options):
+        model.embed_tokens.weight.nonzero()
+        return forward(model, *args, **options)
+
+    monkeypatch.setattr(transformers.Qwen2Model, "forward", needs_data)
+    virtual_gpus("2xA6000")
+    model, ids = loadmaster.load(model_folder("qwen2"), SMALL), torch.tensor([[5, 6, 7]])
+    assert cards(model) == {0, 1} and model(ids, labels=ids).loss.isfinite()
+    assert "by its weights alone" in capsys.readouterr().err
+
+
 def test_an_indivisible_head_is_named(config_folder, capsys):
     loadmaster.device_map(
         config_folder("1b-tied"), Job(), devices="4xA6000", micro_batch=2, recompute="all", dtype="bfloat16"

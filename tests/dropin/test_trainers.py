@@ -52,9 +52,9 @@ def losses_of(
     return [*(entry["loss"] for entry in trainer.state.log_history if "loss" in entry), trainer.evaluate()["eval_loss"]]
 
 
-def with_lora(model, **options):
+def with_lora(model, task="CAUSAL_LM", **options):
     torch.manual_seed(0)
-    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM", **options))
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", task_type=task, **options))
 
 
 def on_one_card(train, folder, **options):
@@ -82,8 +82,9 @@ def test_trainer(name, options, model_folder, virtual_gpus, capsys):
     assert homes(model) == before and "full logits" not in capsys.readouterr().err
 
 
-def test_sft_trainer_with_a_saved_head(model_folder, virtual_gpus):
+def test_sft_trainer_with_a_saved_head(model_folder, virtual_gpus, monkeypatch):
     trl, folder = pytest.importorskip("trl"), model_folder("llama-untied")
+    monkeypatch.setattr("trl.kernels.chunked_logprob._TRITON_AVAILABLE", False, raising=False)
 
     def train(model):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -161,6 +162,16 @@ def test_chunked_loss_keeps_a_routers_term_and_builds_no_logits(model_folder, vi
     torch.testing.assert_close(chunked.logits, whole.logits)
 
 
+def test_chunked_loss_with_a_saved_head_on_another_card(model_folder, virtual_gpus, capsys):
+    def train(model):
+        return losses_of(with_lora(model, "SEQ_2_SEQ_LM", modules_to_save=["lm_head"]))
+
+    expected = on_one_card(train, model_folder("bart"))
+    virtual_gpus("2xA6000")
+    assert train(loadmaster.load(model_folder("bart"), FULL, chunked_loss=True)) == pytest.approx(expected, rel=1e-4)
+    assert "full logits" not in capsys.readouterr().err
+
+
 def test_a_loss_that_needs_all_logits_gets_them(model_folder, capsys):
     model = loadmaster.load(model_folder("llama-tied"), chunked_loss=True).train()
     model.loss_function = lambda logits, **_: logits.square().mean()
@@ -171,7 +182,7 @@ def test_a_loss_that_needs_all_logits_gets_them(model_folder, capsys):
 
 @pytest.mark.parametrize(
     ("model_type", "kind"),
-    [("marian", "text"), ("pegasus", "text"), ("rwkv", "text"), ("llava", "images"), ("whisper", "audio")],
+    [("marian", "text"), ("pegasus", "text"), ("zamba2", "text"), ("llava", "images"), ("whisper", "audio")],
 )
 def test_a_few_of_the_sweep(model_type, kind):
     outcome, detail = split_sweep.verdict(model_type)

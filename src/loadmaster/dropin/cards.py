@@ -28,7 +28,9 @@ class Cards:
 
 def find_cards(start: Start, hardware: Hardware, max_memory: Mapping[Any, Any] | None) -> Cards:
     """`max_memory` is from_pretrained's: by CUDA's numbers, and a card that it leaves out is not used."""
-    visible = _visible()
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    known = {str(card.uuid): card for card in visible_gpus({})} if count else {}
+    visible = _visible(count, known)
     ordinals = {card.index: ordinal for ordinal, card in enumerate(visible)}
     every = tuple(str(card.index) for card in visible) or None
     machine = select_machine(replace(hardware, devices=hardware.devices or every), lambda: visible, lambda _: None)
@@ -45,7 +47,6 @@ def find_cards(start: Start, hardware: Hardware, max_memory: Mapping[Any, Any] |
     def room(ordinal: int, taken: int) -> int:
         return max(0, min(allowed[ordinal].free_bytes - taken, caps.get(ordinal, allowed[ordinal].free_bytes)))
 
-    known = {str(card.uuid): card for card in visible_gpus({})}
     cards = tuple(replace(allowed[each], free_bytes=room(each, _taken(each, visible[each], known))) for each in own)
     grouped = start.local_rank is not None and len(own) > 1
     return Cards(
@@ -55,10 +56,8 @@ def find_cards(start: Start, hardware: Hardware, max_memory: Mapping[Any, Any] |
     )
 
 
-def _visible() -> list[Device]:
+def _visible(count: int, known: dict[str, Device]) -> list[Device]:
     """In CUDA's order. Reading a card's properties creates no context on it."""
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    known = {str(card.uuid): card for card in visible_gpus({})} if count else {}
     named = [entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")][:count]
     indices = list(map(int, named)) if len(named) == count and all(map(str.isdigit, named)) else range(count)
     cards = []

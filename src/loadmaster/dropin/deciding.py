@@ -61,7 +61,9 @@ def decide(question: Question, tell: Callable[[str], None]) -> Decision:
     arrangement = replace(arrangement, habits=[likeliest, *filter(Habit.can_be_traced, others if matter else ())])
     real = {card.index: card for card in question.cards.machine.devices}
     arrangement = replace(hedge(arrangement), cards=tuple(real[card.index] for card in arrangement.cards))
-    if not any(map(arrangement.could_run, arrangement.habits)):
+    # FP8 and the like are planned at full width, which is no ground to refuse.
+    overstated = getattr(wishes.source.config, "quantization_config", None) and not wishes.bits
+    if not overstated and not any(map(arrangement.could_run, arrangement.habits)):
         raise LoadmasterError(wording.refusal(arrangement), wording.advice(list(_advice(question, arrangement))))
     for line in wording.report(arrangement, question.pins, alone=question.start.local_rank is None):
         tell(line)

@@ -111,7 +111,8 @@ class Chain:
 
     def _crossing(self) -> Array:
         """At each bound: what arrives going forward, and as much again as its gradient."""
-        return np.concatenate([[0.0], self._one.output[self.order][:-1], [0.0]])
+        senders = [0 if unit == self._head else unit for unit in self.order]  # A pinned head's logits stay home.
+        return np.concatenate([[0.0], self._one.output[senders][:-1], [0.0]])
 
 
 def _maxima(values: Array) -> Array:

@@ -8,6 +8,7 @@ token count or adding a router's term. So shifts, masks and scales are the model
 import contextlib
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -95,7 +96,8 @@ class _Pass:
         if len(self._question.calls) != 1 or len(self._rows) != 2:
             raise TypeError("its loss is not one cross-entropy of its output head")
         targets, options, unknown = self._question.calls[0]
-        device = deferred.hidden.device
+        device = unknown.device  # The head's. A head that peft has wrapped is given its input on any card.
+        deferred = replace(deferred, hidden=deferred.hidden.to(device))
         targets = self._by_position(targets.to(device), options["ignore_index"])
         positions = (targets != options["ignore_index"]).nonzero().squeeze(1)
         # The gradient that will arrive is not known yet. With a weight of one, fp16 cannot overflow before it does.

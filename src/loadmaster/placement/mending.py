@@ -82,7 +82,7 @@ def settle(model: Any, as_rank: bool) -> None:
         base.hf_device_map = dict.fromkeys(describe(base, apart=[name for name, _ in base.named_children()]), home)
         quantized = getattr(base, "is_loaded_in_4bit", False) or getattr(base, "is_loaded_in_8bit", False)
         base.hf_device_map[""] = f"cuda:{home}" if home == 0 or quantized else home
-    elif len(cards) == 1:
+    elif len(cards) == 1 and (not as_rank or "LOCAL_RANK" in os.environ):  # Else Trainer knows of no rank's card.
         vars(base).pop("hf_device_map", None)
     if cards and torch.cuda.current_device() not in {card.index for card in cards}:
         torch.cuda.set_device(next(base.parameters()).device)  # An Accelerator puts its batches on the current card.

@@ -19,7 +19,9 @@ def _entries(value: Any) -> dict[Any, Any]:
     if isinstance(value, Mapping):
         return dict(value.items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        # A config is a dataclass too, and some of its fields refuse to be read.
+        own = getattr(value, "__dict__", None)
+        return dict(own or {field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
     return {}
 
 
