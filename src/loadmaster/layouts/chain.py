@@ -23,7 +23,7 @@ class Chain:
         self.load = load = setting.measures.load([1.0], choice.tokens)
         self._one = one = setting.measures.memory(load.worst_size, choice.recompute, cast=False)
         self.footprint = setting.footprint(choice, one)
-        self._evaluation_bytes = setting.measures.evaluation_bytes(load.worst_size) / len(one.kept)  # For each unit.
+        self._evaluation_bytes = setting.measures.evaluation_bytes(load.worst_size)
         # One process has one copy of a tied weight, so every unit that uses one stays with it.
         tied = sorted({0, *(unit for tie in structure.ties for unit in tie.units)})
         self.order = tied + [unit for unit in range(len(one.kept)) if unit not in tied]
@@ -84,7 +84,7 @@ class Chain:
             ),
         ]
         resting = Resting(**held, staging=structure.staging_bytes, paged=structure.paged)
-        return resting.around(step, self._evaluation_bytes * (end - first))
+        return resting.around(step, self._evaluation_bytes * float(self._evaluated_share(end - first)))
 
     def _later_peaks(self) -> Array:
         """The peak of `timeline` for every range past the pinned units at once."""
@@ -97,7 +97,7 @@ class Chain:
         backward = range_sums(self._waiting[order]) + _maxima(self._backward_peak[order] - undone[1:]) + undone[None, :]
         passing = crossing[:, None] + np.maximum(forward, backward + crossing[None, :]) + gradients * self._accumulating
         updating = gradients + self._structure.update_scratch(np.maximum(gradients, 0))
-        evaluating = self._evaluation_bytes * range_sums(np.ones(len(order)))
+        evaluating = self._evaluation_bytes * self._evaluated_share(range_sums(np.ones(len(order))))
         resting = np.maximum(evaluating, self._structure.staging_bytes)
         return weights + optimizer + np.maximum(np.maximum(passing, updating), resting)
 
@@ -113,6 +113,9 @@ class Chain:
         """At each bound: what arrives going forward, and as much again as its gradient."""
         senders = [0 if unit == self._head else unit for unit in self.order]  # A pinned head's logits stay home.
         return np.concatenate([[0.0], self._one.output[senders][:-1], [0.0]])
+
+    def _evaluated_share(self, units: Array | int) -> Array | float:
+        return units / len(self.order)
 
 
 def _maxima(values: Array) -> Array:
