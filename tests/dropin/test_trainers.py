@@ -82,6 +82,19 @@ def test_trainer(name, options, model_folder, virtual_gpus, capsys):
     assert homes(model) == before and "full logits" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("half", ["bf16", "fp16"])
+def test_trainer_under_autocast_never_makes_the_logits(half, model_folder, virtual_gpus):
+    def train(model):
+        return losses_of(model, settings={half: True})
+
+    expected = on_one_card(train, model_folder("llama-untied"))
+    virtual_gpus("2xA6000")
+    model, rows = loadmaster.load(model_folder("llama-untied"), FULL, chunked_loss=True), []
+    model.lm_head.register_forward_hook(lambda head, _, logits: rows.append(logits.shape[0] * head.training))
+    assert train(model) == pytest.approx(expected, rel=1e-2)
+    assert max(rows) == 1  # Chunks are one row; the batch has two.
+
+
 def test_sft_trainer_with_a_saved_head(model_folder, virtual_gpus, monkeypatch):
     trl, folder = pytest.importorskip("trl"), model_folder("llama-untied")
     monkeypatch.setattr("trl.kernels.chunked_logprob._TRITON_AVAILABLE", False, raising=False)

@@ -9,7 +9,7 @@ import safetensors
 import torch
 
 from loadmaster.errors import InputError
-from loadmaster.models.files import check_whole, fetch, fetch_first
+from loadmaster.models.files import check_whole, fetch, fetch_first, read_json
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -33,7 +33,8 @@ def check_adapter(adapter: str) -> Path:
         )
     sizes = _sizes(weights)
     empty = [name for name, count in sizes.items() if not count]
-    if empty or not sizes:
+    pruned = len(empty) < len(sizes) and read_json(config).get("peft_type") == "ADALORA"  # It drops whole ranks.
+    if (empty and not pruned) or not sizes:
         what = (
             f"{len(empty)} of its {len(sizes)} tensors are empty, such as {empty[0]}" if sizes else "it has no tensors"
         )

@@ -105,12 +105,14 @@ def _watching_for_peft(parent: Any) -> dict[str, Any]:
     return {"__setattr__": assign}
 
 
-def _load_at_home(model: Any, model_id: Any, adapter_name: str, is_trainable: bool = False, **options: Any) -> Any:
+def _load_at_home(
+    model: Any, model_id: Any, adapter_name: str, is_trainable: bool = False, torch_device: Any = None, **options: Any
+) -> Any:
     """`PeftModel.load_adapter`, except that an adapter that does not fit is an error, and changes nothing."""
     from peft import PeftConfig, get_peft_model_state_dict, set_peft_model_state_dict
 
     def load() -> Any:
-        given = options | {"torch_device": options.get("torch_device") or "cpu"}
+        given = options | {"torch_device": torch_device or "cpu"}
         return type(model).load_adapter(model, model_id, adapter_name, is_trainable=is_trainable, **given)
 
     if options.get("ignore_mismatched_sizes") or options.get("strict_adapter_check") == "ignore":
@@ -158,7 +160,8 @@ def _refusing(path: Any) -> Iterator[None]:
 
 
 def _differences(own: Any, saved: Any) -> list[str]:
-    pairs = {name: (getattr(saved, name, None) or None, getattr(own, name, None) or None) for name in _DEFINING}
+    names = _DEFINING if own.peft_type == "LORA" else _DEFINING[:1]  # AdaLoRA's ranks change as it trains.
+    pairs = {name: (getattr(saved, name, None) or None, getattr(own, name, None) or None) for name in names}
     return [
         f"its {name} is {listing([theirs])}, not {listing([ours])}"
         for name, (theirs, ours) in pairs.items()

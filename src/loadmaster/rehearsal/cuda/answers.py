@@ -66,6 +66,7 @@ def answer_as_cuda(patches: Patches, gpus: VirtualGpus) -> None:
         for name in answers.keys() & vars(module).keys():
             patches.set(module, name, answers[name])
     patches.set(torch, "Generator", _Generator)
+    patches.set(torch, "Event", _Stream)  # Generation with a static cache waits on one.
     patches.set(torch.Tensor, "record_stream", answers["synchronize"])
     patches.set(torch._C, "_get_accelerator", answers["current_accelerator"])
     for name in ("_accelerator_exchangeDevice", "_accelerator_maybeExchangeDevice"):
