@@ -52,9 +52,9 @@ def losses_of(
     return [*(entry["loss"] for entry in trainer.state.log_history if "loss" in entry), trainer.evaluate()["eval_loss"]]
 
 
-def with_lora(model, **options):
+def with_lora(model, task="CAUSAL_LM", **options):
     torch.manual_seed(0)
-    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM", **options))
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", task_type=task, **options))
 
 
 def on_one_card(train, folder, **options):
@@ -82,8 +82,22 @@ def test_trainer(name, options, model_folder, virtual_gpus, capsys):
     assert homes(model) == before and "full logits" not in capsys.readouterr().err
 
 
-def test_sft_trainer_with_a_saved_head(model_folder, virtual_gpus):
+@pytest.mark.parametrize("half", ["bf16", "fp16"])
+def test_trainer_under_autocast_never_makes_the_logits(half, model_folder, virtual_gpus):
+    def train(model):
+        return losses_of(model, settings={half: True})
+
+    expected = on_one_card(train, model_folder("llama-untied"))
+    virtual_gpus("2xA6000")
+    model, rows = loadmaster.load(model_folder("llama-untied"), FULL, chunked_loss=True), []
+    model.lm_head.register_forward_hook(lambda head, _, logits: rows.append(logits.shape[0] * head.training))
+    assert train(model) == pytest.approx(expected, rel=1e-2)
+    assert max(rows) == 1  # Chunks are one row; the batch has two.
+
+
+def test_sft_trainer_with_a_saved_head(model_folder, virtual_gpus, monkeypatch):
     trl, folder = pytest.importorskip("trl"), model_folder("llama-untied")
+    monkeypatch.setattr("trl.kernels.chunked_logprob._TRITON_AVAILABLE", False, raising=False)
 
     def train(model):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -134,8 +148,8 @@ def test_accelerator_leaves_a_quantized_model_in_place(bits, devices, model_fold
     expected = on_one_card(train, folder, quantization_config=quantization)
     gpus = virtual_gpus("2xA6000")
     model = loadmaster.load(folder, devices=devices, quantization_config=quantization, chunked_loss=True)
-    assert (gpus.gpus[0].most_bytes > 0) == ("0" in devices)
     assert train(model) == pytest.approx(expected, rel=1e-2)
+    assert (gpus.gpus[0].most_bytes > 0) == ("0" in devices)
 
 
 def test_trainer_resumes_an_adapter_on_the_cards_that_own_it(model_folder, virtual_gpus):
@@ -161,6 +175,16 @@ def test_chunked_loss_keeps_a_routers_term_and_builds_no_logits(model_folder, vi
     torch.testing.assert_close(chunked.logits, whole.logits)
 
 
+def test_chunked_loss_with_a_saved_head_on_another_card(model_folder, virtual_gpus, capsys):
+    def train(model):
+        return losses_of(with_lora(model, "SEQ_2_SEQ_LM", modules_to_save=["lm_head"]))
+
+    expected = on_one_card(train, model_folder("bart"))
+    virtual_gpus("2xA6000")
+    assert train(loadmaster.load(model_folder("bart"), FULL, chunked_loss=True)) == pytest.approx(expected, rel=1e-4)
+    assert "full logits" not in capsys.readouterr().err
+
+
 def test_a_loss_that_needs_all_logits_gets_them(model_folder, capsys):
     model = loadmaster.load(model_folder("llama-tied"), chunked_loss=True).train()
     model.loss_function = lambda logits, **_: logits.square().mean()
@@ -171,7 +195,7 @@ def test_a_loss_that_needs_all_logits_gets_them(model_folder, capsys):
 
 @pytest.mark.parametrize(
     ("model_type", "kind"),
-    [("marian", "text"), ("pegasus", "text"), ("rwkv", "text"), ("llava", "images"), ("whisper", "audio")],
+    [("marian", "text"), ("pegasus", "text"), ("zamba2", "text"), ("llava", "images"), ("whisper", "audio")],
 )
 def test_a_few_of_the_sweep(model_type, kind):
     outcome, detail = split_sweep.verdict(model_type)

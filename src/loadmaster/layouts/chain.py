@@ -85,7 +85,7 @@ class Chain:
             ),
         ]
         resting = Resting(**held, staging=structure.staging_bytes, paged=structure.paged)
-        return resting.around(step, self._evaluation_bytes * self._evaluated_share(end - first))
+        return resting.around(step, self._evaluation_bytes * float(self._evaluated_share(end - first)))
 
     def _later_peaks(self) -> Array:
         """The peak of `timeline` for every range past the pinned units at once."""
@@ -111,7 +111,8 @@ class Chain:
 
     def _crossing(self) -> Array:
         """At each bound: what arrives going forward, and as much again as its gradient."""
-        return np.concatenate([[0.0], self._one.output[self.order][:-1], [0.0]])
+        senders = [0 if unit == self._head else unit for unit in self.order]  # A pinned head's logits stay home.
+        return np.concatenate([[0.0], self._one.output[senders][:-1], [0.0]])
 
     def _evaluated_share(self, units: Array | int) -> Array | float:
         return units / len(self.order)

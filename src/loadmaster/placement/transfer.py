@@ -19,7 +19,9 @@ def _entries(value: Any) -> dict[Any, Any]:
     if isinstance(value, Mapping):
         return dict(value.items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        # A config is a dataclass too, and some of its fields refuse to be read.
+        own = getattr(value, "__dict__", None)
+        return dict(own or {field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
     return {}
 
 
@@ -32,7 +34,7 @@ def tensors_of(value: Any) -> Iterator[Tensor]:
 
 
 def map_tensors(
-    change: Callable[[Tensor], Tensor], value: Any, copied: Callable[[Any, Any], None] | None = None
+    change: Callable[[Tensor], Tensor], value: Any, copied: Callable[[Any, Any], object] | None = None
 ) -> Any:
     """A container in which nothing changes stays the same object. `copied` hears of each that does not."""
     if isinstance(value, Tensor):
