@@ -22,8 +22,8 @@ _MARKS = {
 _FIGURE_COLUMNS = 24
 
 
-def print_plan(plan: Plan) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
+def print_plan(plan: Plan, console: Console | None = None) -> None:
+    console = console or Console(markup=False, highlight=False, emoji=False)
     console.print(f"{plan.model}\n{wording.job(plan)}\n")
     console.print(f"{plan.name} on {wording.machine(plan)}: {wording.verdict(plan, plan)}", style="bold")
     host = f"; {wording.size(plan.host_bytes)} of host RAM a node" if plan.host_bytes else ""
