@@ -47,7 +47,7 @@ def make_batch(examples: Sequence[Lengths], packed: bool, encoder_decoder: bool,
 def find_media(model: Any, dtype: torch.dtype) -> Media:
     """From the arguments that the model takes and the sizes in its config. Call it in a shape-only run."""
     config, takes = model.config, inspect.signature(model.forward).parameters
-    if model.main_input_name == "input_features":
+    if model.main_input_name == "input_features" and hasattr(config, "num_mel_bins"):
         shape = (config.num_mel_bins, 2 * config.max_source_positions)
         return Media(
             "a clip of full length", lambda examples: {"input_features": torch.empty(examples, *shape, dtype=dtype)}
