@@ -102,7 +102,7 @@ def behaviour(model, batch, recompute=False, generates=True):
     if recompute:
         enable_recomputation(model)
     model.train().zero_grad()
-    torch.manual_seed(0)
+    transformers.set_seed(0)  # Speech models draw their masks from NumPy.
     loss = model(**batch).loss
     loss.backward()
     gradients = {name: each.grad.cpu() for name, each in model.named_parameters() if each.grad is not None}

@@ -1,5 +1,6 @@
 """What happens at a split model's borders: at its entrance, between its blocks, and at its exit."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -53,7 +54,8 @@ def _hook_borders(module: nn.Module, blocks: set[nn.Module], inside_a_block: boo
         return
     if type(module).forward is not nn.Module.forward:  # Lists and dicts of modules are never called.
         # Recomputation runs a block's own code again with no alignment, so there a guest answers where it was asked.
-        enter = _enter_spread if len(cards) > 1 else _enter_as_guest if inside_a_block else _enter_whole
+        whole = _enter_as_guest if inside_a_block else _enter_whole
+        enter = whole if len(cards) == 1 else _enter_spread_block if module in blocks else _enter_spread
         vars(module)["loadmaster_hooks"] = (
             module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True),
             module.register_forward_hook(_leave, always_call=True),
@@ -73,6 +75,14 @@ class _Visit(contextlib.ExitStack):
         self.answer_on: torch.device | None = None
         _open.visits.append(self)
 
+    def carry(self, carrier: Carrier, device: torch.device, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        def carried(value: Any) -> Any:
+            return map_tensors(
+                lambda each: carrier.carry(each, device), value, lambda *pair: self.callback(mirror_of(*pair))
+            )
+
+        return tuple(map(carried, args)), {name: carried(value) for name, value in kwargs.items()}
+
 
 class _Open(threading.local):
     def __init__(self) -> None:
@@ -89,13 +99,7 @@ def _enter_whole(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
     device, carrier = next(held_by(module)).device, running.carrier if running else Carrier()
     if device.type == "cuda":
         visit.enter_context(torch.cuda.device(device))  # Triton launches its kernels on the current card.
-
-    def carry(value: Any) -> Any:
-        return map_tensors(
-            lambda each: carrier.carry(each, device), value, lambda *pair: visit.callback(mirror_of(*pair))
-        )
-
-    return tuple(map(carry, args)), {name: carry(value) for name, value in kwargs.items()}
+    return visit.carry(carrier, device, args, kwargs)
 
 
 def _enter_as_guest(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -106,6 +110,15 @@ def _enter_as_guest(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any
 
 def _enter_spread(module: nn.Module, args: Any, kwargs: Any) -> None:
     _Visit(module).enter_context(aligned())
+
+
+def _enter_spread_block(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """It shares weights with a block on another card. Its inputs meet where most of its parts are."""
+    visit = _Visit(module)
+    homes = collections.Counter(
+        weight.device for each in module.children() for weight in itertools.islice(held_by(each), 1)
+    )
+    return visit.carry(visit.enter_context(aligned()).carrier, homes.most_common(1)[0][0], args, kwargs)
 
 
 def _leave(module: nn.Module, _: Any, output: Any) -> Any:
