@@ -60,6 +60,7 @@ def build(model_type, folder):
             raise ValueError("too large")
     torch.manual_seed(0)
     auto_class.from_config(config).save_pretrained(folder)
+    torch.manual_seed(0)  # For weights that the checkpoint lacks.
     return auto_class.from_pretrained(folder, dtype=torch.float32)
 
 
@@ -148,6 +149,7 @@ def verdict(model_type):
         for cards, (recompute, reference) in zip((2, 4), expected, strict=True):
             try:
                 with loadmaster.virtual_gpus(f"{cards}xA6000"):
+                    torch.manual_seed(0)
                     model = loadmaster.load(folder, job, micro_batch=1, recompute="none", chunked_loss=cards == 4)
                     used = {each.device.index for each in model.parameters()}
                     ours = behaviour(model, batch, recompute, reference.generated is not None)
