@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from loadmaster.diagnosis.findings import Finding
+from loadmaster.diagnosis.faults.other import SCRIPT_ERROR
 from loadmaster.errors import InputError, LoadmasterError
 from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.hardware.devices import Device
@@ -70,13 +70,11 @@ def conduct_rehearsal(
                 "loadmaster.rehearsal.worker", cpu_workers(processes or 1, None), folder, environment=environment
             )
         except LoadmasterError as error:
-            crash = Finding(code="script-error", severity="error", message=error.problem, fix="see its output above.")
+            crash = SCRIPT_ERROR.finding(error.problem, "see its output above.")
         results = sorted(map(RankResult.read, folder.glob("result-*.json")), key=lambda result: result.rank)
         if crash is None and len(results) < (processes or 1):
             message = "The script ended its process outright, so nothing is known of what it held."
-            crash = Finding(
-                code="script-error", severity="error", message=message, fix="let it return, or use sys.exit."
-            )
+            crash = SCRIPT_ERROR.finding(message, "let it return, or use sys.exit.")
         _keep_results(folder)
     return judge(request, results, crash)
 

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+from loadmaster.diagnosis.faults.other import CANNOT_SIMULATE
 from loadmaster.diagnosis.findings import Finding
 from loadmaster.rehearsal import harmless, watching
 from loadmaster.rehearsal.collectives import use_gloo
@@ -114,7 +115,7 @@ def _run_script(request: Request) -> None:
 def _unsupported(gpus: VirtualGpus) -> list[Finding]:
     fix = "rehearse a small model with --compute." if gpus.shape_only else "it has no CPU kernel, so run it on a GPU."
     return [
-        Finding(code="cannot-simulate", severity="error", message=f"Cannot be simulated: {what}.", fix=fix, **where)
+        CANNOT_SIMULATE.finding(f"Cannot be simulated: {what}.", fix, **where)
         for what, where in dict(gpus.unsupported).items()
     ]
 
