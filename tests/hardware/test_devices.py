@@ -48,6 +48,16 @@ def machine(monkeypatch):
     return cards
 
 
+def test_a_card_that_cannot_be_opened_is_left_out_of_the_numbering(machine, monkeypatch):
+    def handle(index):
+        if index == 1:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        return machine[index]
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", handle)
+    assert [each.uuid for each in visible_gpus({"CUDA_VISIBLE_DEVICES": "0,1"})] == ["GPU-aa1", "GPU-bb3"]
+
+
 def select(spec, notices=None, **environment):
     tell = (notices if notices is not None else []).append
     return select_machine(Hardware(devices=spec), lambda: visible_gpus(environment), tell).devices

@@ -52,7 +52,11 @@ def survey() -> Survey:
     except pynvml.NVMLError:  # No driver, so no GPUs.
         return Survey([])
     try:
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        # NVML also counts cards that this process may not open, or that have left the bus. CUDA numbers only the rest.
+        opened = (
+            _if_supported(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(pynvml.nvmlDeviceGetCount())
+        )
+        handles = [handle for handle in opened if handle is not None]
         tenants = tuple(
             Tenant(index, process.pid, process.usedGpuMemory)
             for index, handle in enumerate(handles)
