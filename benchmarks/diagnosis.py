@@ -37,6 +37,11 @@ LOGS = {
     "a training log": training,
     "random words": lambda: ("".join(random.choices(string.ascii_letters + "   ", k=99)) + "\n" for _ in iter(int, 1)),
     "one line": lambda: itertools.repeat("exitcode Error [rank size mismatch for " * 10),
+    "look-alikes": lambda: (
+        f"size mismatch for {''.join(random.choices(string.ascii_letters, k=9))}: copying a param with shape "
+        "torch.Size([8, 64]) from checkpoint, the shape in current model is torch.Size([16, 64]).\nAssertionError\n"
+        for _ in itertools.count()
+    ),
     "near misses": lambda: itertools.repeat("UserWarning: exitcode : 0, Killed 0 tasks, WordError: 0.1, 5MiB / 9MiB\n"),
 }
 

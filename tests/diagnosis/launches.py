@@ -41,6 +41,17 @@ def main():
 if __name__ == '__main__':
     main()
 """
+LOADER = """
+class Loader:
+    def __init__(self):
+        self.where = 'auto'
+        %s
+    def spread(self):
+        self.where = {'': int(os.environ['LOCAL_RANK'])}
+    def load(self):
+        return M.from_pretrained('m', device_map=self.where)
+Loader().load()
+"""
 
 
 def sbatch(*directives):
@@ -75,6 +86,13 @@ LAUNCHES = {
             ),
             (sbatch("--ntasks-per-node=4", "--gpus-per-task=1") + "srun python train.py", BY_RANK, A100),
             ("srun -N1 -n8 --gres=gpu:4 python train.py", "", A100),
+            ("$PYTHON -m torch.distributed.run --nproc_per_node 4 train.py", "", T4),
+            ("srun --ntasks=4 --gpus-per-task=1 python train.py", BY_RANK.replace("])", "]) % 4"), A100),
+            (
+                "srun --ntasks-per-node=2 --tres-per-task=gres/gpu:1 python train.py",
+                "M.from_pretrained('m', device_map={'': int(os.environ['SLURM_LOCALID'])})",
+                A100,
+            ),
         ],
         [
             ("CUDA_VISIBLE_DEVICES=1,2,3,4 accelerate launch --num_processes=4 train.py --num_processes 8", "", A100),
@@ -91,6 +109,12 @@ LAUNCHES = {
                 "",
                 A100,
             ),
+            ("srun -N1 -n4 --gpus-per-task=1 --tres-bind=gres/gpu:none python train.py", BY_RANK, A100),
+            (sbatch("--gres=gpu:{{count}}") + TWO, "", A100),
+            ("torchrun --nproc_per_node 4 train.py --device cpu", "", T4),
+            (f"{TWO}\nexit 0\ndeepspeed --num_gpus 4 train.py", "", T4),
+            (f"A=two\ncase $A in\nfour|big) deepspeed --num_gpus 4 train.py;;\nt*) {TWO};;\nesac", "", T4),
+            (f"N=2\nif (( N >= 4 )); then deepspeed --num_gpus 4 train.py; else {TWO}; fi", "", T4),
         ],
     ),
     "unknown-device": (
@@ -101,6 +125,10 @@ LAUNCHES = {
             ("CUDA_VISIBLE_DEVICES=cuda:0 python train.py", "", A100),
             ("CUDA_VISIBLE_DEVICES=GPU-8932f937,GPU-1b2c deepspeed train.py", "", A100),
             ("deepspeed --include localhost:2,3 train.py", "", T4),
+            ("CUDA_VISIBLE_DEVICES=0-3 " + TWO, "", A100),
+            ("CUDA_VISIBLE_DEVICES=[0,1] " + TWO, "", A100),
+            ("CUDA_VISIBLE_DEVICES='2 3' " + TWO, "", A100),
+            ("CUDA_VISIBLE_DEVICES=0\uff0c1 " + TWO, "", A100),
         ],
         [
             ("CUDA_VISIBLE_DEVICES=GPU-8932f937,GPU-1b2c " + TWO, "", A100),
@@ -134,10 +162,12 @@ LAUNCHES = {
             ("python train.py", f"print(torch.cuda.is_available())\n{SET}", A100),
             ("python train.py", f"def pick():\n    {SET}\nx = torch.ones(1).to('cuda')\npick()", A100),
             ("python train.py", "import bitsandbytes\nos.environ.update(CUDA_VISIBLE_DEVICES='1')", A100),
+            ("python train.py", f"torch.cuda.device_count()\n{SET}", A100),
         ],
         [
             ("python train.py", f"{SET}\ntorch.cuda.is_available()", A100),
             ("python train.py", f"def run():\n    torch.cuda.set_device(0)\n{SET}\nrun()", A100),
+            ("python train.py", f"settings = RunConfig(device='cuda')\n{SET}", A100),
         ],
     ),
     "port-in-use": (
@@ -159,6 +189,9 @@ LAUNCHES = {
             ("deepspeed train.py --deepspeed z2.json", "", T4),
             (TWO, "TrainingArguments('o', bf16=torch.cuda.is_bf16_supported())", T4),
             (TWO, "M.from_pretrained('m', torch_dtype=torch.bfloat16)", T4),
+            ("ACCELERATE_MIXED_PRECISION=bf16 " + TWO, "", T4),
+            (TWO + " --precision bf16-mixed", "", T4),
+            (TWO, "torch.set_default_dtype(torch.bfloat16)", T4),
         ],
         [
             ("accelerate launch --config_file ids.yaml --mixed_precision fp16 train.py", "", T4),
@@ -166,10 +199,12 @@ LAUNCHES = {
             (TWO + " --bf16", "", A100),
             ("deepspeed train.py --deepspeed z3.json", "", T4),
             (TWO, "TrainingArguments('o', bf16=torch.cuda.get_device_capability()[0] >= 8)", T4),
+            (TWO, "torch.autocast('cuda', dtype=torch.bfloat16, enabled=False)", T4),
+            (TWO, "TrainingArguments('o', bf16=True) if torch.cuda.get_device_properties(0).major > 7 else None", T4),
         ],
     ),
     "p2p-unsupported": (
-        [(TWO, "", RTX), ("NCCL_P2P_DISABLE=0 deepspeed train.py", "", RTX)],
+        [(TWO, "", RTX), ("NCCL_P2P_DISABLE=0 deepspeed train.py", "", RTX), ("python train.py", AUTO, RTX)],
         [("NCCL_P2P_DISABLE=1 " + TWO, "", RTX), ("accelerate launch train.py", "", RTX), (TWO, "", "2xRTX3090")],
     ),
     "map-under-launcher": (
@@ -180,6 +215,15 @@ LAUNCHES = {
             ("accelerate launch train.py", "where = {'': 0}\nM.from_pretrained('m', device_map=where)", A100),
             (TWO, "M.from_pretrained('m', device_map={'': torch.cuda.current_device()})", A100),
             ("deepspeed train.py --deepspeed z2.json", AUTO, A100),
+            (
+                TWO,
+                "import fire\ndef go(where='auto'):\n    M.from_pretrained('m', device_map=where)\nfire.Fire(go)",
+                A100,
+            ),
+            (TWO, "def load(**more):\n    M.from_pretrained('m', **more)\nload(device_map='auto')", A100),
+            (TWO, "class Settings:\n    where = 'auto'\nM.from_pretrained('m', device_map=Settings().where)", A100),
+            (TWO, "M.from_pretrained('m', device_map={'where': 'auto'}.get('where'))", A100),
+            (TWO, LOADER % "", A100),
         ],
         [
             ("python train.py", AUTO, A100),
@@ -187,6 +231,9 @@ LAUNCHES = {
             ("accelerate launch --config_file alone.yaml train.py", AUTO, A100),
             (TWO, "M.from_pretrained('m', device_map={'': PartialState().process_index})", A100),
             (TWO, f'# {AUTO}\nprint("{AUTO}")\ndef unused():\n    {AUTO}', A100),
+            (TWO, LOADER % "self.spread()", A100),
+            (TWO, "more = {'device_map': 'auto'}\ndel more['device_map']\nM.from_pretrained('m', **more)", A100),
+            (TWO, "M.from_pretrained('m', device_map='auto', max_memory={PartialState().process_index: '9GB'})", A100),
         ],
     ),
     "map-under-sharding": (
@@ -212,6 +259,7 @@ LAUNCHES = {
             (FSDP, NF4 % "", A100),
             (ZERO3, NF4 % ", bnb_4bit_quant_storage=torch.float16", A100),
             (ZERO3 + " --load_in_8bit", "", A100),
+            (FSDP, "M.from_pretrained('m', quantization_config={'load_in_8bit': True})", A100),
         ],
         [(FSDP, NF4 % ", bnb_4bit_quant_storage='bfloat16'", A100), (TWO, NF4 % "", A100)],
     ),
@@ -232,12 +280,15 @@ LAUNCHES = {
             (TWO, "PeftModel.from_pretrained(model, 'a')", A100),
             (TWO, "optimizer.load_state_dict(torch.load('optimizer.pt'))", A100),
             (TWO, "device = torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')\nmodel.to(device)", A100),
+            (TWO, "saved = torch.load('last.pt')", A100),
         ],
         [
             (TWO, "model.load_adapter('a', 'b', torch_device='cpu')", A100),
             (TWO, "torch.load('optimizer.pt', map_location=f\"cuda:{os.environ['LOCAL_RANK']}\")", A100),
             (TWO, "torch.cuda.set_device(int(os.environ['LOCAL_RANK']))\nmodel.cuda()", A100),
             ("python train.py", "model.load_adapter('a', 'b')", A100),
+            (TWO, "CARD = 0\ndef f():\n    global CARD\n    CARD = int(os.environ['RANK'])\nf()\nmodel.to(CARD)", A100),
+            (TWO, "rows = torch.load('dataset.pt')", A100),
         ],
     ),
     "marked-ready-twice": (
@@ -245,6 +296,7 @@ LAUNCHES = {
             (TWO, REENTRANT % (True, ""), A100),
             (TWO + """ --gradient_checkpointing --gradient_checkpointing_kwargs '{"use_reentrant": true}'""", "", A100),
             (TWO, "model.gradient_checkpointing_enable({'use_reentrant': True})", A100),
+            (TWO, "TrainingArguments('o', gradient_checkpointing=True, ddp_find_unused_parameters=True)", A100),
         ],
         [
             (TWO, REENTRANT % (False, ""), A100),

@@ -66,6 +66,7 @@ KILLED = (
     "binary: python\n"
 )
 ORDINAL = "RuntimeError: CUDA error: invalid device ordinal"
+DDP = "torch/nn/parallel/distributed.py forward output = self._run_ddp_forward()"
 FORWARD = "transformers/models/llama/modeling_llama.py forward "
 RESIDUAL = "transformers/models/m2m_100/modeling_m2m_100.py forward hidden_states = residual + hidden_states"
 SHAPE = (
@@ -116,7 +117,10 @@ LOGS = {
             (trace("RuntimeError: No CUDA GPUs are available"), "No GPU is visible"),
             (trace(ORDINAL, "mine.py load model.to('cuda:3')"), "names a GPU"),
         ],
-        [trace("ValueError: invalid literal for int() with base 10: 'ten'")],
+        [
+            trace("ValueError: invalid literal for int() with base 10: 'ten'"),
+            "E cuda_driver.cc:266] failed call to cuInit: no CUDA-capable device is detected\n",
+        ],
     ),
     "outside-allocation": (
         [
@@ -163,13 +167,22 @@ LOGS = {
                 "29511",
             ),
             (trace("ConnectionError: Tried to launch distributed communication on port `29500`, but another"), "29500"),
+            (
+                "[W socket.cpp:1] cannot bind to [pc]:29533 (system error: 10048 - taken).\n"
+                + trace("RuntimeError: The server socket has failed to listen on any local network address."),
+                "29533",
+            ),
         ],
-        [trace("OSError: [Errno 98] Address already in use", "uvicorn/server.py startup bind()")],
+        [
+            trace("OSError: [Errno 98] Address already in use", "uvicorn/server.py startup bind()"),
+            trace("DistNetworkError: failed to listen on any local network address. port: 80, code: -13, name: EACCES"),
+        ],
     ),
     "bf16-unsupported": (
         [
             (trace("ValueError: Your setup doesn't support bf16/gpu. You need torch>=1.10"), "8.0"),
             ("ptxas error   : Feature '.bf16' requires .target sm_80 or higher\n", "8.0"),
+            (trace("RuntimeError: BFloat16 gemm in CUDA requires Ampere or later GPU"), "8.0"),
         ],
         ["Using auto half precision backend, bf16=True\n"],
     ),
@@ -208,8 +221,9 @@ LOGS = {
                 ),
                 "another card",
             ),
+            (apart(DDP, "accelerate/hooks.py new_forward output = module._old_forward()", RESIDUAL), "DDP needs"),
         ],
-        ["loading with device_map='auto'\n"],
+        ["loading with device_map='auto'\n", apart(DDP, RESIDUAL)],
     ),
     "map-under-sharding": (
         [
@@ -248,6 +262,7 @@ LOGS = {
             (apart(RESIDUAL), "cuts inside a layer"),
             (NOTEBOOK, "cuts inside a layer"),
             (apart(RESIDUAL).replace("\n", " "), "cuts inside a layer"),
+            (apart(RESIDUAL).replace(", in ", ",\nin "), "cuts inside a layer"),
             (BOXED, "labels"),
             (apart("mine.py f model(x, labels=labels)", FORWARD + "y = a + b"), "does not show which"),
             (
@@ -265,8 +280,16 @@ LOGS = {
             (apart(FORWARD + "inputs_embeds = inputs_embeds.masked_scatter(mask, image_features)"), "image features"),
             (apart("transformers/cache_utils.py update self.keys = torch.cat([self.keys, new])"), "cache"),
             (apart(FORWARD + "x = self.embed_tokens(ids)", devices="cpu and cuda:0"), "host"),
+            (apart(RESIDUAL).replace("the same device", "the same\ndevice"), "cuts inside a layer"),
+            (
+                trace("RuntimeError: Input type (torch.FloatTensor) and weight type (torch.cuda.FloatTensor) should"),
+                "host",
+            ),
         ],
-        [trace("RuntimeError: The size of tensor a (5) must match the size of tensor b (6)", RESIDUAL)],
+        [
+            trace("RuntimeError: The size of tensor a (5) must match the size of tensor b (6)", RESIDUAL),
+            trace("RuntimeError: Input type (torch.cuda.FloatTensor) and weight type (torch.cuda.HalfTensor) should"),
+        ],
     ),
     "crowded-first-gpu": (
         [
@@ -278,14 +301,37 @@ LOGS = {
                 "process 72",
             ),
             (smi([(30000, 90), (20000, 90)], [(0, 71, 20000), (0, 72, 9990), (1, 72, 20000)]), "72 (9,990 MiB)"),
+            (full("torch/serialization.py load x()") + WRAPPER + "Root Cause:\n  rank : 4 (local_rank: 4)\n", "Rank 4"),
+            (
+                trace(
+                    "RuntimeError: CUDA out of memory. Tried to allocate 2.00 MiB (GPU 0; "
+                    "15.78 GiB total capacity; 0 bytes already allocated; 1.00 MiB free; "
+                    "0 bytes reserved in total by PyTorch)",
+                    "peft/peft_model.py load_adapter x()",
+                ),
+                "while loading",
+            ),
+            (smi([], [(0, 71, 20000), (0, 72, 900), (1, 72, 20000), (1, 71, 0)]), "72 (900 MiB)"),
         ],
-        [full("peft/peft_model.py load_adapter weights = load_peft_weights(name)", rank=3, gpu=3)],
+        [
+            full("peft/peft_model.py load_adapter weights = load_peft_weights(name)", rank=3, gpu=3),
+            full("torch/serialization.py load x()", rank=2) + "  rank : 2 (local_rank: 0)\n",
+        ],
     ),
     "uneven-memory": (
         [
             (smi([(13224, 40), (32908, 73)], [(0, 71, 13210), (1, 71, 32894)]), "32,908"),
             (smi([(30000, 99), (3, 0)], [(0, 71, 29990)], old=True), "unused"),
             (smi([(30000, 99), (29000, 0)]), "take turns"),
+            (" ".join(smi([(13224, 40), (32908, 73)]).split()), "32,908"),
+            (
+                "\n".join(row for row in smi([(9000, 40), (32908, 73)]).split("\n") if "MiB" in row),
+                "GPU 1 holds 32,908",
+            ),
+            (
+                "index, memory.used [MiB], memory.total [MiB]\n0, 9000 MiB, 49140 MiB\n1, 40000 MiB, 49140 MiB\n",
+                "40,000",
+            ),
         ],
         [
             smi([(30000, 99), (29000, 97), (4, 0)], [(0, 71, 29990), (1, 72, 28990)]),
@@ -309,8 +355,12 @@ LOGS = {
             (full("transformers/trainer.py _save_checkpoint self.save_model()"), "at save"),
             (full("transformers/trainer.py _load_optimizer_and_scheduler torch.load(path)"), "resume"),
             (full(FORWARD + "x = self.mlp(x)", idle="7.80 GiB"), "fragmentation: 7.80 GiB"),
+            (trace("torch.OutOfMemoryError: Allocation on device"), "ran out"),
         ],
-        ["Lower the batch size if you run out of memory.\n"],
+        [
+            "Lower the batch size if you run out of memory.\n",
+            "Tip: if you see CUDA out of memory, lower the batch size.\n",
+        ],
     ),
     "host-out-of-memory": (
         [
@@ -329,7 +379,8 @@ LOGS = {
                     "a.lora_B has been marked as ready twice."
                 ),
                 "a.lora_B",
-            )
+            ),
+            (trace("AssertionError: The parameter 12 has already been reduced. Gradient computed twice"), "12"),
         ],
         [trace("RuntimeError: Expected to have finished reduction in the prior iteration")],
     ),

@@ -21,7 +21,7 @@ def _files(_bare_surroundings, monkeypatch, request):
     for name, text in (FILES | {"train.py": HEAD}).items():
         Path(name).write_text(text)
     if "port" not in request.node.originalname:  # Something on this machine may hold 29500.
-        monkeypatch.setattr("loadmaster.diagnosis.faults.links.port_holder", lambda _: None)
+        monkeypatch.setattr("loadmaster.diagnosis.site.port_holder", lambda _: None)
 
 
 def codes(command, devices=None):
@@ -107,6 +107,11 @@ def test_words_are_those_that_bash_makes(script):
         "cd sub && nohup env A=1 uv run --no-sync /opt/bin/torchrun --nproc_per_node=4 ../train.py > log 2>&1 &",
         "source sub/settings.sh\ntime torchrun --nproc_per_node=$((2 * $(nvidia-smi -L | wc -l) * ONE)) train.py",
         "bash sub/run.sh 4",
+        "torchrun\\ --nproc_per_node 4\\ train.py\\ --lr 1",
+        "(env) me@box:~/work$ torchrun --nproc_per_node 4 train.py",
+        "[me@box work]$ torchrun --nproc_per_node 4 train.py",
+        "```bash\ntorchrun --nproc_per_node 4 train.py\n```",
+        "%env CUDA_VISIBLE_DEVICES=0\n!torchrun --nproc_per_node 2 train.py",
         sbatch("-N 2", "--gres=gpu:2  # two")
         + 'L="accelerate launch --multi_gpu --num_processes $((SLURM_NNODES * 4)) '
         '--num_machines $SLURM_NNODES --machine_rank \\$SLURM_PROCID"\nsrun $MORE --label bash -c "$L train.py"',
@@ -142,6 +147,23 @@ def test_the_default_accelerate_config_counts_unless_another_is_named():
     Path("hf/accelerate/default_config.yaml").write_text(FILES["ddp.yaml"])
     assert "default_config.yaml" in check("accelerate launch train.py", devices=T4).findings[0].message
     assert codes("accelerate launch --config_file alone.yaml train.py", T4) == []
+
+
+def test_a_list_of_cards_is_corrected_to_what_was_meant():
+    assert check("CUDA_VISIBLE_DEVICES=[4-5] " + TWO, devices=A100).corrected == ["CUDA_VISIBLE_DEVICES=4,5 " + TWO]
+    assert check("accelerate launch --gpu_ids 1,5 --num_processes 2 train.py", devices=T4).corrected == []
+
+
+def test_a_placeholder_stays_in_the_corrected_command():
+    found = check("torchrun --nproc_per_node 4 train.py --team <your team> --lr 1", devices=T4)
+    assert found.corrected == ['torchrun --nproc_per_node 2 train.py --team "<your team>" --lr 1']
+
+
+def test_what_is_wrong_on_any_machine_is_found_with_no_gpu_here(monkeypatch):
+    nvml.install(monkeypatch, [])
+    assert codes("CUDA_VISIBLE_DEVICES=3 " + TWO) == ["too-many-processes", "not-checked"]
+    assert codes("CUDA_VISIBLE_DEVICES=3,3 " + TWO) == ["unknown-device", "not-checked"]
+    assert codes("CUDA_VISIBLE_DEVICES=3,4 " + TWO) == codes(TWO) == ["not-checked"]
 
 
 def test_what_is_not_known_is_a_warning_and_nothing_runs():

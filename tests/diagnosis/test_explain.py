@@ -12,7 +12,7 @@ from loadmaster.diagnosis import manual
 from loadmaster.diagnosis.explaining import LogReader
 from loadmaster.diagnosis.faults import FAULTS
 from tests.diagnosis.launches import LAUNCHES
-from tests.diagnosis.logs import LOGS, LOST, RESIDUAL, TIMEOUT, TOKEN, WRAPPER, apart, full, trace
+from tests.diagnosis.logs import LOGS, LOST, RESIDUAL, SHAPE, TIMEOUT, TOKEN, WRAPPER, apart, full, smi, trace
 
 FAILING = [pytest.param(code, *case, id=f"{code}-{at}") for code in LOGS for at, case in enumerate(LOGS[code][0])]
 NEAR = [pytest.param(code, log, id=f"{code}-{at}") for code in LOGS for at, log in enumerate(LOGS[code][1])]
@@ -53,7 +53,9 @@ def test_the_page_of_faults_is_current():
     assert (Path(__file__).parents[2] / "docs/faults.md").read_text() == manual.page()
 
 
-@pytest.mark.parametrize("prefix", ["[rank{}]: ", "[default{}]:", " {}: ", "node7: [rank{}]: ", "[1,{}]<stderr>:"])
+@pytest.mark.parametrize(
+    "prefix", ["[rank{}]: ", "[default{}]:", " {}: ", "node7: [rank{}]: ", "[1,{}]<stderr>:", "job-1  | [rank{}]: "]
+)
 def test_interleaved_ranks_keep_their_own_frames(prefix):
     logs = [
         full("transformers/trainer.py _save_checkpoint save()"),
@@ -95,7 +97,9 @@ def test_an_unknown_error_is_shown_and_not_its_echoes():
         "login('{}')",
     ],
 )
-@pytest.mark.parametrize("secret", [TOKEN, "0a1b2c3d4e" * 4, "sk-proj-" + "Zz9" * 9, "correct-horse"])
+@pytest.mark.parametrize(
+    "secret", [TOKEN, "0a1b2c3d4e" * 4, "sk-proj-" + "Zz9" * 9, "xoxb-1234567890-abcdefghij", "correct-horse"]
+)
 def test_no_secret_is_repeated(form, secret):
     text = form.format(secret if form != "{}" or secret != "correct-horse" else "")
     for log in (trace(f"OSError: refused {text}"), apart(f"mine.py f call({text})").replace("main()", text)):
@@ -109,6 +113,36 @@ def test_the_result_does_not_depend_on_how_the_log_arrives(lead, step):
     log = b"." * lead + b"\n" + apart(RESIDUAL).replace("same", "\x1b[31msame").encode() + b"step\n" * 9000
     found = read(*(log[at : at + max(step, 7)] for at in range(0, len(log), max(step, 7))))
     assert found == explain(apart(RESIDUAL))
+
+
+@pytest.mark.parametrize(
+    ("alike", "real", "after"),
+    [
+        (lambda _: SHAPE % "8, 4096", SHAPE % "0", True),  # A line that repeats hides nothing, wherever it stands.
+        (lambda word: (SHAPE % "8, 4096").replace(".q.", f".{word}."), SHAPE % "0", False),
+        (lambda word: f"size mismatch for {word}\n" * 40, SHAPE % "0", False),
+    ],
+)
+@pytest.mark.parametrize("rest", [0, 2**20])
+def test_a_message_is_found_behind_many_that_look_like_it(alike, real, after, rest):
+    many = "".join(alike("".join(word)) + "\n" for word in itertools.product("abcdefghijklmn", repeat=3))
+    log = f"{many}{real}\n{many * after}" + "step 1 of many, and nothing else to say about it\n" * (rest // 50)
+    assert [finding.code for finding in explain(log).findings] == ["empty-adapter"]
+
+
+def test_a_table_is_an_error_only_alone_and_for_one_job():
+    def severities(log):
+        return [finding.severity for finding in explain(log).findings]
+
+    cards = [(13224, 40), (23000, 73)]
+    table = smi(cards, [(0, 71, 13210), (1, 71, 22990)])
+    assert severities(table) == ["error"]
+    assert severities(table + trace("KeyError: 'text'")) == ["warning"]
+    assert severities(smi(cards, [(0, 71, 13210), (1, 9000, 22990)])) == ["warning"]
+
+
+def test_a_port_that_was_only_warned_of_is_no_error():
+    assert explain("[W socket.cpp:1] failed to bind to [::]:29400 (errno: 98 - Address already in use).\nstep 1\n").ok
 
 
 def test_an_endless_line_is_streamed():

@@ -13,6 +13,7 @@ from loadmaster.diagnosis.fault import ERROR, WARNING
 from loadmaster.diagnosis.faults import FAULTS
 from loadmaster.diagnosis.faults.cards import BUSY_DEVICE, is_taken, taken_card
 from loadmaster.diagnosis.faults.other import DRIVER_MISMATCH, NOT_CHECKED
+from loadmaster.diagnosis.faults.visibility import UNKNOWN_DEVICE
 from loadmaster.diagnosis.files import MAX_FILE_BYTES, Unreadable, read_text
 from loadmaster.diagnosis.findings import Finding
 from loadmaster.diagnosis.site import Site, find_site, torch_build
@@ -103,6 +104,8 @@ def check_command(command: Command, site: Site, inherited: Mapping[str, str]) ->
     gaps = [*situation.gaps, *_unknowns(situation)]
     findings += [NOT_CHECKED.finding(gap, severity=WARNING, **at_command) for gap in gaps]
     edits = [problem.edit for _, problem in problems if problem.edit]
+    if any(fault is UNKNOWN_DEVICE and each.severity == ERROR and not each.edit for fault, each in problems):
+        edits = []  # The others were worked out for the wrong cards.
     return Check(_in_order(findings), [corrected(command, situation.launch, edits)] if edits else [], 1)
 
 

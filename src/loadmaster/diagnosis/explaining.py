@@ -15,13 +15,17 @@ from loadmaster.diagnosis.findings import Finding
 from loadmaster.diagnosis.logs import errors
 from loadmaster.diagnosis.logs.excerpt import LINE_CHARACTERS, Excerpt
 from loadmaster.diagnosis.logs.smi import read_table
-from loadmaster.diagnosis.logs.stream import AFTER_BYTES, BEFORE_BYTES, CHUNK_BYTES, CueStream
+from loadmaster.diagnosis.logs.stream import AFTER_BYTES, BEFORE_BYTES, CHUNK_BYTES, CueStream, Wanted
 from loadmaster.diagnosis.secrets import quoted
 from loadmaster.errors import InputError
 
-# How often a cue is looked at, and read in its context, before it is dropped. They bound the time for any log.
-_MAX_LOOKS = 200_000
-_MAX_READINGS = 200
+# These bound the time for any log. A look tries a cue's patterns, and a reading takes in the text around a match.
+_MAX_LOOKS = 100_000
+_FREE_READINGS = 100  # After these, a cue is read only in lines that differ, in more than numbers, from those read.
+_MAX_READINGS = 400
+_BYTES_FOR_A_READING = 2**20  # Cues that are past their limits share one more reading for each.
+_SHAPE_BYTES = 400
+_MESSAGE_BYTES = 800
 _STANDS_ALONE = (Force.RAISED, Force.PRINTED)
 
 
@@ -57,27 +61,33 @@ class LogReader:
         self._stream = CueStream({*self._signs, *errors.CUES}, self._heard)
         self._looks: Counter[bytes] = Counter()
         self._readings: Counter[bytes] = Counter()
+        self._shapes: set[int] = set()
+        self._late_readings = 0
         self._sightings: dict[tuple[str, Force], _Sighting] = {}
         self._errors: dict[int, str] = {}  # The first of each importance.
 
     def feed(self, data: bytes) -> None:
         self._stream.feed(data)
 
-    def _heard(self, cue: bytes, text: bytes, at: int, offset: int) -> bool:
+    def _heard(self, cue: bytes, text: bytes, at: int, offset: int) -> Wanted:
         self._looks[cue] += 1
         if cue in errors.CUES:
             if 0 not in self._errors:
                 line = _excerpt(text, at, LINE_CHARACTERS, LINE_CHARACTERS)
-                if not line.is_source_code:
+                if not line.is_quotation:
                     self._errors.setdefault(errors.importance(line.line), line.line)
-            return 0 not in self._errors and self._looks[cue] < _MAX_LOOKS // 10
+            return (
+                Wanted.NONE if 0 in self._errors else Wanted.ALL if self._looks[cue] < _MAX_LOOKS // 5 else Wanted.LAST
+            )
         unseen = [(fault, sign) for fault, sign in self._signs[cue] if (fault.code, sign.force) not in self._sightings]
-        start = text[at : at + LINE_CHARACTERS].decode(errors="replace")
+        # A terminal may have wrapped the message.
+        start = text[at : at + _MESSAGE_BYTES].decode(errors="replace")
+        start = start.replace("\n\n", "\n").replace(" \n", " ").replace("\n", " ")
         matches = [(fault, sign, found) for fault, sign in unseen if (found := re.match(sign.pattern, start))]
-        if matches:
+        if matches and self._is_worth_reading(cue, text, at, offset):
             self._readings[cue] += 1
             excerpt = _excerpt(text, at, BEFORE_BYTES, AFTER_BYTES)
-            for fault, sign, found in matches if not excerpt.is_source_code else ():
+            for fault, sign, found in matches if not excerpt.is_quotation else ():
                 excerpt.found.update(found.groupdict())
                 problem = sign.read(excerpt)
                 if problem and not (
@@ -86,7 +96,22 @@ class LogReader:
                     place = excerpt.place() if sign.force is Force.RAISED else {}
                     sighting = _Sighting(fault, replace(problem, place=place), sign.force, offset + at)
                     self._sightings.setdefault((fault.code, sign.force), sighting)
-        return bool(unseen) and self._looks[cue] < _MAX_LOOKS and self._readings[cue] < _MAX_READINGS
+        if not unseen:
+            return Wanted.NONE
+        return Wanted.ALL if self._looks[cue] < _MAX_LOOKS and self._readings[cue] < _MAX_READINGS else Wanted.LAST
+
+    def _is_worth_reading(self, cue: bytes, text: bytes, at: int, offset: int) -> bool:
+        lines = text[max(0, at - _SHAPE_BYTES) : at].split(b"\n")[-2:]
+        lines.append(text[at : at + _SHAPE_BYTES].partition(b"\n")[0])
+        shape = hash((cue, b"".join(lines).translate(None, b"0123456789")))
+        if shape in self._shapes and self._readings[cue] >= _FREE_READINGS:
+            return False
+        if self._readings[cue] >= _MAX_READINGS and not self._stream.ended:
+            if self._late_readings > offset // _BYTES_FOR_A_READING + _FREE_READINGS:
+                return False
+            self._late_readings += 1
+        self._shapes.add(shape)
+        return True
 
     def finish(self) -> Explanation:
         self._stream.close()
@@ -94,9 +119,10 @@ class LogReader:
         table = read_table(self._stream.table.decode(errors="replace"))
         seen = [(fault, problem) for fault in FAULTS.values() if fault.table for problem in fault.table(table)]
         effects = {code for fault, _ in seen for code in fault.causes} | {finding.code for finding in findings}
-        findings += [
-            fault.finding(each.message, each.fix, each.severity) for fault, each in seen if fault.code not in effects
-        ]
+        for fault, each in sorted(seen, key=lambda pair: pair[1].severity != ERROR):
+            if fault.code not in effects:  # Beside a failure, a table is only one moment of the run.
+                alone = not findings and not self._errors
+                findings.append(fault.finding(each.message, each.fix, each.severity if alone else WARNING))
         first = next((quoted(self._errors[level]) for level in sorted(self._errors)), None)
         return Explanation(findings, first)
 

@@ -15,6 +15,7 @@ from loadmaster.diagnosis.secrets import scrub
 from loadmaster.diagnosis.situation import Situation
 
 ERROR, WARNING = "error", "warning"
+_CUE_CHARACTERS = 24  # A longer one is likelier to be cut by the end of a line.
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,10 @@ class Sign:
 
     @property
     def cue(self) -> str:
+        return self.literal[:_CUE_CHARACTERS]
+
+    @property
+    def literal(self) -> str:
         literal = re.match(r"(?:(?:[^\\.^$*+?{}\[\]|()]|\\\W)(?![*+?{]))+", self.pattern)
         return re.sub(r"\\(.)", r"\1", literal[0]) if literal else ""
 

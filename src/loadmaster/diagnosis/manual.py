@@ -24,7 +24,7 @@ def _section(fault: Fault) -> Iterator[str]:
         yield from (f"| {variant.name} | {variant.fix} |" for variant in fault.variants)
     if fault.signs:
         yield "\nIn a log, `explain` looks around these words:\n\n```text"
-        yield from dict.fromkeys(sign.cue.strip() for sign in fault.signs)
+        yield from dict.fromkeys(sign.literal.strip() for sign in fault.signs)
         yield "```"
     if fault.table:
         yield "\n`explain` finds it in nvidia-smi's table."

@@ -16,8 +16,8 @@ def _values_of(name: str) -> tuple[str, str]:
 
 # The first group of each pattern is kept. Every repeat is bounded or starts at a word's edge, so the time is linear.
 _SURE = (
-    r"()\b(?:hf_|api_org_|gh[pousr]_|glpat-|xox[a-z]-|AIza)(?=[\w-]{0,200}?(?:[A-Z]|[a-z\d]{20}))[\w-]{8,}",
-    r"()\b(?:github_pat_|wandb_v1_|sk-)[\w-]{16,}",
+    r"()\b(?:hf_|api_org_|gh[pousr]_|glpat-|AIza)(?=[\w-]{0,200}?(?:[A-Z]|[a-z\d]{20}))[\w-]{8,}",
+    r"()\b(?:github_pat_|wandb_v1_|sk-|xox[a-z]-)[\w-]{16,}",
     r"()\b(?:AKIA|ASIA)[A-Z\d]{12,}",
     r"()\beyJ[\w-]{10,}\.[\w.-]{10,}",
     r"(://)[^\s/@]{1,200}(?=@)",

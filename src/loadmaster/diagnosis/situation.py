@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from loadmaster.diagnosis.commands.command import Command
 from loadmaster.diagnosis.commands.configs import read_config, text_at
@@ -14,15 +14,16 @@ from loadmaster.diagnosis.commands.words import is_known, shown, whole_number
 from loadmaster.diagnosis.files import Unreadable, read_text
 from loadmaster.diagnosis.scripts.library import SETS_VARIABLE
 from loadmaster.diagnosis.scripts.values import UNKNOWN, Call, Name, Rank, Surroundings, from_text
-from loadmaster.diagnosis.scripts.walker import calls_of
-from loadmaster.diagnosis.site import Site
 from loadmaster.hardware.devices import Device
 from loadmaster.hardware.visibility import Resolved, resolve
+
+if TYPE_CHECKING:  # `explain` shares the catalogue, and needs nothing that looks at a machine or a script.
+    from loadmaster.diagnosis.site import Site
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 _STARTS_CUDA = re.compile(
     r"torch\.cuda\.(is_available|init|current_device|set_device|get_device_\w+|mem_get_info|synchronize|is_bf16_supported"
-    r"|current_stream|Stream|reset_peak_memory_stats)|torch\.accelerator\.is_available|.*\.cuda"
+    r"|current_stream|Stream|\w+Tensor|reset_peak_memory_stats)|torch\.accelerator\.is_available|.*\.cuda"
     r"|(.*\.)?(Accelerator|PartialState|\w*TrainingArguments|parse_args_into_dataclasses)|trl\.(SFT|DPO|GRPO)Config"
 )
 
@@ -43,7 +44,7 @@ class Given:
 
 @dataclass
 class Situation:
-    site: Site
+    site: "Site"
     command: Command
     inherited: Mapping[str, str]  # The environment before the command or its script changes it.
     gaps: list[str] = field(default_factory=list)  # What could not be checked.
@@ -95,12 +96,35 @@ class Situation:
     @cached_property
     def cards(self) -> list[Device] | None:
         """What each process sees. None if that is not known."""
-        if self.site.on_cpu or self.launch.cpu or is_true(self.value("use_cpu", "no_cuda")):
+        flags = {name: each.value for name, each in self.options.items()}
+        by_flag = flags.get("device") == "cpu" or is_true(flags.get("cpu"))
+        if self.site.on_cpu or self.launch.cpu or by_flag or is_true(self.value("use_cpu", "no_cuda")):
             return []
         early = [call for call in self.visibility_calls if not self.started_cuda_before(call)]
         if early and not (early[-1].certain and isinstance(early[-1].arguments[1], str)):
             return None
         return self.cards_of(self.choices[-1].value if self.choices else None)
+
+    @property
+    def listed(self) -> list[str]:
+        """The entries of the list of visible GPUs, if there is one and all of them are numbers."""
+        setting = self.choices[-1].value if self.choices and not self.visibility_calls else ""
+        return setting.split(",") if re.fullmatch(r"\d+(,\d+)*", setting) else []
+
+    @cached_property
+    def meant_cards(self) -> list[str] | None:
+        """Of a list in a spelling that CUDA misreads, such as `0-3`, `[0,1]` or `0 1`."""
+        setting = self.choices[-1].value if self.choices else ""
+        if not is_known(setting) or re.search(r"GPU-|MIG-|(?<!\d)-\d", setting):
+            return None
+        if all(entry.strip().isdecimal() or not entry.strip() for entry in setting.split(",")):
+            return None
+        spans = re.findall(r"(\d{1,3})(?:(?:-|\.\.)(\d{1,3}))?", setting)
+        numbers = dict.fromkeys(
+            str(each) for first, last in spans for each in range(int(first), int(last or first) + 1)
+        )
+        meant = [number for number in numbers if int(number) < len(self.site.cards)]
+        return meant if meant and self.cards_of(",".join(meant)) != self.cards_of(setting) else None
 
     @property
     def used(self) -> list[Device]:
@@ -168,6 +192,8 @@ class Situation:
 
     @cached_property
     def calls(self) -> list[Call]:
+        from loadmaster.diagnosis.scripts.walker import calls_of
+
         name, launch = self.script_name, self.launch
         if launch.launcher == "trl" or "no_python" in launch.flags.given:
             return []
@@ -213,7 +239,8 @@ class Situation:
                 call.last == "to" and call.given(0, ""),
             ]
             on_gpu = any(isinstance(each, str) and each.startswith(("cuda", "auto", "balanced")) for each in targets)
-            if _STARTS_CUDA.fullmatch(call.name) or (on_gpu and call.last not in {"setattr", "dict"}):
+            holds_settings = re.search(r"^(setattr|dict|__main__\..*)$|(Config|Cfg|Args|Namespace)$", call.name)
+            if _STARTS_CUDA.fullmatch(call.name) or (on_gpu and not holds_settings):
                 return call
         return None
 
@@ -243,7 +270,7 @@ class Situation:
 
     @cached_property
     def device_maps(self) -> list[Given]:
-        return [each for each in self.given("device_map") if each.value is not None]
+        return [each for each in self.given("device_map") if each.value is not None and not _kept_to_own(each.call)]
 
     @cached_property
     def trainers(self) -> list[Call]:
@@ -297,7 +324,14 @@ class Situation:
         return sharding if sharding and sharding.value in {"FSDP", "FSDP2", "ZeRO-3"} else None
 
 
+def _kept_to_own(call: Call | None) -> bool:
+    """An automatic map uses only the cards that `max_memory` names."""
+    limits = call and call.keywords.get("max_memory")
+    return isinstance(limits, dict) and any(isinstance(card, Rank) for card in limits)
+
+
 def _keywords(call: Call) -> Iterator[tuple[str, Any]]:
     yield from call.keywords.items()
-    if isinstance(nested := call.keywords.get("model_init_kwargs"), dict):  # TRL hands them to from_pretrained.
-        yield from nested.items()
+    for name in ("model_init_kwargs", "quantization_config"):  # TRL hands the first to from_pretrained.
+        if isinstance(nested := call.keywords.get(name), dict):
+            yield from nested.items()

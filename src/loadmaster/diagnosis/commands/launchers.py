@@ -75,7 +75,8 @@ def read_launch(command: Command, visible: int | None, installed: int | None, ga
 
 def _identify(words: Sequence[str]) -> tuple[str, int] | None:
     name, start = Path(words[0]).name if words else "", 1
-    if re.fullmatch(r"i?python[\d.]*", name):
+    runs_a_launcher = len(words) > 2 and words[1] == "-m" and words[2] in _MODULES  # As after $PYTHON.
+    if runs_a_launcher or re.fullmatch(r"i?python[\d.]*", name):
         while start < len(words) and words[start].startswith("-") and words[start] not in {"-m", "-c", "-"}:
             start += 1 if words[start][1:] in _PYTHON_SWITCHES or len(words[start]) > 2 else 2
         first, second, *_ = *words[start : start + 2], "", ""

@@ -35,6 +35,10 @@ class Allocation:
         return self._count("nodes") or (-(-tasks // each) if tasks and each else 1)
 
     @property
+    def all_tasks(self) -> int | None:
+        return self._count("ntasks")
+
+    @property
     def tasks(self) -> int | None:
         """On each node. None if Slurm is free to spread them."""
         total, each = self._count("ntasks"), self._count("ntasks_per_node")
@@ -49,24 +53,30 @@ class Allocation:
         found = re.search(r"(?:^|,)(?:gres[:/])?gpu(?::[^,]*)?(?:,|$)", self.options.get("gres", ""))
         if not found:
             return self._count("gpus_per_node")
-        last = found[0].strip(",").rpartition(":")[2]
-        return whole_number(last) or (1 if last.isascii() else None)
+        last = found[0].strip(",").partition("(")[0].rpartition(":")[2]
+        return whole_number(last) or (1 if re.fullmatch(r"[\w./-]+", last, re.ASCII) else None)  # Or a placeholder.
 
     @property
     def gpus(self) -> int | None:
         """On each node."""
-        total, each = self._count("gpus"), self._count("gpus_per_task")
+        total, each = self._count("gpus"), self._each_task
         return self._gres or (total and -(-total // self.nodes)) or (each and self.tasks and each * self.tasks)
 
     @property
     def gpus_per_task(self) -> int | None:
         """How many a task of srun sees, if it is bound to some of the node's."""
-        binding = self.options.get("gpu_bind", "").removeprefix("verbose,")
-        if binding == "none":
-            return None
-        if binding.startswith(("single", "map_gpu")):
+        general = re.search(r"gres/gpu:([^+]*)", self.options.get("tres_bind", ""))
+        binding = (general[1] if general else self.options.get("gpu_bind", "")).removeprefix("verbose,")
+        if binding.startswith(("single", "map")):
             return 1
-        return self._count("gpu_bind") if binding.startswith("per_task") else self._count("gpus_per_task")
+        if binding:  # It replaces the one that --gpus-per-task implies.
+            return whole_number(binding.removeprefix("per_task:"))
+        return self._each_task or (1 if "ntasks_per_gpu" in self.options else None)
+
+    @property
+    def _each_task(self) -> int | None:
+        general = re.search(r"gres/gpu(?::[a-zA-Z]\w*)?[:=](\d{1,4})", self.options.get("tres_per_task", ""))
+        return int(general[1]) if general else self._count("gpus_per_task")
 
     def variables(self) -> dict[str, str]:
         """What a batch script finds set. Those that are absent are unknown."""

@@ -1,6 +1,7 @@
 """Following a shell script to the commands that start training."""
 
 import contextlib
+import fnmatch
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -25,8 +26,15 @@ _WRAPPERS = {
     *("env", "exec", "nohup", "time", "timeout", "nice", "setsid", "stdbuf", "unbuffer", "taskset", "numactl", "sudo"),
     *("uv", "poetry", "pdm", "pixi", "pipenv", "conda", "mamba", "micromamba", "singularity", "apptainer", "nsys"),
 }
+# What comes along when a command is copied: a prompt, a notebook's escape or magic, or Markdown's fence.
+_PASTED = re.compile(
+    r"^\s*+(?:(?:\([\w./-]{1,80}\) )?(?:\[?[\w.-]{1,40}@[\w.-]{1,80}[: ][^$#\s]{0,200} ?[$#%]|\$) "
+    r"|!(?=\w)|(?:```\w*|%%(?:ba)?sh)\s*$)"
+)
 _COMPARISONS: dict[str, Callable[[int, int], bool]] = {
-    f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
+    spelling: getattr(operator, name)
+    for name, sign in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items()
+    for spelling in (f"-{name}", sign)
 }
 
 
@@ -64,7 +72,10 @@ def _joined(text: str) -> str:
     lines: list[str] = []
     pending: list[str] = []
     for line in re.split(r"\r\n?|\n", text.removeprefix("\ufeff").replace("\xa0", " ")):
-        line = line if pending else re.sub(r"^\s*(\$ |!(?=\w))", "", line)  # A prompt, or a notebook's escape.
+        line = line if pending else _PASTED.sub("", line)
+        line = re.sub(r"^%env (?=\w+=)", "export ", line)
+        line = re.sub(r"(?<![<\w])<\w[\w ./-]{0,60}(?<! )>", lambda part: unknown(part[0]), line)  # A placeholder.
+        line = line.replace("\\ ", " ") if re.search(r"\S\\ +--", line) else line
         line = re.sub(r"(?<=\s)\\[ \t]+(?=\S)|\\[ \t]+(?=--)", " ", line).rstrip()
         if line.endswith("\\") and not line.lstrip().startswith("#"):
             pending.append(line[:-1])
@@ -127,7 +138,7 @@ class _Shell:
             case "if_statement":
                 self._either(list(_branches(node, scope)), scope, context)
             case "case_statement":
-                self._either([*(item.named_children for item in node.named_children[1:]), []], scope, context)
+                self._either(list(_cases(node, scope)), scope, context)
             case "list" if (holds := _holds(node.children[0], scope)) is not None:
                 self._each(node.named_children[1:] * (holds == (node.children[1].type == "&&")), scope, context)
             case "for_statement":
@@ -145,6 +156,8 @@ class _Shell:
         for node in nodes:
             background = node.next_sibling is not None and node.next_sibling.type == "&"
             self._run(node, scope, replace(context, background=True) if background else context)
+            if node.type == "command" and source(node).split()[:1] in (["exit"], ["return"]):
+                break
 
     def _either(self, branches: list[list[Node]], scope: Scope, context: _Context) -> None:
         """Any of them may run, so a variable on which they differ is unknown afterwards."""
@@ -331,7 +344,25 @@ def _branches(node: Node, scope: Scope) -> Iterator[list[Node]]:
     yield []
 
 
+def _cases(node: Node, scope: Scope) -> Iterator[list[Node]]:
+    """Those of a `case` that may run."""
+    subject = value_of(node.child_by_field_name("value"), scope)
+    for item in (child for child in node.named_children if child.type == "case_item"):
+        patterns = [value_of(each, scope) for each in item.children_by_field_name("value")]
+        if not all(map(is_known, [subject, *patterns])):
+            yield item.named_children
+        elif any(fnmatch.fnmatchcase(subject, pattern) for pattern in patterns):
+            yield item.named_children
+            return
+    yield []
+
+
 def _holds(test: Node, scope: Scope) -> bool | None:
+    if source(test) in {"true", "false"}:
+        return source(test) == "true"
+    if found := re.fullmatch(r"\(\( *\$?(\w+) *([<>]=?|[=!]=) *\$?(\w+) *\)\)", source(test)):
+        left, right = (whole_number("".join(scope.values.get(side, [side]))) for side in (found[1], found[3]))
+        return None if left is None or right is None else _COMPARISONS[found[2]](left, right)
     if test.type != "test_command" or test.named_child_count != 1:
         return None
     parts = test.named_children[0].children
@@ -345,6 +376,6 @@ def _holds(test: Node, scope: Scope) -> bool | None:
     if len(parts) != 3 or not all(map(is_known, values)) or "*" in values[2]:
         return None
     left, right = whole_number(values[0]), whole_number(values[2])
-    if values[1] in _COMPARISONS and left is not None and right is not None:
+    if values[1] in _COMPARISONS and values[1].startswith("-") and left is not None and right is not None:
         return _COMPARISONS[values[1]](left, right)
     return {"=": values[0] == values[2], "==": values[0] == values[2], "!=": values[0] != values[2]}.get(values[1])

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from loadmaster.diagnosis.commands.configs import text_at
 from loadmaster.diagnosis.commands.correction import Edit
@@ -13,20 +14,23 @@ from loadmaster.diagnosis.logs.shortage import OUT_OF_MEMORY_CUE, read_shortage
 from loadmaster.diagnosis.logs.smi import Card, Process, Table
 from loadmaster.diagnosis.scripts.values import Call, dtype_of
 from loadmaster.diagnosis.secrets import quoted
-from loadmaster.diagnosis.site import Site
 from loadmaster.diagnosis.situation import Situation
 from loadmaster.hardware.devices import AMPERE, Device, size
 
+if TYPE_CHECKING:
+    from loadmaster.diagnosis.site import Site
+
 _NO_ROOM = 0.1  # The free share of a card below which no training fits.
 _SERVERS = re.compile(r"ollama|vllm|llama-server|sglang|tritonserver|text-generation|miner", re.IGNORECASE)
-_DTYPES = ("dtype", "torch_dtype", "bnb_4bit_compute_dtype", "mixed_precision", "param_dtype")
+_PRECISION = "ACCELERATE_MIXED_PRECISION"  # `accelerate launch` overwrites it.
+_DTYPES = ("dtype", "torch_dtype", "bnb_4bit_compute_dtype", "mixed_precision", "param_dtype", "precision", "amp_dtype")
 
 
 def is_taken(card: Device) -> bool:
     return card.free_bytes < card.capacity_bytes / 2
 
 
-def taken_card(site: Site, card: Device) -> Problem:
+def taken_card(site: "Site", card: Device) -> Problem:
     free = [str(each[0].index) for each in site.cards if each and not is_taken(each[0])]
     return Problem(
         f"{card} has only {size(card.free_bytes)} of {size(card.capacity_bytes)} free; "
@@ -57,7 +61,7 @@ def _taken_in_log(excerpt: Excerpt) -> Problem | None:
 def stranger_on(table: Table, card: Card) -> Process | None:
     """A process that has most of a card, and is not part of the job that the rest of the table shows."""
     largest = max(table.on(card), key=lambda process: process.used_mib, default=None)
-    if largest is None or largest.used_mib < card.total_mib / 2:
+    if largest is None or not 0 < card.total_mib / 2 <= largest.used_mib:
         return None
     rest = [each for each in table.processes if each.computes and each.pid != largest.pid]
     usual = next((name for name, _ in Counter(each.name for each in rest).most_common(1)), largest.name)
@@ -87,6 +91,10 @@ BUSY_DEVICE = Fault(
     check=_busy,
     signs=(
         Sign(OUT_OF_MEMORY_CUE, _taken_in_log),
+        Sign(
+            r"Free memory on device (?:cuda:\d+ )?\((?P<free>[\d.]+)/(?P<total>[\d.]+) GiB\) on startup is less",
+            "Only {free} of the card's {total} GiB were free when this process started.",
+        ),
         Sign("is/are busy or unavailable", _EXCLUSIVE),
         Sign("all CUDA-capable devices are busy or unavailable", _EXCLUSIVE),
         Sign(
@@ -100,26 +108,36 @@ BUSY_DEVICE = Fault(
 )
 
 
+def _leaves_gpus_alone(call: Call | None) -> bool:
+    if call is None or call.last != "autocast":
+        return False
+    return call.keywords.get("enabled") is False or call.given(0, "device_type") == "cpu" or ".cpu." in call.name
+
+
 def _bf16_requests(situation: Situation) -> Iterator[tuple[str, Call | None, bool, Edit | None]]:
     """Each one's origin and call, whether it is certain, and how the command could drop it."""
     precision = situation.launch.precision
     if precision and precision.value == "bf16":
         yield precision.origin, None, True, Edit(flags={precision.flag or "": "fp16"})
+    elif situation.launch.launcher != "accelerate" and situation.command.environment.get(_PRECISION) == "bf16":
+        yield f"{_PRECISION}=bf16", None, not situation.given("fp16"), Edit(variables={_PRECISION: "fp16"})
     for each in situation.given("bf16", "bf16_full_eval") + situation.given(*_DTYPES):
         if (
-            each.value is True
-            or (each.name.startswith("bf16") and is_true(each.value))
+            (each.name.startswith("bf16") and is_true(each.value))
             or dtype_of(each.value) == "bfloat16"
-        ):
+            or each.value in ("bf16-mixed", "bf16-true")
+        ) and not _leaves_gpus_alone(each.call):
             flag = situation.options[each.name].flag if each.name in situation.options else None
-            swap: dict[str, str | None] = {flag or "": "fp16" if each.name == "mixed_precision" else "float16"}
+            half = str(each.value).replace("bfloat16", "float16").replace("bf16-", "16-").replace("bf16", "fp16")
+            swap: dict[str, str | None] = {flag or "": half}
             if each.name == "bf16":
                 swap = {flag or "": None, "--fp16": ""}
             by_flag = flag and not each.call and each.name != "bf16_full_eval"
             origin = each.origin if each.call is None else f"{each.name} in {each.origin}"
             yield origin, each.call, each.certain, Edit(arguments=swap) if by_flag else None
     for call in situation.calls:
-        if call.last == "bfloat16" or (call.last in {"to", "autocast"} and "bfloat16" in map(dtype_of, call.arguments)):
+        casts = call.last in {"to", "autocast", "set_default_dtype"} and "bfloat16" in map(dtype_of, call.arguments)
+        if (casts or call.last == "bfloat16") and not _leaves_gpus_alone(call):
             yield f"{situation.script_name}, line {call.line}", call, call.certain, None
     if situation.deepspeed:
         config, name = situation.deepspeed
@@ -143,6 +161,7 @@ def _bf16(situation: Situation) -> Iterator[Problem]:
             edit=Edit(
                 flags={name: value for edit in edits for name, value in edit.flags.items()},
                 arguments={name: value for edit in edits for name, value in edit.arguments.items()},
+                variables={name: value for edit in edits for name, value in edit.variables.items()},
             )
             if edits
             else None,
@@ -168,6 +187,8 @@ BF16_UNSUPPORTED = Fault(
         Sign("bf16 is only supported on A100", _TOO_OLD),
         Sign(r"bf16' requires \.target sm_80", _TOO_OLD),
         Sign("CUBLAS_STATUS_NOT_SUPPORTED", _TOO_OLD, within="CUDA_R_16BF"),
+        Sign("BFloat16 gemm in CUDA requires Ampere", _TOO_OLD),
+        Sign("gemm: not implemented for N3c108BFloat16", _TOO_OLD),
         Sign("cutlassF: no kernel found to launch", _TOO_OLD),
     ),
 )

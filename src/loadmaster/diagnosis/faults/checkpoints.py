@@ -110,6 +110,10 @@ RESUME_WORLD_SIZE = Fault(
             r"|rng_state_[1-9]\d*\.pth|\w+_rank_?[1-9]\d*\.(?:bin|pt)|\w*world_size_\d+_rank_\d+\.pt)'",
             f"{_MORE_RANKS}, or another number: there is no {{file}}.",
         ),
+        Sign(
+            r"Loading a checkpoint for MP=(?P<saved>\d+) but world size is (?P<now>\d+)",
+            "The checkpoint was saved in {saved} shards, and this run has {now} ranks.",
+        ),
         Sign("The following zero checkpoints paths are missing", f"{_MORE_RANKS}, so some have no shard."),
         Sign(
             r"world size at save time was (?P<saved>\d+), but at load time was (?P<now>\d+)",

@@ -7,9 +7,9 @@ from loadmaster.diagnosis.commands.correction import Edit
 from loadmaster.diagnosis.commands.launchers import read_launch
 from loadmaster.diagnosis.commands.words import whole_number
 from loadmaster.diagnosis.fault import WARNING, Fault, Force, Problem, Sign, severity_if
+from loadmaster.diagnosis.faults.placement import AUTOMATIC
 from loadmaster.diagnosis.logs.excerpt import Excerpt
 from loadmaster.diagnosis.scripts.library import SETS_VARIABLE
-from loadmaster.diagnosis.site import port_holder
 from loadmaster.diagnosis.situation import Situation
 from loadmaster.hardware.peers import FIXED_DRIVER, PEER_SETTINGS, is_rtx_40, nccl_settings
 
@@ -17,6 +17,8 @@ _PORTS = range(1, 2**16)
 
 
 def _port(situation: Situation) -> Iterator[Problem]:
+    from loadmaster.diagnosis.site import port_holder  # It brings psutil and NVML, which `explain` does without.
+
     launch, command = situation.launch, situation.command
     number = whole_number(launch.port.value) if launch.port else None
     if launch.port is None or number is None or number not in _PORTS:
@@ -51,9 +53,14 @@ def _taken_port(excerpt: Excerpt) -> Problem | None:
         r"uvicorn|gradio|jupyter|tensorboard|http[/\\.]server|socketserver|Errno 98", excerpt.line + excerpt.trace
     ) and not re.search("c10d|TCPStore|rendezvous", excerpt.trace):
         return None
-    ports = re.findall(r"port:? `?(\d{2,5})|(?:\]|\?UNKNOWN\?|\d\.\d{1,3}):(\d{2,5}) \(errno", text)
+    ports = re.findall(r"port:? `?(\d{2,5})|:(\d{2,5}) \((?:errno|system error)", text)
     port = f" {next(filter(None, ports[-1]))}" if ports else ""
     return Problem(f"The rendezvous port{port} is taken, by another run or by what is left of an earlier one.")
+
+
+def _fatally_taken(excerpt: Excerpt) -> Problem | None:
+    """c10d warns for each address that it tries, and an agent that cannot listen may join the one that does."""
+    return None if re.match(r"\[W[\d ]", excerpt.line) else _taken_port(excerpt)
 
 
 PORT_IN_USE = Fault(
@@ -63,8 +70,14 @@ PORT_IN_USE = Fault(
     "script's name. `loadmaster launch` always takes a free port.",
     check=_port,
     signs=(
-        Sign("ddress already in use", _taken_port),
-        Sign("EADDRINUSE", _taken_port),
+        Sign("ddress already in use", _fatally_taken),
+        Sign("ddress already in use", _taken_port, force=Force.NOTICE),
+        Sign("EADDRINUSE", _fatally_taken),
+        Sign(
+            "failed to listen on any local network address",
+            _taken_port,
+            unless=r"errno: (?!98|48)\d|code: -(?!98|48|4091)\d",
+        ),
         Sign(r"Tried to launch distributed communication on port", _taken_port),
         Sign(
             r"Port `(?P<port>\d+)` is already in use",
@@ -84,11 +97,21 @@ def _peers(situation: Situation) -> Iterator[Problem]:
     }
     environment = {name: value for name, value in situation.command.environment.items() if value != "0"} | in_script
     needed = nccl_settings(cards, environment, site.iommu)
+    driver = tuple(map(int, re.findall(r"\d+", site.survey.driver or "")))
+    consumer = next((card for card in cards if is_rtx_40(card.name)), None)
+    this = f"driver {site.survey.driver} says" if driver else "drivers before 550.40.07 say"
+    split = not situation.several and len(cards) > 1 and any(each.value in AUTOMATIC for each in situation.device_maps)
+    if split and consumer and driver < FIXED_DRIVER:  # NCCL takes no part, so its settings change nothing.
+        yield Problem(
+            f"The model is split over the cards. {consumer} cannot copy to its peers directly, but {this} that it "
+            "can, and tensors then arrive as zeros.",
+            "update the driver to 550.40.07 or later.",
+            severity_if(driver),
+        )
     if not situation.several or not set(needed) & set(PEER_SETTINGS):
         return
     fix = f"set {' '.join(f'{name}={value}' for name, value in needed.items())}"
     edit = Edit(variables=dict(needed))
-    consumer = next((card for card in cards if is_rtx_40(card.name)), None)
     if consumer is None:
         yield Problem(
             "This machine's IOMMU remaps the GPUs' addresses, so copies between them over PCIe can hang or arrive "
@@ -98,9 +121,7 @@ def _peers(situation: Situation) -> Iterator[Problem]:
             edit,
         )
         return
-    driver = tuple(map(int, re.findall(r"\d+", site.survey.driver or "")))
     if situation.launch.launcher not in {"accelerate", "trl"} and driver < FIXED_DRIVER:  # accelerate sets them itself.
-        this = f"driver {site.survey.driver} says" if driver else "drivers before 550.40.07 say"
         yield Problem(
             f"{consumer} cannot copy to its peers directly, but {this} that it can, and NCCL then hangs.",
             f"{fix}, or update the driver.",
@@ -132,6 +153,12 @@ P2P_UNSUPPORTED = Fault(
             "as zeros.",
             "update the driver to 550.40.07 or later.",
             Force.PRINTED,
+        ),
+        Sign(
+            r"P2P is disabled between connected GPUs (?P<one>\d+) and (?P<other>\d+)",
+            "The driver reports that GPUs {one} and {other} cannot copy to each other directly.",
+            force=Force.NOTICE,
+            unless="NCCL INFO P2P",
         ),
         Sign(r"IO_PAGE_FAULT", "The IOMMU blocked a copy between the GPUs.", force=Force.PRINTED, within="nvidia"),
         Sign(

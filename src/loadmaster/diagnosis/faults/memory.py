@@ -17,7 +17,7 @@ _UNEVEN = 1.5  # The fullest card's share over the emptiest's.
 _WORTH_EVENING_MIB = 2048
 _IDLE_PERCENT, _BUSY_PERCENT = 5, 50
 _FRAGMENTED = 0.1  # Of the card, reserved and unused.
-_STATE = re.compile(r"ckpt|checkpoint|optim|model|state|adapter|weights|resume|lora", re.IGNORECASE)
+_DATA = re.compile(r"data|cache|token|feature|example|sample|batch|label|vocab", re.IGNORECASE)  # Saved from the host.
 
 
 def _lands_on_one_card(call: Call, has_own_device: bool) -> tuple[str, bool] | None:
@@ -42,7 +42,7 @@ def _lands_on_one_card(call: Call, has_own_device: bool) -> tuple[str, bool] | N
         target = call.given(1, "map_location")
         if placement.is_fixed_card(target) or (target == "cuda" and not has_own_device):
             return "loads onto the same card on every rank", False
-        if target is None and _STATE.search(call.source):
+        if target is None and not _DATA.search(call.source):
             return "has no map_location, so every rank restores the tensors to the card that saved them", False
     if call.last == "load_file" and (
         call.given(1, "device") == "cuda" or placement.is_fixed_card(call.given(1, "device"))
@@ -64,7 +64,8 @@ def _crowded_in_log(excerpt: Excerpt) -> Problem | None:
     shortage = read_shortage(excerpt)
     if not shortage.is_crowded:
         return None
-    who = f"Rank {shortage.rank} ran out of memory on GPU 0" if shortage.rank else "GPU 0 ran out of memory"
+    rank = shortage.rank or shortage.local_rank
+    who = f"Rank {rank} ran out of memory on GPU 0" if rank else "GPU 0 ran out of memory"
     holders = ", ".join(f"process {pid} has {text}" for pid, text, _ in shortage.others[:8])
     return Problem(
         f"{who}{' while loading' * shortage.loading}: every rank uses that card, and not only its "
@@ -93,8 +94,7 @@ def _crowded_in_table(table: Table) -> Iterator[Problem]:
             pids = ", ".join(f"{each.pid} ({each.used_mib:,} MiB)" for each in visitors)
             yield Problem(
                 f"{card}. Ranks that should be on other cards hold {sum(each.used_mib for each in visitors):,} MiB "
-                f"of that: {pids}.",
-                severity=WARNING,
+                f"of that: {pids}."
             )
             return
 
@@ -105,7 +105,7 @@ CROWDED_FIRST_GPU = Fault(
     fix="give each rank its own device: torch.cuda.set_device(local_rank) first, device_map={'': local_rank}, "
     "and torch_device or map_location ('cpu', or the rank's card) when loading.",
     check=_crowded,
-    signs=(Sign(OUT_OF_MEMORY_CUE, _crowded_in_log),),
+    signs=(Sign(OUT_OF_MEMORY_CUE, _crowded_in_log), Sign("CUDA error: out of memory", _crowded_in_log)),
     table=_crowded_in_table,
     causes=("out-of-memory", "uneven-memory", "busy-device"),
 )
@@ -133,13 +133,19 @@ def _uneven(table: Table) -> Iterator[Problem]:
     )
     busy = [card for card in used if card.utilisation is None or card.utilisation > _IDLE_PERCENT]
     if fullest.share > _UNEVEN * emptiest.share and fullest.used_mib - emptiest.used_mib > _WORTH_EVENING_MIB:
-        yield Problem(f"{fullest}, but {emptiest}.{cause}", severity=WARNING)
+        yield Problem(f"{fullest}, but {emptiest}.{cause}", severity=severity_if(_one_job(table, fullest, emptiest)))
     elif len(busy) == 1 and (busy[0].utilisation or 0) >= _BUSY_PERCENT:
         yield Problem(
             f"{busy[0]}, and the other cards hold memory but are idle. The cards of a split model take turns.",
             "`loadmaster plan MODEL` finds a layout that keeps every card busy.",
-            WARNING,
+            severity_if(split),
         )
+
+
+def _one_job(table: Table, one: Card, other: Card) -> bool:
+    """Ranks are started together, so their ids are close. With no list of processes, nothing speaks against it."""
+    gaps = [abs(here.pid - there.pid) for here in table.on(one) for there in table.on(other)]
+    return min(gaps, default=0) < 100
 
 
 UNEVEN_MEMORY = Fault(
@@ -251,6 +257,9 @@ OUT_OF_MEMORY = Fault(
                 r"Triton Error \[CUDA\]: out of memory",
                 "CUBLAS_STATUS_ALLOC_FAILED",
                 "Failed to CUDA calloc",
+                "OutOfMemoryError: Allocation on device",
+                "CUDA driver error: out of memory",
+                "No executable batch size found",
             )
         ),
         Sign(
@@ -308,6 +317,8 @@ HOST_OUT_OF_MEMORY = Fault(
                 r"died with <Signals\.SIGKILL",
                 "terminated with signal SIGKILL",
                 r"exited on signal 9\b",
+                r"exit code 137\b",
+                r"exit status 137\b",
                 "is killed by signal: Killed",
             )
         ),

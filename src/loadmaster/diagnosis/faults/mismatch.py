@@ -60,10 +60,11 @@ _VARIANTS = (
         "The device map cuts inside a layer, so its parts compute on different cards.",
         f"keep each layer whole on one card, by naming its class in no_split_module_classes, or {_MAPPED}",
     ),
-    Variant("host", "", "One side is on the host.", "move it with .to(device) or .cpu() before they meet."),
+    Variant("host", "", "One of the tensors is on the host.", "move it with .to(device) or .cpu() before they meet."),
     Variant("elsewhere", "", "They meet outside the model's layers.", f"move one to the other's device; or {_MAPPED}"),
 )
 _BY_NAME = {variant.name: variant for variant in _VARIANTS}
+_HOST = _BY_NAME["host"]
 
 
 def _mismatch(excerpt: Excerpt) -> Problem:
@@ -72,12 +73,14 @@ def _mismatch(excerpt: Excerpt) -> Problem:
     )
     frames = [frame for frame in reversed(excerpt.frames) if not _PLUMBING.search(frame.file)][:_NEAREST_FRAMES]
     places = [f"{PureWindowsPath(frame.file).name} {frame.function}: {frame.source}" for frame in frames]
+    if frames and not frames[0].source:  # As when a terminal has wrapped the frame's heading.
+        places[0] += " ".join([line for line in excerpt.before[-400:].splitlines() if line][-3:])
     texts = [excerpt.line, *(places or [excerpt.trace])]
     variant = next(filter(None, (first_variant(_VARIANTS, text) for text in texts)), _BY_NAME["elsewhere"])
     if "cpu" in devices and variant.name in {"tied weights", "cut inside a layer", "elsewhere"}:
-        variant = _BY_NAME["host"]
+        variant = _HOST
     code = next((frame.source for frame in frames if frame.source and not re.search(r"torch[/\\]", frame.file)), None)
-    where = f" at `{quoted(code, 120)}`" if code else ""
+    where = f" at `{quoted(code, 120)}`" if code and frames[0].source else ""
     unplaced = variant.name == "elsewhere" and (not frames or any("modeling_" in frame.file for frame in frames[:1]))
     said = "The traceback does not show which tensors they are." if unplaced else variant.says
     return Problem(
@@ -96,6 +99,17 @@ DEVICE_MISMATCH = Fault(
         Sign("indices should be either on cpu or on the same device", _mismatch),
         Sign(r"to be on the same device, but (?:got|found)", _mismatch, unless="Expected all tensors"),
         Sign("expected to be in the same device, but got", _mismatch),
+        Sign(r"Input type \((?:torch\.\w+|CPU\w+)\) and weight type \((?:torch\.cuda|CUDA)", _HOST.says, _HOST.fix),
+        Sign(
+            r"Input type \((?:torch\.cuda\.|CUDA)\w+\) and weight type \((?:torch\.\w+|CPU\w+)\)", _HOST.says, _HOST.fix
+        ),
+        Sign(
+            "Tensors of the same index must be on the same device",
+            "A parameter and its optimizer state are on different devices, or of different types.",
+            "create the optimizer, and load its state, after the model is in its place.",
+        ),
+        Sign(r"Pointer argument \(at \d+\) cannot be accessed from Triton", _mismatch),
+        Sign("to have the same device as tensor for", _mismatch),
         Sign("arguments are located on different GPUs", _mismatch),
         Sign("nput tensors need to be on the same GPU", _mismatch),
         Sign(r"Tensor on device \S+ is not on the expected device", _mismatch),

@@ -10,7 +10,7 @@ from loadmaster.diagnosis.scripts.library import FIRST_CARD
 from loadmaster.diagnosis.scripts.values import UNKNOWN, Rank, dtype_of
 from loadmaster.diagnosis.situation import Situation
 
-_AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
+AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 _SHARDED = r"(?i)fsdp|fully_shard|deepspeed|zero"
 _QUANTIZED = r"(?i)bitsandbytes|bnb|[48].?bit|int8|qlora|quant"
 
@@ -35,19 +35,30 @@ def _under_launcher(situation: Situation) -> Iterator[Problem]:
     ranks = f"{situation.processes} processes" if (situation.processes or 1) > 1 else "processes"
     for each in situation.device_maps:
         targets, place = _targets(each.value), situation.place(each.call)
-        if each.value in _AUTOMATIC:
+        if each.value in AUTOMATIC:
             effect = "spreads its own copy of the model over all the cards, which accelerate refuses to train"
         elif any(map(is_fixed_card, targets)) or FIRST_CARD in targets:
             effect = "loads the model onto the same card, and not onto its own"
         else:
             continue
-        certain = each.certain and (each.value in _AUTOMATIC or any(map(is_fixed_card, targets)))
+        certain = each.certain and (each.value in AUTOMATIC or any(map(is_fixed_card, targets)))
         yield Problem(
             f"With {_spelled(each.value)} ({each.origin}), each of the {ranks} {effect}.",
             severity=severity_if(certain),
             place=place,
         )
         return
+
+
+def _split_under_ddp(excerpt: Excerpt) -> Problem | None:
+    """accelerate's hooks are what a device_map leaves on a model."""
+    devices = list(dict.fromkeys(re.findall(r"cuda:\d+", excerpt.message[:400])))
+    if len(devices) < 2 or not re.search(r"(?s)parallel[/\\]distributed\.py.*accelerate[/\\]hooks\.py", excerpt.trace):
+        return None
+    return Problem(
+        f"A rank's copy of the model lies on {devices[0]} and {devices[1]} through its device_map, but DDP needs all "
+        "of it on the rank's own card."
+    )
 
 
 MAP_UNDER_LAUNCHER = Fault(
@@ -80,6 +91,7 @@ MAP_UNDER_LAUNCHER = Fault(
             "DDP was given a model that is not wholly on its rank's card.",
             within=r"module parameters \{[^}]*cuda",
         ),
+        Sign("Expected all tensors to be on the same device", _split_under_ddp),
         Sign(
             "Your model contains `DTensor` parameters, which is incompatible with DDP",
             "Under a launcher, device_map='auto' split the model's tensors over the ranks, which DDP cannot train.",
@@ -101,7 +113,7 @@ def _under_sharding(situation: Situation) -> Iterator[Problem]:
         targets = _targets(each.value)
         if not isinstance(each.value, str | int | dict):
             continue
-        wrong = sharding.value == "ZeRO-3" or each.value in _AUTOMATIC or any(map(is_fixed_card, targets))
+        wrong = sharding.value == "ZeRO-3" or each.value in AUTOMATIC or any(map(is_fixed_card, targets))
         whole = any(isinstance(target, Rank) or target == "cuda" for target in targets) and not _is_quantized(
             situation, 4
         )

@@ -10,7 +10,7 @@ from loadmaster.diagnosis.fault import WARNING, Fault, Force, Problem, Sign, sev
 from loadmaster.diagnosis.logs.excerpt import Excerpt
 from loadmaster.diagnosis.scripts.library import as_dict
 from loadmaster.diagnosis.scripts.values import Call, Rank
-from loadmaster.diagnosis.situation import Situation
+from loadmaster.diagnosis.situation import VISIBLE, Situation
 
 _ACCUMULATION = "gradient_accumulation_steps"
 _OF_A_LAUNCHER = (
@@ -25,7 +25,10 @@ def _gpus(count: int) -> str:
 def _too_many(situation: Situation) -> Iterator[Problem]:
     launch, step, cards = situation.launch, situation.command.step, situation.cards
     seen = len(cards) if cards is not None else (step and step.gpus_per_task) or situation.allocated
+    seen = seen or (len(situation.listed) if cards is None else 0)  # On any machine, it sees no more than it lists.
     if not seen or not situation.started or launch.elsewhere:
+        return
+    if situation.meant_cards and situation.started <= len(situation.meant_cards):  # The list is at fault.
         return
     if step and step.gpus_per_task:
         why = f" to each task (Slurm's {step.gpus_per_task} for each)"
@@ -52,7 +55,8 @@ def _too_many(situation: Situation) -> Iterator[Problem]:
             f"{launch.processes.origin} asks for {asked} processes, but only {_gpus(seen)} visible{why}. "
             "accelerate starts one process without saying so.",
             f"use {launch.processes.flag}={seen}, or make more GPUs visible.",
-            WARNING,
+            severity_if("num_processes" in launch.flags.given),
+            Edit(flags={launch.processes.flag or "": "1"}) if seen == 1 else None,
         )
 
 
@@ -85,19 +89,26 @@ def _more_ranks_than_cards(situation: Situation, seen: int, why: str) -> Problem
 
 def _bound_tasks(situation: Situation, seen: int) -> Iterator[Problem]:
     """Each task sees only its own cards, from ordinal 0."""
-    if situation.launch.distributed or (situation.tasks or 1) <= seen:
+    step = situation.command.step
+    # Left to choose, Slurm fills one node before the next.
+    tasks = situation.tasks or min((step and step.all_tasks) or 1, len(situation.site.cards) // seen)
+    if situation.launch.distributed or tasks <= seen:
         return
     by_rank = [
         call
         for call in situation.calls
         if call.last in {"set_device", "to", "cuda"} and isinstance(call.given(0, "device"), Rank)
     ]
+    by_rank += [
+        each.call
+        for each in situation.given("device_map", "device_id", "device")
+        if each.call and isinstance(each.value.get("") if isinstance(each.value, dict) else each.value, Rank)
+    ]
     if by_rank or not situation.calls:
         yield Problem(
-            f"Slurm shows each of the {situation.tasks} tasks only {seen} GPU, numbered from 0, so a task that picks "
+            f"Slurm shows each of the {tasks} tasks only {seen} GPU, numbered from 0, so a task that picks "
             "its device by local rank names one that it cannot see.",
-            f"ask for --gpus-per-node={(situation.tasks or 1) * seen} in place of --gpus-per-task, or add "
-            "--gpu-bind=none.",
+            f"ask for --gpus-per-node={tasks * seen} in place of --gpus-per-task, or add --gpu-bind=none.",
             severity_if(by_rank),
             place=situation.place(next(iter(by_rank), None)),
         )
@@ -173,6 +184,7 @@ def _data_parallel(situation: Situation) -> Iterator[Problem]:
         or situation.value("_n_gpu")
     ):
         return
+    meant_fewer = situation.visibility_calls or VISIBLE in situation.command.unexported
     torchrun = ("torchrun", "--standalone", f"--nproc_per_node={count}")
     yield Problem(
         f"One process sees {count} GPUs, so Trainer will wrap the model in DataParallel: it copies the model each "
@@ -180,7 +192,7 @@ def _data_parallel(situation: Situation) -> Iterator[Problem]:
         f"gathers logits on the first card, and multiplies the batch by {count}.",
         f"start it with `{' '.join(torchrun)}` or `loadmaster launch`, or make one GPU visible.",
         WARNING,
-        Edit(launcher=torchrun) if launch.launcher == "python" and not situation.device_maps else None,
+        Edit(launcher=torchrun) if launch.launcher == "python" and not (situation.device_maps or meant_fewer) else None,
         situation.place(situation.trainers[0]),
     )
 
@@ -194,7 +206,7 @@ ACCIDENTAL_DATA_PARALLEL = Fault(
     check=_data_parallel,
     signs=(
         Sign(
-            r" in replica (?P<replica>\d+) on device (?P<device>\d+)",
+            r"in replica (?P<replica>\d+) on device (?P<device>\d+)",
             f"{_WRAPPED}, and its copy {{replica}} on GPU {{device}} failed.",
         ),
         Sign(
@@ -209,7 +221,11 @@ ACCIDENTAL_DATA_PARALLEL = Fault(
             within=r"parallel[/\\]data_parallel",
         ),
         Sign("does not support `nn.DataParallel`", f"{_WRAPPED}, which this trainer refuses."),
-        Sign("chunk expects at least a 1-dimensional", f"{_WRAPPED}, which cannot divide a scalar.", within="scatter"),
+        Sign(
+            "chunk expects at least a 1-dimensional",
+            f"{_WRAPPED}, which cannot divide a scalar.",
+            within="scatter|data_parallel",
+        ),
         Sign(
             "out of memory",
             f"{_WRAPPED}, which gathers every copy's output on the first card.",
@@ -252,6 +268,16 @@ def _reentrant(situation: Situation) -> Iterator[Problem]:
         if asked or (by_torch and call.keywords.get("use_reentrant", not call.open_ended) is True):
             places.append((f"{situation.script_name}, line {call.line}", call))
     searches = situation.value("ddp_find_unused_parameters", "find_unused_parameters")
+    # Trainer looks for unused parameters in whatever is not a PreTrainedModel.
+    adapted = any(call.last == "get_peft_model" or "peft_config" in call.keywords for call in situation.calls)
+    named = situation.given("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs", "use_reentrant")
+    unnamed = not named and not any(call.arguments for call in situation.calls if call.last.endswith("ing_enable"))
+    if not places and unnamed and searches is True and (switch is True or enabled):
+        yield Problem(
+            "DDP looks for unused parameters, and recomputation is on with no use_reentrant. Before version 5, "
+            "transformers then takes the re-entrant kind, and DDP sees a gradient twice.",
+            severity=WARNING,
+        )
     if places and searches is not False and not is_true(situation.value("static_graph", "ddp_static_graph")):
         origin, where = places[0]
         yield Problem(
@@ -261,7 +287,7 @@ def _reentrant(situation: Situation) -> Iterator[Problem]:
                 if searches is True
                 else "if it looks for unused parameters, as Trainer's does for an adapter, or if a layer is used twice."
             ),
-            severity=severity_if(searches is True),
+            severity=severity_if(searches is True or (searches is None and adapted and situation.trainers)),
             place=situation.place(where),
         )
 
@@ -282,6 +308,11 @@ MARKED_READY_TWICE = Fault(
     check=_reentrant,
     signs=(
         Sign("Expected to mark a variable ready only once", _ready_twice),
+        Sign(
+            r"The parameter (?P<name>\S{1,200}) has already been reduced",
+            "ZeRO saw the gradient of parameter {name} twice in one step, since re-entrant recomputation runs a "
+            "backward pass of its own.",
+        ),
         Sign(r"Parameter at index \d+ (?:with name \S+ )?has been marked as ready twice", _ready_twice),
     ),
 )
@@ -295,6 +326,7 @@ FORK_AFTER_CUDA = Fault(
     "notebook_launcher; importing bitsandbytes starts CUDA too. For other workers use the 'spawn' start method.",
     signs=(
         Sign("Cannot re-initialize CUDA in forked subprocess", f"{_FORKED}."),
+        Sign("can't create new processes if CUDA is already initialized", f"{_FORKED}."),
         Sign("has been initialized before the `notebook_launcher`", f"{_FORKED}."),
         Sign("Could not start distributed process. Libraries known to init", f"{_FORKED}: an import started it."),
         Sign(

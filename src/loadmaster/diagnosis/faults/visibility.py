@@ -25,6 +25,13 @@ def _unknown(situation: Situation) -> Iterator[Problem]:
         return
     choice = situation.choices[-1]
     entries, found = _entries(choice.value), situation.resolved(choice.value)
+
+    def listing(cards: str) -> Edit | None:
+        if choice.flag == "--gpu_ids" and "," in cards:  # accelerate can refuse a list of one.
+            return Edit(flags={choice.flag: cards})
+        own = not choice.flag and choice in situation.outer_choices
+        return Edit(variables={VISIBLE: cards}) if own and cards else None
+
     if launch.launcher == "deepspeed" and not launch.cards and any(re.match("GPU-|MIG-", each) for each in entries):
         yield Problem(
             f"{choice.origin} names cards by id, but the deepspeed launcher reads each entry as a number.",
@@ -36,8 +43,18 @@ def _unknown(situation: Situation) -> Iterator[Problem]:
             "train on one instance, or on whole cards.",
             WARNING,
         )
+    elif found is None and len(set(situation.listed)) < len(situation.listed):
+        yield Problem(f"{choice.origin} names a GPU twice, so CUDA shows no GPU at all.")
     elif found is None or choice.value.strip() in _HIDES_ALL or choice.flag in {"--num_gpus", "--num_accelerators"}:
         return
+    elif situation.meant_cards:
+        meant = ",".join(situation.meant_cards)
+        yield Problem(
+            f"{choice.origin} is not a list of numbers with commas between them, so CUDA shows "
+            f"{len(found.devices)} of the {len(situation.meant_cards)} GPUs.",
+            f"write {choice.flag or VISIBLE}={meant}.",
+            edit=listing(meant),
+        )
     elif found.repeated or found.bad or (found.bad == "" and len(entries) > len(found.devices)):
         good = [entry for entry in dict.fromkeys(entries) if situation.cards_of(entry)]
         kept, short = ",".join(good), len(good) < (situation.started or 1)
@@ -47,11 +64,10 @@ def _unknown(situation: Situation) -> Iterator[Problem]:
             else f"names {found.bad or 'an empty entry'!r}, but this machine's GPUs are 0-{count - 1}. CUDA stops at "
             f"the first bad entry, and so shows {len(found.devices)} of the {len(entries)}"
         )
-        own = choice == situation.outer_choices[0] if situation.outer_choices and not choice.flag else False
         yield Problem(
             f"{choice.origin} {cause}.",
             f"list each card once, by nvidia-smi's numbers, as in {VISIBLE}={kept or 0}.",
-            edit=Edit(variables={VISIBLE: kept}) if own and kept and not (found.repeated and short) else None,
+            edit=None if found.repeated and short else listing(kept),
         )
 
 
@@ -92,7 +108,7 @@ UNKNOWN_DEVICE = Fault(
         Sign("invalid device ordinal", _fixed_ordinal),
         Sign("Invalid device id", _fixed_ordinal),
         Sign("No CUDA GPUs are available", _NONE_VISIBLE),
-        Sign("no CUDA-capable device is detected", _NONE_VISIBLE),
+        Sign("no CUDA-capable device is detected", _NONE_VISIBLE, unless="failed call to cuInit"),  # TensorFlow's.
         Sign("ProcessGroupNCCL is only supported with GPUs, no GPUs found", _NONE_VISIBLE),
         Sign("Unable to proceed, no GPU resources available", _NONE_VISIBLE),
         Sign(
@@ -235,17 +251,20 @@ OUTSIDE_ALLOCATION = Fault(
 def _late(situation: Situation) -> Iterator[Problem]:
     for call in situation.visibility_calls:
         earlier = situation.calls[: situation.calls.index(call)]
-        imports = [
+        doubtful = [
             each
             for each in earlier
-            if each.name == "import" and each.arguments[0].partition(".")[0] in _START_CUDA_ON_IMPORT
+            if (each.name == "import" and each.arguments[0].partition(".")[0] in _START_CUDA_ON_IMPORT)
+            or each.name == "torch.cuda.device_count"  # It does where NVML fails, and older versions keep its answer.
         ]
-        if cause := situation.started_cuda_before(call) or next(iter(imports), None):
+        if cause := situation.started_cuda_before(call) or next(iter(doubtful), None):
+            later = situation.calls[len(earlier) :]
+            for_children = any(re.match(r"subprocess\.|os\.system|.*\.(spawn|Process)$", each.name) for each in later)
             yield Problem(
                 f"{situation.script_name} sets {VISIBLE} at line {call.line}, but `{cause.source}` at line "
                 f"{cause.line} "
-                f"{'can start' if cause in imports else 'has started'} CUDA, which reads it only once.",
-                severity=severity_if(cause.certain and call.certain and cause not in imports),
+                f"{'can start' if cause in doubtful else 'has started'} CUDA, which reads it only once.",
+                severity=severity_if(cause.certain and call.certain and cause not in doubtful and not for_children),
                 place=situation.place(call),
             )
             return

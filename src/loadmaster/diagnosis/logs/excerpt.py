@@ -8,11 +8,12 @@ from typing import Any
 from loadmaster.diagnosis.secrets import quoted
 
 LINE_CHARACTERS = 2000  # More of a line than this is never looked at.
-# torch's own, torchrun's --tee, srun's --label, pdsh's host, mpirun's --tag-output, Ray's and a timestamp.
+# torch's own, torchrun's --tee, srun's --label, pdsh's host, mpirun's --tag-output, Ray's, Compose's and a
+# timestamp with its level.
 _PREFIX = re.compile(
     r"(?:\[(?:rank|default) ?(?P<rank>\d{1,6})\]: ?| {0,3}(?P<task>\d{1,5}): |\[\d+,(?P<mpi>\d{1,6})\]<std\w+>: ?"
-    r"|\([\w.]{1,40} pid=\d+[^)]{0,40}\) |[a-z][\w.-]{0,60}\d: |\[?\d{4}-\d\d-\d\d[T ][\d:.,]{8,18}Z?\]? |> |E "
-    r"{3,}){0,5}"
+    r"|\([\w.]{1,40} pid=\d+[^)]{0,40}\) |[a-z][\w.-]{0,60}\d: |\[?\d{4}-\d\d-\d\d[T ][\d:.,]{8,18}Z?\]? "
+    r"(?:ERROR |INFO |WARNING )?|[a-z][\w.-]{0,60}\d {1,30}\| |> |E {3,}){0,5}"
 )
 _AFTER_A_BAR = re.compile(r"(?:it/s|s/it)\] *")
 _RAISED = re.compile(r"\W{0,8}[\w.]{0,200}(?:Error|Exception)\b")
@@ -26,6 +27,8 @@ _FRAMES = (
 )
 _POINTED = re.compile(r"^\W{0,4}(?:-+>|❱) *\d+[ │]+(.*)")  # The line that ran, in IPython's and rich's listings.
 _LISTED = re.compile(r"^[\s│❱>-]{1,12}\d+ [ │]|^[\s│❱>-]{2,12}\d+ \w|^\s*(raise |assert |warnings\.warn\(|f?[\"'])")
+_PAST_THE_SOURCE = re.compile(r" [~^]{3}| [\w.]{1,80}Error:")  # In a traceback on one line.
+_ADVICE = re.compile(r"(?i)\b(if you|if it|in case of|to avoid|to prevent|when you)\b[^.:!]{0,40}$")
 _LIBRARY = re.compile(r"(site|dist)-packages|[/\\]lib[/\\]python|^<|/bin/")
 _START = "Traceback (most recent call last)"
 
@@ -77,11 +80,11 @@ class Excerpt:
         return self._split[2]
 
     @property
-    def is_source_code(self) -> bool:
-        """A traceback lists code, and so messages that were never raised."""
-        return (
-            len(self._start) < LINE_CHARACTERS // 4 and bool(_LISTED.match(self.line)) and not _RAISED.match(self.line)
-        )
+    def is_quotation(self) -> bool:
+        """A traceback lists code, and a program gives advice, and so both hold messages that were never raised."""
+        if len(self._start) >= LINE_CHARACTERS // 4 or _RAISED.match(self.line):
+            return False
+        return bool(_LISTED.match(self.line) or _ADVICE.search(self._start))
 
     def _own(self, text: str) -> list[str]:
         lines = (split_prefix(line[:LINE_CHARACTERS]) for line in text.split("\n") if line.strip())
@@ -113,7 +116,8 @@ class Excerpt:
                 below = lines[at + 1 : at + 14]
                 pointed = next(filter(None, map(_POINTED.match, below)), None) if 'File "' not in line else None
                 source = pointed[1] if pointed else line[found.end() :].strip() or "".join(below[:1])
-                source = "" if 'File "' in source else source.strip(" │\t")
+                source = "" if 'File "' in source else _PAST_THE_SOURCE.split(source)[0].strip(" │\t")
+                source = source if re.search(r"\w", source) else ""
                 frames.append(Frame(found["file"], int(found["line"] or 0) or None, found["function"] or "", source))
         return frames
 

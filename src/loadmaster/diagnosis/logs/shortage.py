@@ -21,6 +21,7 @@ _LOADING = re.compile(
     r"load_adapter|load_peft_weights|safe_load_file|load_file|torch\.load|serialization\.py|_load_optimizer"
     r"|_load_from_checkpoint|_load_best_model|from_pretrained|load_state\b|\b_apply\b"
 )
+_BESIDE_A_MODEL = re.compile(r"load_adapter|load_peft_weights|_load_optimizer|_load_from_checkpoint|_load_best_model")
 
 
 def _bytes(text: str) -> float:
@@ -34,7 +35,9 @@ class Shortage:
     gpu: int | None
     listed: list[tuple[int, str, float]]  # Each process's id and memory.
     rank: int | None
+    local_rank: int | None  # Of the first to fail, by the launcher's summary.
     loading: bool
+    has_model: bool  # What it loads goes into a model that it holds already.
 
     def bytes(self, name: str) -> float | None:
         return _bytes(self.texts[name]) if name in self.texts else None
@@ -73,15 +76,20 @@ class Shortage:
     @property
     def is_crowded(self) -> bool:
         """Whether the ranks of one run have gathered on GPU 0."""
+        # Every fourth rank may be the first of its node.
+        stray = bool(self.local_rank or (self.local_rank is None and self.rank and self.rank % 4))
+        if self.gpu is None:  # With no room even to start CUDA on it, the card is not the one that holds its model.
+            return stray and self.has_model and not self.texts
         if self.gpu != 0:
             return False
         pids = [pid for pid, _, _ in self.others]
-        # Ranks are started together, so their ids are close. Every fourth rank may be the first of its node.
+        # Ranks are started together, so their ids are close.
         siblings = len(pids) > 1 and max(pids) - min(pids) < 100
-        stray = bool(self.rank and self.rank % 4)
         shared = bool(pids) or (self.foreign_bytes or 0) > _CONTEXT_BYTES
+        model_is_elsewhere = self.has_model and "allocated" in self.texts and self._held_bytes < _CONTEXT_BYTES
         return (
             siblings
+            or (model_is_elsewhere and shared)
             or (stray and (self.loading or shared))
             or (self.rank is not None and self.loading and len(pids) > 1)
         )
@@ -91,6 +99,9 @@ def read_shortage(excerpt: Excerpt) -> Shortage:
     message = excerpt.message
     figures = {name: re.search(pattern, message) for name, pattern in _FIGURES.items()}
     gpu = re.search(r"GPU (\d{1,3})\b", message)
+    rank = r"\d+" if excerpt.rank is None else excerpt.rank
+    summary = excerpt.after.rpartition("Root Cause")[2] if excerpt.rank is None else excerpt.after
+    local = re.search(rf"rank +: {rank} \(local_rank: (\d{{1,4}})\)", summary)
     return Shortage(
         texts={name: next(filter(None, found.groups())) for name, found in figures.items() if found},
         gpu=int(gpu[1]) if gpu else None,
@@ -98,5 +109,7 @@ def read_shortage(excerpt: Excerpt) -> Shortage:
             (int(pid), text, _bytes(text)) for pid, text in re.findall(rf"Process (\d{{1,10}}) has {_SIZE}", message)
         ],
         rank=excerpt.rank,
+        local_rank=int(local[1]) if local else None,
         loading=bool(_LOADING.search(excerpt.trace)),
+        has_model=bool(_BESIDE_A_MODEL.search(excerpt.trace)),
     )

@@ -6,7 +6,17 @@ from typing import Any
 
 from loadmaster.diagnosis.commands.flags import key
 from loadmaster.diagnosis.commands.words import is_known
-from loadmaster.diagnosis.scripts.values import UNKNOWN, Arguments, Call, Name, Rank, Surroundings, from_text, is_plain
+from loadmaster.diagnosis.scripts.values import (
+    UNKNOWN,
+    Arguments,
+    Call,
+    Instance,
+    Name,
+    Rank,
+    Surroundings,
+    from_text,
+    is_plain,
+)
 
 SETS_VARIABLE = "os.putenv"
 FIRST_CARD = Name("torch.cuda.current_device()")  # Before anything has chosen the rank's own.
@@ -30,7 +40,7 @@ class Library:
         self._flags_of: dict[str, str] = {}
 
     def attribute(self, owner: Any, name: str) -> Any:
-        if isinstance(owner, Arguments) and name in owner.assigned:
+        if isinstance(owner, Arguments | Instance) and name in owner.assigned:
             return owner.assigned[name]
         if owner == Name("sys") and name == "argv":
             return self.surroundings.argv
@@ -55,6 +65,9 @@ class Library:
         if given is None:
             return self.defaults.get(name, UNKNOWN)
         return from_text(given.value) if is_known(given.value) else UNKNOWN
+
+    def flags(self) -> dict[str, Any]:
+        return {name: self._option(name) for name in self.surroundings.options}
 
     def _world_size(self) -> Any:
         size = self.environment.get("WORLD_SIZE", "1")
@@ -96,6 +109,10 @@ class Library:
                 return gpus
             case "torch.cuda.get_device_capability" if capability:
                 return tuple(divmod(round(capability * 10), 10))
+            case "torch.cuda.get_device_properties" if capability:
+                return Instance(dict(zip(("major", "minor"), divmod(round(capability * 10), 10), strict=True)), {})
+            case "accelerate.infer_auto_device_map" | "accelerate.utils.infer_auto_device_map":
+                return UNKNOWN if "max_memory" in call.keywords else "auto"
             case "torch.cuda.current_device":
                 return self.environment.get("LOCAL_RANK", UNKNOWN) if any(map(chooses_device, earlier)) else FIRST_CARD
             case "torch.distributed.get_world_size":

@@ -47,6 +47,14 @@ class Arguments:
     assigned: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, eq=False)
+class Instance:
+    """Of a class of the script's own."""
+
+    assigned: dict[str, Any]
+    methods: dict[str, Any]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Surroundings:
     """What the script would find when it runs."""

@@ -2,31 +2,20 @@
 
 import ast
 import contextlib
-import operator
 import warnings
 from collections import ChainMap
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from loadmaster.diagnosis.files import Unreadable
 from loadmaster.diagnosis.scripts.library import SETS_VARIABLE, Library
-from loadmaster.diagnosis.scripts.values import UNKNOWN, Arguments, Call, Name, Rank, Surroundings, is_plain
+from loadmaster.diagnosis.scripts.operators import compared, joined, truth
+from loadmaster.diagnosis.scripts.values import UNKNOWN, Arguments, Call, Instance, Name, Rank, Surroundings
 
 _MAX_STEPS = 100_000
+_GLOBALS = "<global>"  # In a function's scope, the names that it declares so.
 _ENVIRON = Name("os.environ")
-_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Is: operator.eq,
-    ast.IsNot: operator.ne,
-    ast.In: lambda item, items: item in items,
-    ast.NotIn: lambda item, items: item not in items,
-}
 Scope = ChainMap[str, Any]
 
 
@@ -36,6 +25,7 @@ class _Defined:
 
     node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
     scope: Scope
+    attributes: dict[str, Any] = field(default_factory=dict)  # A class's.
 
 
 def calls_of(text: str, surroundings: Surroundings) -> list[Call]:
@@ -50,10 +40,6 @@ def calls_of(text: str, surroundings: Surroundings) -> list[Call]:
         raise Unreadable("is too long or too deeply nested to follow") from None
 
 
-def _truth(value: Any) -> bool | None:
-    return bool(value) if is_plain(value) or isinstance(value, dict) else None
-
-
 class _Walker:
     def __init__(self, text: str, surroundings: Surroundings) -> None:
         self._lines = text.split("\n")
@@ -62,6 +48,7 @@ class _Walker:
         self._certain = True
         self._entered: list[_Defined] = []
         self._active: list[_Defined] = []
+        self._unbound: list[_Defined] = []  # The methods of the classes that were instantiated.
         self._returned: list[Any] = []
         self._steps = 0
 
@@ -75,6 +62,10 @@ class _Walker:
             ):
                 with self._maybe(bool(self._entered)):
                     self._enter(defined, None)
+        for method in self._unbound:  # A library may call them.
+            if not any(each.node is method.node for each in self._entered):
+                with self._maybe():
+                    self._enter(method, None)
         return self._calls
 
     @contextlib.contextmanager
@@ -98,9 +89,8 @@ class _Walker:
                 scope.update({alias.asname or alias.name: Name(f"{module}.{alias.name}") for alias in names})
                 self._record("import", [module or ""], {}, node)
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-                scope[node.name] = _Defined(node, scope)
-                if isinstance(node, ast.ClassDef):
-                    self._declare_fields(node, scope)
+                fields = self._fields(node, scope) if isinstance(node, ast.ClassDef) else {}
+                scope[node.name] = _Defined(node, scope, fields)
             case ast.Assign(targets, value):
                 result = self._value(value, scope)
                 for target in targets:
@@ -111,7 +101,7 @@ class _Walker:
                 self._value(value, scope)
                 self._assign(target, UNKNOWN, scope)
             case ast.If(test, body, otherwise):
-                holds = _truth(self._value(test, scope))
+                holds = truth(self._value(test, scope))
                 return (
                     self._either([body, otherwise], scope)
                     if holds is None
@@ -136,6 +126,10 @@ class _Walker:
             case ast.Return(value):
                 self._returned.append(self._value(value, scope) if value else None)
                 return True
+            case ast.Global(names):
+                scope[_GLOBALS] = (*scope.maps[0].get(_GLOBALS, ()), *names)
+            case ast.Delete([ast.Subscript(owner, index)]):
+                self._remove(self._value(owner, scope), self._value(index, scope))
             case ast.Raise():
                 return True
             case ast.Expr(value):
@@ -157,16 +151,21 @@ class _Walker:
         self._certain &= len(self._returned) == returns  # What follows an early return may not run.
         return not outcomes
 
-    def _declare_fields(self, node: ast.ClassDef, scope: Scope) -> None:
-        """A dataclass's fields are flags, to HfArgumentParser."""
-        for statement in node.body if node.decorator_list else ():
-            if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name) and statement.value:
-                value = self._value(statement.value, scope)
-                default = value.keywords.get("default", UNKNOWN) if isinstance(value, Call) else value
-                self._library.defaults[statement.target.id] = default
+    def _fields(self, node: ast.ClassDef, scope: Scope) -> dict[str, Any]:
+        fields = {}
+        for statement in node.body:
+            match statement:
+                case ast.AnnAssign(ast.Name(name), _, source) | ast.Assign([ast.Name(name)], source) if source:
+                    value = self._value(source, scope)
+                    fields[name] = value.keywords.get("default", UNKNOWN) if isinstance(value, Call) else value
+        if node.decorator_list:  # A dataclass's fields are flags, to HfArgumentParser.
+            self._library.defaults |= fields
+        return fields
 
     def _assign(self, target: ast.expr, value: Any, scope: Scope) -> None:
         match target:
+            case ast.Name(name) if name in scope.maps[0].get(_GLOBALS, ()):
+                scope.maps[-1][name] = value if self._certain else UNKNOWN
             case ast.Name(name):
                 scope[name] = value
             case ast.Tuple(items) | ast.List(items):
@@ -176,8 +175,10 @@ class _Walker:
                         item, value[place] if fits else value if isinstance(value, Arguments) else UNKNOWN, scope
                     )
             case ast.Attribute(owner, name):
-                if isinstance(holder := self._value(owner, scope), Arguments):
+                if isinstance(holder := self._value(owner, scope), Arguments | Instance):
                     holder.assigned[name] = value if self._certain else UNKNOWN
+                elif isinstance(holder, _Defined):
+                    holder.attributes[name] = value if self._certain else UNKNOWN
                 self._record("setattr", [], {name: value}, target)
             case ast.Subscript(owner, index):
                 self._store(self._value(owner, scope), self._value(index, scope), value, target)
@@ -187,6 +188,10 @@ class _Walker:
             self._record(SETS_VARIABLE, [name, value], {}, node)
         elif isinstance(holder, dict) and isinstance(name, str):
             holder[name] = value if self._certain else UNKNOWN
+
+    def _remove(self, holder: Any, name: Any) -> Any:
+        held = self._library.environment if holder == _ENVIRON else holder
+        return held.pop(name, UNKNOWN) if isinstance(held, dict) and isinstance(name, str) else UNKNOWN
 
     def _record(
         self,
@@ -213,7 +218,10 @@ class _Walker:
             case ast.Name(name):
                 return scope.get(name, Name(name))
             case ast.Attribute(owner, name):
-                return self._library.attribute(self._value(owner, scope), name)
+                holder = self._value(owner, scope)
+                if isinstance(holder, _Defined) and name in holder.attributes:
+                    return holder.attributes[name]
+                return self._library.attribute(holder, name)
             case ast.List(items) | ast.Tuple(items):
                 return tuple(self._value(item, scope) for item in items)
             case ast.Dict(names, values):
@@ -223,7 +231,7 @@ class _Walker:
             case ast.Call():
                 return self._call(node, scope)
             case ast.IfExp(test, body, otherwise):
-                if (holds := _truth(self._value(test, scope))) is not None:
+                if (holds := truth(self._value(test, scope))) is not None:
                     return self._value(body if holds else otherwise, scope)
                 with self._maybe():
                     options = self._value(body, scope), self._value(otherwise, scope)
@@ -231,13 +239,14 @@ class _Walker:
             case ast.BoolOp(operation, operands):
                 return self._logic(isinstance(operation, ast.Or), operands, scope)
             case ast.UnaryOp(ast.Not(), operand):
-                return UNKNOWN if (holds := _truth(self._value(operand, scope))) is None else not holds
+                return UNKNOWN if (holds := truth(self._value(operand, scope))) is None else not holds
             case ast.UnaryOp(ast.USub(), ast.Constant(int(number))):
                 return -number
             case ast.Compare(left, [operation], [right]):
-                return self._compare(self._value(left, scope), operation, self._value(right, scope))
+                first, second = self._value(left, scope), self._value(right, scope)
+                return compared(first, operation, tuple(self._library.environment) if second == _ENVIRON else second)
             case ast.JoinedStr(parts):
-                return _joined(
+                return joined(
                     [
                         self._value(
                             getattr(part, "value", part) if isinstance(part, ast.FormattedValue) else part, scope
@@ -247,7 +256,10 @@ class _Walker:
                 )
             case ast.BinOp(left, ast.Add(), right):
                 sides = [self._value(left, scope), self._value(right, scope)]
-                return _joined(sides) if isinstance(sides[0], str) else UNKNOWN
+                return joined(sides) if isinstance(sides[0], str) else UNKNOWN
+            case ast.BinOp(left, ast.Mod(), right):  # A rank modulo the number of cards.
+                sides = [self._value(left, scope), self._value(right, scope)]
+                return sides[0] if isinstance(sides[0], Rank) else UNKNOWN
             case ast.Lambda():
                 return UNKNOWN
         for child in ast.iter_child_nodes(node):
@@ -279,19 +291,10 @@ class _Walker:
         for operand in operands:
             with self._maybe(doubtful):
                 value = self._value(operand, scope)
-            if _truth(value) is decisive:
+            if truth(value) is decisive:
                 return UNKNOWN if doubtful and not isinstance(value, bool) else value
-            doubtful |= _truth(value) is None
+            doubtful |= truth(value) is None
         return UNKNOWN if doubtful else value
-
-    def _compare(self, left: Any, operation: ast.cmpop, right: Any) -> Any:
-        if right == _ENVIRON:
-            right = tuple(self._library.environment)
-        built = isinstance(left, dict) or (isinstance(left, Call) and left.last[:1].isupper())
-        if (is_plain(left) and is_plain(right)) or (built and right is None):
-            with contextlib.suppress(TypeError):
-                return _COMPARISONS[type(operation)](left, right)
-        return UNKNOWN
 
     def _call(self, node: ast.Call, scope: Scope) -> Any:
         if isinstance(node.func, ast.Attribute):
@@ -313,7 +316,11 @@ class _Walker:
             elif method == "setdefault" and name not in held and len(arguments) == 2:
                 self._store(owner, name, arguments[1], node)
             elif method == "pop" and name:
-                return held.pop(name, UNKNOWN)
+                return self._remove(owner, name)
+            elif method == "get" and isinstance(owner, dict) and name in owner:
+                return owner[name]
+        if isinstance(owner, Instance) and method in owner.methods:
+            callee, arguments = owner.methods[method], [owner, *arguments]
         if isinstance(callee, _Defined):
             return self._enter(callee, (arguments, keywords), node)
         result = self._record(
@@ -325,7 +332,8 @@ class _Walker:
                 and handed not in self._entered
                 and not isinstance(handed.node, ast.ClassDef)
             ):
-                self._enter(handed, None)
+                by_flags = callee in (Name("fire.Fire"), Name("typer.run"))  # Its parameters are the script's flags.
+                self._enter(handed, ([], self._library.flags()) if by_flags else None)
         return result
 
     def _enter(
@@ -342,10 +350,14 @@ class _Walker:
         defaults += [
             (each.arg, value) for each, value in zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True) if value
         ]
-        local: dict[str, Any] = dict.fromkeys(names, UNKNOWN)
+        local: dict[str, Any] = dict.fromkeys([*names, *(each.arg for each in node.args.kwonlyargs)], UNKNOWN)
         if given:
             local |= {name: self._value(value, defined.scope) for name, value in defaults}
-            local |= dict(zip(names, given[0], strict=False)) | given[1]
+            local |= dict(zip(names, given[0], strict=False))
+            local |= {name: value for name, value in given[1].items() if name in local}
+        if node.args.kwarg:
+            rest = {name: value for name, value in given[1].items() if name not in local} if given else {}
+            local[node.args.kwarg.arg] = rest | {UNKNOWN: UNKNOWN}
         certain, returned, self._returned = self._certain, self._returned, []
         self._active.append(defined)
         if not self._block(node.body, defined.scope.new_child(local)):
@@ -360,15 +372,13 @@ class _Walker:
         """An instance counts as one of its base class, and any of its methods may run."""
         base = self._value(node.bases[0], defined.scope) if node.bases else None
         result = self._record(base.dotted if isinstance(base, Name) else f"__main__.{node.name}", *given, at or node)
-        for method in node.body if self._entered.count(defined) == 1 else ():
-            if isinstance(method, ast.FunctionDef):
-                with self._maybe(method.name != "__init__"):
-                    self._enter(_Defined(method, defined.scope), None)
-        return result
-
-
-def _joined(parts: list[Any]) -> Any:
-    if len(parts) in {1, 2} and isinstance(parts[-1], Rank) and parts[:-1] in ([], ["cuda:"]):
-        return parts[-1]
-    known = all(type(part) in {str, int} for part in parts)
-    return "".join(map(str, parts))[:4096] if known else UNKNOWN
+        methods = {each.name: _Defined(each, defined.scope) for each in node.body if isinstance(each, ast.FunctionDef)}
+        # Arguments that are not given by name may replace any field.
+        unnamed = given[0] or (at and any(each.arg is None for each in at.keywords))
+        fields = ({} if unnamed and node.decorator_list else defined.attributes) | given[1]
+        instance = Instance(fields, {name: each for name, each in methods.items() if not each.node.decorator_list})
+        for name in ("__init__", "__post_init__"):
+            if name in methods:
+                self._enter(methods[name], ([instance, *given[0]], given[1]))
+        self._unbound += methods.values() if self._entered.count(defined) == 1 else ()
+        return result if node.bases else instance
