@@ -25,7 +25,8 @@ def test_json_comes_with_status_1_and_without_torch(arguments, code):
     finished = subprocess.run(command, input=apart(RESIDUAL), capture_output=True, text=True)
     first = json.loads(finished.stdout)["findings"][0]
     assert (finished.returncode, first["code"], first["severity"]) == (1, code, "error") and first["fix"]
-    assert not {"torch", "numpy"} & {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
+    unneeded = {"torch", "numpy", "rich", "loadmaster.cli.flags", *["pynvml", "psutil"] * (arguments[0] == "explain")}
+    assert not unneeded & {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
 
 
 def test_a_narrow_terminal_a_pipe_and_no_color():

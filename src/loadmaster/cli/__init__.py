@@ -5,25 +5,23 @@ import gc
 import io
 import json
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from loadmaster.cli.check import check
-from loadmaster.cli.explain import explain
-from loadmaster.cli.launch import launch
-from loadmaster.cli.plan import plan
-from loadmaster.cli.rehearse import SETTINGS, rehearse
-from loadmaster.cli.train import train
 from loadmaster.errors import LoadmasterError
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(train)
-app.command()(plan)
-app.command(context_settings=SETTINGS)(rehearse)
-app.command(context_settings=SETTINGS)(launch)
-app.command(context_settings={"ignore_unknown_options": True})(check)
-app.command()(explain)
+_RUNS_A_SCRIPT = {"allow_interspersed_args": False}  # What follows the script's name is its own.
+# Each is the function of that name in the module of that name, with how its arguments are parsed.
+_COMMANDS = {
+    "train": {},
+    "plan": {},
+    "rehearse": _RUNS_A_SCRIPT,
+    "launch": _RUNS_A_SCRIPT,
+    "check": {"ignore_unknown_options": True},
+    "explain": {},
+}
 
 
 def _show_version(asked: bool) -> None:
@@ -34,7 +32,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
@@ -43,15 +40,26 @@ def _root(
     """Fine-tune Hugging Face models on every device you have, with the result of one."""
 
 
+def _app(asked: str) -> typer.Typer:
+    """With only the command that is asked for, if one is. rich would take longer to import than the list to print."""
+    known = asked in _COMMANDS
+    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="rich" if known else None)
+    app.callback()(_root)
+    for name in [asked] if known else _COMMANDS:
+        app.command(context_settings=_COMMANDS[name])(getattr(import_module(f"loadmaster.cli.{name}"), name))
+    return app
+
+
 def main() -> None:
-    if sys.argv[1:2] in (["check"], ["explain"]):
+    asked = "".join(sys.argv[1:2])
+    if asked in {"check", "explain", "--help"}:
         # Most of their time goes to imports, during which collecting finds nothing. Nor does it at exit.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale cannot spell must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="loadmaster")
+        _app(asked)(prog_name="loadmaster")
     except LoadmasterError as error:
         print(f"error: {error}", file=sys.stderr)
         if error.status == 1 and "--json" in sys.argv:  # Status 1 always comes with a JSON value.
