@@ -8,9 +8,6 @@ import typer
 from loadmaster.cli.flags import write_file
 from loadmaster.hardware.selection import Hardware
 
-# Whatever follows the script is the script's.
-SETTINGS = {"allow_interspersed_args": False}
-
 
 def rehearse(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python training script, unmodified.")],
