@@ -47,7 +47,9 @@ def test_every_command_has_real_flags(command):
 
 @pytest.mark.parametrize(
     "command",
-    sorted({each for each in commands([ROOT / "README.md", ROOT / "docs/symptoms.md"]) if each[0] in {"plan", "check"}}),
+    sorted(
+        {each for each in commands([ROOT / "README.md", ROOT / "docs/symptoms.md"]) if each[0] in {"plan", "check"}}
+    ),
     ids=" ".join,
 )
 def test_the_plans_fit_and_the_checks_find_their_fault(command, config_folder, tmp_path, monkeypatch, capsys):

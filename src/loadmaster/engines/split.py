@@ -6,7 +6,7 @@ from typing import Any
 from loadmaster.data.feed import Feed
 from loadmaster.data.store import Examples
 from loadmaster.engines.base import Engine
-from loadmaster.placement.splitting import DeviceMap, head_device
+from loadmaster.placement.splitting import DeviceMap, head_device, split_model
 
 
 class Split(Engine):
@@ -15,7 +15,7 @@ class Split(Engine):
         return {name: place if on_gpus else "cpu" for name, place in (self.site.plan.device_map or {}).items()}
 
     def load(self) -> Any:
-        model = super().load()
+        model = split_model(super().load())  # Again, since an adapter may have wrapped the head.
         self.site = replace(self.site, device=head_device(model))  # Batches lie where the loss is taken.
         return model
 
