@@ -9,6 +9,11 @@ import accelerate
 import torch
 import transformers
 
+if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # gloo serves, and that takes a minute to compile.
+
 model_folder, emitted = sys.argv[1], Path(sys.argv[2])
 settings = json.loads((emitted / "settings.json").read_text())
 arguments = settings["TrainingArguments"]

@@ -151,7 +151,7 @@ def _one_job(table: Table, one: Card, other: Card) -> bool:
 UNEVEN_MEMORY = Fault(
     code="uneven-memory",
     summary="One card is far fuller than the rest, or only one is busy.",
-    fix="`loadmaster plan MODEL --emit DIR` places by training peak; device_map='auto' counts only weights.",
+    fix="load the model with loadmaster.load, which places by training peak; device_map='auto' counts only weights.",
     table=_uneven,
 )
 

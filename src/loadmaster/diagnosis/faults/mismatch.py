@@ -7,7 +7,7 @@ from loadmaster.diagnosis.fault import Fault, Force, Problem, Sign, Variant, fir
 from loadmaster.diagnosis.logs.excerpt import Excerpt
 from loadmaster.diagnosis.secrets import quoted
 
-_MAPPED = "use the map that `loadmaster plan MODEL --layout split --emit DIR` writes."
+_MAPPED = "call loadmaster.mend(model), or load it with loadmaster.load."
 _PLUMBING = re.compile(r"nn[/\\]modules[/\\]module\.py|accelerate[/\\]hooks\.py|_contextlib|_dynamo|deprecation\.py")
 _NEAREST_FRAMES = 4
 
