@@ -102,8 +102,9 @@ def test_a_sharded_adapter_on_images_equals_a_replicated_one(two_ranks):
     plain.assert_equal(two_ranks["zero3"][0][0], two_ranks["ddp"][0][0])
 
 
-def test_a_rank_whose_pass_reaches_no_trained_weight_keeps_in_step(cases, two_ranks):
-    plain.assert_equal(two_ranks[1]["tower"][0], Rank(cases["tower"]).train())
+@pytest.mark.parametrize("layout", ["ddp", "zero3"])
+def test_a_rank_whose_pass_reaches_no_trained_weight_keeps_in_step(layout, cases, two_ranks):
+    plain.assert_equal(two_ranks["tower", layout][1][0], Rank(cases["tower"]).train())
 
 
 def test_a_run_on_images_is_predicted_and_opens_with_stock_code(cases, tmp_path):

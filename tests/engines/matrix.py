@@ -64,11 +64,10 @@ def run(trial, rank, ranks):
     (trial.out / "tokenizer").mkdir(exist_ok=True)
     save_from(engine, trial.out / "tokenizer", trial.out / "result", trial.out)
     gather(None)
-    storages = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in engine.held()}
     result = {
         "trace": trace,
         "norm": worker.first_norm,
-        "held_bytes": sum(storages.values()),
+        "held_bytes": engine.held_bytes(),
         "groups": sum(isinstance(module, FSDPModule) for module in engine.model.modules()),
         "trained": list(engine.parameters),
         "loss": Evaluator(engine, worker.feed, None, lambda: None).evaluate(0, lambda: None).loss,

@@ -22,7 +22,7 @@ def stored_in_bf16(model_folder, tmp_path_factory):
 
 
 def _peak_bytes(trial, rank, ranks):
-    meter = PeakMeter([], torch.device("cpu"))
+    meter = PeakMeter(0, torch.device("cpu"))
     Rank(trial.case, rank, ranks)
     return meter.finish() - (trial.case.model / "model.safetensors").stat().st_size  # Mapped, and shared by all.
 

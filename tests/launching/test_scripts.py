@@ -142,7 +142,7 @@ def test_a_failed_run_passes_on_its_status_and_is_explained(script):
         "dist.init_process_group('gloo')\n"
         "total = torch.ones(1)\n"
         "dist.all_reduce(total)\n"
-        "print(sys.argv[1:], total.item(), flush=True)\n"
+        "os.write(1, f'{sys.argv[1:]} {total.item()} '.encode())\n"
         "if dist.get_rank() == 1:\n"
         "    time.sleep(60)\n"
         "try:\n"

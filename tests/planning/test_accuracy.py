@@ -17,7 +17,7 @@ WIDE_T5 = {"d_model": 128, "d_kv": 32, "d_ff": 384, "num_layers": 4, "num_decode
         ("llama-untied", WIDE, {"method": "full", "optimizer": "adamw-foreach"}, {"devices": "cpu", "recompute": 3}),
         ("llama-untied", WIDE, {"method": "qlora", "lora_dropout": 0.1}, {"devices": "2xcpu"}),
         ("mixtral", WIDE, {"method": "full", "precision": "bf16"}, {"devices": "cpu"}),
-        ("t5", WIDE_T5, {"method": "lora", "eval_split": 4}, {"devices": "2xcpu"}),
+        ("t5", WIDE_T5, {"method": "lora", "eval_split": 4}, {"devices": "2xcpu", "layout": "ddp"}),
         pytest.param(
             "llama-tied", WIDE | {"vocab_size": 150000}, {"method": "full"}, {"devices": "0"}, marks=pytest.mark.gpu
         ),

@@ -242,7 +242,7 @@ def test_train_stays_within_a_budget_or_says_what_would(model_folder, tmp_path):
     folder = model_folder("llama-tied", num_hidden_layers=8)
     data = tiny.write_jsonl(tmp_path / "d.jsonl", [{"text": "a" * 400}] * 4)
     roomy = loadmaster.plan(folder, data=data, devices="cpu")
-    budget = roomy.devices[0].peak_total_bytes * 0.4
+    budget = roomy.devices[0].peak_total_bytes * 0.55
     run = loadmaster.train(folder, data, out=tmp_path / "out", devices=f"cpu:{budget / 1024:.0f}KiB")
     assert run.plan.recompute != "none" and run.devices[0].peak_bytes <= budget
     least = loadmaster.plan(folder, data=data, devices="cpu", recompute="all").devices[0].peak_total_bytes

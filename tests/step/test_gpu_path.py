@@ -73,7 +73,7 @@ def test_in_16_bits_it_agrees_to_rounding(method, precision, recompute, device, 
     rank = Rank(case, device=device)
     assert attention_name(rank.model.config).endswith("varlen")
     if precision == "fp16-mixed":  # The gradients are compared as they are, so nothing scales them.
-        rank.stepper.update.scaler = torch.amp.GradScaler(device, enabled=False)
+        rank.stepper.update.scaler.factor = 1.0
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     options = {"quantization_config": nf4, "device_map": "cpu"} if method == "qlora" else {}
     assert_close(rank.train(), case.plain(**options), 0.005 if precision == "fp16-mixed" else 0.03)

@@ -25,7 +25,7 @@ def test_low_precision_follows_fp32(method, precision, model_folder):
 def test_a_4_bit_layer_takes_fp32_inputs_under_autocast(model_folder):
     """CUDA's autocast gives them after every layer norm."""
     rank = Rank(Case(model_folder("gpt2"), {"method": "qlora", "precision": "bf16-mixed"}))
-    with torch.autocast("cpu"):
+    with torch.autocast("cpu", torch.bfloat16):
         assert rank.model.transformer.h[0].mlp.c_fc(torch.ones(1, 3, 32)).dtype == torch.float32
 
 

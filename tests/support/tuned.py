@@ -1,5 +1,6 @@
 """The tuned path on given tokens, in this process or as one of several gloo ranks."""
 
+import logging
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -70,7 +71,13 @@ class Rank:
             plan, layout=pins.layout or plan.layout, stages=case.stages, replicas=case.replicas or plan.replicas
         )
         site = Site(
-            model=str(case.model), job=self.job, plan=plan, pad_id=0, rank=rank, device=torch.device(device), tell=print
+            model=str(case.model),
+            job=self.job,
+            plan=plan,
+            pad_id=0,
+            rank=rank,
+            device=torch.device(device),
+            tell=logging.getLogger("loadmaster").warning,
         )
         self.start(site, store(case.examples()))
 

@@ -5,7 +5,7 @@ from loadmaster.training.meter import PeakMeter
 
 def test_the_cpu_peak_counts_tensor_bytes_across_tallies():
     model = torch.nn.Linear(100, 100, bias=False)
-    meter = PeakMeter(model, torch.device("cpu"))
+    meter = PeakMeter(model.weight.nbytes, torch.device("cpu"))
     kept = torch.empty(1000)
     torch.empty(5000)
     meter.tally()

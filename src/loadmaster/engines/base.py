@@ -91,9 +91,14 @@ class Engine:
         with self.objective.precision.autocast(self.site.device):
             return self.model.generate(**inputs)
 
-    def held(self) -> list[Tensor]:
-        """The model's tensors on this rank."""
-        return [*self.model.parameters(), *self.model.buffers()]
+    def held_bytes(self) -> int:
+        """Of this rank's tensors, before the first step."""
+        storages = [self.local(each).untyped_storage() for each in (*self.model.parameters(), *self.model.buffers())]
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """This rank's part of a weight, or of its gradient."""
+        return tensor.detach()
 
     def statistics(self) -> dict[str, Tensor]:
         """What training changes besides the weights: batch norm's running figures."""

@@ -66,7 +66,9 @@ class Pipelined(PartialEngine):
         def loss(place: int) -> Tensor:
             return self.objective(share.micro_batches[place], weight) * (place < share.counted)
 
-        passes = [functools.partial(loss, place) for place in range(len(share.micro_batches))]
+        # Other stages idle during the first forward pass and the last backward pass, so those are the smallest.
+        rising = sorted(range(len(share.micro_batches)), key=lambda place: _tokens(share.micro_batches[place]))
+        passes = [functools.partial(loss, place) for place in rising[::2] + rising[1::2][::-1]]
         summed = sum(self._relay.run(passes, weight, after_pass), torch.zeros((), device=self.site.device))
         if self._reductions:
             own = self.parameters
@@ -98,3 +100,7 @@ class Pipelined(PartialEngine):
     def export(self, wanted: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
         weights = dict(self.model.named_parameters())
         return ((name, weights[name].detach()) for name in wanted if self._holders[name][0] == self.site.rank)
+
+
+def _tokens(batch: MicroBatch) -> int:
+    return batch.inputs["input_ids"].numel() + batch.inputs["labels"].numel()

@@ -42,6 +42,9 @@ class Replicated(Engine):
     def loss(self, batch: MicroBatch, weight: Tensor) -> Tensor:
         return self._ddp(batch, weight)
 
+    def held_bytes(self) -> int:
+        return super().held_bytes() + sum(each.nbytes for each in self.parameters.values())  # DDP's buckets.
+
     def _move_into_bucket(self, parameter: Tensor) -> None:
         """Until the last micro-batch, DDP would hold each gradient twice: by itself and in its bucket.
 

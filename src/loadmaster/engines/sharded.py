@@ -54,7 +54,7 @@ class Sharded(PartialEngine):
         self._trained = {name: each for name, each in self._weights.items() if each.requires_grad}
         # The optimizer steps plain views of the shards, which spares it DTensor's dispatch on every operation.
         self.parameters = {
-            name: nn.Parameter(_local(each)) for name, each in self._trained.items() if _local(each).numel()
+            name: nn.Parameter(self.local(each)) for name, each in self._trained.items() if self.local(each).numel()
         }
 
     def take(self, name: str, weight: nn.Parameter) -> None:
@@ -132,7 +132,7 @@ class Sharded(PartialEngine):
         reached = anywhere([id(each) in self._reached for each in self._trained.values()])
         for (name, each), used in zip(self._trained.items(), reached, strict=True):
             if used and name in self.parameters:  # One device would not step a weight that the step never used.
-                self.parameters[name].grad = _local(each.grad) if each.ndim else each.grad / self.gradient_divisor
+                self.parameters[name].grad = self.local(each.grad) if each.ndim else each.grad / self.gradient_divisor
             each.grad = None
         self._reached.clear()
         return total(summed)
@@ -163,8 +163,8 @@ class Sharded(PartialEngine):
             group.reshard()
         return result
 
-    def held(self) -> list[Tensor]:
-        return [_local(each) for each in super().held()]
+    def local(self, tensor: Tensor) -> Tensor:
+        return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor.detach()
 
     def placed(self, name: str, part: Tensor) -> Tensor:
         return laid_out_like(self._weights[name].detach(), part) if part.ndim else part
@@ -182,10 +182,6 @@ class _Gathered(Precision):
 
     def autocast(self, device: torch.device) -> torch.autocast:
         return torch.autocast(device.type, enabled=False)
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
 def _needing_gradient(block: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> Any:

@@ -1,7 +1,10 @@
 """CPU workers as devices."""
 
+import contextlib
 import os
+import re
 import sys
+from pathlib import Path
 
 import psutil
 
@@ -16,6 +19,21 @@ _LOOPBACK_GBPS = 2.0
 def cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
+
+
+def keep_to_own_cores(place: int, workers: int, threads: int) -> None:
+    """Linux wakes a worker on the core of the one that sent to it, and the two then share it for a while."""
+    if sys.platform != "linux" or workers < 2 or threads != cores() // workers:
+        return
+
+    def first_sibling(cpu: int) -> int:
+        with contextlib.suppress(OSError):
+            siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
+            return int(re.split("[,-]", siblings)[0])
+        return cpu
+
+    allowed = sorted(os.sched_getaffinity(0), key=first_sibling)
+    os.sched_setaffinity(0, allowed[place * len(allowed) // workers : (place + 1) * len(allowed) // workers])
 
 
 def cpu_workers(count: int, budget_bytes: int | None) -> tuple[Device, ...]:

@@ -17,6 +17,7 @@ from loadmaster.launching.environment import worker_environment
 from loadmaster.launching.failures import StoppedError, first_cause
 
 _POLL_SECONDS = 0.05
+_GRACE_SECONDS = 5
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -33,7 +34,7 @@ def run_workers(
     """Run `python -m module folder` as each of `ranks`, and call `poll` until all have ended.
 
     With `logs`, what the workers print is hidden, and kept there if they fail. With `on_stop`, the first signal
-    reaches them as SIGTERM and they are waited for; any other kills them.
+    reaches them as SIGTERM and they are waited for; any other ends them.
     """
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, start_processes
 
@@ -54,7 +55,8 @@ def run_workers(
         try:
             failed = _wait(processes, poll, heard, on_stop)
         finally:
-            workers.close(death_sig=signal.SIGKILL)  # They hear SIGTERM as a request to save.
+            # Those that can be asked to stop hear SIGTERM as that request.
+            workers.close(signal.SIGKILL if on_stop else signal.SIGTERM, timeout=_GRACE_SECONDS)
     poll()
     if failed and not (heard and all(status == -signal.SIGTERM for status in failed.values())):
         if logs:

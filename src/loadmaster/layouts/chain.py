@@ -68,7 +68,7 @@ class Chain:
         earlier = gradients * self._accumulating
 
         def pass_of(phase: str, level: Array, gradient_bytes: Array | float) -> Timeline:
-            logits = np.maximum(level - below_head, 0) * is_head
+            logits = np.maximum(level - max(below_head, 0), 0) * is_head
             return moments(phase, activations=level - logits, logits=logits, gradients=gradient_bytes, **held)
 
         step = [pass_of("forward", forward, earlier)]

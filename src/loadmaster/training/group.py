@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from loadmaster.engines.peers import gather
+from loadmaster.hardware.cpu import keep_to_own_cores
 from loadmaster.launching.failures import BrokenLinkError
 from loadmaster.launching.lifetime import deadline
 from loadmaster.plans import Plan
@@ -32,6 +33,9 @@ def join(plan: Plan, rank: int, store: str) -> torch.device:
             world_size=len(plan.devices),
             timeout=_PATIENCE,
         )
+        if not on_gpu:
+            neighbours = sum(each.node == plan.devices[rank].node for each in plan.devices)
+            keep_to_own_cores(int(os.environ["LOCAL_RANK"]), neighbours, torch.get_num_threads())
     return device
 
 

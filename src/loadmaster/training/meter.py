@@ -1,7 +1,6 @@
 """The most tensor memory that a worker has held."""
 
 import itertools
-from collections.abc import Iterable
 
 import torch
 
@@ -11,12 +10,10 @@ from loadmaster.training.compat import start_recording_allocations, stop_recordi
 class PeakMeter:
     """CUDA keeps this figure itself. On the CPU it is the loaded model plus what is allocated from then on."""
 
-    def __init__(self, held: Iterable[torch.Tensor], device: torch.device) -> None:
+    def __init__(self, held_bytes: int, device: torch.device) -> None:
         self._device = device
+        self._held_bytes = self._peak_bytes = held_bytes
         if device.type == "cpu":
-            storages = (tensor.untyped_storage() for tensor in held)
-            self._held_bytes = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-            self._peak_bytes = self._held_bytes
             start_recording_allocations()
 
     def tally(self) -> None:

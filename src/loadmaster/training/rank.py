@@ -60,7 +60,7 @@ def train_rank(folder: Path, rank: int) -> None:
     trainable = sum({name: count for each in gather(sizes) for name, count in each.items()}.values())
     route = engine.objective.route
 
-    meter = PeakMeter(engine.held(), device)
+    meter = PeakMeter(engine.held_bytes(), device)
     held_out = engine.feed(Examples(assignment.held_out)) if assignment.held_out else None
     translator = _translator(assignment, engine, held_out) if engine.batching.encoder_decoder else None
     evaluator = Evaluator(engine, held_out, translator, meter.tally) if held_out else None
