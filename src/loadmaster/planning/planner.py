@@ -102,9 +102,9 @@ class Planner:
         tried = set()
         while True:
             winner, *others = self.estimates()
-            if not self._cuts_hold(winner):
-                continue
             exact = self._exact(winner)
+            if not self._cuts_hold(exact):
+                continue
             if not winner.fits or exact.fits or winner.choice in tried:
                 break
             tried.add(winner.choice)  # Its size is traced now, so ask again.
