@@ -42,7 +42,7 @@ def test_links(page):
 @pytest.mark.parametrize("command", commands(PAGES), ids=" ".join)
 def test_every_command_has_real_flags(command):
     name, *arguments = command
-    assert typer.main.get_command(cli.app).commands[name].make_context(name, arguments).params
+    assert typer.main.get_command(cli._app(name)).commands[name].make_context(name, arguments).params
 
 
 @pytest.mark.parametrize(
