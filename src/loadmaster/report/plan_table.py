@@ -50,23 +50,27 @@ def _print_devices(console: Console, plan: Plan) -> None:
         console.print(
             Text.assemble(row.label.ljust(label_width), " ", _bar(device, scale, width), " ", (figures, style))
         )
-        if following is None or _details(following.device, plan) != _details(device, plan):
-            console.print(Padding(_details(device, plan), (0, 0, 0, label_width + 1), expand=False))
+        room = console.width - label_width - 1
+        details = _details(device, plan, room)
+        if following is None or _details(following.device, plan, room) != details:
+            console.print(Padding(details, (0, 0, 0, label_width + 1), expand=False))
     console.print()
 
 
-def _details(device: DevicePlan, plan: Plan) -> Text:
-    parts = (
-        Text.assemble(_MARKS[name], f"\N{NO-BREAK SPACE}{name} {wording.size(part)}".replace(" ", "\N{NO-BREAK SPACE}"))
-        for name, part in device.breakdown.items()
-        if part
-    )
+def _details(device: DevicePlan, plan: Plan, width: int) -> Text:
+    lines = [Text()]
+    for name, size_bytes in device.breakdown.items():
+        if size_bytes:
+            part = Text.assemble(_MARKS[name], f" {name} {wording.size(size_bytes)}")
+            if len(lines[-1]) + len(part) > width:  # rich would break a line between a mark and its name.
+                lines.append(Text())
+            lines[-1] += part + "  "
     unequal = len({round(each.share, 3) for each in plan.devices}) > 1
     share = f"; {device.share:.0%} of each step" if unequal else ""
     summary = (
         f"holds {device.holds}{share}; {wording.size(device.peak_allocated_bytes)} allocated in {device.peak_phase}"
     )
-    return Text.assemble(Text("  ").join(parts), "\n", (summary, "dim"))
+    return Text.assemble(Text("\n").join(line[:-2] for line in lines), "\n", (summary, "dim"))
 
 
 def _bar(device: DevicePlan, scale: float, width: int) -> Text:
