@@ -12,7 +12,7 @@ def dry_run(monkeypatch, tmp_path):
 
     def dry_run(model, rows, *flags):
         data = write_jsonl(tmp_path / "d.jsonl", rows)
-        result = CliRunner().invoke(cli.app, ["train", str(model), str(data), "--dry-run", *flags])
+        result = CliRunner().invoke(cli._app("train"), ["train", str(model), str(data), "--dry-run", *flags])
         assert result.exit_code == 0, result.exception
         assert not (tmp_path / "out").exists()
         return result.stdout

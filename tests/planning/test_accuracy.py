@@ -29,5 +29,5 @@ def test_within_three_percent(name, changes, job, options, model_folder, tmp_pat
     run = loadmaster.train(model_folder(name, **changes), data, job, out=tmp_path / "out", **options)
     predicted = [device.peak_allocated_bytes for device in run.plan.devices]
     assert predicted == pytest.approx([device.peak_bytes for device in run.devices], rel=0.03)
-    planned = loadmaster.plan(model_folder(name, **changes), job, data=data, layout=run.plan.layout, **options)
+    planned = loadmaster.plan(model_folder(name, **changes), job, data=data, **options | {"layout": run.plan.layout})
     assert [device.peak_allocated_bytes for device in planned.devices] == predicted

@@ -118,5 +118,5 @@ def test_healthy_habits_pass_shape_only(virtual_gpus, config_folder):
         config_folder("1b-tied"), quantization_config=eight_bits, device_map="auto"
     )
     model = peft.get_peft_model(model, peft.LoraConfig())
-    ids = torch.ones(1, 64, dtype=torch.long, device=0)
+    ids = torch.ones(1, 64, dtype=torch.long, device=model.device)
     model(ids, labels=ids).loss.backward()
