@@ -130,6 +130,7 @@ class Sharded(PartialEngine):
         self._reached |= {id(each) for each in scalars if each.grad is not None}
         sum_gradients(scalars, None)
         reached = anywhere([id(each) in self._reached for each in self._trained.values()])
+        reached[0] |= not any(reached)  # As in `Objective`, where a pass that reaches none touches the first.
         for (name, each), used in zip(self._trained.items(), reached, strict=True):
             if used and name in self.parameters:  # One device would not step a weight that the step never used.
                 self.parameters[name].grad = self.local(each.grad) if each.ndim else each.grad / self.gradient_divisor
