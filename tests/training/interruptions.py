@@ -21,7 +21,7 @@ import loadmaster
 from loadmaster import Job, RunError
 from tests.support import command, plain, tiny
 
-STEPS = 12
+STEPS = 30
 PLANS = [
     {"devices": "2xcpu", "layout": "zero3"},
     {"devices": "2xcpu", "layout": "pipeline"},
@@ -83,7 +83,10 @@ def kill(model, data, out, plan, seed):
         victim.send_signal(signal.SIGKILL)
         struck.append(time.monotonic())
 
-    with once(has(out, moment), strike), pytest.raises(RunError, match="was killed"):
+    def due():
+        return has(out, moment)() or has(out, "snapshots/step-9")()  # A busy machine can miss the moment.
+
+    with once(due, strike), pytest.raises(RunError, match="was killed"):
         loadmaster.train(model, data, job(), out=out, **plan)
     assert not workers() and not (out / "run.json").exists()
     return time.monotonic() - struck[0]

@@ -111,7 +111,7 @@ def test_out_of_memory_goes_on_with_a_smaller_plan(model, data, reference, in_wo
     )
     loadmaster.train(model, data, job(), out=tmp_path / "out", **SINGLE)
     printed = capsys.readouterr().out
-    assert "Going on with a smaller plan" in printed and "resuming after step 3 of 12" in printed
+    assert "Going on with a smaller plan" in printed and "resuming after step 3 of 30" in printed
     assert_same(tmp_path / "out", reference, exactly=False)
 
 
