@@ -11,7 +11,7 @@ from loadmaster.diagnosis.commands.correction import corrected
 from loadmaster.diagnosis.commands.words import is_known, shown
 from loadmaster.diagnosis.fault import ERROR, WARNING
 from loadmaster.diagnosis.faults import FAULTS
-from loadmaster.diagnosis.faults.cards import BUSY_DEVICE, is_taken, taken_card
+from loadmaster.diagnosis.faults.cards import BUSY_DEVICE, taken_card
 from loadmaster.diagnosis.faults.other import DRIVER_MISMATCH, NOT_CHECKED
 from loadmaster.diagnosis.faults.visibility import UNKNOWN_DEVICE
 from loadmaster.diagnosis.files import MAX_FILE_BYTES, Unreadable, read_text
@@ -19,7 +19,7 @@ from loadmaster.diagnosis.findings import Finding
 from loadmaster.diagnosis.site import Site, find_site, torch_build
 from loadmaster.diagnosis.situation import Situation
 from loadmaster.errors import InputError
-from loadmaster.hardware.devices import size
+from loadmaster.hardware.devices import is_taken, size
 from loadmaster.hardware.peers import nccl_settings
 
 MAX_COMMANDS = 256

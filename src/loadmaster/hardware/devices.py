@@ -51,6 +51,11 @@ class Device:
         return f"GPU {self.index}{node} ({self.name})" if self.kind == "cuda" else f"CPU worker {self.index}{node}"
 
 
+def is_taken(card: Device) -> bool:
+    """Other processes hold most of it."""
+    return card.free_bytes < card.capacity_bytes / 2
+
+
 @dataclass(frozen=True, kw_only=True)
 class Machine:
     devices: tuple[Device, ...]  # Of all nodes, node by node.

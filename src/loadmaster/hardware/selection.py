@@ -10,7 +10,7 @@ from loadmaster import options as kinds
 from loadmaster.errors import InputError, RunError
 from loadmaster.hardware.catalogue import described_card
 from loadmaster.hardware.cpu import cpu_workers
-from loadmaster.hardware.devices import GIB, Device, Machine, size
+from loadmaster.hardware.devices import GIB, Device, Machine, is_taken, size
 from loadmaster.options import convert_fields, option, several, whole
 
 MAX_DEVICES_A_NODE = 1024
@@ -120,7 +120,7 @@ def _usable(gpus: Sequence[Device], tell: Callable[[str], None]) -> tuple[Device
     taken = {
         gpu: f"{gpu} has {gpu.free_bytes / GIB:.1f} of {gpu.capacity_bytes / GIB:.1f} GiB free"
         for gpu in gpus
-        if gpu.free_bytes < gpu.capacity_bytes / 2
+        if is_taken(gpu)
     }
     if gpus and len(taken) == len(gpus):
         raise RunError(

@@ -10,9 +10,8 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from loadmaster.diagnosis.faults.cards import is_taken
 from loadmaster.errors import RunError
-from loadmaster.hardware.devices import Device, size
+from loadmaster.hardware.devices import Device, is_taken, size
 
 POLL_SECONDS = 2.0
 _TURN_SECONDS = 0.02

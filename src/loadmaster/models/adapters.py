@@ -12,7 +12,7 @@ from loadmaster.errors import InputError
 from loadmaster.models.files import check_whole, fetch, fetch_first, read_json
 
 _CONFIG = "adapter_config.json"
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def inner_adapters(adapter: str) -> dict[str, str]:
@@ -25,10 +25,10 @@ def inner_adapters(adapter: str) -> dict[str, str]:
 def check_adapter(adapter: str) -> Path:
     """The path of its config, if it is whole and holds tensors and nothing else."""
     config = fetch(adapter, _CONFIG)
-    weights = config and fetch_first(adapter, _WEIGHTS)
+    weights = config and fetch_first(adapter, ADAPTER_WEIGHTS)
     if config is None or weights is None:
         raise InputError(
-            f"the adapter {adapter} lacks {_CONFIG} or {_WEIGHTS[0]}.",
+            f"the adapter {adapter} lacks {_CONFIG} or {ADAPTER_WEIGHTS[0]}.",
             "give the --out folder of a LoRA run, or an adapter saved by peft.",
         )
     sizes = _sizes(weights)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from loadmaster.errors import InputError, LoadmasterError, RunError
-from loadmaster.hardware.devices import Device, Machine, Rates
+from loadmaster.hardware.devices import Device, Machine
 from loadmaster.job import Job
 from loadmaster.launching.cluster import Cluster
 from loadmaster.launching.failures import LostPeerError, StoppedError, as_plain, from_plain
@@ -15,6 +15,7 @@ from loadmaster.launching.workers import run_workers
 from loadmaster.models.files import fetch_weights
 from loadmaster.models.lora import resolve_lora
 from loadmaster.models.source import open_source
+from loadmaster.options import flag
 from loadmaster.training.assignment import Assignment
 from loadmaster.training.resumption import differences
 from loadmaster.training.run import Run
@@ -41,9 +42,6 @@ class Alone:
                 "loadmaster.training.worker", plan.devices, scratch, logs, poll, environment, ranks, self._stopping
             )
 
-    def lead(self, conduct: Callable[[], Run]) -> Run:
-        return conduct()
-
     def _stopping(self) -> None:
         self._tell("stopping once this step is saved. A second signal stops at once.")
 
@@ -52,7 +50,7 @@ class Together(Alone):
     def __init__(self, cluster: Cluster, own: Machine, job: Job, tell: Tell) -> None:
         self._cluster, self.node = cluster, cluster.meeting.node
         self._network, self._attempt = cluster.network(), 0
-        flags = {f"--{name.replace('_', '-')}": value for name, value in asdict(job).items()}
+        flags = {flag(name): value for name, value in asdict(job).items()}
         nodes = cluster.exchange({"machine": asdict(own), "job": flags})
         for node, told in enumerate(nodes):
             if changed := differences(nodes[0]["job"], told["job"]):
@@ -60,7 +58,7 @@ class Together(Alone):
                     f"node {node} has another job than node 0: {'; '.join(changed)}.", "run one command on all."
                 )
         devices = tuple(
-            Device(**each | {"node": node, "rates": Rates(**each["rates"])})
+            Device.from_dict(each | {"node": node})
             for node, told in enumerate(nodes)
             for each in told["machine"]["devices"]
         )

@@ -10,6 +10,7 @@ from loadmaster.data.preparation import PreparedData
 from loadmaster.data.store import Examples
 from loadmaster.errors import InputError, excerpt, first_line
 from loadmaster.job import Job
+from loadmaster.models.adapters import ADAPTER_WEIGHTS
 from loadmaster.models.files import fetch, fetch_first
 from loadmaster.options import flag
 from loadmaster.training.events import Evaluation, Step, decode, encode
@@ -37,7 +38,7 @@ Identity = dict[str, Any]
 
 def identify(job: Job, model: str, weights: list[Path], data: PreparedData) -> Identity:
     """By content, so that files may move, and a run may go on on another machine."""
-    adapter = job.adapter and fetch_first(job.adapter, ("adapter_model.safetensors", "adapter_model.bin"))
+    adapter = job.adapter and fetch_first(job.adapter, ADAPTER_WEIGHTS)
     identity = {flag(name): value for name, value in asdict(job).items() if name not in _INCIDENTAL} | {
         "the model": _sampled([*filter(None, [fetch(model, "config.json")]), *weights]),
         "the adapter": _sampled([adapter]) if adapter else None,

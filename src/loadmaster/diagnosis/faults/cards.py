@@ -15,7 +15,7 @@ from loadmaster.diagnosis.logs.smi import Card, Process, Table
 from loadmaster.diagnosis.scripts.values import Call, dtype_of
 from loadmaster.diagnosis.secrets import quoted
 from loadmaster.diagnosis.situation import Situation
-from loadmaster.hardware.devices import AMPERE, Device, size
+from loadmaster.hardware.devices import AMPERE, Device, is_taken, size
 
 if TYPE_CHECKING:
     from loadmaster.diagnosis.site import Site
@@ -24,10 +24,6 @@ _NO_ROOM = 0.1  # The free share of a card below which no training fits.
 _SERVERS = re.compile(r"ollama|vllm|llama-server|sglang|tritonserver|text-generation|miner", re.IGNORECASE)
 _PRECISION = "ACCELERATE_MIXED_PRECISION"  # `accelerate launch` overwrites it.
 _DTYPES = ("dtype", "torch_dtype", "bnb_4bit_compute_dtype", "mixed_precision", "param_dtype", "precision", "amp_dtype")
-
-
-def is_taken(card: Device) -> bool:
-    return card.free_bytes < card.capacity_bytes / 2
 
 
 def taken_card(site: "Site", card: Device) -> Problem:
