@@ -14,7 +14,7 @@ from loadmaster.options import sort_into
 from loadmaster.placement import adapters, mending
 from loadmaster.planning.inquiry import inquire
 from loadmaster.plans import Loop, Pins, Plan, read_plan
-from loadmaster.rehearsal.conductor import conduct_rehearsal, virtual_cards
+from loadmaster.rehearsal.conductor import conduct_rehearsal, virtual_machine_of
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
 from loadmaster.rehearsal.cuda.machine import virtual_machine
 from loadmaster.rehearsal.patching import Patches
@@ -23,7 +23,6 @@ from loadmaster.report import summaries
 from loadmaster.report.plan_table import print_plan
 from loadmaster.report.progress import ProgressView
 from loadmaster.report.trackers import Trackers
-from loadmaster.simulation.hollow import ShapeOnly
 from loadmaster.training.conductor import conduct
 from loadmaster.training.events import Event
 from loadmaster.training.replay import replay
@@ -32,14 +31,17 @@ from loadmaster.training.run import Run
 PathLike = str | os.PathLike[str]
 
 
-def plan(model: PathLike, job: Job | None = None, *, data: PathLike | None = None, **options: Any) -> Plan:
+def plan(
+    model: PathLike, job: Job | None = None, *, data: PathLike | None = None, out: PathLike = "out", **options: Any
+) -> Plan:
     """Predict each device's peak memory and choose the fastest layout that fits, from the model's config alone.
 
     `options` are the other flags of `loadmaster plan`, such as `devices="2xA6000"`, `layout="split"` or
-    `stock=True`. If nothing fits, the plan's `fits` is false and its `advice` says what would.
+    `stock=True`. `out` is where the run would be written, whose disk must have room. If nothing fits, the plan's `fits`
+    is false and its `advice` says what would.
     """
     hardware, pins, loop = sort_into(options, Hardware, Pins, Loop)
-    return inquire(os.fspath(model), None if data is None else os.fspath(data), job or Job(), hardware, pins, loop)
+    return inquire(os.fspath(model), None if data is None else os.fspath(data), job or Job(), hardware, pins, loop, out)
 
 
 def show(plan: Plan) -> None:
@@ -64,15 +66,16 @@ def train(
     """
     job = job or Job()
     hardware, pins = sort_into(options, Hardware, Pins)
-    if plan is not None:
-        hardware, pins = replay(plan if isinstance(plan, Plan) else read_plan(Path(plan)), hardware, pins)
+    saved = plan if plan is None or isinstance(plan, Plan) else read_plan(Path(plan))
+    if saved:
+        hardware, pins = replay(saved, hardware, pins)
     with ProgressView() as view, Trackers(job.report_to) as trackers:
 
         def listen(event: Event) -> None:
             trackers(event)
             view(event)
 
-        run = conduct(os.fspath(model), os.fspath(data), job, hardware, pins, out, listen)
+        run = conduct(os.fspath(model), os.fspath(data), job, hardware, pins, out, listen, saved)
         view.say(summaries.result(run))
     return run
 
@@ -124,11 +127,16 @@ def rehearse(
     compute: bool = False,
     processes: int | None = None,
     steps: int | None = None,
+    module: bool = False,
     **options: Any,
 ) -> Rehearsal:
-    """Run an unmodified script on virtual GPUs, in processes of its own. `options` are `devices` and `reserve`."""
+    """Run an unmodified script on virtual GPUs, in processes of its own.
+
+    With `module`, `script` is a module's name, as `python -m` takes it. `options` are `devices`, `reserve` and
+    `host_memory`.
+    """
     (hardware,) = sort_into(options, Hardware)
-    return conduct_rehearsal(os.fspath(script), list(map(str, arguments)), hardware, compute, processes, steps)
+    return conduct_rehearsal(os.fspath(script), list(map(str, arguments)), hardware, compute, processes, steps, module)
 
 
 @contextlib.contextmanager
@@ -136,8 +144,8 @@ def virtual_gpus(devices: str, *, compute: bool = True) -> Iterator[VirtualGpus]
     """Virtual GPUs in this process, as the pytest fixture gives them. Files and the network are not guarded."""
     from loadmaster.rehearsal.weights import use_hollow_weights
 
-    cards = virtual_cards(Hardware(devices=(devices,)))
-    with virtual_machine(cards, None if compute else ShapeOnly()) as gpus, Patches() as patches:
+    cards = virtual_machine_of(Hardware(devices=(devices,))).devices
+    with virtual_machine(cards, shape_only=not compute) as gpus, Patches() as patches:
         if not compute:
             use_hollow_weights(patches, gpus)
         yield gpus

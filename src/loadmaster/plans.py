@@ -87,7 +87,14 @@ class Plan:
     loop: Loop = field(default_factory=Loop)
     replicas: int = 1  # Copies of the model.
     offload: bool = False
-    host_bytes: int = 0  # What offload needs of each node's RAM.
+    host_bytes: int = 0  # Of each node's RAM.
+    host_breakdown: dict[str, int] = field(default_factory=dict)
+    host_free_bytes: int | None = None
+    host_assumed: bool = False  # Nobody said how much RAM the machine has.
+    disk_bytes: int = 0  # Under `--out`, at the fullest. It is 0 for a stock loop, which saves what it likes.
+    disk_breakdown: dict[str, int] = field(default_factory=dict)
+    disk_free_bytes: int | None = None
+    rates: str = "catalogue"  # Or "measured", by a selftest on this machine.
     excess_bytes: int = 0  # By how much it does not fit.
     micro_batch: int | None = None  # Most examples in a padded forward pass; None leaves it to the token count.
     micro_batch_tokens: int  # Most tokens in a forward pass. A longer example runs alone.
@@ -114,6 +121,17 @@ class Plan:
             return f"pipeline of {len(self.devices) // self.replicas} × {self.replicas}"
         inside = " in each node" if self.layout.startswith("zero") and self.replicas == nodes > 1 else ""
         return self.layout + inside + " + offload" * self.offload
+
+    @property
+    def shortage(self) -> str | None:
+        """What it misses first: "device memory", "host RAM" or "disk"."""
+        if self.fits:
+            return None
+        if any(device.spare_bytes < 0 for device in self.devices):
+            return "device memory"
+        if self.host_free_bytes is not None and self.host_bytes * (1 + MARGIN) > self.host_free_bytes:
+            return "host RAM"
+        return "disk" if self.disk_bytes else "host RAM"
 
     @property
     def processes(self) -> int:

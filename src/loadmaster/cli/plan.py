@@ -12,6 +12,7 @@ from loadmaster.errors import InputError
 from loadmaster.hardware.selection import Hardware
 from loadmaster.imports import without_collecting
 from loadmaster.job import Job
+from loadmaster.options import PATH, convert
 from loadmaster.plans import Loop, Pins
 
 
@@ -24,11 +25,15 @@ def plan(
     emit: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the configs for your own script. Implies --stock.")
     ] = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Where the run would go, for its disk. Default: out.")
+    ] = None,
     config: ConfigFile = None,
     **flags: Any,
 ) -> None:
     """Predict each device's peak memory, and choose the fastest layout that fits."""
-    job, options = split_job(settings_of(flags, config, ignored=("out", "plan")))
+    job, options = split_job(settings_of(flags | {"out": out}, config, ignored=("plan",)))
+    options["out"] = convert("out", options.get("out", "out"), PATH)
 
     with without_collecting():
         from loadmaster import api

@@ -10,12 +10,18 @@ from loadmaster.hardware.selection import Hardware
 
 
 def rehearse(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python training script, unmodified.")],
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python training script, unmodified, or a module.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="The script's own arguments.")] = None,
     devices: Annotated[
         str | None, typer.Option(metavar="LIST", help="The machine, as 2xA6000. Default: the GPUs of this one.")
     ] = None,
     reserve: Annotated[str | None, typer.Option(metavar="A,B", help="Keep room on a card, as 0:4GiB.")] = None,
+    host_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Its free RAM. Default: this one's, or 3 × described GPUs'.")
+    ] = None,
+    module: Annotated[
+        bool, typer.Option("-m", "--module", help="SCRIPT is a module, as in: -m loadmaster train MODEL DATA.")
+    ] = False,
     compute: Annotated[bool, typer.Option("--compute", help="Do the real arithmetic, for a small model.")] = False,
     processes: Annotated[
         int | None, typer.Option(metavar="N", min=1, max=64, help="Start N ranks, as torchrun would.")
@@ -30,8 +36,8 @@ def rehearse(
     from loadmaster.rehearsal.conductor import conduct_rehearsal
     from loadmaster.report.rehearsal_view import print_rehearsal, render_rehearsal
 
-    hardware = Hardware(devices=devices, reserve=reserve)  # type: ignore[arg-type]
-    rehearsal = conduct_rehearsal(script, arguments or (), hardware, compute, processes, steps)
+    hardware = Hardware(devices=devices, reserve=reserve, host_memory=host_memory)  # type: ignore[arg-type]
+    rehearsal = conduct_rehearsal(script, arguments or (), hardware, compute, processes, steps, module)
     print_rehearsal(rehearsal)
     if report:
         write_file(report, rehearsal.to_json())

@@ -47,8 +47,8 @@ def before_reduction(module: Any, look: Callable[[nn.Parameter, nn.Parameter], N
 
     def look_and_reduce(*arguments: Any) -> None:
         for each in group.fsdp_params:
-            if hasattr(each, "_unsharded_param"):  # Absent until its first gather.
-                look(each.sharded_param, each._unsharded_param)
+            if each.all_gather_outputs:  # Empty until its first gather.
+                look(each.sharded_param, each.unsharded_param)
         reduce(*arguments)
 
     group.post_backward = look_and_reduce

@@ -28,7 +28,11 @@ class Pipelined(PartialEngine):
         self._replica, number = divmod(site.rank, self._count)
         self._foreign = tuple(f"{name}." for name, stage in plan.stages.items() if stage != number)
         super().__init__(site)
-        self._chain, _ = dist.new_subgroups(self._count)
+        # Each group costs GPU memory for a communicator, so the same ranks always get the same one.
+        group_of = functools.cache(lambda ranks: dist.group.WORLD if len(ranks) == everyone else dist.new_group(ranks))
+        everyone = len(plan.devices)
+        chains = [group_of(tuple(range(first, first + self._count))) for first in range(0, everyone, self._count)]
+        self._chain: Any = chains[self._replica]
         total(torch.zeros(1, device=site.device), self._chain)  # NCCL wants every member in a group's first call.
         stage = Stage(self.base, plan.stages, number)
         self._relay, self._chorus = Relay(stage, site.device, self._chain), Chorus(stage, site.device, self._chain)
@@ -48,7 +52,7 @@ class Pipelined(PartialEngine):
         shared = sorted({ranks for name in self._trained if len(ranks := self._holders.get(name, ())) > 1})
         self._reductions = [
             (
-                dist.new_group(list(ranks)),
+                group_of(ranks),
                 [each for name, each in self.parameters.items() if self._holders[name] == ranks],
             )
             for ranks in shared

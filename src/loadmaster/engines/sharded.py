@@ -19,10 +19,10 @@ from loadmaster.engines.compat import before_reduction, laid_out_like
 from loadmaster.engines.host import HostGather, HostReduction
 from loadmaster.engines.partial import PartialEngine, is_vacant, vacate
 from loadmaster.engines.peers import anywhere, joint_norm, sum_gradients, total
-from loadmaster.errors import InputError
+from loadmaster.errors import InputError, RunError
 from loadmaster.models.blocks import find_blocks
 from loadmaster.models.lora import cast_trainable
-from loadmaster.models.precision import Precision
+from loadmaster.step.widening import widen_outside_products
 
 
 class _Root(nn.Module):
@@ -46,6 +46,7 @@ class Sharded(PartialEngine):
         self._mesh = init_device_mesh(site.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
         self._slices: dict[int, Tensor] = {}  # By the id of their weight, until it is sharded.
         self._reached: set[int] = set()  # The ids of the weights that this rank has had a gradient for in this step.
+        self._reduced = False
         super().__init__(site)
         self.gradient_divisor = ranks
         self._groups = self._shard()
@@ -77,10 +78,9 @@ class Sharded(PartialEngine):
             "offload_policy": CPUOffloadPolicy(self.site.device.type == "cuda") if plan.offload else OffloadPolicy(),
             "ignored_params": {each for each in self.model.parameters() if not each.ndim},  # Scalars have no rows.
         }
-        if precision.mixed and self.site.job.method == "full":  # Gathering does the cast, and moves half the bytes.
+        casts = precision.mixed and self.site.job.method == "full"
+        if casts:  # Gathering does autocast's cast, and moves half the bytes.
             options["mp_policy"] = MixedPrecisionPolicy(precision.compute, precision.trainable, None, False)
-            _cast_position_tables(self.model, precision.compute)
-            self.objective.precision = _Gathered(precision.trainable, precision.compute)
         groups: list[Any] = [*self._blocks(), _Root(self.model)]
         for group in groups:
             whole = [each for each in group.parameters() if each.ndim and not isinstance(each, DTensor)]
@@ -95,6 +95,8 @@ class Sharded(PartialEngine):
             if self.site.device.type == "cpu":
                 group.set_custom_all_gather(HostGather())
                 group.set_custom_reduce_scatter(HostReduction())
+        if casts:
+            widen_outside_products(self.model)
         if self.site.media:
             # Else the first block is reduced early where a tower's gradient passes through it, and late elsewhere.
             groups[0].register_forward_pre_hook(_needing_gradient, prepend=True, with_kwargs=True)
@@ -119,13 +121,20 @@ class Sharded(PartialEngine):
 
     def _complete(self, shard: nn.Parameter, gathered: nn.Parameter) -> None:
         """FSDP2 reduces the gradients that a rank has, so all must have the same, whichever experts they used."""
+        self._reduced = True
         if gathered.grad is not None:
             self._reached.add(id(shard))
         elif shard.requires_grad:
             gathered.grad = torch.zeros(gathered.shape, dtype=gathered.dtype, device=gathered.device)
 
     def accumulate(self, share: Share, weight: Tensor, after_pass: Callable[[], None]) -> Tensor:
+        self._reduced = False
         summed = super().accumulate(share, weight, after_pass)
+        if not self._reduced:  # Else the step would seem to have reached no weight.
+            raise RunError(
+                f"FSDP2 of torch {torch.__version__} reduces gradients in a way that this release does not know.",
+                "upgrade loadmaster, or use --layout ddp or pipeline.",
+            )
         scalars = [each for each in self._trained.values() if not each.ndim]
         self._reached |= {id(each) for each in scalars if each.grad is not None}
         sum_gradients(scalars, None)
@@ -150,7 +159,8 @@ class Sharded(PartialEngine):
 
     def gradient_norm(self) -> Tensor:
         own = [each for each in self.parameters.values() if each.ndim or not self._place]
-        return joint_norm(own, self.site.device, self._mesh.get_group("shards"))
+        device = torch.device("cpu") if self.site.plan.offload else self.site.device  # Where it is needed.
+        return joint_norm(own, device, self._mesh.get_group("shards"))
 
     def score(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
         return self._without_training(lambda: super(Sharded, self).score(batches))
@@ -178,13 +188,6 @@ class Sharded(PartialEngine):
                 yield name, whole
 
 
-class _Gathered(Precision):
-    """Mixed precision in which the weights arrive in the compute dtype."""
-
-    def autocast(self, device: torch.device) -> torch.autocast:
-        return torch.autocast(device.type, enabled=False)
-
-
 def _needing_gradient(block: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
     def needing(hidden: Tensor) -> Tensor:
         return hidden if hidden.requires_grad or not torch.is_grad_enabled() else hidden.detach().requires_grad_()
@@ -202,11 +205,3 @@ def _store_as_floats(weight: Any) -> None:
     if getattr(weight, "quant_state", None) is not None:
         weight.data = weight.data.view(-1).view(torch.float32).view(-1, 1)
         weight.quant_storage = weight.module.quant_storage = torch.float32
-
-
-def _cast_position_tables(model: nn.Module, dtype: torch.dtype) -> None:
-    """FSDP2 casts weights only, and a table in fp32 would turn every hidden state into fp32."""
-    saved = model.state_dict().keys()
-    for name, buffer in model.named_buffers():
-        if buffer.ndim > 1 and buffer.is_floating_point() and name not in saved:
-            buffer.data = buffer.data.to(dtype)

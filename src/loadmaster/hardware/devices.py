@@ -26,6 +26,7 @@ class Rates:
     pcie_gbps: float
     nvlink_gbps: float = 0.0
     peer_copies: bool = False  # Over PCIe; without them, data crosses it twice, through the host.
+    measured: bool = False  # By a selftest on this machine, in place of the catalogue's.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,11 @@ class Device:
         converted: dict[str, Any] = {"rates": Rates(**fields["rates"])}
         return cls(**fields | converted)
 
+    @property
+    def uses_host_memory(self) -> bool:
+        """Whether what it holds comes out of the host's RAM. A CPU worker's stated budget is taken at its word."""
+        return self.kind == "cpu" and self.free_bytes != self.capacity_bytes
+
     def __str__(self) -> str:
         node = f" of node {self.node}" if self.node else ""
         return f"GPU {self.index}{node} ({self.name})" if self.kind == "cuda" else f"CPU worker {self.index}{node}"
@@ -61,6 +67,8 @@ class Machine:
     devices: tuple[Device, ...]  # Of all nodes, node by node.
     described: bool = False  # Not this machine, so nothing can run on it.
     host_bytes: int | None = None  # Free RAM of a node, if known.
+    host_assumed: bool = False  # Nobody said how much, so it is the usual amount.
+    disk_bytes: int | None = None  # Free where the run is written, if known.
     link_gbps: float | None = None  # What a collective reaches inside a node, if the user knows it.
     network_gbps: float | None = None  # The same between nodes.
 

@@ -1,7 +1,9 @@
-"""What the driver and the allocator add to the bytes of tensors."""
+"""What the driver, NCCL and the allocators add to the bytes of tensors."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
+
+from loadmaster.hardware.devices import Device
 
 if TYPE_CHECKING:
     import numpy as np
@@ -12,18 +14,35 @@ MARGIN = 0.03  # A plan fits if its predicted total, and this share more, is wit
 _MIB = 2**20
 _CUBLAS_BYTES = 18 * _MIB  # Workspaces for the forward and the backward thread, from torch's allocator.
 CONTEXT_BYTES = 768 * _MIB  # The CUDA context, loaded kernels and the driver's reserve.
-_NCCL_BYTES = 256 * _MIB
+# NCCL's buffers grow with its channels. A communicator was measured at 544 to 688 MB on NVLinked A100s, which use 24;
+# PCIe and a bridged pair use a few.
+_NVLINK_COMMUNICATOR_BYTES = 688 * _MIB
+_PCIE_COMMUNICATOR_BYTES = 256 * _MIB
+_MANY_CHANNELS_GBPS = 150
+# Of host RAM, before any tensor: Python, torch and transformers, and for a GPU the CUDA libraries that it has loaded.
+PROCESS_BYTES = {"cpu": 512 * _MIB, "cuda": 1536 * _MIB}
 _SLACK = 0.1  # Free blocks that the default allocator holds on to, as a share of what is allocated.
 _EXPANDABLE_SLACK = 0.03  # The same with expandable segments, which our workers use.
 
 Bytes = TypeVar("Bytes", float, "NDArray[np.float64]")
 
 
+def communicator_bytes(device: Device) -> int:
+    """Estimate the GPU memory that each NCCL communicator takes."""
+    fast = device.nvlink_group is not None and device.rates.nvlink_gbps >= _MANY_CHANNELS_GBPS
+    return _NVLINK_COMMUNICATOR_BYTES if fast else _PCIE_COMMUNICATOR_BYTES
+
+
+def pinned_bytes(size_bytes: int) -> int:
+    """Round a request as torch's allocator of pinned host memory does, up to a power of two."""
+    return 1 << (size_bytes - 1).bit_length() if size_bytes else 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
     on_gpu: bool
     stock: bool
-    communicates: bool
+    nccl_bytes: int
     largest_bytes: float  # The largest short-lived allocation.
 
     def allocated(self, tensors: Bytes) -> Bytes:
@@ -34,7 +53,7 @@ class Footprint:
         """As nvidia-smi. A CPU worker counts tensors only."""
         if not self.on_gpu:
             return tensors
-        fixed = CONTEXT_BYTES + _NCCL_BYTES * self.communicates
+        fixed = CONTEXT_BYTES + self.nccl_bytes
         if self.stock:  # Segments never merge, so the largest one lies idle while smaller ones are cut anew.
             return self.allocated(tensors) * (1 + _SLACK) + self.largest_bytes + fixed
         return self.allocated(tensors) * (1 + _EXPANDABLE_SLACK) + fixed

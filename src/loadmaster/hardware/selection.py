@@ -37,7 +37,7 @@ class Hardware:
     )
     node_rank: int | None = option(None, whole(0, MAX_DEVICES), "This node's number, from 0. Default: likewise.")
     reserve: tuple[str, ...] = option((), several(kinds.TEXT), "Keep room on a card, as 0:4GiB, or 2GiB on all.")
-    host_memory: str | None = option(None, kinds.TEXT, "A described node's RAM, for offload. Default: 3 × its GPUs'.")
+    host_memory: str | None = option(None, kinds.TEXT, "A described node's free RAM. Default: 3 × its GPUs'.")
     link_speed: float | None = option(None, kinds.POSITIVE, "Measured all-reduce bus bandwidth in a node, in GB/s.")
     network_speed: float | None = option(None, kinds.POSITIVE, "The same between nodes.")
 
@@ -58,6 +58,7 @@ def select_machine(hardware: Hardware, find_gpus: FindGpus, tell: Callable[[str]
         devices=tuple(replace(device, node=number) for number in range(hardware.nodes) for device in node),
         described=described,
         host_bytes=_size_bytes(hardware.host_memory, "--host-memory") if hardware.host_memory else host_bytes,
+        host_assumed=described and not hardware.host_memory,
         link_gbps=hardware.link_speed,
         network_gbps=hardware.network_speed,
     )

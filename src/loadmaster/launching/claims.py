@@ -1,4 +1,4 @@
-"""Choosing free GPUs so that two launches never take the same, even before either has allocated anything.
+"""Choosing free GPUs so that two launches or runs never take the same, even before either has allocated anything.
 
 A claim is a name in Linux's abstract socket namespace. Binding one is atomic, works between users, leaves no file, and
 ends with the last process that holds it. Nothing listens on it.
@@ -16,6 +16,8 @@ from loadmaster.hardware.devices import Device, is_taken, size
 POLL_SECONDS = 2.0
 _TURN_SECONDS = 0.02
 _TURN_TRIES = 500
+
+Claims = dict[Device, socket.socket | None]  # None for a card that is shared with another run.
 
 
 def _claim(name: str) -> socket.socket | None:
@@ -80,6 +82,26 @@ def claim_gpus(
         yield chosen
     finally:
         for holder in chosen.values():
+            holder.close()
+
+
+@contextlib.contextmanager
+def claim_for_run(cards: Sequence[Device], *, named: bool, tell: Callable[[str], None]) -> Iterator[Claims]:
+    """Claim the cards that a run may plan for. It leaves out those of another run, unless they were `named`."""
+    with _turn():
+        claims = {card: _claim(str(card.uuid)) for card in cards}
+    try:
+        others = [card for card, holder in claims.items() if holder is None]
+        if len(others) == len(cards) and not named:
+            raise RunError(
+                f"every usable GPU is claimed by another run or launch: {', '.join(map(str, cards))}.",
+                f"wait for it, or share a card with --devices {cards[0].index}.",
+            )
+        for card in others:
+            tell(f"{card} is claimed by another run or launch, so it is {'shared' if named else 'left out'}.")
+        yield {card: holder for card, holder in claims.items() if holder or named}
+    finally:
+        for holder in filter(None, claims.values()):
             holder.close()
 
 

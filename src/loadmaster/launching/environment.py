@@ -3,13 +3,14 @@
 import os
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from loadmaster.hardware.cpu import cores
 from loadmaster.hardware.devices import Device
 from loadmaster.hardware.peers import nccl_settings
 
 PARENT_PID = "LOADMASTER_PARENT_PID"
+ALLOCATOR_SETTINGS = frozenset({"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"})
 # By default glibc hands freed activations back to the kernel, and each pass faults them in again.
 # Its caches of small blocks hold the scraps that aligning a tensor leaves, which keep freed tensors from merging.
 _MALLOC = {"hugetlb": 1, "mmap_max": 0, "trim_threshold": 2**32, "tcache_count": 0, "mxfast": 0}
@@ -33,7 +34,7 @@ def worker_environment(rank: int, devices: Sequence[Device], processes: int | No
     tuning = usual_tuning(processes or len(local), len(local) == len(devices)) | nccl_settings(local, os.environ)
     if not on_gpus:
         tuning["GLIBC_TUNABLES"] = CPU_ALLOCATOR
-    elif "PYTORCH_ALLOC_CONF" not in os.environ:
+    elif not ALLOCATOR_SETTINGS & os.environ.keys():
         # Micro-batches differ in size, which fragments fixed segments.
         tuning["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     return {name: value for name, value in tuning.items() if name not in os.environ} | {
@@ -49,4 +50,10 @@ def worker_environment(rank: int, devices: Sequence[Device], processes: int | No
         # Everything has been downloaded, so no rank asks the hub again or fetches a kernel to run.
         "HF_HUB_OFFLINE": "1",
         "USE_HUB_KERNELS": "NO",
+        "HF_DEACTIVATE_ASYNC_LOAD": "1",  # The plan has room for one weight on its way, not one for each thread.
     }
+
+
+def expands_segments(environment: Mapping[str, str]) -> bool:
+    """Whether torch's CUDA allocator is told to use expandable segments."""
+    return any("expandable_segments:True" in environment.get(name, "").replace(" ", "") for name in ALLOCATOR_SETTINGS)

@@ -27,6 +27,14 @@ class BrokenLinkError(RunError):
     """Values sent between devices came late, or came wrong."""
 
 
+class AllocatorError(RunError):
+    """The driver refuses expandable segments, as a vGPU's does."""
+
+
+class Fp16OverflowError(RunError):
+    """No loss scale makes a step finite."""
+
+
 class LostPeerError(RunError):
     """What follows from a failure on another node."""
 
@@ -37,7 +45,10 @@ class StoppedError(RunError):
 
 KINDS = {
     kind.__name__: kind
-    for kind in (InputError, RunError, OutOfMemoryError, BrokenLinkError, LostPeerError, StoppedError)
+    for kind in (
+        *(InputError, RunError, OutOfMemoryError, BrokenLinkError),
+        *(AllocatorError, Fp16OverflowError, LostPeerError, StoppedError),
+    )
 }
 
 

@@ -8,20 +8,24 @@ from functools import partial
 from loadmaster.engines.base import Engine, Site
 from loadmaster.hardware.devices import Device
 from loadmaster.layouts import ddp, pipeline, sharded, single, split
+from loadmaster.layouts.host import with_host
 from loadmaster.layouts.setting import Choice, Estimate, Setting
 
 
 @dataclass(frozen=True)
 class Layout:
     choices: Callable[[Setting, tuple[Device, ...]], Iterator[Choice]]
-    estimate: Callable[[Setting, Choice], Estimate]
+    on_devices: Callable[[Setting, Choice], Estimate]
     engine: str  # In `engines`. By name, since torch's engines are slow to import.
+
+    def estimate(self, setting: Setting, choice: Choice) -> Estimate:
+        return with_host(setting, self.on_devices(setting, choice))
 
     def apply(self, site: Site) -> Engine:
         return pkgutil.resolve_name(f"loadmaster.engines.{self.engine}")(site)
 
 
-# Of two that are equally fast, the earlier wins.
+# From the simplest. A later one must be clearly faster to win.
 LAYOUTS = {
     "single": Layout(single.choices, single.estimate, "base:Engine"),
     "ddp": Layout(ddp.choices, ddp.estimate, "replicated:Replicated"),

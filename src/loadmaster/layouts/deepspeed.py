@@ -4,7 +4,7 @@ import numpy as np
 
 from loadmaster.layouts.memory import Resting, Timeline, moments, pass_moments
 from loadmaster.layouts.profile import Array, Pass
-from loadmaster.layouts.setting import Choice, Load, Setting
+from loadmaster.layouts.setting import Choice, HostUse, Load, Setting
 
 # DeepSpeed's own defaults, in elements.
 BUCKET = 500_000_000
@@ -12,7 +12,7 @@ MOST_LIVE = 1_000_000_000
 SUB_GROUP = 1_000_000_000
 
 
-def hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Array) -> tuple[Timeline, float]:
+def hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Array) -> tuple[Timeline, HostUse]:
     """A device's timeline, and its bytes in host memory. Master weights and optimizer state are always fp32."""
     structure, ranks, itemsize = setting.structure, choice.group, setting.precision.compute.itemsize
     trainable = float(structure.weights.trainable.sum())
@@ -47,4 +47,4 @@ def hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arra
     step.append(moments("optimizer", weights=weights, gradients=kept + update[0], optimizer=optimizer + update[1]))
     resting = Resting(weights=weights, optimizer=optimizer, gradients=kept, staging=float(gathered.max()))
     evaluation = setting.measures.evaluation_bytes(load.worst_size)
-    return resting.around(step, evaluation and evaluation + live), host_bytes
+    return resting.around(step, evaluation and evaluation + live), HostUse(tensors=host_bytes)

@@ -20,7 +20,7 @@ def choices(setting: Setting, devices: tuple[Device, ...]) -> Iterator[Choice]:
     for stages in range(2, min(len(devices), MOST_STAGES, setting.structure.blocks) + 1):
         if len(devices) % stages == 0:
             yield Choice(layout="pipeline", devices=devices, group=stages)
-            if unlike:  # Early stages hold more micro-batches, and the last holds the head.
+            if unlike and not setting.stages:  # Early stages hold more micro-batches, and the last holds the head.
                 yield Choice(layout="pipeline", devices=devices[::-1], group=stages)
 
 
@@ -51,7 +51,8 @@ def estimate(setting: Setting, choice: Choice) -> Estimate:
 
     # The fastest cuts that fit, or else those that miss by least.
     fitting = (np.where(needs[in_flight[stage]] <= rooms[stage], seconds[stage], np.inf) for stage in range(count))
-    bounds = best_cuts(fitting) or best_cuts(needs[in_flight[stage]] - rooms[stage] for stage in range(count))
+    bounds = _saved_bounds(setting, count) or best_cuts(fitting)
+    bounds = bounds or best_cuts(needs[in_flight[stage]] - rooms[stage] for stage in range(count))
     assert bounds is not None
     ranges = list(itertools.pairwise(bounds))
     times = [float(seconds[stage][at]) for stage, at in enumerate(ranges)]
@@ -73,3 +74,14 @@ def estimate(setting: Setting, choice: Choice) -> Estimate:
         load=load,
         shares=[1 / replicas] * replicas,
     )
+
+
+def _saved_bounds(setting: Setting, count: int) -> list[int] | None:
+    """Those of the plan that is replayed, if it cut these very blocks."""
+    structure, stages = setting.structure, setting.stages or {}
+    blocks = {structure.names[unit]: int(unit) for unit in np.flatnonzero(structure.is_block)}
+    if blocks.keys() != stages.keys():
+        return None
+    ends = {stages[name]: unit + 1 for name, unit in blocks.items()}
+    inner = [ends.get(stage) for stage in range(count - 1)]
+    return None if None in inner else [0, *filter(None, inner), len(structure.names)]

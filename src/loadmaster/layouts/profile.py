@@ -33,6 +33,18 @@ class Tie(NamedTuple):
     weights: Weights
 
 
+class Parameters(NamedTuple):
+    """Weights of one size."""
+
+    number: int
+    size_bytes: int
+    rows: int  # Sharding divides these among the ranks.
+    trainable: bool
+
+    def shard_bytes(self, ranks: int) -> int:
+        return -(-self.rows // ranks) * self.size_bytes // self.rows
+
+
 @dataclass(frozen=True, kw_only=True)
 class Structure:
     names: list[str]
@@ -41,6 +53,7 @@ class Structure:
     block_order: NDArray[np.int64]  # A block's place among those that `--recompute N` counts; else their number.
     weights: Weights
     ties: list[Tie]
+    parameters: list[Parameters]
     staging_bytes: float  # The largest weight that is held twice while it is quantized.
     update_scratch_bytes: float  # For the largest trainable tensor.
     update_scratch_share: float  # Of the other trainable bytes.
@@ -58,6 +71,10 @@ class Structure:
     def blocks(self) -> int:
         return int(self.block_order.max())
 
+    @property
+    def is_adapted(self) -> bool:
+        return bool(self.weights.frozen_bytes.sum() > self.weights.trainable_bytes.sum())
+
     def update_scratch(self, trainable_bytes: Array | float) -> Array:
         largest = np.minimum(self.largest_trainable_bytes, trainable_bytes)
         scale = self.update_scratch_bytes / max(self.largest_trainable_bytes, 1)
@@ -73,6 +90,7 @@ class Structure:
             "block_order": np.array(fields["block_order"]),
             "weights": Weights(*np.array(fields["weights"])),
             "ties": [Tie(units, Weights(*np.array(weights))) for units, weights in fields["ties"]],
+            "parameters": [Parameters(*each) for each in fields["parameters"]],
             "batching": Batching(**fields["batching"]),
         }
         return cls(**fields | converted)

@@ -1,11 +1,13 @@
 """What a layout is asked, and what it answers."""
 
-from collections.abc import Sequence
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from loadmaster.hardware.devices import Device, Machine
-from loadmaster.hardware.overhead import Footprint
+from loadmaster.hardware.overhead import MARGIN, Footprint, communicator_bytes
 from loadmaster.layouts.memory import Timeline
 from loadmaster.layouts.profile import Array, Pass, Structure
 from loadmaster.models.precision import Precision
@@ -58,6 +60,9 @@ class Setting:
     machine: Machine
     precision: Precision
     loop: Loop
+    converts: bool = False  # The checkpoint's dtype is not the one that it is loaded in.
+    resuming: bool = False  # From a checkpoint that any layout may have written.
+    stages: Mapping[str, int] | None = None  # A saved pipeline's cuts, which are kept.
 
     @property
     def structure(self) -> Structure:
@@ -67,9 +72,21 @@ class Setting:
         return Footprint(
             on_gpu=choice.devices[0].kind == "cuda",
             stock=self.loop.stock,
-            communicates=choice.layout not in {"single", "split"},
+            nccl_bytes=self.communicators(choice) * communicator_bytes(choice.devices[0]),
             largest_bytes=float(one_pass.largest.max()),
         )
+
+    def communicators(self, choice: Choice) -> int:
+        """Count the NCCL communicators of the rank that has most."""
+        if choice.layout in {"single", "split"}:
+            return 0
+        replicated = 1 < choice.group < len(choice.devices)
+        count = 1 + 2 * replicated  # All ranks; those of one copy of the model; those that hold the same part.
+        if choice.layout != "pipeline":
+            return count
+        tied = any(tie.weights.trainable_bytes for tie in self.structure.ties) and choice.group > 2
+        # A lone send goes through a communicator of just that pair. The ends, which share a tied weight, have one.
+        return count + max(min(choice.group - 1, 2), 1 + tied)
 
     @property
     def reduce_itemsize(self) -> int:
@@ -87,6 +104,15 @@ class Holding:
     units: Sequence[int] | None = None  # None for the whole model.
 
 
+class HostUse(NamedTuple):
+    """Bytes of a node's RAM, as the sum of each process's peak."""
+
+    processes: float = 0.0
+    tensors: float = 0.0
+    pinned: float = 0.0
+    devices: float = 0.0  # CPU workers and GPUs with unified memory have no other.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
     choice: Choice
@@ -96,18 +122,29 @@ class Estimate:
     load: Load
     shares: Sequence[float] = field(default=(1.0,))  # Of each replica, of a step's work.
     slowest_stage_seconds: float = 0.0  # What a pipeline's cuts make least.
-    host_bytes: float = 0.0  # For each node.
+    offloaded: HostUse = field(default_factory=HostUse)  # What one rank keeps in host RAM between steps.
+    host_apart: HostUse = field(default_factory=HostUse)  # All that a node needs but its devices' own memory.
     host_free_bytes: float | None = None
 
     @property
+    def host(self) -> HostUse:
+        shared: Counter[int] = Counter()
+        for holding in self.holdings:
+            for device in holding.devices:
+                shared[device.node] += (
+                    round(self.footprint.total(holding.timeline.peak_bytes)) * device.uses_host_memory
+                )
+        return self.host_apart._replace(devices=max(shared.values()))
+
+    @functools.cached_property
     def excess_bytes(self) -> float:
         """By how much the fullest device, or the host, is over its free memory. It fits at 0 or less."""
         over = [
             self.footprint.needed(holding.timeline.peak_bytes) - min(each.free_bytes for each in holding.devices)
             for holding in self.holdings
         ]
-        if self.host_bytes and self.host_free_bytes is not None:
-            over.append(self.host_bytes - self.host_free_bytes)
+        if self.host_free_bytes is not None:
+            over.append(sum(self.host) * (1 + MARGIN) - self.host_free_bytes)
         return float(max(over))
 
     @property

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from loadmaster.hardware.devices import Device
 from loadmaster.layouts import deepspeed, speed
+from loadmaster.layouts.host import pinned_shards
 from loadmaster.layouts.memory import Resting, Timeline, after, moments, pass_moments
 from loadmaster.layouts.profile import Array, Pass, Structure
-from loadmaster.layouts.setting import Choice, Estimate, Holding, Load, Setting
+from loadmaster.layouts.setting import Choice, Estimate, Holding, HostUse, Load, Setting
 
 _HOOK_SECONDS = 200e-6  # Some twenty operators.
 _SCALES_SHARE = 1 / 33  # Of 4-bit weights: a byte for each 32.
@@ -40,7 +41,7 @@ def estimate(setting: Setting, choice: Choice) -> Estimate:
     weights = setting.structure.weights
     gathered = weights.frozen_bytes + weights.trainable * setting.precision.compute.itemsize
     on_deepspeed = setting.loop.engine == "deepspeed"
-    timeline, host_bytes = (deepspeed.hold if on_deepspeed else _hold)(setting, choice, one, load, gathered)
+    timeline, offloaded = (deepspeed.hold if on_deepspeed else _hold)(setting, choice, one, load, gathered)
     per_node = sum(device.node == 0 for device in choice.devices)
     return Estimate(
         choice=choice,
@@ -49,13 +50,12 @@ def estimate(setting: Setting, choice: Choice) -> Estimate:
         footprint=setting.footprint(choice, one),
         load=load,
         shares=shares,
-        host_bytes=host_bytes * per_node,
-        host_free_bytes=setting.machine.host_bytes,
+        offloaded=offloaded,
     )
 
 
-def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Array) -> tuple[Timeline, float]:
-    """A device's timeline, and its bytes in host memory."""
+def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Array) -> tuple[Timeline, HostUse]:
+    """A device's timeline, and what its rank keeps in host RAM."""
     structure, weights, ranks = setting.structure, setting.structure.weights, choice.group
     slices = np.array([weights.weight_bytes.sum(), weights.trainable_bytes.sum(), weights.state_bytes.sum()]) / ranks
     scratch = float(structure.update_scratch(weights.trainable_bytes.sum())) / ranks
@@ -108,7 +108,9 @@ def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arr
     resting = Resting(weights=own_weights, optimizer=optimizer, staging=staging)
     evaluation = setting.measures.evaluation_bytes(load.worst_size)
     timeline = resting.around(step, evaluation and evaluation + root + 3 * in_flight)
-    return timeline, (slices.sum() + scratch) * choice.offload
+    return timeline, HostUse(
+        tensors=slices[2] + scratch, pinned=pinned_shards(structure, ranks)
+    ) if choice.offload else HostUse()
 
 
 def _own_groups(structure: Structure) -> NDArray[np.bool_]:
@@ -139,16 +141,18 @@ def _seconds(setting: Setting, choice: Choice, load: Load, gathered_bytes: float
     if setting.loop.engine == "fsdp" or choice.layout == "zero3":  # Each block is copied through buffers, from Python.
         forward = forward + speed.moved_seconds(4 * gathered_bytes, choice.devices[0]) + calls * _HOOK_SECONDS
         backward = backward + speed.moved_seconds(4 * reduced_bytes, choice.devices[0]) + 2 * calls * _HOOK_SECONDS
+    # On one GPU, FSDP2 copies each block in when it is needed, on the stream that computes.
+    beside = speed.overlapped if ranks > 1 or setting.loop.engine == "deepspeed" else np.add
     regather = gather * (choice.layout == "zero3")
     if setting.loop.engine == "deepspeed" and choice.layout == "zero2":
         # Its weights stay whole, it all-reduces after every micro-batch, and it gathers once a step.
         changed = gather * float(weights.trainable_bytes.sum() / weights.weight_bytes.sum())
         step = passes * (forward + speed.overlapped(backward, 2 * scatter)) + changed
     else:
-        reducing = speed.overlapped(backward, regather + scatter)
+        reducing = beside(backward, regather + scatter)
         holds_back = setting.loop.stock and setting.loop.engine == "fsdp"
-        earlier = speed.overlapped(backward, regather) if holds_back else reducing
-        first = speed.overlapped(forward, gather)
+        earlier = beside(backward, regather) if holds_back else reducing
+        first = beside(forward, gather)
         later = forward if choice.layout == "zero2" and not setting.loop.stock else first
         step = first + (passes - 1) * (later + earlier) + reducing
     replicas = len(choice.devices) // ranks

@@ -39,8 +39,7 @@ class Stages:
         crossing = np.concatenate([[0.0], one.output[:-1], [0.0]]) * (1 + structure.batching.encoder_decoder)
         self._crossing = 2 * crossing[:, None] + crossing[None, :]
         # Until a first pass shows which it uses, a stage has every weight outside the blocks, and a whole adapter.
-        adapted = weights.frozen_bytes.sum() > weights.trainable_bytes.sum()
-        own = (weights.frozen_bytes if adapted else weights.weight_bytes) * structure.is_block
+        own = (weights.frozen_bytes if structure.is_adapted else weights.weight_bytes) * structure.is_block
         self._loading = range_sums(own) + (weights.weight_bytes - own).sum() + structure.staging_bytes
 
     def peaks(self, in_flight: int) -> Array:

@@ -18,6 +18,7 @@ from loadmaster.models.lora import resolve_lora
 from loadmaster.models.source import ModelSource, open_source
 from loadmaster.models.tokenizer import read_tokenizer, rough_tokenizer
 from loadmaster.planning.advice import plan_with_advice
+from loadmaster.planning.disk import room_for
 from loadmaster.planning.planner import Question
 from loadmaster.plans import Loop, Pins, Plan
 
@@ -41,9 +42,12 @@ def open_job(model: str, job: Job) -> tuple[ModelSource, Job]:
     return source, resolve_lora(job.with_defaults(max_length=source.default_max_length), source)
 
 
-def inquire(model: str, data: str | None, job: Job, hardware: Hardware, pins: Pins, loop: Loop) -> Plan:
+def inquire(
+    model: str, data: str | None, job: Job, hardware: Hardware, pins: Pins, loop: Loop, out: str | os.PathLike[str]
+) -> Plan:
     notes: list[str] = []
     machine = find_machine(hardware, notes.append)
+    machine = machine if machine.described else replace(machine, disk_bytes=room_for(out))
     source, job = open_job(model, job)
     question = Question(source=source, job=job, machine=machine, pins=pins, loop=loop)
     with tempfile.TemporaryDirectory(prefix="loadmaster-") as folder:

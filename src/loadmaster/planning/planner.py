@@ -1,6 +1,7 @@
 """From a model, a job and a machine to a plan: measure, then decide."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 
 from loadmaster.data.preparation import PreparedData
@@ -37,6 +38,8 @@ class Question:
     pins: Pins
     loop: Loop
     data: PreparedData | None = None
+    resuming: bool = False
+    stages: Mapping[str, int] | None = None  # Those of a pipeline that is replayed.
 
     @property
     def precision(self) -> str:
@@ -165,7 +168,17 @@ class Planner:
 
     def _setting(self, machine: Machine | None = None) -> Setting:
         question = self.question
-        return Setting(self._measures, machine or question.machine, PRECISIONS[self.precision], question.loop)
+        precision = PRECISIONS[self.precision]
+        loaded = precision.trainable if question.job.method == "full" else precision.compute
+        return Setting(
+            self._measures,
+            machine or question.machine,
+            precision,
+            question.loop,
+            converts=loaded != (question.source.config.dtype or PRECISIONS["fp32"].compute),
+            resuming=question.resuming,
+            stages=question.stages,
+        )
 
     def _layouts(self) -> list[str]:
         return [name for name in LAYOUTS if name not in self._bars and self.question.pins.layout in {None, name}]

@@ -8,6 +8,8 @@ from loadmaster.hardware.devices import size
 from loadmaster.layouts.memory import PARTS
 from loadmaster.layouts.profile import Structure
 from loadmaster.layouts.setting import Estimate, Holding, Setting
+from loadmaster.planning.disk import disk_use
+from loadmaster.planning.search import CLEARLY_FASTER
 from loadmaster.planning.workload import Workload
 from loadmaster.plans import DevicePlan, Pins, Plan
 
@@ -41,9 +43,13 @@ def as_plan(estimate: Estimate, setting: Setting, workload: Workload, precision:
     tokens = workload.step_tokens
     if workload.stock:  # Its steps are whole micro-batches on every rank, even if that is more than was asked.
         tokens *= estimate.load.passes.sum() * estimate.load.worst_size / workload.batch_size
+    machine, excess_bytes = setting.machine, estimate.excess_bytes
+    disk = disk_use(setting, estimate, workload.job, workload.steps)
+    if estimate.fits and machine.disk_bytes is not None:
+        excess_bytes = sum(disk.values()) - machine.disk_bytes
     return Plan(
         layout=choice.layout,
-        fits=estimate.fits,
+        fits=excess_bytes <= 0,
         step_seconds=estimate.seconds,
         tokens_per_second=float(tokens / estimate.seconds),
         devices=tuple(devices[place] for place in sorted(devices)),
@@ -51,8 +57,15 @@ def as_plan(estimate: Estimate, setting: Setting, workload: Workload, precision:
         loop=setting.loop,
         replicas=replicas,
         offload=choice.offload,
-        host_bytes=round(estimate.host_bytes),
-        excess_bytes=max(0, round(estimate.excess_bytes)),
+        host_bytes=round(sum(estimate.host)),
+        host_breakdown={name: round(part) for name, part in estimate.host._asdict().items()},
+        host_free_bytes=machine.host_bytes,
+        host_assumed=machine.host_assumed,
+        disk_bytes=sum(disk.values()),
+        disk_breakdown=disk,
+        disk_free_bytes=machine.disk_bytes,
+        rates="measured" if all(device.rates.measured for device in choice.devices) else "catalogue",
+        excess_bytes=max(0, round(excess_bytes)),
         micro_batch=int(estimate.load.worst_size) if workload.stock else pins.micro_batch,
         micro_batch_tokens=choice.tokens,
         passes=int(estimate.load.passes.max()),
@@ -99,13 +112,16 @@ def fullest_timeline(estimate: Estimate) -> tuple[tuple[Any, ...], ...]:
 def why(plans: Sequence[Plan]) -> str:
     winner, *others = plans
     if not winner.fits:
-        return f"Nothing fits: the nearest, {winner.name}, misses by {size(winner.excess_bytes)}."
+        return f"Nothing fits: the nearest, {winner.name}, misses by {size(winner.excess_bytes)} of {winner.shortage}."
     if not others:
         return f"{winner.name} is the only layout that the devices and the pins leave, and it fits."
     reasons = ["it keeps its shards in host memory" if winner.offload else _STRENGTHS[winner.layout]]
-    rival = next((other for other in others if other.fits), None)
+    rival = min((other for other in others if other.fits), key=lambda other: other.step_seconds, default=None)
     if rival is None:
         reasons.append("nothing else fits")
+    elif 1 < winner.step_seconds / rival.step_seconds <= CLEARLY_FASTER:
+        gain = winner.step_seconds / rival.step_seconds - 1
+        reasons.append(f"it is simpler than {rival.name}, which would be only {max(gain, 0.01):.0%} faster")
     elif (slower := rival.step_seconds / winner.step_seconds - 1) < 0:
         reasons.append("it keeps the batch size" if winner.loop.stock else "it uses every CPU worker")
     else:

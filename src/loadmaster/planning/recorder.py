@@ -89,6 +89,7 @@ class Recorder(Ledger):
         return Pass(*[kept, *np.array(columns, dtype=np.float64).T, *work, dropped])
 
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.settle()  # It belongs to the unit that has just run.
         if self._backward_unit and (node := running_node_number()) is not None:
             unit = bisect.bisect_right(self.units, node, key=lambda unit: unit.first_node) - 1
             if 0 <= unit < self._backward_unit:
@@ -100,8 +101,7 @@ class Recorder(Ledger):
         if work[-1]:
             self._stretch.work += work
         if scratch_bytes:
-            self.change(int(scratch_bytes))
-            self.change(-int(scratch_bytes))
+            self.touch(int(scratch_bytes))
         if self._backward_unit is None:
             self.units[-1].read.update(id(tensor.untyped_storage()) for tensor in inputs)
 
@@ -136,5 +136,6 @@ class Recorder(Ledger):
     def _take_gradient(self, parameter: Tensor) -> None:
         """Gradients are booked apart, since each layout keeps them differently."""
         assert parameter.grad is not None
+        self.settle()
         self._stretch.gradients += self.rounded(parameter.grad.nbytes)
         parameter.grad = None

@@ -10,11 +10,12 @@ from loadmaster.layouts.setting import Choice, Estimate, Setting
 from loadmaster.plans import Pins
 
 _EXACT_BLOCKS = 100  # In a model of twice as many or more, the search stops within 1% of the fewest.
+CLEARLY_FASTER = 1.1  # Times the speed of a simpler layout. Less than that is within the error of a prediction.
 _WORTHWHILE_GAIN = 0.02  # A larger micro-batch must save this share of the time to be worth its memory.
 
 
 def search(setting: Setting, layouts: Sequence[str], pins: Pins, sizes: Sequence[int]) -> list[Estimate]:
-    """The best estimate of each layout, with and without offload: those that fit first, the fastest leading.
+    """The best estimate of each layout, with and without offload: those that fit first, the winner leading.
 
     `sizes` are the micro-batch sizes to try, in tokens, from the smallest.
     """
@@ -29,7 +30,24 @@ def search(setting: Setting, layouts: Sequence[str], pins: Pins, sizes: Sequence
                 best[key] = min(best.get(key, found), found, key=merit)
         if pins.layout and any(each.fits for each in best.values()):  # A pinned layout gets every device, if it can.
             break
-    return sorted(best.values(), key=merit)
+    return list(_ranked(setting, list(best.values())))
+
+
+def _ranked(setting: Setting, estimates: list[Estimate]) -> Iterator[Estimate]:
+    """Each is the simplest of those that the fastest of the rest does not clearly beat."""
+    left = sorted(estimates, key=functools.partial(_merit, setting))
+    while left:
+        fastest = _merit(setting, left[0])
+        close = [
+            place
+            for place, each in enumerate(left)
+            if each.fits and _merit(setting, each) <= (*fastest[:2], fastest[2] * CLEARLY_FASTER)
+        ]
+        yield left.pop(min(close, key=lambda place: _complexity(left[place].choice), default=0))
+
+
+def _complexity(choice: Choice) -> tuple[bool, int]:
+    return choice.offload, list(LAYOUTS).index(choice.layout)
 
 
 def _device_sets(setting: Setting) -> Iterator[tuple[Device, ...]]:

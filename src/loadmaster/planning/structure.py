@@ -1,5 +1,6 @@
 """From a traced pass and a traced optimizer step to the model's units and their weights."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from loadmaster.data.feed import Batching
 from loadmaster.job import Job
-from loadmaster.layouts.profile import Structure, Tie, Weights
+from loadmaster.layouts.profile import Parameters, Structure, Tie, Weights
 from loadmaster.models.precision import Precision
 from loadmaster.planning.batches import Media
 from loadmaster.planning.recorder import Recorder
@@ -112,6 +113,13 @@ def describe(
                 ties.append(Tie(using, Weights(*np.array(sizes([tensor]), dtype=np.float64))))
     for name, tensors in weightless.owners.items():
         modules[users(tensors)[0]].append(name)
+    everything = [each for slot in slots for each in in_blocks[slot.stands_in]]
+    everything += [each for each in _tensors(weightless.model) if each not in counted]
+    kinds = Counter(
+        (each.nbytes, len(each), each.requires_grad)
+        for each in everything
+        if isinstance(each, nn.Parameter) and each.ndim and each.numel()
+    )
     order = {slot: place for place, slot in enumerate(slots)}
     return Structure(
         names=[_name(place, units) for place in range(len(units))],
@@ -120,6 +128,7 @@ def describe(
         block_order=np.array([order[unit.slot] if unit.slot else len(slots) for unit in units]),
         weights=Weights(*table.T),
         ties=ties,
+        parameters=[Parameters(number, *kind) for kind, number in kinds.items()],
         staging_bytes=weightless.staging_bytes,
         update_scratch_bytes=update.scratch_bytes,
         update_scratch_share=update.scratch_share,

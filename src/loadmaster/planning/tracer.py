@@ -29,6 +29,7 @@ from loadmaster.step.loss import chunk_rows
 from loadmaster.step.objective import Objective, Route
 from loadmaster.step.recompute import recompute_blocks
 from loadmaster.step.tuning import batching_of, speed_up
+from loadmaster.step.widening import widen_outside_products
 
 _CPU = torch.device("cpu")
 _LOGITS_COPIES = 2  # Logits and log-probabilities, in fp32.
@@ -39,12 +40,13 @@ class TraceError(LoadmasterError):
 
 
 class Tracer:
-    """With `cast`, trainable weights are in the compute dtype and autocast is off, as under sharding."""
+    """With `cast`, trainable weights are in the compute dtype, as sharding gathers them."""
 
     def __init__(self, subject: Subject, cast: bool, execute: ShapeOnly) -> None:
         self._subject, self._execute = subject, execute
         precision = PRECISIONS[subject.precision]
         self._precision = Precision(precision.compute, precision.compute) if cast else precision
+        self._widens = cast and not subject.stock  # A stock loop then computes everything in that dtype.
         if script := subject.script:  # peft keeps adapters in fp32.
             weights = getattr(torch, script.weights)
             self._precision = Precision(weights if subject.job.method == "full" else torch.float32, weights)
@@ -101,6 +103,8 @@ class Tracer:
                 self._media = Media("no image or clip, since the model refused a made-up one")
             if not self._subject.stock:
                 speed_up(model, self._precision, self._subject.device_kind)
+                if self._widens:
+                    widen_outside_products(model)
             elif self._subject.script and self._subject.script.chunked_loss:
                 use_chunked_loss(model, tell=lambda _: None)
             return
@@ -145,7 +149,8 @@ class Tracer:
     ) -> Any:
         model = self._weightless.model
         if not self._subject.stock:
-            return Objective(model, self._route, self._precision, _CPU, self._subject.device_kind)(batch, weight)
+            precision = PRECISIONS[self._subject.precision]
+            return Objective(model, self._route, precision, _CPU, self._subject.device_kind)(batch, weight)
         # Upcast 4-bit models are run under autocast, as Trainer does, whatever the adapter's dtype.
         precision = (
             replace(self._precision, trainable=torch.float32) if self._weightless.staging_bytes else self._precision

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from loadmaster.data.feed import Batching, Feed
-from loadmaster.data.order import order_steps
+from loadmaster.data.order import count_steps, order_steps
 from loadmaster.data.store import Examples, Indices
 from loadmaster.job import Job
 from loadmaster.layouts.setting import Load
@@ -59,6 +59,10 @@ class Workload:
     def width(self) -> int:
         """Of the longest example, as a micro-batch's tokens are counted."""
         return max(self.longest.inputs, self.longest.labels)
+
+    @property
+    def steps(self) -> int | None:
+        return count_steps(len(self.examples), self.job) if self.examples else self.job.steps
 
     @property
     def batch_size(self) -> int:

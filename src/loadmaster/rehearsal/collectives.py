@@ -7,21 +7,42 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from loadmaster.rehearsal.cuda.gpus import VirtualGpus
 from loadmaster.rehearsal.patching import Patches
 from loadmaster.simulation.compat import functions_disabled, modes_disabled
 
+_BOTH = "cpu:gloo,cuda:gloo"
 
-def use_gloo(patches: Patches, folder: Path) -> None:
-    def initialise(real: Any, *_: Any, timeout: Any = None, **__: Any) -> None:
+
+def use_gloo(patches: Patches, gpus: VirtualGpus, rendezvous: Path) -> None:
+    nccl = gpus.nccl
+
+    def initialise(real: Any, backend: str | None = None, *_: Any, timeout: Any = None, **__: Any) -> None:
         rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        store = dist.FileStore(str(folder / "rendezvous"), ranks)
-        real("cpu:gloo,cuda:gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
+        store = dist.FileStore(str(rendezvous), ranks)
+        real(_BOTH, store=store, rank=rank, world_size=ranks, timeout=timeout)
+        if backend is None or "gloo" not in backend:
+            nccl.gpu_only.add(_world())
 
-    def new_group(real: Any, ranks: Any = None, *_: Any, group_desc: Any = None, **__: Any) -> Any:
-        return real(ranks, group_desc=group_desc)
+    def new_group(
+        real: Any, ranks: Any = None, _: Any = None, backend: Any = None, *__: Any, group_desc: Any = None, **___: Any
+    ) -> Any:
+        group = real(ranks, group_desc=group_desc)
+        inherits = backend is None or backend == _BOTH  # As `get_backend` gives it.
+        if isinstance(group, dist.ProcessGroup) and (_world() in nccl.gpu_only if inherits else "gloo" not in backend):
+            nccl.gpu_only.add(group.group_name)
+        return group
+
+    def batch(real: Any, operations: Any) -> Any:
+        nccl.in_batch = True
+        try:
+            return real(operations)
+        finally:
+            nccl.in_batch = False
 
     def barrier(real: Any, group: Any = None, async_op: bool = False, **_: Any) -> Any:
-        return dist.all_reduce(torch.zeros(1), group=group, async_op=async_op)
+        with modes_disabled():
+            return dist.all_reduce(torch.zeros(1), group=group, async_op=async_op)
 
     def really(real: Any, *args: Any, **options: Any) -> Any:
         with modes_disabled(), functions_disabled():  # Pickles must arrive whole, however large.
@@ -32,7 +53,13 @@ def use_gloo(patches: Patches, folder: Path) -> None:
     patches.wrap_everywhere(dist, "init_process_group", initialise)
     patches.wrap_everywhere(dist, "new_group", new_group)
     patches.wrap_everywhere(dist, "barrier", barrier)
+    patches.wrap_everywhere(dist, "batch_isend_irecv", batch)
     patches.set(dist, "is_nccl_available", lambda: True)
+
+
+def _world() -> str:
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD.group_name
 
 
 def bucket_by_card(patches: Patches) -> None:

@@ -6,12 +6,14 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 
 from loadmaster.diagnosis.faults.other import SCRIPT_ERROR
 from loadmaster.errors import InputError, LoadmasterError
 from loadmaster.hardware.cpu import cpu_workers
-from loadmaster.hardware.devices import Device
+from loadmaster.hardware.devices import Machine
 from loadmaster.hardware.discovery import visible_gpus
 from loadmaster.hardware.selection import Hardware, select_machine
 from loadmaster.launching.workers import run_workers
@@ -32,25 +34,39 @@ _QUIET = {
 _WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".distcp"}
 
 
-def virtual_cards(hardware: Hardware) -> list[Device]:
+def virtual_machine_of(hardware: Hardware) -> Machine:
     """The whole machine, before CUDA_VISIBLE_DEVICES applies."""
-    cards = select_machine(hardware, lambda: visible_gpus({}), lambda _: None).devices
-    if cards[0].kind != "cuda" or cards[-1].node:
+    machine = select_machine(hardware, lambda: visible_gpus({}), lambda _: None)
+    if machine.devices[0].kind != "cuda" or machine.devices[-1].node:
         raise InputError(
             "a rehearsal needs the GPUs of one machine to stand in for.", "describe them, as in --devices 2xA6000."
         )
-    return [replace(card, index=index) for index, card in enumerate(cards)]
+    return replace(machine, devices=tuple(replace(card, index=index) for index, card in enumerate(machine.devices)))
 
 
 def conduct_rehearsal(
-    script: str, arguments: Sequence[str], hardware: Hardware, compute: bool, processes: int | None, steps: int | None
+    script: str,
+    arguments: Sequence[str],
+    hardware: Hardware,
+    compute: bool,
+    processes: int | None,
+    steps: int | None,
+    module: bool = False,
 ) -> Rehearsal:
-    if not Path(script).is_file():
-        raise InputError(f"the script {script} does not exist.", "give the Python file, and then its own arguments.")
+    if module and not _is_module(script):
+        raise InputError(f"there is no module {script!r} to run.", "give its name as `python -m` takes it.")
+    if not module and not Path(script).is_file():
+        raise InputError(
+            f"the script {script} does not exist.", "give the Python file or -m MODULE, and then its own arguments."
+        )
+    machine = virtual_machine_of(hardware)
     request = Request(
         script=script,
+        module=module,
         arguments=list(arguments),
-        cards=virtual_cards(hardware),
+        cards=list(machine.devices),
+        host_bytes=machine.host_bytes,
+        host_assumed=machine.host_assumed,
         compute=compute,
         steps=steps or (None if compute else DEFAULT_STEPS),
         processes=processes,
@@ -72,11 +88,17 @@ def conduct_rehearsal(
         except LoadmasterError as error:
             crash = SCRIPT_ERROR.finding(error.problem, "see its output above.")
         results = sorted(map(RankResult.read, folder.glob("result-*.json")), key=lambda result: result.rank)
-        if crash is None and len(results) < (processes or 1):
+        if crash is None and sum(not result.launch for result in results) < (processes or 1):
             message = "The script ended its process outright, so nothing is known of what it held."
             crash = SCRIPT_ERROR.finding(message, "let it return, or use sys.exit.")
         _keep_results(folder)
     return judge(request, results, crash)
+
+
+def _is_module(name: str) -> bool:
+    """By its top package alone, since finding more would run that package's code here, unguarded."""
+    top = name.partition(".")[0]
+    return bool(top) and bool(PathFinder.find_spec(top, [str(Path.cwd())]) or find_spec(top))
 
 
 def _keep_results(folder: Path) -> None:

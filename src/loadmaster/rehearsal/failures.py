@@ -11,16 +11,18 @@ import transformers
 
 from loadmaster.diagnosis.explaining import explain_text
 from loadmaster.diagnosis.faults import FAULTS
-from loadmaster.diagnosis.faults.memory import OUT_OF_MEMORY
+from loadmaster.diagnosis.faults.memory import HOST_OUT_OF_MEMORY, OUT_OF_MEMORY
 from loadmaster.diagnosis.faults.mismatch import DEVICE_MISMATCH
 from loadmaster.diagnosis.faults.other import CANNOT_SIMULATE, SCRIPT_ERROR
 from loadmaster.diagnosis.faults.ranks import TOO_MANY_PROCESSES
 from loadmaster.diagnosis.faults.visibility import UNKNOWN_DEVICE
 from loadmaster.diagnosis.findings import Finding
-from loadmaster.errors import first_line
+from loadmaster.errors import LoadmasterError, first_line
+from loadmaster.launching.failures import OutOfMemoryError
 from loadmaster.rehearsal.frames import Stack, place
+from loadmaster.training.planning import NoFitError
 
-_MISMATCH = re.compile(r"same device|on different devices|device type tensor to numpy")
+_MISMATCH = re.compile(r"same device|on different devices|device type tensor to numpy|NCCL takes only")
 
 
 def print_traceback(error: BaseException) -> None:
@@ -39,6 +41,9 @@ def as_finding(error: BaseException, processes: int) -> Finding:
     stack = list(traceback.walk_tb(error.__traceback__))
     where = place(stack)
     text = str(error).strip().splitlines()[-1] if "Caught " in str(error) else first_line(error)  # From DataParallel.
+    if isinstance(error, NoFitError | OutOfMemoryError):
+        on_host = isinstance(error, NoFitError) and error.shortage == "host RAM"
+        return (HOST_OUT_OF_MEMORY if on_host else OUT_OF_MEMORY).finding(error.problem, error.fix, **where)
     if isinstance(error, torch.OutOfMemoryError):
         phase = "".join(re.findall(r"virtual GPU, in (\w+)", str(error))[-1:])
         fix = f"{OUT_OF_MEMORY.variant(phase).fix} `loadmaster plan --stock` says what fits."
@@ -60,6 +65,8 @@ def as_finding(error: BaseException, processes: int) -> Finding:
     known = [each for each in explained.findings if each.code == DEVICE_MISMATCH.code] or explained.findings
     if not explained.ok:
         return FAULTS[known[0].code].finding(known[0].message, known[0].fix, **where)
+    if isinstance(error, LoadmasterError):
+        return SCRIPT_ERROR.finding(error.problem, error.fix, **where)
     message = "".join(traceback.format_exception_only(error)).strip()[:600]  # Bare for an assert with no message.
     return SCRIPT_ERROR.finding(message, **where)
 

@@ -12,6 +12,10 @@ from typing import Any
 from torch import nn
 
 Stack = list[tuple[FrameType, int]]  # From the outermost frame, with line numbers.
+_PLUMBING = (
+    *("loadmaster.rehearsal.", "loadmaster.simulation.", "torch._", "torch.overrides.", "torch.utils._"),
+    *("torch.autograd.function.", "torch.distributed.distributed_c10d.", "torch.distributed.c10d_logger."),
+)
 
 
 @functools.cache
@@ -44,6 +48,15 @@ def called_by_user(through: Container[str] = ()) -> bool:
         if module not in through and module.partition(".")[0] not in {"loadmaster", *sys.stdlib_module_names}:
             return False
     return False
+
+
+def caller() -> str:
+    """Name the nearest line that is neither of the virtual GPUs nor of torch's own plumbing."""
+    for frame, line in reversed(current_stack()):
+        module = frame.f_globals.get("__name__", "")
+        if not f"{module}.".startswith(_PLUMBING) and module.partition(".")[0] not in sys.stdlib_module_names:
+            return f"{module}:{line}"
+    return ""
 
 
 def place(stack: Stack) -> dict[str, Any]:

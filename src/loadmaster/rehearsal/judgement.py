@@ -1,51 +1,115 @@
 """From what each process saw to the report: each card's peak, and what is wrong with how they compare."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from loadmaster.diagnosis.faults.memory import CROWDED_FIRST_GPU, OUT_OF_MEMORY, UNEVEN_MEMORY
+from loadmaster.diagnosis.faults.memory import CROWDED_FIRST_GPU, HOST_OUT_OF_MEMORY, OUT_OF_MEMORY, UNEVEN_MEMORY
 from loadmaster.diagnosis.faults.ranks import TOO_MANY_PROCESSES
 from loadmaster.diagnosis.findings import Finding
 from loadmaster.hardware.devices import Device, size
-from loadmaster.hardware.overhead import Footprint
-from loadmaster.rehearsal.results import DeviceReport, RankResult, Rehearsal, Request
+from loadmaster.hardware.overhead import PROCESS_BYTES, Footprint, communicator_bytes
+from loadmaster.rehearsal.results import DeviceReport, HostReport, RankResult, Rehearsal, Request
 
 _UNEVEN = 1.25  # The fullest card over the emptiest.
 _WORTH_EVENING = 2**28  # Bytes between them.
 _NOT_MODELLED = (
-    "Not modelled: speed, NCCL and the links, custom CUDA kernels, torch.compile, "
-    "and fragmentation beyond a usual share."
+    "Not modelled: speed, the links, custom CUDA kernels, torch.compile, and fragmentation beyond a usual share."
 )
+_FIRST_BATCHES = "Only the first batches ran, so a longer one later may need more."
 _SHAPE_ONLY = (
-    "This was shape-only: losses, metrics and generated text mean nothing. "
-    "Only the first batches ran, so a longer one later may need more; generation stopped after a few tokens."
+    "This was shape-only: losses, metrics and generated text mean nothing, and generation stopped after a few tokens."
 )
 
 
-def judge(request: Request, results: Sequence[RankResult], crash: Finding | None) -> Rehearsal:
+def judge(request: Request, everything: Sequence[RankResult], crash: Finding | None) -> Rehearsal:
+    results = [each for each in everything if not each.launch]
+    launches = [
+        [each for each in everything if each.launch == launch]
+        for launch in sorted({each.launch for each in everything} - {0})
+    ]
     # When a rank fails, the others only lose their peer.
     failed = sorted((each for each in results if each.failed_at), key=lambda each: each.failed_at or 0)
-    findings = [finding for result in results if result not in failed[1:] for finding in result.findings]
+    findings = [finding for result in everything if result not in failed[1:] for finding in result.findings]
     findings += [crash] if crash and not failed else []
-    devices = [_device(card, results, (request.processes or 1) > 1) for card in request.cards]
-    findings += [*_crowding(request, results), *_too_full(devices, results, findings)]
+    own = [_device(card, results, (request.processes or 1) > 1) for card in request.cards]
+    # A run's workers come and go, and what the script holds lies beside each set of them.
+    devices = [
+        max([alone, *(_with_workers(card, results, each) for each in launches)], key=lambda each: each.peak_total_bytes)
+        for card, alone in zip(request.cards, own, strict=True)
+    ]
+    host = max((_host(request, results, each) for each in launches or [[]]), key=lambda each: each.peak_total_bytes)
+    findings += [*_crowding(request, results), *_too_full(devices, results, findings), *_host_too_full(host)]
+    findings += [] if failed else _retries(launches)
     findings = [each for each in findings if each.code == "too-many-processes"][-1:] or findings  # The rest follows.
     if not any(finding.severity == "error" for finding in findings):
-        findings += _unevenness(devices, results)
+        findings += _unevenness(own, results)
     findings = sorted({(each.code, each.message): each for each in findings}.values(), key=lambda each: each.severity)
-    steps = max((result.steps for result in results), default=0)
-    notes = [note for result in results for note in result.notes]
+    steps = sum(max((each.steps for each in group), default=0) for group in (results, *launches))
+    notes = [note for result in everything for note in result.notes]
     notes += ["No optimizer step ran, so the peaks are not those of training."] * (not steps and not failed)
+    notes += [_FIRST_BATCHES] * (not request.compute and not launches)
     return Rehearsal(
         ok=not any(finding.severity == "error" for finding in findings),
-        script=request.script,
+        script=" ".join([request.script, *request.arguments[: request.script == "loadmaster"]]),
         compute=request.compute,
-        processes=request.processes or 1,
+        processes=max([request.processes or 1, *map(len, launches)]),
         steps=steps,
         devices=devices,
+        host=host,
         findings=findings,
+        waits=dict(sum((Counter(each.waits) for each in everything), Counter())),
+        plan=launches[-1][0].plan if launches else None,
+        losses=[loss for workers in launches for loss in workers[0].losses],
         notes=list(dict.fromkeys([*notes, *[_SHAPE_ONLY] * (not request.compute), _NOT_MODELLED])),
     )
+
+
+def _with_workers(card: Device, results: Sequence[RankResult], workers: Sequence[RankResult]) -> DeviceReport:
+    plan = workers[0].plan
+    planned = (each.peak_allocated_bytes for each in (plan.devices if plan else ()) if each.index == card.index)
+    return replace(_device(card, [*results, *workers], several=False), planned_bytes=next(planned, None) or None)
+
+
+def _host(request: Request, results: Sequence[RankResult], workers: Sequence[RankResult]) -> HostReport:
+    processes = [*results, *workers]
+    tensors = sum(each.host_bytes for each in processes)
+    kinds = ("cuda" if any(use.peak_bytes for use in each.uses) else "cpu" for each in processes)
+    shared = sum(
+        _device(card, processes, several=False).peak_total_bytes for card in request.cards if card.uses_host_memory
+    )
+    plan = workers[0].plan if workers else None
+    return HostReport(
+        free_bytes=request.host_bytes,
+        assumed=request.host_assumed,
+        peak_allocated_bytes=tensors,
+        pinned_bytes=sum(each.pinned_bytes for each in processes),
+        peak_total_bytes=tensors + shared + sum(PROCESS_BYTES[kind] for kind in kinds),
+        planned_bytes=(plan and plan.host_bytes) or None,
+    )
+
+
+def _host_too_full(host: HostReport) -> Iterator[Finding]:
+    if host.free_bytes is not None and host.peak_total_bytes > host.free_bytes:
+        yield HOST_OUT_OF_MEMORY.finding(
+            severity="error" if host.peak_allocated_bytes > host.free_bytes and not host.assumed else "warning",
+            message=f"The processes hold up to {size(host.peak_total_bytes)} of host RAM, and the machine "
+            f"{'is assumed to have' if host.assumed else 'has'} {size(host.free_bytes)}.",
+        )
+
+
+def _retries(launches: Sequence[Sequence[RankResult]]) -> list[Finding]:
+    """`train` gets round running out of memory, but it loses the steps since its last checkpoint."""
+    return [
+        OUT_OF_MEMORY.finding(
+            severity="warning",
+            message=f"The plan {plan.name} ran out of memory, and the run went on with a smaller one.",
+            fix="keep some room with --reserve, to start with a smaller plan.",
+        )
+        for workers in launches
+        if any(each.out_of_memory for each in workers) and (plan := workers[0].plan)
+    ]
 
 
 def _home(result: RankResult) -> int:
@@ -55,11 +119,17 @@ def _home(result: RankResult) -> int:
 
 def _device(card: Device, results: Sequence[RankResult], several: bool) -> DeviceReport:
     uses = [(result, result.uses[card.index]) for result in results if result.uses[card.index].peak_bytes]
-    footprints = [
-        (Footprint(on_gpu=True, stock=True, communicates=several, largest_bytes=use.largest_bytes), use)
-        for _, use in uses
-    ]
-    total = round(sum(footprint.total(float(use.peak_bytes)) for footprint, use in footprints))
+    total = round(
+        sum(
+            Footprint(
+                on_gpu=True,
+                stock=not result.expandable,
+                nccl_bytes=max(result.communicators, several) * communicator_bytes(card),
+                largest_bytes=use.largest_bytes,
+            ).total(float(use.peak_bytes))
+            for result, use in uses
+        )
+    )
     return DeviceReport(
         index=card.index,
         name=card.name,

@@ -54,6 +54,8 @@ class Pacer:
             patches.wrap(transformers.TrainingArguments, "__post_init__", _accumulate_a_little)
 
     def _count_step(self, optimizer: Any, *_: Any) -> None:
+        if self._gpus.suspended:
+            return
         self._steps[id(optimizer)] = self._latest = self._steps.get(id(optimizer), 0) + 1
         most = _MOST_STEPS_OVER_EPOCHS if self._cut_a_loader else _MOST_STEPS_WITHOUT_A_LOADER
         if self._limit and not self._trainer_is_stepping and self.steps >= self._limit + most:

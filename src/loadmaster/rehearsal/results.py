@@ -7,15 +7,20 @@ from typing import Any
 
 from loadmaster.diagnosis.findings import Finding
 from loadmaster.hardware.devices import Device
+from loadmaster.plans import Plan
 
+LAUNCH = "LOADMASTER_REHEARSAL"  # For one of `train`'s workers: the rehearsal's folder and the launch, as JSON.
 _REQUEST = "request.json"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
     script: str
+    module: bool  # `script` is a module's name.
     arguments: list[str]
     cards: list[Device]
+    host_bytes: int | None
+    host_assumed: bool
     compute: bool
     steps: int | None  # None runs the whole script.
     processes: int | None  # None is plain `python`.
@@ -39,22 +44,31 @@ class Use:
     largest_bytes: int
     phase: str
     first_use: dict[str, Any] | None
-    projected_bytes: int  # If its evaluation had run to the end.
-    generated_bytes: int  # If its generation had reached the full length.
+    projected_bytes: int = 0  # If its evaluation had run to the end.
+    generated_bytes: int = 0  # If its generation had reached the full length.
 
 
 @dataclass(frozen=True, kw_only=True)
 class RankResult:
+    launch: int = 0  # 0 for the script's own processes. Each start of `train`'s workers has the next number.
     rank: int
     uses: list[Use]  # By card.
     visible: list[int]
+    host_bytes: int  # The peak of its tensors there, pinned or not.
+    pinned_bytes: int
+    communicators: int
+    expandable: bool  # Its allocator's segments.
+    waits: dict[str, int] = field(default_factory=dict)
+    plan: Plan | None = None  # For one of `train`'s workers.
+    losses: list[float] = field(default_factory=list)
     findings: list[Finding]
     steps: int
     notes: list[str]
     failed_at: float | None = None
+    out_of_memory: bool = False  # For one of `train`'s workers, whose parent may get round it.
 
     def write(self, folder: Path) -> None:
-        partial = folder / f"result-{self.rank}.partial"
+        partial = folder / f"result-{self.launch}-{self.rank}.partial"
         partial.write_text(json.dumps(asdict(self)))
         partial.replace(partial.with_suffix(".json"))
 
@@ -62,6 +76,7 @@ class RankResult:
     def read(cls, path: Path) -> "RankResult":
         fields = json.loads(path.read_text())
         fields["uses"] = [Use(**use) for use in fields["uses"]]
+        fields["plan"] = fields["plan"] and Plan.from_dict(fields["plan"])
         fields["findings"] = [Finding(**finding) for finding in fields["findings"]]
         return cls(**fields)
 
@@ -77,6 +92,17 @@ class DeviceReport:
     headroom_bytes: int
     phase: str
     foreign_bytes: int  # Put there by ranks whose own card is another.
+    planned_bytes: int | None = None  # What `train` predicted of `peak_allocated_bytes`.
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostReport:
+    free_bytes: int | None
+    assumed: bool  # Nobody said how much RAM the machine has.
+    peak_allocated_bytes: int  # Of tensors, pinned or not: the sum of the processes' peaks.
+    pinned_bytes: int  # Of those, as torch rounds and keeps them.
+    peak_total_bytes: int  # With an estimate for each process itself.
+    planned_bytes: int | None = None  # What `train` predicted of that total.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +113,11 @@ class Rehearsal:
     processes: int
     steps: int
     devices: list[DeviceReport]
+    host: HostReport
     findings: list[Finding]
+    waits: dict[str, int] = field(default_factory=dict)  # Where `train`'s steps made the host wait, and how often.
+    plan: Plan | None = None  # That `train` followed.
+    losses: list[float] = field(default_factory=list)  # Of its steps, if they were computed.
     notes: list[str] = field(default_factory=list)  # What was not run, and what is not modelled.
 
     def to_json(self) -> str:

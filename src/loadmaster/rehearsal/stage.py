@@ -6,22 +6,20 @@ import runpy
 import signal
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
-from loadmaster.diagnosis.faults.other import CANNOT_SIMULATE
 from loadmaster.diagnosis.findings import Finding
+from loadmaster.errors import LoadmasterError
 from loadmaster.rehearsal import harmless, watching
-from loadmaster.rehearsal.collectives import bucket_by_card, use_gloo
+from loadmaster.rehearsal.collectives import bucket_by_card
 from loadmaster.rehearsal.cuda.compat import hide_real_gpus
-from loadmaster.rehearsal.cuda.gpus import VirtualGpus
-from loadmaster.rehearsal.cuda.machine import virtual_machine
 from loadmaster.rehearsal.failures import as_finding, print_traceback
 from loadmaster.rehearsal.overlay import Overlay
 from loadmaster.rehearsal.pacing import OverError, Pacer
-from loadmaster.rehearsal.patching import Patches
-from loadmaster.rehearsal.results import RankResult, Request, Use
-from loadmaster.rehearsal.weights import use_hollow_weights
-from loadmaster.simulation.hollow import ShapeOnly
+from loadmaster.rehearsal.results import Request
+from loadmaster.rehearsal.setup import rehearsing, result_of
+from loadmaster.rehearsal.train_driver import rehearse_train
 
 
 class _StoppedError(BaseException):
@@ -37,23 +35,18 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
     request = Request.read(folder)
     hide_real_gpus()
     _restore_environment(request)
-    execute = None if request.compute else ShapeOnly()
     findings: list[Finding] = []
     skipped: dict[str, None] = {}
     failed_at, stopped = None, False
-    with virtual_machine(request.cards, execute) as gpus, Patches() as patches:
+    with rehearsing(request, folder / "rendezvous", overlay) as (gpus, patches):
         pacer = Pacer(gpus, request.steps)
-        use_gloo(patches, folder)
         bucket_by_card(patches)
-        if execute:
-            use_hollow_weights(patches, gpus)
-        harmless.redirect_native_files(patches, overlay)
         harmless.send_nothing(patches, skipped.setdefault)
         harmless.run_no_commands(patches, skipped.setdefault)
         watching.name_phases(patches, gpus)
         watching.watch_models(patches, findings)
         pacer.apply(patches)
-        overlay.apply(patches)
+        rehearse_train(patches, gpus, request, folder, overlay, skipped.setdefault)
         try:
             _run_script(request)
         except _StoppedError:
@@ -63,7 +56,10 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
         except BaseException as error:
             if not isinstance(error, SystemExit) or error.code not in {None, 0}:
                 failed_at = time.time()
-                print_traceback(error)
+                if isinstance(error, SystemExit) and isinstance(error.__context__, LoadmasterError):
+                    error = error.__context__  # Our command has printed it.
+                else:
+                    print_traceback(error)
                 if not (gpus.unsupported and isinstance(error, NotImplementedError)):
                     findings.append(as_finding(error, request.processes or 1))
     finished = failed_at is None and not stopped
@@ -71,25 +67,13 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
         skipped["whatever the script does only at later steps; --steps reaches further"] = None
     if request.compute and not pacer.cut_short and finished:
         _hand_over(overlay, folder, rank)
-    RankResult(
-        rank=rank,
-        uses=[
-            Use(
-                gpu.most_bytes,
-                gpu.largest_bytes,
-                gpu.phase,
-                gpu.first_use,
-                pacer.projected_bytes.get(index, 0),
-                pacer.generated_bytes.get(index, 0),
-            )
-            for index, gpu in enumerate(gpus.gpus)
-        ],
-        visible=[gpu.card.index for gpu in gpus.visible],
-        findings=findings + _unsupported(gpus),
-        steps=pacer.steps,
-        notes=[f"Not run: {what}." for what in skipped],
-        failed_at=failed_at,
-    ).write(folder)
+    notes = [f"Not run: {what}." for what in skipped]
+    result = result_of(gpus, findings, rank=rank, steps=pacer.steps, notes=notes, failed_at=failed_at)
+    uses = [
+        replace(use, projected_bytes=pacer.projected_bytes.get(at, 0), generated_bytes=pacer.generated_bytes.get(at, 0))
+        for at, use in enumerate(result.uses)
+    ]
+    replace(result, uses=uses).write(folder)
     return finished
 
 
@@ -105,20 +89,15 @@ def _restore_environment(request: Request) -> None:
 
 def _run_script(request: Request) -> None:
     sys.argv = [request.script, *request.arguments]
-    sys.path.insert(0, str(Path(request.script).absolute().parent))
+    sys.path.insert(0, str(Path.cwd() if request.module else Path(request.script).absolute().parent))
     signal.signal(signal.SIGTERM, _stop)
     try:
-        runpy.run_path(request.script, run_name="__main__")
+        if request.module:
+            runpy.run_module(request.script, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(request.script, run_name="__main__")
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Only its result is left to write.
-
-
-def _unsupported(gpus: VirtualGpus) -> list[Finding]:
-    fix = "rehearse a small model with --compute." if gpus.shape_only else "it has no CPU kernel, so run it on a GPU."
-    return [
-        CANNOT_SIMULATE.finding(f"Cannot be simulated: {what}.", fix, **where)
-        for what, where in dict(gpus.unsupported).items()
-    ]
 
 
 def _hand_over(overlay: Overlay, folder: Path, rank: int) -> None:

@@ -1,6 +1,7 @@
 """A rehearsal's entry point. It confines itself before any import can start a thread."""
 
 import contextlib
+import json
 import os
 import sys
 from pathlib import Path
@@ -8,9 +9,14 @@ from pathlib import Path
 from loadmaster.imports import without_collecting
 from loadmaster.launching.lifetime import serve
 from loadmaster.rehearsal.confinement import confine_writes
+from loadmaster.rehearsal.results import LAUNCH
 
 
-def _work(folder: Path, rank: int) -> None:
+def _work(given: Path, rank: int) -> None:
+    """`given` is the rehearsal's folder, or for one of `train`'s workers that of the run."""
+    place, launch = json.loads(os.environ.pop(LAUNCH, "null")) or (given, 0)
+    folder, visible = Path(place), os.environ["CUDA_VISIBLE_DEVICES"]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Until the real driver has read it.
     sys.modules["triton"] = None  # type: ignore[assignment]  # Libraries then take their plain kernels.
     from huggingface_hub import constants
 
@@ -26,6 +32,13 @@ def _work(folder: Path, rank: int) -> None:
     writable = [*map(Path.absolute, caches), Path("/dev"), Path("/proc")]
     confine_writes([folder, downloads, *writable])
 
+    if launch:
+        sys.modules["deepspeed"] = None  # type: ignore[assignment]  # As the worker itself would.
+        with without_collecting():
+            from loadmaster.rehearsal.overlay import Overlay
+            from loadmaster.rehearsal.train_rank import perform_rank
+        perform_rank(folder, launch, given, rank, visible, Overlay(folder, writable, downloads))
+        return
     with without_collecting():
         from loadmaster.rehearsal.overlay import Overlay
         from loadmaster.rehearsal.stage import perform

@@ -26,15 +26,18 @@ def print_plan(plan: Plan, console: Console | None = None) -> None:
     console = console or Console(markup=False, highlight=False, emoji=False)
     console.print(f"{plan.model}\n{wording.job(plan)}\n")
     console.print(f"{plan.name} on {wording.machine(plan)}: {wording.verdict(plan, plan)}", style="bold")
-    host = f"; {wording.size(plan.host_bytes)} of host RAM a node" if plan.host_bytes else ""
-    console.print(f"micro-batches of {wording.micro_batches(plan)}; recompute {wording.recomputed(plan)}{host}\n")
+    console.print(f"micro-batches of {wording.micro_batches(plan)}; recompute {wording.recomputed(plan)}\n")
     _print_devices(console, plan)
+    console.print(f"Host RAM  {wording.host(plan)}", style="red" if plan.shortage == "host RAM" else "")
+    if plan.disk_bytes:
+        console.print(f"Disk      {wording.disk(plan)}", style="red" if plan.shortage == "disk" else "")
+    console.print()
     if plan.alternatives:
         console.print(_alternatives(plan), "")
     console.print(plan.why)
     for change in plan.advice:
         console.print(f"  try: {change}")
-    for note in (*plan.notes, wording.ESTIMATES):
+    for note in wording.caveats(plan):
         console.print(note, style="dim")
 
 

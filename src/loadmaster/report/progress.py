@@ -64,7 +64,7 @@ class ProgressView:
                 self._bar.update(self._task, description="loading")
                 self._bar.start()  # Only now, since downloads draw bars of their own.
             case Replanned():
-                self.say(f"note: {event.problem}", "Going on with a smaller plan, and the same arithmetic.")
+                self.say(f"note: {event.problem}", f"Going on with {event.change}.")
                 self.say(*summaries.plan_lines(event.plan))
             case Activity():
                 self._bar.update(self._task, description=event.name)

@@ -73,5 +73,7 @@ def plan_lines(plan: Plan) -> list[str]:
     ]
     if (fullest := wording.fullest(plan)).peak_total_bytes:
         memory = f"{wording.size(fullest.peak_total_bytes)} of {wording.size(fullest.free_bytes)}"
-        lines.append(f"       estimated: {memory} on the fullest device, {wording.speed(plan)}")
+        lines.append(
+            f"       estimated: {memory} on the fullest device, {wording.size(plan.host_bytes)} of host RAM, {wording.speed(plan)}"
+        )
     return lines

@@ -8,7 +8,29 @@ from loadmaster.hardware.devices import size as size
 from loadmaster.hardware.overhead import MARGIN
 from loadmaster.plans import DevicePlan, Plan
 
-ESTIMATES = f"All figures are estimates. Fits means that the total and {MARGIN:.0%} more is within free memory."
+_RATES = {
+    "catalogue": "Speeds rest on the catalogue's rates; `loadmaster selftest` measures a machine's own.",
+    "measured": "Speeds rest on rates that `loadmaster selftest` measured here.",
+}
+
+
+def caveats(plan: Plan) -> list[str]:
+    fits = f"All figures are estimates. Fits means that the total and {MARGIN:.0%} more is within free memory."
+    return [*plan.notes, _RATES[plan.rates], fits]
+
+
+def host(plan: Plan) -> str:
+    pinned = plan.host_breakdown.get("pinned")
+    free = "" if plan.host_free_bytes is None else f" of {size(plan.host_free_bytes)}"
+    assumed = " (assumed; give --host-memory)" * plan.host_assumed
+    each = " a node" * (len({device.node for device in plan.devices}) > 1)
+    return f"{size(plan.host_bytes)}{free}{each}{assumed}" + (f"; {size(pinned)} of it pinned" if pinned else "")
+
+
+def disk(plan: Plan) -> str:
+    free = "" if plan.disk_free_bytes is None else f" of {size(plan.disk_free_bytes)}"
+    parts = ", ".join(f"{name} {size(part)}" for name, part in plan.disk_breakdown.items() if part)
+    return f"{size(plan.disk_bytes)}{free} under --out: {parts}"
 
 
 def count(number: int, noun: str) -> str:
@@ -50,8 +72,7 @@ def speed(plan: Plan) -> str:
 
 def verdict(plan: Plan, winner: Plan) -> str:
     if not plan.fits:
-        on_devices = any(device.spare_bytes < 0 for device in plan.devices)
-        return f"misses by {size(plan.excess_bytes)}" + ("" if on_devices else " of host RAM")
+        return f"misses by {size(plan.excess_bytes)}" + f" of {plan.shortage}" * (plan.shortage != "device memory")
     relative = "" if plan is winner else f" ({plan.step_seconds / winner.step_seconds - 1:+.0%})"
     return speed(plan) + relative
 

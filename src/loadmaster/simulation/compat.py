@@ -1,5 +1,6 @@
 """Every private torch name that this package relies on. tests/simulation guards them."""
 
+import traceback
 from typing import Any
 
 import torch
@@ -27,6 +28,20 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def sums_in_place(operator: Operator, args: tuple[Any, ...]) -> bool:
+    """Whether autograd is adding up two gradients of one tensor, and would add into the first if nothing watched.
+
+    Under a dispatch mode it always makes a third. It never adds into a view.
+    """
+    if operator is not torch.ops.aten.add.Tensor or running_node_number() is None or torch.is_grad_enabled():
+        return False
+    first, second = args[:2]
+    if not isinstance(second, Tensor) or first.shape != second.shape or first._is_view():
+        return False
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    return next((name for name in callers if name in {"backward", "_engine_run_backward"}), "backward") != "backward"
+
+
 def run_backward(tensor: Tensor, gradient: Tensor | None) -> None:
     """`tensor.backward(gradient)`, below the layer that switches a function mode off."""
     gradient = torch.ones_like(tensor) if gradient is None else gradient
@@ -52,3 +67,12 @@ def math_attention(
     return torch.ops.aten._scaled_dot_product_attention_math(query, key, value, bias, dropout, causal, enable_gqa=True)[
         0
     ]
+
+
+def cpu_attention(*states: Tensor, scale: float | None = None) -> Any:
+    """Causal, with the sums that its backward pass needs."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*states, 0.0, True, scale=scale)
+
+
+def cpu_attention_backward(*known: Tensor, scale: float | None = None) -> Any:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*known, 0.0, True, scale=scale)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loadmaster.simulation.compat import Operator, TorchDispatchMode, functions_disabled
+from loadmaster.simulation.compat import Operator, TorchDispatchMode, functions_disabled, sums_in_place
 
 CUDA_BLOCK_BYTES = 512  # The caching allocator rounds every request up to this.
 
@@ -32,6 +32,7 @@ class Account:
         self.peak_bytes = 0
         self._block_bytes = block_bytes
         self._storages: dict[int, tuple[weakref.ref[torch.UntypedStorage], int]] = {}
+        self._sum: list[weakref.ref[torch.UntypedStorage]] = []  # A result, then its two terms.
 
     def change(self, size: int, key: int = 0) -> None:
         """The storage that `key` names was allocated, or with a negative size released."""
@@ -49,6 +50,24 @@ class Account:
         if size != before:
             self.change(size - before, key)
         self._storages[key] = watcher, size
+
+    def count_sum(self, result: Tensor, terms: Iterable[Tensor]) -> None:
+        """Count a sum of gradients at the next `settle`, when autograd has let go of the term that it replaces."""
+        self._sum = [weakref.ref(each.untyped_storage()) for each in (result, *terms)]
+
+    def settle(self) -> None:
+        if not self._sum:
+            return
+        (result, first, second), self._sum = [each() for each in self._sum], []
+        if result is not None:
+            self.count(result, result.nbytes())
+            if first is not None and second is None:  # The first was still in use, so all three were held.
+                self.touch(self.rounded(result.nbytes()))
+
+    def touch(self, size: int) -> None:
+        """Count scratch space that is released at once."""
+        self.change(size)
+        self.change(-size)
 
     def _release(self, key: int) -> None:
         if entry := self._storages.pop(key, None):
@@ -74,10 +93,14 @@ class Ledger(Account, TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with functions_disabled():
+            self.settle()
             result = self._execute(operator, args, kwargs or {})
             inputs, outputs = tensors_in(args), tensors_in([result])
-            for storage in new_storages(inputs, outputs):
-                self.count(storage, storage.nbytes())
+            if sums_in_place(operator, args):
+                self.count_sum(result, inputs)
+            else:
+                for storage in new_storages(inputs, outputs):
+                    self.count(storage, storage.nbytes())
             self.ran(operator, args, inputs, outputs)
         return result
 

@@ -43,15 +43,6 @@ def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
-def cpu_attention(*states: torch.Tensor, scale: float) -> Any:
-    """Causal, with the sums that its backward pass needs."""
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*states, 0.0, True, scale=scale)
-
-
-def cpu_attention_backward(*known: torch.Tensor, scale: float) -> Any:
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*known, 0.0, True, scale=scale)
-
-
 def softmax_backward(gradient: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return torch._softmax_backward_data(gradient, weights, -1, weights.dtype)
 

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loadmaster.simulation.compat import cpu_attention, cpu_attention_backward
 from loadmaster.simulation.operators import STRIP_TOKENS
-from loadmaster.step.compat import cpu_attention, cpu_attention_backward, onednn_linear, softmax_backward
+from loadmaster.step.compat import onednn_linear, softmax_backward
 
 # With fewer rows of queries, calls cost more than they save. With more threads, so does sharing out each product.
 _LEAST_ROWS = 450

@@ -1,42 +1,64 @@
 """Running the workers from the latest checkpoint, and again if what failed can be got round."""
 
 import itertools
+import os
 from dataclasses import replace
 from pathlib import Path
 
-from loadmaster.launching.failures import BrokenLinkError, OutOfMemoryError, StoppedError
+from loadmaster.launching.environment import ALLOCATOR_SETTINGS
+from loadmaster.launching.failures import (
+    AllocatorError,
+    BrokenLinkError,
+    Fp16OverflowError,
+    OutOfMemoryError,
+    StoppedError,
+)
+from loadmaster.launching.heartbeat import Watchdog
 from loadmaster.planning.planner import Question
+from loadmaster.plans import Plan
 from loadmaster.training.assignment import Assignment
-from loadmaster.training.events import Inbox, Listener, Notice, Prepared, Replanned
+from loadmaster.training.events import Activity, Inbox, Listener, Loaded, Notice, Prepared, Replanned, Step
 from loadmaster.training.nodes import Alone
 from loadmaster.training.output import LOGS, Output
-from loadmaster.training.planning import smaller_plan
+from loadmaster.training.planning import smaller_plan, wider_plan
 from loadmaster.training.resumption import Progress, checkpoints_in
 from loadmaster.training.run import Recorder, Run
 
-_MOST_ATTEMPTS = 5
+_MAX_SMALLER_PLANS = 4
 _THROUGH_THE_HOST = {"NCCL_P2P_DISABLE": "1"}
+_FIXED_SEGMENTS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"}
 
 
 def train_to_the_end(
     assignment: Assignment, prepared: Prepared, question: Question, output: Output, nodes: Alone, listen: Listener
 ) -> Run:
     environment: dict[str, str] = {}
+    smaller_plans = 0
+    question = replace(question, resuming=True)
     for attempt in itertools.count(1):
+        plan: Plan | None = prepared.plan
         try:
             assignment = replace(assignment, plan=prepared.plan, store=nodes.store(output.scratch, attempt))
             return _attempt(assignment, prepared, output, nodes, environment, listen)
         except OutOfMemoryError as error:
-            plan = smaller_plan(question, prepared.plan) if attempt < _MOST_ATTEMPTS else None
-            if plan is None:
+            smaller_plans += 1
+            if smaller_plans > _MAX_SMALLER_PLANS or (plan := smaller_plan(question, prepared.plan)) is None:
                 raise
-            listen(Replanned(error.problem, plan))
-            prepared = replace(prepared, plan=plan)
+            listen(Replanned(error.problem, "a smaller plan, and the same arithmetic", plan))
+        except Fp16OverflowError as error:
+            plan = wider_plan(question, prepared.plan, error.problem)
+            listen(Replanned(error.problem, f"{plan.precision} in place of fp16, from that step", plan))
         except BrokenLinkError as error:
-            if environment or prepared.plan.layout == "split":
+            if _THROUGH_THE_HOST.items() <= environment.items() or prepared.plan.layout == "split":
                 raise
             listen(Notice(f"{error.problem} Trying again through host memory (NCCL_P2P_DISABLE=1), which is slower."))
-            environment = _THROUGH_THE_HOST
+            environment |= _THROUGH_THE_HOST
+        except AllocatorError as error:
+            if ALLOCATOR_SETTINGS & {*os.environ, *environment}:
+                raise
+            listen(Notice(f"{error.problem} Trying again with fixed segments, which waste more memory."))
+            environment |= _FIXED_SEGMENTS
+        prepared = replace(prepared, plan=plan)
     raise AssertionError
 
 
@@ -56,14 +78,26 @@ def _attempt(
         report.unlink()
     assignment.write(output.scratch)
     recorder, inbox = Recorder(prepared, progress.history), Inbox(output.scratch)
+    plan = prepared.plan
+    watchdog = Watchdog(output.scratch, plan.devices[: plan.processes], lambda message: listen(Notice(message)))
+    step_seconds, on_disk = plan.step_seconds, True
 
     def relay() -> None:
+        nonlocal step_seconds, on_disk
         for event in inbox.take():
             recorder(event)
             listen(event)
+            if isinstance(event, Loaded | Step | Activity):
+                on_disk = event.on_disk if isinstance(event, Activity) else False
+            if isinstance(event, Step):
+                step_seconds = max(step_seconds, event.seconds)
+
+    def poll() -> None:
+        relay()
+        watchdog.poll(step_seconds, on_disk)
 
     try:
-        nodes.work(output.scratch, output.live / LOGS, environment, relay)
+        nodes.work(output.scratch, output.live / LOGS, environment, poll)
         relay()
         if recorder.finished is None:  # The scheduler signalled the workers alone.
             raise StoppedError("training was stopped by SIGTERM.", "run the same command again.")

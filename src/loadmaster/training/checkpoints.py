@@ -1,6 +1,7 @@
 """Trainable weights and optimizer state on `torch.distributed.checkpoint`, by name, so any layout can read them."""
 
 import contextlib
+import os
 import pickle
 import shutil
 import warnings
@@ -17,7 +18,7 @@ from loadmaster.engines.peers import anywhere, gather
 from loadmaster.errors import RunError, first_line
 from loadmaster.hardware.devices import size
 from loadmaster.launching.failures import full_disk
-from loadmaster.training.compat import INDEX_CLASSES
+from loadmaster.training.compat import INDEX_CLASSES, stored_at
 from loadmaster.training.resumption import STEP_PREFIX, Progress, checkpoints_in, damaged
 from loadmaster.training.saving import flush_folder
 
@@ -38,7 +39,11 @@ class Checkpoints:
     def save(self, progress: Progress) -> None:
         import torch.distributed.checkpoint as dcp
 
-        tensors = self._weights()
+        class Writer(dcp.FileSystemWriter):
+            def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+                return _write_one_by_one(partial / f"__{rank}_0.distcp", plan.items, planner)
+
+        tensors, rank = self._weights(), self._engine.site.rank
         for name, weight in self._engine.parameters.items():
             for key, value in self._optimizer.state.get(weight, {}).items():
                 tensors[f"{_STATE}{name}/{key}"] = self._engine.placed(name, torch.as_tensor(value))
@@ -47,7 +52,7 @@ class Checkpoints:
         failure = None
         try:
             with _quiet():
-                dcp.save(tensors, checkpoint_id=partial, no_dist=not dist.is_initialized())
+                dcp.save(tensors, storage_writer=Writer(partial), no_dist=not dist.is_initialized())
             if self._first:
                 progress.write(partial)
                 flush_folder(partial)
@@ -123,6 +128,28 @@ class Checkpoints:
         if shape == weight.shape and shape and self._engine.site.job.optimizer == "paged-adamw":
             return self._optimizer.get_state_buffer(weight, dtype)  # type: ignore[attr-defined]
         return torch.empty(shape, dtype=dtype, device=weight.device)
+
+
+def _write_one_by_one(path: Path, items: list[Any], planner: Any) -> torch.futures.Future[list[Any]]:
+    """Write a rank's file as torch does, with one tensor in host RAM at a time.
+
+    torch's own writer keeps a pinned copy of every tensor until the file is closed.
+    """
+    from torch.distributed.checkpoint.storage import WriteResult
+
+    results = []
+    with path.open("wb") as file:
+        for item in items:
+            part, start = planner.resolve_data(item).detach(), file.tell()
+            # Saving a view would write all that it is a view of.
+            torch.save(part.to("cpu", copy=part.nbytes != part.untyped_storage().nbytes()), file)
+            length = file.tell() - start
+            results.append(WriteResult(item.index, length, stored_at(path.name, start, length)))
+        file.flush()
+        os.fsync(file.fileno())
+    written: torch.futures.Future[list[Any]] = torch.futures.Future()
+    written.set_result(results)
+    return written
 
 
 class _IndexUnpickler(pickle.Unpickler):

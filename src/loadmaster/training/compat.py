@@ -1,5 +1,7 @@
 """Every private torch name that this package relies on. tests/training/test_meter.py guards them."""
 
+from typing import Any
+
 import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
@@ -16,6 +18,13 @@ def stop_recording_allocations() -> list[int]:
     torch.autograd._enable_record_function(True)
     threads = torch.autograd._disable_profiler_legacy()
     return [event.cpu_memory_usage() for events in threads for event in events]
+
+
+def stored_at(file_name: str, offset: int, length: int) -> Any:
+    """Build the entry by which a checkpoint's index finds one tensor."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file_name, offset, length)
 
 
 # All that the index of a `torch.distributed.checkpoint` is made of, besides dtypes. tests/training/test_resuming.py

@@ -1,5 +1,6 @@
 """The parent's part of a run: check everything, start the workers, publish the result."""
 
+import contextlib
 import errno
 import functools
 import os
@@ -10,20 +11,23 @@ from loadmaster.data.preparation import prepare_data
 from loadmaster.errors import require_package
 from loadmaster.hardware.selection import Hardware
 from loadmaster.job import Job
+from loadmaster.launching.claims import Claims, claim_for_run
 from loadmaster.launching.cluster import Cluster
 from loadmaster.launching.failures import full_disk
 from loadmaster.launching.meeting import find_meeting
 from loadmaster.models.files import fetch_weights
 from loadmaster.models.tokenizer import read_tokenizer
+from loadmaster.planning.disk import room_for
 from loadmaster.planning.inquiry import find_machine, open_job
 from loadmaster.planning.planner import Question
-from loadmaster.plans import Loop, Pins
+from loadmaster.plans import Loop, Pins, Plan
 from loadmaster.training.assignment import Assignment
 from loadmaster.training.attempts import train_to_the_end
 from loadmaster.training.events import Activity, Listener, Notice, Prepared
 from loadmaster.training.nodes import Alone, Together
 from loadmaster.training.output import SNAPSHOTS, claim_output
-from loadmaster.training.planning import check_runnable, plan_run
+from loadmaster.training.planning import check_runnable, plan_run, require_disk
+from loadmaster.training.replay import as_saved
 from loadmaster.training.resumption import CHECKPOINTS, identify
 from loadmaster.training.run import Run
 
@@ -36,7 +40,10 @@ def conduct(
     pins: Pins,
     out: str | os.PathLike[str],
     listen: Listener,
+    saved: Plan | None = None,
 ) -> Run:
+    """`saved` is the plan that is replayed, if any. Its devices and pins are in `hardware` and `pins` already."""
+
     def tell(message: str) -> None:
         listen(Notice(message))
 
@@ -46,20 +53,25 @@ def conduct(
         require_package("bitsandbytes", f"--optimizer {job.optimizer}")
     machine = find_machine(replace(hardware, nodes=1), tell)
     check_runnable(machine)
-    lead = functools.partial(_lead, model, data, job, pins, out, listen)
+    lead = functools.partial(_lead, model, data, job, pins, out, listen, saved)
     meeting = find_meeting(
         hardware.nodes if hardware.nodes > 1 else None, hardware.node_rank, hardware.rendezvous, os.environ
     )
     try:
-        if meeting is None:
-            return lead(Alone(machine, tell))
-        tell(f"node {meeting.node} of {meeting.nodes} is waiting for the others at {meeting.host}:{meeting.port}.")
-        cluster = Cluster(meeting)
-        try:
+        with contextlib.ExitStack() as held:
+            claims: Claims = {}
+            if machine.devices[0].kind == "cuda":
+                # A launcher has chosen the cards, and may hold their claims itself.
+                named = bool(hardware.devices) or "TORCHELASTIC_RUN_ID" in os.environ
+                claims = held.enter_context(claim_for_run(machine.devices, named=named, tell=tell))
+                machine = replace(machine, devices=tuple(claims))
+            if meeting is None:
+                return lead(Alone(machine, tell, claims))
+            tell(f"node {meeting.node} of {meeting.nodes} is waiting for the others at {meeting.host}:{meeting.port}.")
+            cluster = Cluster(meeting)
+            held.callback(cluster.leave)
             nodes = Together(cluster, machine, job, tell)
             return nodes.follow() if meeting.node else nodes.lead(lambda: lead(nodes))
-        finally:
-            cluster.leave()
     except OSError as error:
         if error.errno not in {errno.ENOSPC, errno.EDQUOT}:
             raise
@@ -67,7 +79,14 @@ def conduct(
 
 
 def _lead(
-    model: str, data: str, job: Job, pins: Pins, out: str | os.PathLike[str], listen: Listener, nodes: Alone
+    model: str,
+    data: str,
+    job: Job,
+    pins: Pins,
+    out: str | os.PathLike[str],
+    listen: Listener,
+    saved: Plan | None,
+    nodes: Alone,
 ) -> Run:
     def tell(message: str) -> None:
         listen(Notice(message))
@@ -78,9 +97,16 @@ def _lead(
         source.auto_class(media=True)
         tokenizer = read_tokenizer(source, job.adapter)
         stored = prepare_data(data, job, source, tokenizer, output.scratch, tell)
-        question = Question(source=source, job=job, machine=nodes.machine, pins=pins, loop=Loop(), data=stored)
+        earlier_bytes = output.checkpoint_bytes()  # The run's own checkpoints take their place.
+        machine = replace(nodes.machine, disk_bytes=room_for(output.folder, earlier_bytes))
+        question = Question(
+            source=source, job=job, machine=machine, pins=pins, loop=Loop(), data=stored, resuming=bool(earlier_bytes)
+        )
+        question = as_saved(question, saved) if saved else question
         plan = plan_run(question, tell)
+        question = replace(question, machine=nodes.keep_only(plan.devices, question.machine))
         weights = fetch_weights(source.name)  # Last, since it is the one slow download.
+        require_disk(plan, room_for(output.folder, earlier_bytes))  # It may have gone to the same disk.
         identity = identify(job, source.name, weights, stored)
         output = output.continuing(identity, job.overwrite)
         (stored.processor or tokenizer).save_pretrained(output.scratch / "tokenizer")

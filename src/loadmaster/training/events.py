@@ -23,6 +23,7 @@ class Activity:
     """What the run is doing between steps."""
 
     name: str
+    on_disk: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,9 +42,10 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Replanned:
-    """Memory ran out, and the run goes on with a smaller plan."""
+    """The run goes on with another plan, which gets round a failure."""
 
     problem: str
+    change: str
     plan: Plan
 
 

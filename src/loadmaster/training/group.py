@@ -2,20 +2,25 @@
 
 import itertools
 import os
+from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from loadmaster.engines.peers import gather
+from loadmaster.errors import RunError, first_line
 from loadmaster.hardware.cpu import keep_to_own_cores
-from loadmaster.launching.failures import BrokenLinkError
+from loadmaster.launching.environment import expands_segments
+from loadmaster.launching.failures import AllocatorError, BrokenLinkError
 from loadmaster.launching.lifetime import deadline
 from loadmaster.plans import Plan
 
-# A rank waits while another saves or generates. A dead one is noticed by the parent, not by this.
+# A rank waits while another saves or generates. A dead or hung one is noticed by the parent, not by this.
 _PATIENCE = timedelta(hours=6)
-_TEST_SECONDS = 60  # NCCL sets itself up in its first call, which takes longer with more ranks.
+_START_SECONDS = 600  # NCCL sets itself up in its first call, which can take minutes on a large or cold machine.
+_TEST_SECONDS = 60
 _TEST_ELEMENTS = 2**18
 
 
@@ -25,6 +30,7 @@ def join(plan: Plan, rank: int, store: str) -> torch.device:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
+        _check_allocator(device)
     if plan.layout not in {"single", "split"}:
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
@@ -37,6 +43,18 @@ def join(plan: Plan, rank: int, store: str) -> torch.device:
             neighbours = sum(each.node == plan.devices[rank].node for each in plan.devices)
             keep_to_own_cores(int(os.environ["LOCAL_RANK"]), neighbours, torch.get_num_threads())
     return device
+
+
+def _check_allocator(device: torch.device) -> None:
+    try:
+        torch.empty(1, device=device)
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or not expands_segments(os.environ):
+            raise
+        raise AllocatorError(
+            f"CUDA allocates nothing with expandable segments here: {first_line(error)}.",
+            "take expandable_segments:True out of PYTORCH_CUDA_ALLOC_CONF or PYTORCH_ALLOC_CONF.",
+        ) from error
 
 
 def _open_store(store: str, ranks: int) -> dist.Store:
@@ -54,9 +72,7 @@ def check_links(plan: Plan, rank: int, device: torch.device) -> None:
             _check_copies(plan)
     elif plan.processes > 1:
         gather(None)  # Every rank has started.
-        late = _broken(f"a test message between the devices did not arrive at {plan.devices[rank]} in time")
-        with deadline(_TEST_SECONDS + plan.processes, late):
-            _check_collectives(plan, rank, device)
+        _check_collectives(plan, rank, device)
 
 
 def _pattern(number: int) -> torch.Tensor:
@@ -73,16 +89,31 @@ def _check_copies(plan: Plan) -> None:
 
 
 def _check_collectives(plan: Plan, rank: int, device: torch.device) -> None:
-    ranks = plan.processes
-    summed, received = _pattern(rank).to(device), torch.zeros(_TEST_ELEMENTS, device=device)
-    dist.all_reduce(summed)
-    sending = dist.P2POp(dist.isend, _pattern(rank).to(device), (rank + 1) % ranks)
-    for work in dist.batch_isend_irecv([sending, dist.P2POp(dist.irecv, received, (rank - 1) % ranks)]):
-        work.wait()
-    if not received.cpu().equal(_pattern((rank - 1) % ranks)):
-        raise _broken(f"a copy from {plan.devices[rank - 1]} to {plan.devices[rank]} arrived with other values")
-    if not summed.cpu().allclose(_pattern(ranks * (ranks + 1) // 2 - 1)):
-        raise _broken(f"a sum over the devices came out wrong on {plan.devices[rank]}")
+    def arrived(start: Callable[[], list[Any]], result: torch.Tensor) -> torch.Tensor:
+        """NCCL connects while a call is being started, and copies afterwards. Only the copy tests the links."""
+        with deadline(_START_SECONDS, unstarted):
+            works = start()
+            gather(None)
+        with deadline(_TEST_SECONDS, late):
+            for work in works:
+                work.wait()
+            return result.cpu()
+
+    ranks, own = plan.processes, plan.devices[rank]
+    late = _broken(f"a test message between the devices did not arrive at {own} in time")
+    unstarted = RunError(
+        f"NCCL did not finish starting on {own} within {_START_SECONDS // 60} minutes.",
+        "run it with NCCL_DEBUG=INFO to see where it stops. Between nodes, the usual causes are a firewall and the "
+        "wrong NCCL_SOCKET_IFNAME.",
+    )
+    sent, summed = _pattern(rank).to(device), _pattern(rank).to(device)
+    received = torch.zeros(_TEST_ELEMENTS, device=device)
+    ring = [dist.P2POp(dist.isend, sent, (rank + 1) % ranks), dist.P2POp(dist.irecv, received, (rank - 1) % ranks)]
+    total = arrived(lambda: [dist.all_reduce(summed, async_op=True)], summed)
+    if not arrived(lambda: dist.batch_isend_irecv(ring), received).equal(_pattern((rank - 1) % ranks)):
+        raise _broken(f"a copy from {plan.devices[rank - 1]} to {own} arrived with other values")
+    if not total.allclose(_pattern(ranks * (ranks + 1) // 2 - 1)):
+        raise _broken(f"a sum over the devices came out wrong on {own}")
 
 
 def _broken(finding: str) -> BrokenLinkError:

@@ -14,6 +14,7 @@ from loadmaster.data.feed import Feed, Share
 from loadmaster.data.order import StepExamples, order_steps
 from loadmaster.engines.peers import anywhere
 from loadmaster.errors import RunError
+from loadmaster.launching.failures import Fp16OverflowError
 from loadmaster.models.precision import PRECISIONS
 from loadmaster.step.stepper import LossScale, Outcome, Stepper
 from loadmaster.training.assignment import Assignment
@@ -49,6 +50,7 @@ class Loop:
     def run(self) -> bool:
         """Whether it came to the end. Asked to stop, it saves a checkpoint first."""
         if resume := self.assignment.resume:
+            self.emit(Activity("reading the checkpoint", on_disk=True))
             self.checkpoints.load(Path(resume))
             self.progress = Progress.read(Path(resume))
             if self._scales_loss and self.progress.loss_scale:  # On other cards, `auto` is another precision.
@@ -60,6 +62,9 @@ class Loop:
         except _Stopping:
             self._checkpoint()
             return False
+        except Fp16OverflowError:  # The step that overflowed changed no weight, so none is lost.
+            self._checkpoint()
+            raise
         if not self.assignment.job.keep_best:
             self.progress.saved_step = self.assignment.steps
             self._require_finite_weights()
@@ -119,7 +124,7 @@ class Loop:
         if self.progress.step == self._checkpointed_step:
             return
         self._require_finite_weights()
-        self.emit(Activity("saving a checkpoint"))
+        self.emit(Activity("saving a checkpoint", on_disk=True))
         started = time.monotonic()
         self.progress.loss_scale = asdict(self.stepper.update.scaler) if self._scales_loss else {}
         self.checkpoints.save(self.progress)
@@ -138,7 +143,7 @@ class Loop:
             outcome = self._attempt(share, step)
         if not (outcome.loss.isfinite() and outcome.grad_norm.isfinite()):
             finding = f"the loss is {outcome.loss.item():.4g} and the gradient's norm {outcome.grad_norm.item():.4g}"
-            raise self._diverged(finding, step.number)
+            raise self._not_finite(finding, step.number)
         return outcome
 
     def _evaluate(self) -> None:
@@ -148,7 +153,7 @@ class Loop:
         self.emit(Activity("evaluating"))
         evaluation = self.evaluator.evaluate(progress.step, self._stop_if_asked)
         if not math.isfinite(evaluation.loss):
-            raise self._diverged(f"the held-out loss is {evaluation.loss}", progress.step)
+            raise self._not_finite(f"the held-out loss is {evaluation.loss}", progress.step)
         # An adapter that is continued competes too, so that continuing never makes it worse.
         better = progress.best_loss is None or evaluation.loss < progress.best_loss
         self._record(evaluation)
@@ -168,14 +173,19 @@ class Loop:
     def _scales_loss(self) -> bool:
         return PRECISIONS[self.assignment.plan.precision].scales_loss
 
+    def _not_finite(self, finding: str, step: int) -> RunError:
+        if self._scales_loss:
+            return Fp16OverflowError(f"fp16 overflows at step {step}: {finding}.", "use --precision fp32.")
+        return self._diverged(finding, step)
+
     def _diverged(self, finding: str, step: int) -> RunError:
         if self._checkpointed_step == self.progress.step:
             self.checkpoints.retract()
-        fixes = ["use --precision fp32, as some models overflow in fp16"] * self._scales_loss
-        fixes += [f"lower --lr from {self.assignment.job.lr:g}"] * (self.progress.step > 0)
         return RunError(
             f"training diverged at step {step}: {finding}. These weights were not saved.",
-            f"{', or '.join(fixes) or 'check the weights of the model, which give this before any update'}.",
+            f"lower --lr from {self.assignment.job.lr:g}."
+            if self.progress.step
+            else "check the weights of the model, which give this before any update.",
         )
 
 

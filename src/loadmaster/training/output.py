@@ -70,6 +70,11 @@ class Output:
             )
         return self
 
+    def checkpoint_bytes(self) -> int:
+        """Measure the checkpoints of an unfinished run in the folder."""
+        pattern = f"{CHECKPOINTS}/{STEP_PREFIX}[0-9]*/*"
+        return sum(path.stat().st_size for live in ("", f"{_INCOMING}-*/") for path in self.folder.glob(live + pattern))
+
     @contextlib.contextmanager
     def resumable(self, identity: Identity) -> Iterator[None]:
         """Mark the live folder as this job's, for as long as it has anything to resume from."""
@@ -121,10 +126,10 @@ def claim_output(
         raise InputError(f"--out {out} holds the model itself, which the result would destroy.", "give another --out.")
     created = not folder.exists()
     scratch = folder / _SCRATCH
-    lock = filelock.FileLock(folder / f"{_SCRATCH}.lock", blocking=False)
+    lock = filelock.FileLock(folder / f"{_SCRATCH}.lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        lock.acquire(blocking=False)
     except filelock.Timeout:
         raise InputError(f"another run is writing to {out}.", "wait for it, or give another --out.") from None
     except OSError as error:

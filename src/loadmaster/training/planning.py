@@ -1,10 +1,11 @@
-"""The plan that a run follows, and a smaller one if memory runs out all the same."""
+"""The plan that a run follows, and another if memory runs out all the same or fp16 overflows."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 from loadmaster.errors import InputError, RunError
-from loadmaster.hardware.devices import Machine
+from loadmaster.hardware.devices import AMPERE, Machine, size
+from loadmaster.launching.failures import full_disk
 from loadmaster.planning.advice import plan_with_advice
 from loadmaster.planning.defaults import default_plan
 from loadmaster.planning.planner import Planner, Question
@@ -12,6 +13,12 @@ from loadmaster.planning.tracer import TraceError
 from loadmaster.plans import Plan
 
 _SHRINK = 0.75  # Of what the failed plan was to hold, the room that the next one gets.
+
+
+class NoFitError(RunError):
+    def __init__(self, problem: str, fix: str, shortage: str | None = None) -> None:
+        super().__init__(problem, fix)
+        self.shortage = shortage
 
 
 def check_runnable(machine: Machine) -> None:
@@ -33,10 +40,52 @@ def plan_run(question: Question, tell: Callable[[str], None]) -> Plan:
         tell(note)
     if plan.fits:
         return plan
-    if pins.layout and pins.recompute is not None and (pins.micro_batch or pins.micro_batch_tokens):
+    if plan.shortage == "disk" and _min_disk_bytes(plan) <= (free := plan.disk_free_bytes or 0):
+        snapshots = size(plan.disk_breakdown["snapshots"])
+        tell(f"all snapshots would take {snapshots}, and {size(free)} are free. Delete some as the run goes.")
+        return plan
+    pinned = pins.layout and pins.recompute is not None and (pins.micro_batch or pins.micro_batch_tokens)
+    if pinned and plan.shortage != "disk":
         tell(f"{plan.why} Everything is pinned, so it is tried all the same.")
         return plan
-    raise RunError(plan.why, f"{'; or '.join(plan.advice) or 'use devices with more free memory'}.")
+    raise _refusal(plan, plan.why)
+
+
+def require_disk(plan: Plan, free_bytes: int | None) -> None:
+    if free_bytes is not None and free_bytes < (needed := _min_disk_bytes(plan)):
+        raise full_disk(f"the run needs {size(needed)} under --out, and {size(free_bytes)} are free.")
+
+
+def _min_disk_bytes(plan: Plan) -> int:
+    """Snapshots that fill the disk stop the run with a checkpoint to go on from, so they are no ground to refuse."""
+    return plan.disk_bytes - plan.disk_breakdown.get("snapshots", 0)
+
+
+def wider_plan(question: Question, failed: Plan, problem: str) -> Plan:
+    """Plan again after fp16 overflowed, in the fastest precision of the same devices that has fp32's range."""
+    has_bf16 = all((device.capability or 0) >= AMPERE for device in failed.devices)
+    precision = "bf16-mixed" if has_bf16 else "fp32"
+    if not failed.step_seconds:  # It could not be traced.
+        return replace(failed, precision=precision)
+    plan = plan_with_advice(_again(question, precision))
+    if not plan.fits:
+        raise _refusal(plan, f"{problem} The run needs --precision {precision}. {plan.why}")
+    return plan
+
+
+def _refusal(plan: Plan, problem: str) -> NoFitError:
+    return NoFitError(problem, f"{'; or '.join(plan.advice) or 'use devices with more free memory'}.", plan.shortage)
+
+
+def _again(question: Question, precision: str) -> Question:
+    """The same question in a given precision, for the devices that have it. The disk was judged at the start."""
+    devices = tuple(
+        each
+        for each in question.machine.devices
+        if not precision.startswith("bf16") or (each.capability or AMPERE) >= AMPERE
+    )
+    machine = replace(question.machine, devices=devices, disk_bytes=None)
+    return replace(question, job=replace(question.job, precision=precision), machine=machine, stages=None)
 
 
 def smaller_plan(question: Question, failed: Plan) -> Plan | None:
@@ -47,12 +96,12 @@ def smaller_plan(question: Question, failed: Plan) -> Plan | None:
         tokens = failed.micro_batch_tokens if pins.micro_batch_tokens else max(1, failed.micro_batch_tokens // 4)
         plan = replace(failed, micro_batch_tokens=tokens, recompute="all" if pins.recompute is None else pins.recompute)
         return plan if plan != failed else None
+    question = _again(question, failed.precision)
     free = {(device.node, device.index): device.free_bytes for device in failed.devices}
     devices = tuple(
         replace(each, free_bytes=int(free.get((each.node, each.index), each.free_bytes) * needed * _SHRINK))
         for each in question.machine.devices
     )
-    job, machine = replace(question.job, precision=failed.precision), replace(question.machine, devices=devices)
-    plan = Planner(replace(question, job=job, machine=machine)).plan()
+    plan = Planner(replace(question, machine=replace(question.machine, devices=devices))).plan()
     before, after = (max(device.peak_total_bytes for device in each.devices) for each in (failed, plan))
     return plan if after < before else None

@@ -13,6 +13,7 @@ from loadmaster.data.transcripts import generate_as_transcribed
 from loadmaster.engines.base import Engine, Site
 from loadmaster.engines.peers import gather
 from loadmaster.errors import RunError
+from loadmaster.launching.heartbeat import tick
 from loadmaster.layouts import LAYOUTS
 from loadmaster.step.stepper import Stepper
 from loadmaster.training.assignment import Assignment
@@ -30,6 +31,7 @@ def train_rank(folder: Path, rank: int) -> None:
     job, plan = assignment.job, assignment.plan
 
     def emit(event: WorkerEvent) -> None:
+        tick()
         if rank == 0:
             send(folder, event)
 
@@ -37,7 +39,7 @@ def train_rank(folder: Path, rank: int) -> None:
         emit(Notice(message))
 
     def save(destination: Path) -> None:
-        emit(Activity("saving"))
+        emit(Activity("saving", on_disk=True))
         save_from(engine, Path(assignment.tokenizer), destination, folder)
 
     device = join(plan, rank, assignment.store)
@@ -61,10 +63,15 @@ def train_rank(folder: Path, rank: int) -> None:
     route = engine.objective.route
 
     meter = PeakMeter(engine.held_bytes(), device)
+
+    def after_pass() -> None:
+        meter.tally()
+        tick()
+
     held_out = engine.feed(Examples(assignment.held_out)) if assignment.held_out else None
     translator = _translator(assignment, engine, held_out) if engine.batching.encoder_decoder else None
-    evaluator = Evaluator(engine, held_out, translator, meter.tally) if held_out else None
-    stepper = Stepper(engine.objective, engine, job, assignment.steps, meter.tally)
+    evaluator = Evaluator(engine, held_out, translator, after_pass) if held_out else None
+    stepper = Stepper(engine.objective, engine, job, assignment.steps, after_pass)
     checkpoints = Checkpoints(Path(assignment.checkpoints), engine, stepper.update.optimizer)
     feed = engine.feed(Examples(assignment.train))
     loop = Loop(assignment, rank, feed, stepper, evaluator, checkpoints, save, emit)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from loadmaster.errors import InputError
 from loadmaster.hardware.selection import Hardware
+from loadmaster.planning.planner import Question
 from loadmaster.plans import Pins, Plan
 
 
@@ -23,8 +24,15 @@ def replay(saved: Plan, hardware: Hardware, pins: Pins) -> tuple[Hardware, Pins]
     return hardware, Pins(
         layout=saved.layout,
         offload=saved.offload,
-        replicas=saved.replicas if saved.layout == "pipeline" else None,
+        replicas=saved.replicas if saved.layout in {"pipeline", "zero2", "zero3"} else None,
         micro_batch=saved.micro_batch,
         micro_batch_tokens=saved.micro_batch_tokens,
         recompute=saved.recompute,
     )
+
+
+def as_saved(question: Question, saved: Plan) -> Question:
+    """Keep the rates and cuts of a saved plan, so that a later selftest does not change who gets which example."""
+    rates = {device.name: device.rates for device in saved.devices}
+    devices = tuple(replace(each, rates=rates.get(each.name, each.rates)) for each in question.machine.devices)
+    return replace(question, machine=replace(question.machine, devices=devices), stages=saved.stages)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from loadmaster.engines.base import Engine
 from loadmaster.engines.peers import gather
+from loadmaster.layouts.host import SHARD_BYTES
 
 
 def save_from(engine: Engine, tokenizer: Path, destination: Path, scratch: Path) -> None:
@@ -54,7 +55,7 @@ def save_model(model: Any, tokenizer: Path, destination: Path, state: dict[str, 
     partial, replaced = (destination.with_name(f".{destination.name}.{stage}") for stage in ("partial", "old"))
     try:
         shutil.copytree(tokenizer, partial, dirs_exist_ok=True)
-        model.save_pretrained(partial, state_dict=state)
+        model.save_pretrained(partial, state_dict=state, max_shard_size=SHARD_BYTES)
         (partial / "README.md").unlink(missing_ok=True)  # peft's blank card would replace the user's own.
         if model.config.is_encoder_decoder:
             model.generation_config.to_json_file(partial / "generation_config.json")  # An adapter's too.

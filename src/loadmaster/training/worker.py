@@ -4,10 +4,12 @@ import sys
 from pathlib import Path
 
 from loadmaster.imports import without_collecting
+from loadmaster.launching.heartbeat import start_beating
 from loadmaster.launching.lifetime import serve
 
 
-def _work(folder: Path, rank: int) -> None:
+def work(folder: Path, rank: int) -> None:
+    start_beating(folder, rank)
     sys.modules["deepspeed"] = None  # type: ignore[assignment]  # Saving would import it, which takes seconds.
     with without_collecting():
         from loadmaster.training.rank import train_rank
@@ -16,4 +18,4 @@ def _work(folder: Path, rank: int) -> None:
 
 
 if __name__ == "__main__":
-    serve(_work)
+    serve(work)

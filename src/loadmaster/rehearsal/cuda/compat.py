@@ -45,3 +45,9 @@ def finished_work(boxed: Any, tensors: list[torch.Tensor]) -> Any:
     future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     future.set_result(tensors)
     return c10d._create_work_from_future(future).boxed()
+
+
+def group_of(args: tuple[Any, ...]) -> tuple[Any, int]:
+    """Find the process group among a collective's arguments, and its place there."""
+    place = next(at for at, each in enumerate(args) if isinstance(each, torch.ScriptObject))
+    return torch.distributed.ProcessGroup.unbox(args[place]), place

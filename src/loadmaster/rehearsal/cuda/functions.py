@@ -51,6 +51,11 @@ def move(gpus: VirtualGpus, tensor: Tensor, ordinal: int, dtype: torch.dtype | N
         return _Copy.apply(tensor, gpus, ordinal, dtype or tensor.dtype)
 
 
+def _is_pinned(tensor: Tensor) -> bool:
+    with functions_disabled():
+        return bool(tensor.untyped_storage().__dict__.get("pinned"))
+
+
 def _as_device(device: Any) -> Any:
     """A bare number means a GPU, which a CPU build of torch does not know."""
     return torch.device("cuda", device) if type(device) is int else device
@@ -73,6 +78,8 @@ class Functions(TorchFunctionMode):
             Tensor.type: self._type,
             Tensor.__repr__: self._repr,
             Tensor.pin_memory: self._pin,
+            Tensor.is_pinned: lambda func, args, _: _is_pinned(args[0]),
+            Tensor.tolist: self._to_list,
             torch.nn.functional.binary_cross_entropy: self._binary_cross_entropy,
             **dict.fromkeys((torch.isfinite, Tensor.isfinite), self._is_finite),
             torch.device: lambda func, args, options: func(*map(_as_device, args[:1]), *args[1:], **options),
@@ -85,17 +92,17 @@ class Functions(TorchFunctionMode):
 
     def ensured(self) -> contextlib.AbstractContextManager[Any]:
         """A function mode is off inside each call that it handles, and so in a whole backward pass."""
-        return contextlib.nullcontext() if self in compat.function_modes() else self
+        return contextlib.nullcontext() if self._gpus.suspended or self in compat.function_modes() else self
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _PLAIN:
             return func(*args, **kwargs) if kwargs else func(*args)
         gpus, options = self._gpus, kwargs or {}
         thread = gpus.thread
-        before, thread.arguments = (thread.wanted, thread.arguments), args
+        before, thread.arguments = (thread.wanted, thread.arguments, thread.pinning), args
         try:
             if options.get("pin_memory"):
-                options = options | {"pin_memory": False}
+                options, thread.pinning = options | {"pin_memory": False}, True
             if handler := self._handlers.get(func):
                 return handler(func, args, options)
             device = options.get("device")
@@ -111,7 +118,7 @@ class Functions(TorchFunctionMode):
                     return self._like_cuda[gpus.visible[ordinal].card.index].call(func, args, options)
             return func(*args, **options)
         finally:
-            thread.wanted, thread.arguments = before
+            thread.wanted, thread.arguments, thread.pinning = before
 
     def _device_of(self, tensor: Tensor) -> torch.device:
         with functions_disabled():
@@ -130,20 +137,37 @@ class Functions(TorchFunctionMode):
         options = dict(options)
         copy = target.pop() if len(target) == 4 else options.pop("copy", False)
         with functions_disabled():
-            device, dtype, _, memory_format = self._parse_to(func, tuple(target), options)
+            device, dtype, non_blocking, memory_format = self._parse_to(func, tuple(target), options)
             if device is not None and device.type != "meta":
                 ordinal, device = self._gpus.ordinal(device), _CPU if tensor.is_meta else None
                 if not tensor.is_meta and where(tensor) != ordinal:
-                    if hasattr(tensor, "__tensor_flatten__"):
-                        with self._gpus.wanting(ordinal):
-                            return torch.ops.aten._to_copy.default(tensor, dtype=dtype)
-                    return move(self._gpus, tensor, ordinal, dtype)
+                    return self._across(tensor, ordinal, dtype, non_blocking)
         layout = {"memory_format": memory_format} if memory_format else {}
         return Tensor.to(tensor, device=device, dtype=dtype, copy=copy, **layout)
 
+    def _across(self, tensor: Tensor, ordinal: int, dtype: torch.dtype | None, non_blocking: bool) -> Tensor:
+        """A copy to the host that does not wait lands in pinned memory. One that waits is converted on the host."""
+        gpus = self._gpus
+        if HOST in {where(tensor), ordinal} and where(tensor) != UNPLACED and not non_blocking:
+            gpus.wait()
+            if ordinal != HOST and dtype not in {None, tensor.dtype}:
+                gpus.host.touch(tensor.numel() * (dtype or tensor.dtype).itemsize)
+        with gpus.pinning(non_blocking):
+            if not hasattr(tensor, "__tensor_flatten__"):
+                return move(gpus, tensor, ordinal, dtype)
+            with gpus.wanting(ordinal):
+                return torch.ops.aten._to_copy.default(tensor, dtype=dtype)
+
+    def _to_list(self, func: Any, args: Arguments, options: Options) -> Any:
+        if located(args[0]) >= 0:
+            self._gpus.wait()
+        return func(*args)
+
     def _cuda(self, func: Any, args: Arguments, options: Options) -> Tensor:
         ordinal = self._gpus.ordinal(args[1] if len(args) > 1 else options.get("device"))
-        return self._to(func, (args[0], ordinal), {})
+        return self._to(
+            func, (args[0], ordinal), {"non_blocking": any(args[2:3]) or options.get("non_blocking", False)}
+        )
 
     def _from_data(self, func: Any, args: Arguments, options: Options) -> Tensor:
         """These fill their tensor behind the dispatcher, so it is made on the host and moved."""
@@ -151,6 +175,8 @@ class Functions(TorchFunctionMode):
         if device is None:
             like = args[0] if isinstance(args[0], Tensor) else None
             device = compat.default_device() if like is None else self._device_of(like)
+        if device is None and self._gpus.thread.pinning:
+            return func(*args, **options).clone()
         if device is None or str(device) == "meta":
             return func(*args, **options)
         if func is not Tensor.new_tensor and isinstance(args[0], Tensor):
@@ -159,7 +185,9 @@ class Functions(TorchFunctionMode):
         plain = {name: value for name, value in options.items() if name != "requires_grad"}
         with self._gpus.wanting(HOST):
             tensor = func(*args, **plain | {"device": _CPU})
-        return move(self._gpus, tensor, self._gpus.ordinal(device)).requires_grad_(options.get("requires_grad", False))
+        if (ordinal := self._gpus.ordinal(device)) >= 0:
+            self._gpus.wait()
+        return move(self._gpus, tensor, ordinal).requires_grad_(options.get("requires_grad", False))
 
     def _from_storage(self, func: Any, args: Arguments, options: Options) -> Tensor:
         with self._gpus.wanting(HOST):
@@ -172,7 +200,8 @@ class Functions(TorchFunctionMode):
     def _pin(self, func: Any, args: Arguments, options: Options) -> Tensor:
         if located(args[0]) >= 0:
             raise RuntimeError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
-        return args[0]
+        with self._gpus.pinning():
+            return args[0] if _is_pinned(args[0]) else args[0].clone()
 
     def _binary_cross_entropy(self, func: Any, args: Arguments, options: Options) -> Tensor:
         if located(args[0]) >= 0 and torch.is_autocast_enabled("cuda"):

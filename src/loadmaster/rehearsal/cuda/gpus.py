@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,8 +15,12 @@ from loadmaster.hardware.devices import Device, size
 from loadmaster.hardware.overhead import CONTEXT_BYTES
 from loadmaster.hardware.visibility import visible
 from loadmaster.rehearsal.cuda.compat import is_batched, unbatched
-from loadmaster.rehearsal.frames import current_stack, place
-from loadmaster.simulation.ledger import CUDA_BLOCK_BYTES, Account
+from loadmaster.rehearsal.cuda.host import Host
+from loadmaster.rehearsal.cuda.nccl import Nccl
+from loadmaster.rehearsal.frames import caller, current_stack, place
+from loadmaster.simulation.arithmetic import run_like_cuda
+from loadmaster.simulation.hollow import ShapeOnly
+from loadmaster.simulation.ledger import CUDA_BLOCK_BYTES, Account, Execute
 
 HOST = -1
 UNPLACED = -2  # Made inside C++, such as by a gradient formula. It joins the first GPU that it meets.
@@ -53,6 +58,7 @@ class _PerThread(threading.local):
     current = 0
     wanted: int | None = None  # The device that the running Python call asked for.
     arguments: Any = None  # Of that call; None inside a backward pass.
+    pinning = False  # What it makes on the host is pinned.
 
 
 class VirtualGpus:
@@ -60,13 +66,21 @@ class VirtualGpus:
 
     def __init__(self, cards: Sequence[Device], shape_only: bool) -> None:
         self.gpus = [Gpu(replace(card, uuid=f"GPU-{card.index:08x}-virtual"), self) for card in cards]
-        self.shape_only = shape_only
+        self.host = Host()
+        self.nccl = Nccl(set(), set())
+        self.execute: Execute = ShapeOnly() if shape_only else run_like_cuda
+        self.suspended = False
+        self.waits: Counter[str] | None = None  # While it is not None: where the host has waited for a GPU.
         self.thread = _PerThread()
         self.phase = "load"
         self.phase_is_fixed = False
         self.unsupported: list[tuple[str, dict[str, Any]]] = []  # Each with its place, even if the script goes on.
         self._started: list[Gpu] | None = None
         self._pid = 0
+
+    @property
+    def shape_only(self) -> bool:
+        return self.execute is not run_like_cuda
 
     @property
     def visible(self) -> list[Gpu]:
@@ -103,9 +117,37 @@ class VirtualGpus:
         return self.visible[ordinal]
 
     def put(self, storage: torch.UntypedStorage, ordinal: int) -> None:
+        facts = storage.__dict__
         if ordinal >= 0:
             self.visible[ordinal].count(storage, storage.nbytes())
-        storage.__dict__["ordinal"] = ordinal
+            if facts.get("ordinal") == HOST:  # It was only filled there.
+                self.host.count(storage, 0)
+        elif ordinal == HOST:
+            facts["pinned"] = facts.get("pinned") or self.thread.pinning
+            (self.host.pinned if facts["pinned"] else self.host).count(storage, storage.nbytes())
+        facts["ordinal"] = ordinal
+
+    def wait(self) -> None:
+        """Note that the host stands still here until a GPU has caught up."""
+        if self.waits is not None:
+            self.waits[caller()] += 1
+
+    @contextlib.contextmanager
+    def pinning(self, pinned: bool = True) -> Iterator[None]:
+        before, self.thread.pinning = self.thread.pinning, pinned
+        try:
+            yield
+        finally:
+            self.thread.pinning = before
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """Do the real arithmetic for a while, also in a shape-only run."""
+        before, self.execute = self.execute, run_like_cuda
+        try:
+            yield
+        finally:
+            self.execute = before
 
     @contextlib.contextmanager
     def wanting(self, ordinal: int) -> Iterator[None]:

@@ -8,16 +8,19 @@ from torch import Tensor
 from torch.nn.parallel import comm
 
 from loadmaster.rehearsal.cuda.functions import Functions, move
-from loadmaster.rehearsal.cuda.gpus import VirtualGpus, spelt
+from loadmaster.rehearsal.cuda.gpus import HOST, VirtualGpus, spelt
 from loadmaster.rehearsal.cuda.operators import Operators
 from loadmaster.rehearsal.patching import Patches
 from loadmaster.simulation.compat import modes_disabled
 
 
-def keep_modes_on(patches: Patches, gpus: VirtualGpus, functions: Functions, operators: Operators) -> None:
+def keep_modes_on(patches: Patches, gpus: VirtualGpus, functions: Functions) -> None:
     def in_thread(start: Any, thread: threading.Thread) -> None:
         # A dispatch mode remembers what it was entered over, so each thread has its own.
-        with functions, operators.twin():
+        if gpus.suspended:
+            start(thread)
+            return
+        with functions, Operators(gpus):
             start(thread)
 
     def in_backward(run: Any, *args: Any, **kwargs: Any) -> Any:
@@ -118,6 +121,8 @@ def follow_storages(patches: Patches, gpus: VirtualGpus) -> None:
 
     def restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
         if not location.startswith("cuda"):
+            if location == "cpu" and not gpus.suspended:
+                gpus.put(storage, HOST)
             return None
         gpus.put(storage, gpus.ordinal(location))
         return storage

@@ -13,27 +13,27 @@ import torch
 from transformers import PreTrainedModel
 
 from loadmaster.hardware.devices import AMPERE, Device
+from loadmaster.placement.compat import function_modes, leave_mode
 from loadmaster.rehearsal.cuda import internals
 from loadmaster.rehearsal.cuda.answers import answer_as_cuda
 from loadmaster.rehearsal.cuda.functions import Functions
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
 from loadmaster.rehearsal.cuda.operators import Operators
 from loadmaster.rehearsal.patching import Patches
+from loadmaster.simulation.compat import modes_disabled
 from loadmaster.simulation.flash import flash_stand_in
-from loadmaster.simulation.hollow import ShapeOnly
-from loadmaster.simulation.ledger import run_for_real
 
 
 @contextlib.contextmanager
-def virtual_machine(cards: Sequence[Device], execute: ShapeOnly | None) -> Iterator[VirtualGpus]:
-    """With no `execute`, operators do their real arithmetic on the CPU."""
-    gpus = VirtualGpus(cards, shape_only=execute is not None)
-    functions, operators = Functions(gpus), Operators(gpus, execute or run_for_real)
+def virtual_machine(cards: Sequence[Device], shape_only: bool) -> Iterator[VirtualGpus]:
+    """Unless `shape_only`, operators do their real arithmetic on the CPU."""
+    gpus = VirtualGpus(cards, shape_only)
+    functions, operators = Functions(gpus), Operators(gpus)
     with Patches() as patches:
         patches.enter_context(mock.patch.dict(os.environ, USE_HUB_KERNELS="NO"))  # They are CUDA binaries.
         _prepare_bitsandbytes(patches)
         answer_as_cuda(patches, gpus)
-        internals.keep_modes_on(patches, gpus, functions, operators)
+        internals.keep_modes_on(patches, gpus, functions)
         internals.mirror_autocast(patches)
         internals.group_by_virtual_device(patches)
         internals.copy_between_gpus(patches, gpus)
@@ -46,8 +46,16 @@ def virtual_machine(cards: Sequence[Device], execute: ShapeOnly | None) -> Itera
             yield gpus
 
 
+@contextlib.contextmanager
+def suspended(gpus: VirtualGpus) -> Iterator[None]:
+    """Run on the plain CPU for a while, unseen. It is for code that never touches a GPU, such as the planner."""
+    (functions,) = (mode for mode in function_modes() if isinstance(mode, Functions))
+    with mock.patch.object(gpus, "suspended", True), leave_mode(functions), modes_disabled():
+        yield
+
+
 def _without_flash(gpus: VirtualGpus, real: Any, model: Any, name: str | None, *args: Any, **options: Any) -> Any:
-    if name and "flash" in name:
+    if name and "flash" in name and not gpus.suspended:
         if min(gpu.card.capability or 0 for gpu in gpus.visible) < AMPERE:
             raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
         name = flash_stand_in() if gpus.shape_only else None

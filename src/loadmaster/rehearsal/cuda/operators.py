@@ -9,18 +9,20 @@ from torch import Tensor
 from loadmaster.rehearsal.cuda import compat
 from loadmaster.rehearsal.cuda.gpus import HOST, UNPLACED, VirtualGpus, spelt, where
 from loadmaster.rehearsal.frames import current_stack, place
-from loadmaster.simulation.compat import Operator, TorchDispatchMode, functions_disabled, schema
-from loadmaster.simulation.hollow import ABOUT_SHAPES, ShapeOnly, UnsupportedError, is_small, map_nested
-from loadmaster.simulation.ledger import Execute, new_storages, tensors_in
+from loadmaster.simulation.compat import Operator, TorchDispatchMode, functions_disabled, schema, sums_in_place
+from loadmaster.simulation.hollow import ABOUT_SHAPES, UnsupportedError, is_small, map_nested
+from loadmaster.simulation.ledger import Account, new_storages, tensors_in
 from loadmaster.simulation.operators import scratch_rule
 
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"}
+_READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class _Kind(NamedTuple):
     rule: str  # How its device follows from its inputs.
     takes_device: bool
     may_resize: bool
+    reads_values: bool  # The host needs them to go on.
 
 
 @functools.cache
@@ -38,16 +40,15 @@ def _kind(operator: Operator) -> _Kind:
         next((rule for rule, applies in rules.items() if applies), "common"),
         takes_device=any(each.name == "device" and each.kwarg_only for each in arguments),
         may_resize=name.startswith("resize") or any(each.is_out for each in arguments),
+        reads_values=not _READING.isdisjoint(operator.tags),
     )
 
 
 class Operators(TorchDispatchMode):
-    def __init__(self, gpus: VirtualGpus, execute: Execute) -> None:
+    def __init__(self, gpus: VirtualGpus) -> None:
         super().__init__()
-        self._gpus, self._execute = gpus, execute
-
-    def twin(self) -> "Operators":
-        return Operators(self._gpus, self._execute)
+        self._gpus = gpus
+        self._summing: Account | None = None  # The account that has a sum of gradients to settle.
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -58,6 +59,9 @@ class Operators(TorchDispatchMode):
             return NotImplemented  # The wrapper unwraps itself, and its inner operators come back here.
         kwargs, kind = kwargs or {}, _kind(operator)
         with functions_disabled():
+            if self._summing:
+                self._summing, account = None, self._summing
+                account.settle()
             if kind.rule == "view" or compat.is_faking():
                 return operator(*args, **kwargs)
             if kind.rule == "composite":  # These arrive whole only in inference mode.
@@ -71,19 +75,20 @@ class Operators(TorchDispatchMode):
                 ordinals = [HOST if self._gpus.thread.wanted is None else self._gpus.thread.wanted]
             else:
                 return operator(*args, **kwargs)
+            if self._gpus.waits is not None and _waits(operator, kind, args, kwargs, inputs):
+                self._gpus.wait()
             result = self._run(operator, kind, args, kwargs, inputs)
             self._count(operator, kind, args, inputs, tensors_in([result]), ordinals)
             return result
 
     def _run(self, operator: Operator, kind: _Kind, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         if kind.rule == "collective":
-            if isinstance(self._execute, ShapeOnly) and not all(map(is_small, inputs)):
+            self._gpus.nccl.hear(operator, args, list(map(where, inputs)))
+            if self._gpus.shape_only and not all(map(is_small, inputs)):
                 return _without_data(operator, args, kwargs)
             return operator(*args, **kwargs)
-        if operator in _WIDENING and not self._gpus.shape_only:
-            return args[0].to(args[2]) @ args[1].to(args[2])
         try:
-            return self._execute(operator, args, kwargs)
+            return self._gpus.execute(operator, args, kwargs)
         except (UnsupportedError, NotImplementedError):
             if any(where(each) >= 0 for each in inputs) or self._gpus.shape_only:
                 self._gpus.unsupported.append((str(operator), place(current_stack())))
@@ -102,14 +107,16 @@ class Operators(TorchDispatchMode):
         if kind.may_resize:
             for output in outputs:
                 gpus.put(output.untyped_storage(), where(output))
-        if ordinals == [HOST]:
+        if ordinals[0] >= 0 and sums_in_place(operator, args):
+            outputs[0].untyped_storage().__dict__["ordinal"] = ordinals[0]
+            self._summing = gpus.visible[ordinals[0]]
+            self._summing.count_sum(outputs[0], inputs)
             return
+        outputs = [each for each in outputs if each.layout == torch.strided]
         for position, storage in enumerate(new_storages(inputs, outputs)):
             gpus.put(storage, ordinals[position % len(ordinals)])
         if ordinals[0] >= 0 and (rule := scratch_rule(operator)):
-            scratch_bytes = int(rule(args, outputs))
-            gpus.visible[ordinals[0]].change(scratch_bytes)
-            gpus.visible[ordinals[0]].change(-scratch_bytes)
+            gpus.visible[ordinals[0]].touch(int(rule(args, outputs)))
 
     def _ordinals(self, operator: Operator, kind: _Kind, args: Any, inputs: list[Tensor]) -> list[int]:
         """Of the outputs: one for all, or one each."""
@@ -162,8 +169,18 @@ class Operators(TorchDispatchMode):
         return bound[0]
 
 
-_WIDENING = {torch.ops.aten.mm.dtype, torch.ops.aten.bmm.dtype}  # Products that only CUDA has a kernel for.
 _CAT = torch.ops.aten.cat.default
+
+
+def _waits(operator: Operator, kind: _Kind, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> bool:
+    """Whether CUDA would make the host wait for it. `Functions` judges `Tensor.to`."""
+    if operator is torch.ops.aten.copy_.default:
+        ordinals = sorted(map(where, inputs))
+        return ordinals[0] == HOST and ordinals[-1] >= 0 and not (any(args[2:]) or kwargs.get("non_blocking"))
+    if kind.rule == "index":  # A mask has to be counted, and indices on the host have to be copied.
+        indices = [each for each in args[1] if each is not None]
+        return where(args[0]) >= 0 and any(each.dtype == torch.bool or where(each) == HOST for each in indices)
+    return kind.reads_values and kwargs.get("output_size") is None and any(where(each) >= 0 for each in inputs)
 
 
 def _without_data(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:

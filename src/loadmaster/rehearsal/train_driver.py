@@ -1,0 +1,105 @@
+"""`train` and `plan` in a rehearsed script: they find the virtual machine, and the workers start on it.
+
+The parent of a run never touches a GPU, so it runs as ever, with the virtual GPUs suspended.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import socket
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from loadmaster.errors import InputError
+from loadmaster.hardware import discovery
+from loadmaster.hardware.devices import Device, Machine
+from loadmaster.hardware.overhead import CONTEXT_BYTES
+from loadmaster.hardware.selection import Hardware
+from loadmaster.launching import claims
+from loadmaster.models.tokenizer import rough_tokenizer
+from loadmaster.planning import inquiry
+from loadmaster.rehearsal.cuda.gpus import VirtualGpus
+from loadmaster.rehearsal.cuda.machine import suspended
+from loadmaster.rehearsal.harmless import Skipped
+from loadmaster.rehearsal.overlay import Overlay
+from loadmaster.rehearsal.patching import Patches
+from loadmaster.rehearsal.results import LAUNCH, Request
+from loadmaster.training import conductor, nodes
+
+
+def rehearse_train(
+    patches: Patches, gpus: VirtualGpus, request: Request, folder: Path, overlay: Overlay, skipped: Skipped
+) -> None:
+    launches = itertools.count(1)
+
+    def as_parent(real: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        kept = set(overlay.created_by_user)
+        try:
+            with suspended(gpus), _on_the_virtual_machine(gpus, request):
+                return real(*args, **options)
+        finally:
+            overlay.created_by_user = kept  # The run's files are not the script's own, to be kept.
+
+    def start_workers(
+        real: Callable[..., None],
+        module: str,
+        devices: Sequence[Device],
+        scratch: Path,
+        logs: Path | None,
+        poll: Callable[[], None],
+        environment: Mapping[str, str],
+        ranks: Sequence[int],
+        *rest: Any,
+    ) -> None:
+        threads = max(1, int(os.environ.get("OMP_NUM_THREADS", 1)) // len(ranks))
+        added = {LAUNCH: json.dumps([str(folder), next(launches)]), "OMP_NUM_THREADS": str(threads)}
+        # A worker reports its failure once the overlay is gone, so it is given the place where the folder really is.
+        scratch = Path(overlay.for_reading(scratch))
+        real("loadmaster.rehearsal.worker", devices, scratch, logs, poll, {**environment, **added}, ranks, *rest)
+
+    def alone(real: Any, *args: Any) -> None:
+        if real(*args) is not None:
+            raise InputError("a rehearsal has one machine, but the run is one of several nodes.", "rehearse one node.")
+
+    def any_tokenizer(real: Any, *args: Any) -> Any:
+        try:
+            return real(*args)
+        except InputError:
+            skipped("the model's tokenizer, which is not there, so lengths are guessed at four characters a token")
+            return rough_tokenizer()
+
+    patches.wrap_everywhere(conductor, "conduct", as_parent)
+    patches.wrap_everywhere(inquiry, "inquire", as_parent)
+    patches.wrap(nodes, "run_workers", start_workers)
+    patches.wrap(conductor, "find_meeting", alone)
+    patches.set(claims, "_claim", lambda name: socket.socket(socket.AF_UNIX))  # Other rehearsals have these names too.
+    for module in (conductor, inquiry):
+        patches.set(module, "room_for", lambda *_: None)  # Nothing large is written, and not where it seems to be.
+    if not request.compute:
+        patches.set(conductor, "fetch_weights", lambda name: [])
+        patches.wrap(conductor, "read_tokenizer", any_tokenizer)
+
+
+@contextlib.contextmanager
+def _on_the_virtual_machine(gpus: VirtualGpus, request: Request) -> Iterator[None]:
+    def with_its_ram(real: Any, hardware: Hardware, *args: Any) -> Machine:
+        machine: Machine = real(hardware, *args)
+        if hardware.host_memory or machine.described:
+            return machine
+        return replace(machine, host_bytes=request.host_bytes, host_assumed=request.host_assumed)
+
+    # The script itself may hold something on a card.
+    cards = [
+        replace(gpu.card, free_bytes=gpu.card.free_bytes - gpu.live_bytes - CONTEXT_BYTES * bool(gpu.most_bytes))
+        for gpu in gpus.gpus
+    ]
+    with Patches() as patches:
+        patches.wrap_everywhere(discovery, "survey", lambda real: discovery.Survey([[card] for card in cards]))
+        patches.wrap_everywhere(inquiry, "find_machine", with_its_ram)
+        patches.set(inquiry.torch.backends.cuda, "is_built", lambda: True)
+        patches.enter_context(mock.patch.dict(os.environ, CUDA_DEVICE_ORDER="PCI_BUS_ID"))
+        yield
