@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from loadmaster.hardware import host
 from loadmaster.hardware.devices import Device, Rates
 
 # One recent server core. A measured figure would let the plan, and so the dropout masks, vary between runs.
@@ -17,8 +18,10 @@ _LOOPBACK_GBPS = 2.0
 
 
 def cores() -> int:
+    """Counts the physical cores that this process may keep busy, under its affinity and its cgroup's quota."""
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
+    limits = (allowed or 1, psutil.cpu_count(logical=False), host.cpu_quota())
+    return max(1, int(min(limit for limit in limits if limit)))
 
 
 def keep_to_own_cores(place: int, workers: int, threads: int) -> None:
@@ -37,7 +40,7 @@ def keep_to_own_cores(place: int, workers: int, threads: int) -> None:
 
 
 def cpu_workers(count: int, budget_bytes: int | None) -> tuple[Device, ...]:
-    """Without a budget, each gets an equal part of the machine's RAM."""
+    """Without a budget, each gets an equal part of the RAM that this process may use."""
     share = cores() / count
     rates = Rates(
         half_tflops=_CORE_TFLOPS * share,
@@ -46,8 +49,7 @@ def cpu_workers(count: int, budget_bytes: int | None) -> tuple[Device, ...]:
         pcie_gbps=_LOOPBACK_GBPS,
         peer_copies=True,
     )
-    memory = psutil.virtual_memory()
-    capacity, free = budget_bytes or memory.total // count, budget_bytes or memory.available // count
+    capacity, free = budget_bytes or host.total_bytes() // count, budget_bytes or host.available_bytes() // count
     return tuple(
         Device(kind="cpu", index=index, name="cpu", capacity_bytes=capacity, free_bytes=free, rates=rates)
         for index in range(count)

@@ -1,0 +1,93 @@
+"""The RAM and CPU time that this process may use, under the cgroup limits of a container or a Slurm job.
+
+A limit on any ancestor of the process's cgroup binds it too, so each level is read and the tightest counts.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+_PROC = Path("/proc/self")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MemoryFiles:
+    limits: tuple[str, ...]
+    usage: str
+    reclaimable: tuple[str, ...]  # Keys of memory.stat. Shared memory is in none of them, since it cannot be dropped.
+
+
+_V1 = _MemoryFiles(
+    limits=("memory.limit_in_bytes",),
+    usage="memory.usage_in_bytes",
+    reclaimable=("total_active_file", "total_inactive_file"),
+)
+_V2 = _MemoryFiles(
+    limits=("memory.max", "memory.high"),  # Above the second, a process is throttled to a crawl.
+    usage="memory.current",
+    reclaimable=("active_file", "inactive_file", "slab_reclaimable"),
+)
+
+
+def total_bytes() -> int:
+    """Returns the machine's RAM, or the tightest cgroup limit if that is less."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
+
+
+def available_bytes() -> int:
+    """Returns what can still be allocated. Page cache that the kernel would drop counts as available."""
+    return min([psutil.virtual_memory().available, *(max(0, limit - used) for limit, used in _memory_limits())])
+
+
+def cpu_quota() -> float | None:
+    """Returns the tightest CPU quota, in cores, or None if there is none."""
+    quotas = []
+    for cgroup in _cgroups("cpu"):
+        text = (
+            _read(cgroup / "cpu.max") or f"{_read(cgroup / 'cpu.cfs_quota_us')} {_read(cgroup / 'cpu.cfs_period_us')}"
+        )
+        if found := re.fullmatch(r"(\d+) ([1-9]\d*)", text):  # No quota reads `max` in v2, and -1 in v1.
+            quotas.append(int(found[1]) / int(found[2]))
+    return min(quotas, default=None)
+
+
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Yields each level's limit, and the bytes charged to it that cannot be reclaimed."""
+    for cgroup in _cgroups("memory"):
+        files = _V2 if _read(cgroup / _V2.usage) else _V1
+        stat = dict(re.findall(r"(\w+) (\d+)", _read(cgroup / "memory.stat")))
+        # v1 also states the limit of ancestors that a container's mount does not show.
+        limits = [*(_read(cgroup / name) for name in files.limits), stat.get("hierarchical_memory_limit", "")]
+        used = int(_read(cgroup / files.usage) or 0) - sum(int(stat.get(key, 0)) for key in files.reclaimable)
+        yield from ((int(limit), max(0, used)) for limit in limits if limit.isdigit())
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """Yields the folder of this process's cgroup and those of its ancestors, in v1 and in v2."""
+    paths = {}
+    for controllers, path in re.findall(r"(?m)^\d+:([^:]*):(.*)$", _read(_PROC / "cgroup")):
+        if not controllers or controller in controllers.split(","):
+            paths["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+    mounts = re.findall(r"(?m)^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$", _read(_PROC / "mountinfo"))
+    for root, mount_point, kind, options in mounts:
+        if kind not in paths or (kind == "cgroup" and controller not in options.split(",")):
+            continue
+        # Docker mounts the container's own cgroup as the root, while the path may still be the host's.
+        root = _unescaped(root)
+        below = paths[kind].relative_to(root) if paths[kind].is_relative_to(root) else PurePosixPath()
+        yield from (Path(_unescaped(mount_point), level) for level in (below, *below.parents))
+
+
+def _unescaped(field: str) -> str:
+    """Undoes mountinfo's octal escapes of spaces and backslashes."""
+    return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), field)
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text(errors="surrogateescape").strip()
+    return ""
