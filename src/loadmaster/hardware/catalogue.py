@@ -1,4 +1,7 @@
-"""Known GPUs, from gpus.csv: the makers' rated figures. To add a card, add its row."""
+"""Known GPUs, from gpus.csv: the makers' rated figures. To add a card, add its row.
+
+`half_tflops` is dense, with fp32 accumulation. Where a name fits several rows of one size, it means the first.
+"""
 
 import csv
 import difflib
@@ -10,7 +13,8 @@ from pathlib import Path
 from loadmaster.errors import InputError, listing
 from loadmaster.hardware.devices import GIB, Device, Rates
 
-_BRANDS = re.compile(r"nvidia|geforce|tesla|quadro|generation|hbm\d?e?|rtx")
+_BRANDS = re.compile(r"nvidia|geforce|tesla|quadro|generation|hbm\d?e?|rtx|blackwell|workstation|edition")
+_GEFORCE = re.compile(r"GeForce|RTX [2-5]0[5-9]0")  # With fp32 accumulation, their tensor cores run at half rate.
 _SIZE = re.compile(r"(?<![a-z\d.])(\d+(?:\.\d+)?)\s*(?:gi?b|g)(?![a-z])")
 _FORM = re.compile(r"(sxm)[2-6]?|(pci)-?e")
 _SIZE_ONLY_LIKE = "RTX 3090"
@@ -24,16 +28,24 @@ class _Name:
 
 
 def _parse(name: str) -> _Name:
-    text = re.sub(r"(a100|v100|h100|sxm[2-6]?|pcie)(?=\d\dg)", r"\1 ", name.lower().replace("_", " "))
+    text = re.sub(r"([ah][18]00|v100|sxm[2-6]?|pcie)(?=\d\dg)", r"\1 ", name.lower().replace("_", " "))
     size, form = _SIZE.search(text), _FORM.search(text)
     model = _BRANDS.sub("", _FORM.sub("", _SIZE.sub("", text)))
     return _Name(re.sub(r"[\W_]", "", model), form and (form[1] or form[2]), size and float(size[1]))
 
 
 @functools.cache
-def catalogue() -> tuple[Device, ...]:
+def _names() -> dict[Device, tuple[_Name, ...]]:
+    """Reads each card with its own name, and then the other names that NVML or people have for it."""
     with Path(__file__).with_name("gpus.csv").open(encoding="utf-8", newline="") as file:
-        return tuple(_card(row) for row in csv.DictReader(file))
+        return {
+            _card(row): tuple(_parse(name) for name in (row["name"], *row["aliases"].split(";")) if name)
+            for row in csv.DictReader(file)
+        }
+
+
+def catalogue() -> tuple[Device, ...]:
+    return tuple(_names())
 
 
 def _card(row: dict[str, str]) -> Device:
@@ -52,6 +64,7 @@ def _card(row: dict[str, str]) -> Device:
         capability=float(row["capability"]),
         rates=rates,
         nvlink_group=0 if rates.nvlink_gbps else None,
+        unified_memory=row["unified_memory"] == "yes",
     )
 
 
@@ -62,10 +75,13 @@ def pcie_gbps(generation: int, lanes: int) -> float:
 def _matches(name: _Name) -> list[Device]:
     return [
         card
-        for card in catalogue()
-        if _parse(card.name).model == name.model
-        and (name.form is None or _parse(card.name).form in {None, name.form})
-        and (name.gib is None or 0.9 < card.capacity_bytes / GIB / name.gib < 1.05)  # ECC takes a few percent.
+        for card, names in _names().items()
+        if name in names
+        or (
+            names[0].model == name.model
+            and (name.form is None or names[0].form in {None, name.form})
+            and (name.gib is None or 0.9 < card.capacity_bytes / GIB / name.gib < 1.05)  # ECC takes a few percent.
+        )
     ]
 
 
@@ -76,7 +92,7 @@ def described_card(text: str) -> Device:
         memory = int(name.gib * GIB)
         label = f"{name.gib:g} GiB card"
         return replace(described_card(_SIZE_ONLY_LIKE), name=label, capacity_bytes=memory, free_bytes=memory)
-    matches = _matches(name)
+    matches = [card for card, names in _names().items() if name in names] or _matches(name)
     if len({card.capacity_bytes for card in matches}) > 1:
         raise InputError(
             f"--devices names {text!r}, which could be {listing(card.name for card in matches)}.",
@@ -98,11 +114,40 @@ def in_any_size(text: str) -> str:
     return next((card.name for card in _matches(_parse(text))), text)
 
 
-def nearest_card(name: str, capability: float, capacity_bytes: int | None) -> Device:
-    """For a local card: its own entry, or else that of its generation with the nearest memory."""
-
-    def distance(card: Device) -> tuple[float, float]:
-        return abs((card.capability or 0) - capability), abs(card.capacity_bytes - (capacity_bytes or 0))
-
+def listed_card(name: str, capacity_bytes: int | None) -> Device | None:
+    """Finds a local card's row by NVML's name for it. Of several, the one with the nearest memory."""
     parsed = _parse(name)
-    return min(_matches(parsed) or _matches(replace(parsed, form=None)) or catalogue(), key=distance)
+    matches = _matches(parsed) or _matches(replace(parsed, form=None))
+    return min(matches, key=lambda card: abs(card.capacity_bytes - (capacity_bytes or 0)), default=None)
+
+
+def nearest_card(name: str, capability: float, capacity_bytes: int | None) -> Device:
+    """Finds a local card's row, or else the slowest of its generation."""
+    return listed_card(name, capacity_bytes) or min(_generation(capability), key=lambda card: card.rates.half_tflops)
+
+
+def estimated_rates(name: str, capability: float, fp32_tflops: float, memory_gbps: float) -> Rates:
+    """Rates a card that has no row. A figure that is not known is given as 0, and taken from the slowest sibling.
+
+    Its tensor cores are taken to be as much faster than its fp32 as those of the sibling that is most like it.
+    """
+
+    def distance(card: Device) -> tuple[bool, float]:
+        other_line = bool(_GEFORCE.search(card.name)) != bool(_GEFORCE.search(name))
+        return other_line, abs(card.rates.fp32_tflops - fp32_tflops)
+
+    like = min(_generation(capability), key=distance).rates
+    fp32_tflops = fp32_tflops or like.fp32_tflops
+    speedup = 1 if "GTX" in name else like.half_tflops / like.fp32_tflops  # No GTX has tensor cores.
+    return replace(
+        like,
+        half_tflops=fp32_tflops * speedup,
+        fp32_tflops=fp32_tflops,
+        memory_gbps=memory_gbps or like.memory_gbps,
+        nvlink_gbps=0.0,
+    )
+
+
+def _generation(capability: float) -> list[Device]:
+    nearest = min((card.capability or 0 for card in catalogue()), key=lambda each: abs(each - capability))
+    return [card for card in catalogue() if card.capability == nearest]

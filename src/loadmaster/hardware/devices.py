@@ -41,6 +41,7 @@ class Device:
     uuid: str | None = None  # None for a described GPU.
     node: int = 0
     nvlink_group: int | None = None  # Cards of a node with the same one are joined by NVLink.
+    unified_memory: bool = False  # Its memory is the host's RAM, as on a GB10 or a Jetson.
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
