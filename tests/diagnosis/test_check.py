@@ -2,6 +2,7 @@ import json
 import shlex
 import socket
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,6 @@ from hypothesis import strategies as st
 import loadmaster
 from loadmaster import InputError, check
 from loadmaster.diagnosis.commands.shell import read_shell
-from loadmaster.hardware import peers
 from tests.diagnosis.launches import A100, AUTO, FILES, HEAD, LAUNCHES, T4, TWO, sbatch
 from tests.support import nvml
 
@@ -259,22 +259,11 @@ def test_peer_copies_depend_on_the_driver(driver, expected, monkeypatch):
     assert codes(TWO) == expected
 
 
-@pytest.mark.parametrize(("domain", "expected"), [("DMA-FQ", {"NCCL_P2P_DISABLE": "1"}), ("identity", {})])
-def test_an_iommu_that_translates(domain, expected, tmp_path, monkeypatch):
-    (tmp_path / "pci/0/iommu_group").mkdir(parents=True)
-    for name, text in {"vendor": "0x10de", "class": "0x030000", "iommu_group/type": domain}.items():
-        (tmp_path / "pci/0" / name).write_text(text + "\n")
-    monkeypatch.setattr(peers, "_PCI_DEVICES", tmp_path / "pci")
-    apart, linked = ([card for (card,) in nvml.machine([name] * 2).cards] for name in ("A6000", "H100"))
-    assert peers.nccl_settings(apart, {}) == expected
-    assert peers.nccl_settings(linked, {}) == peers.nccl_settings(apart, {"NCCL_P2P_LEVEL": "PIX"}) == {}
-
-
 def test_this_machine(monkeypatch):
-    nvml.install(monkeypatch, ["H100"] * 2, taken=[0], driver="535.54.03", cuda=(12, 2))
-    monkeypatch.setattr("loadmaster.diagnosis.checking.torch_build", lambda: ("2.11.0", (13, 0)))
+    options = {"taken": [0], "driver": "535.54.03", "cuda": (12, 2)}
+    nvml.install(monkeypatch, ["H100"] * 2, **options)
     found = loadmaster.check()
     assert [finding.code for finding in found.findings] == ["driver-mismatch", "busy-device"]
     assert "used by" in found.machine[0] and "NVLink joins 0,1" in found.machine[2]
-    monkeypatch.setattr("loadmaster.diagnosis.checking.torch_build", lambda: ("2.11.0", (12, 8)))
+    nvml.install(monkeypatch, ["H100"] * 2, build=replace(nvml.CU130, cuda=(12, 8)), **options)
     assert loadmaster.check().ok

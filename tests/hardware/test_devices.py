@@ -1,7 +1,5 @@
 """Discovery and selection, against a stand-in for the NVML library."""
 
-from types import SimpleNamespace
-
 import pynvml
 import pytest
 
@@ -10,42 +8,7 @@ from loadmaster.hardware import visibility
 from loadmaster.hardware.catalogue import catalogue, described_card
 from loadmaster.hardware.discovery import visible_gpus
 from loadmaster.hardware.selection import Hardware, select_machine
-
-GIB = 2**30
-
-
-def card(uuid, name="NVIDIA A100-PCIE-40GB", free=40, instances=()):
-    return SimpleNamespace(uuid=uuid, name=name, total=40 * GIB, free=free * GIB, instances=instances, bridge=None)
-
-
-@pytest.fixture
-def machine(monkeypatch):
-    cards = [card("GPU-aa1"), card("GPU-aa2", free=3), card("GPU-bb3"), card("GPU-cc4")]
-
-    def mig_mode(handle):
-        if not handle.instances:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        return [pynvml.NVML_DEVICE_MIG_ENABLE] * 2
-
-    for name, answer in {
-        "nvmlInit": lambda: None,
-        "nvmlShutdown": lambda: None,
-        "nvmlDeviceGetCount": lambda: len(cards),
-        "nvmlDeviceGetHandleByIndex": lambda index: cards[index],
-        "nvmlDeviceGetCudaComputeCapability": lambda handle: (8, 0),
-        "nvmlDeviceGetMemoryInfo": lambda handle: handle,
-        "nvmlDeviceGetName": lambda handle: handle.name,
-        "nvmlDeviceGetUUID": lambda handle: handle.uuid,
-        "nvmlDeviceGetMaxPcieLinkGeneration": lambda handle: 4,
-        "nvmlDeviceGetCurrPcieLinkWidth": lambda handle: 8,
-        "nvmlDeviceGetNvLinkState": lambda handle, lane: int(handle.bridge is not None and lane < 12),
-        "nvmlDeviceGetP2PStatus": lambda one, other, kind: int(one.bridge is None or one.bridge != other.bridge),
-        "nvmlDeviceGetMigMode": mig_mode,
-        "nvmlDeviceGetMaxMigDeviceCount": lambda handle: len(handle.instances),
-        "nvmlDeviceGetMigDeviceHandleByIndex": lambda handle, slot: handle.instances[slot],
-    }.items():
-        monkeypatch.setattr(pynvml, name, answer)
-    return cards
+from tests.hardware.conftest import GIB, card
 
 
 def test_a_card_that_cannot_be_opened_is_left_out_of_the_numbering(machine, monkeypatch):

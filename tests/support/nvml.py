@@ -5,8 +5,13 @@ import os
 import uuid
 from dataclasses import replace
 
-from loadmaster.hardware import discovery
+from loadmaster.hardware import discovery, torch_build
 from loadmaster.hardware.catalogue import described_card
+
+# The wheel that PyPI serves.
+CU130 = torch_build.TorchBuild(
+    version="2.14.1+cu130", cuda=(13, 0), architectures=("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120")
+)
 
 
 def machine(names, taken=(), driver="580.65.06", cuda=(13, 0), tag=None):
@@ -18,12 +23,10 @@ def machine(names, taken=(), driver="580.65.06", cuda=(13, 0), tag=None):
     return discovery.Survey([[card] for card in cards], tenants, driver, cuda)
 
 
-def install(monkeypatch, *arguments, **options):
+def install(monkeypatch, *arguments, build=CU130, **options):
     found = machine(*arguments, **options)
-    for module in ("hardware.discovery", "diagnosis.site"):
-        monkeypatch.setattr(f"loadmaster.{module}.survey", lambda: found)
-    monkeypatch.setattr("loadmaster.diagnosis.site.iommu_translates", lambda: False)
-    monkeypatch.setattr("loadmaster.hardware.peers.iommu_translates", lambda: False)
+    monkeypatch.setattr(discovery, "survey", lambda: found)
+    monkeypatch.setattr(torch_build, "installed_torch", lambda: build)
     return found
 
 
@@ -31,4 +34,5 @@ if __name__ == "__main__":
     from loadmaster.cli import main
 
     discovery.survey = lambda: machine(**json.loads(os.environ["MACHINE"]))
+    torch_build.installed_torch = lambda: CU130
     main()

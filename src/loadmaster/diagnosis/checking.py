@@ -1,7 +1,8 @@
 """From a command, a script or this machine to its findings."""
 
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,20 @@ from typing import Any
 from loadmaster.diagnosis.commands.command import Command
 from loadmaster.diagnosis.commands.correction import corrected
 from loadmaster.diagnosis.commands.words import is_known, shown
-from loadmaster.diagnosis.fault import ERROR, WARNING
+from loadmaster.diagnosis.fault import ERROR, WARNING, severity_if
 from loadmaster.diagnosis.faults import FAULTS
 from loadmaster.diagnosis.faults.cards import BUSY_DEVICE, taken_card
-from loadmaster.diagnosis.faults.other import DRIVER_MISMATCH, NOT_CHECKED
+from loadmaster.diagnosis.faults.other import BROKEN_DRIVER, DRIVER_MISMATCH, LOST_GPU, NOT_CHECKED, UNSUPPORTED_GPU
 from loadmaster.diagnosis.faults.visibility import UNKNOWN_DEVICE
 from loadmaster.diagnosis.files import MAX_FILE_BYTES, Unreadable, read_text
 from loadmaster.diagnosis.findings import Finding
-from loadmaster.diagnosis.site import Site, find_site, torch_build
+from loadmaster.diagnosis.site import Site, find_site
 from loadmaster.diagnosis.situation import Situation
 from loadmaster.errors import InputError
-from loadmaster.hardware.devices import is_taken, size
+from loadmaster.hardware import compatibility, torch_build
+from loadmaster.hardware.devices import Device, is_taken, size
 from loadmaster.hardware.peers import nccl_settings
+from loadmaster.hardware.visibility import hides_all
 
 MAX_COMMANDS = 256
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".job")
@@ -58,10 +61,15 @@ def check(command: str | os.PathLike[str] | None = None, *, devices: str | None 
         gaps.append("No launch was found: no accelerate launch, torchrun, deepspeed or python command.")
     elif len(reading.commands) > MAX_COMMANDS:
         gaps.append(f"Only the first {MAX_COMMANDS} of {len(reading.commands):,} commands were checked.")
-    checks = [check_command(each, site, os.environ) for each in reading.commands[:MAX_COMMANDS]]
+    situations = [Situation(site, each, os.environ) for each in reading.commands[:MAX_COMMANDS]]
+    checks = [_check_situation(each) for each in situations]
     findings = [finding for each in checks for finding in each.findings]
+    for each in situations:
+        if each.cards != []:  # A batch job runs on another machine, and any command may run another torch.
+            here = not (each.command.job or each.command.step)
+            findings += _hardware_findings(site, each.command.environment, each.used, here=here, same_torch=False)
     findings += [NOT_CHECKED.finding(gap, severity=WARNING) for gap in gaps]
-    if checks and not site.cards and not site.on_cpu:
+    if checks and not site.cards and not site.on_cpu and not any(each.code == BROKEN_DRIVER.code for each in findings):
         findings.append(
             NOT_CHECKED.finding(
                 "This machine has no GPU, so nothing was compared with one.",
@@ -95,7 +103,11 @@ def _text_of(command: str | os.PathLike[str]) -> tuple[str, str | None]:
 
 
 def check_command(command: Command, site: Site, inherited: Mapping[str, str]) -> Check:
-    situation = Situation(site, command, inherited)
+    return _check_situation(Situation(site, command, inherited))
+
+
+def _check_situation(situation: Situation) -> Check:
+    command = situation.command
     problems = [(fault, problem) for fault in FAULTS.values() if fault.check for problem in fault.check(situation)]
     at_command: dict[str, Any] = {"file": command.file, "line": command.line}
     findings = [
@@ -142,27 +154,43 @@ def _check_machine(site: Site, environment: Mapping[str, str]) -> Check:
         f"{card}: {size(card.free_bytes)} of {size(card.capacity_bytes)} free, compute capability {card.capability}"
         + (f"; used by {site.tenants(card)}" if site.tenants(card) else "")
         for card in cards
-    ] or ["No NVIDIA GPU or driver was found. `train` and `launch` will use the CPU."]
+    ] or [_without_gpus(site, environment)]
     if len(cards) > 1:
         lines.append(f"Links: {_links(site)}.")
-    build, newest = torch_build(), site.survey.cuda
-    if site.survey.driver and newest:
+    if site.survey.driver and (newest := site.survey.cuda):
         lines.append(f"Driver {site.survey.driver}, for CUDA up to {newest[0]}.{newest[1]}.")
-    if build and not site.described:
-        version, cuda = build
-        built = f"CUDA {cuda[0]}.{cuda[1]}" if cuda else "no CUDA"
-        lines.append(f"torch {version}, built for {built}.")
-        # Within a major version, CUDA runs on any driver of that version.
-        if cards and (cuda is None or (newest and cuda[0] > newest[0])):
-            driver = (
-                f", but driver {site.survey.driver} goes only up to CUDA {newest[0]}.{newest[1]}"
-                if cuda and newest
-                else ""
-            )
-            findings.append(
-                DRIVER_MISMATCH.finding(f"torch {version} is built for {built}{driver}, so it cannot use these GPUs.")
-            )
+    if not site.described and (build := torch_build.installed_torch()):
+        lines.append(f"{build}.")
+    findings += _hardware_findings(site, environment, cards, here=True, same_torch=True)
     return Check(_in_order(findings), machine=lines)
+
+
+def _without_gpus(site: Site, environment: Mapping[str, str]) -> str:
+    if site.survey.failure or site.survey.amd_gpus:
+        return compatibility.not_granted(site.survey, environment) or "No GPU can be used."
+    return "No NVIDIA GPU was found."
+
+
+def _hardware_findings(
+    site: Site, environment: Mapping[str, str], gpus: Sequence[Device], *, here: bool, same_torch: bool
+) -> Iterator[Finding]:
+    """Judges the driver and the installed torch. A finding is an error only if the run is sure to meet it."""
+    if site.described or site.on_cpu or hides_all(environment):
+        return
+    survey, build = site.survey, torch_build.installed_torch()
+    # `train` and `launch` leave out the GPUs that torch has no kernels for, if any others remain.
+    none_left = all(compatibility.architecture_problem(survey, build, [gpu]) for gpu in gpus)
+    for fault, problem, certain in (
+        (BROKEN_DRIVER, compatibility.driver_problem(survey, environment), here),
+        (UNSUPPORTED_GPU, compatibility.amd_problem(survey, build, environment), same_torch),
+        (DRIVER_MISMATCH, compatibility.build_problem(survey, build, gpus), same_torch),
+        (UNSUPPORTED_GPU, compatibility.architecture_problem(survey, build, gpus), same_torch and none_left),
+    ):
+        if problem:
+            message = re.sub(r"^th(?=e |is )", "Th", problem.problem)
+            yield fault.finding(message, problem.fix, severity_if(certain))
+    if not survey.failure:
+        yield from (LOST_GPU.finding(f"{lost}.", severity=WARNING) for lost in survey.lost)
 
 
 def _links(site: Site) -> str:

@@ -3,16 +3,15 @@
 import errno
 import re
 import socket
-from dataclasses import dataclass, field
-from importlib.util import find_spec
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
 import psutil
 
+from loadmaster.hardware import discovery
 from loadmaster.hardware.catalogue import in_any_size
+from loadmaster.hardware.compatibility import driver_problem
 from loadmaster.hardware.devices import Device
-from loadmaster.hardware.discovery import Survey, survey
-from loadmaster.hardware.peers import iommu_translates
+from loadmaster.hardware.discovery import Survey
 from loadmaster.hardware.selection import Hardware, select_machine
 
 
@@ -21,7 +20,10 @@ class Site:
     survey: Survey = field(default_factory=lambda: Survey([]))
     described: bool = False
     on_cpu: bool = False  # CPU workers were asked for, so having no GPU is no gap.
-    iommu: bool = False
+
+    @property
+    def iommu(self) -> bool:
+        return self.survey.iommu
 
     @property
     def cards(self) -> list[list[Device]]:
@@ -34,20 +36,25 @@ class Site:
 def find_site(devices: str | None) -> Site:
     """`devices` is the whole machine. Local indices make a machine of just those cards."""
     if not devices:
-        found = survey()
-        return Site(survey=found, iommu=len(found.cards) > 1 and iommu_translates())
+        return Site(survey=discovery.survey())
     # No rule depends on a described card's memory, so `8xA100` need not say which.
     named = re.sub(
         r"(^|[+,])(\s*\d+\s*[x×*])?([^+,]+)", lambda part: f"{part[1]}{part[2] or ''}{in_any_size(part[3])}", devices
     )
-    machine = select_machine(Hardware(devices=(named,)), lambda: [card[0] for card in survey().cards if card], print)
+    machine = select_machine(Hardware(devices=(named,)), _local_gpus, print)
     if machine.devices[0].kind == "cpu":
         return Site(on_cpu=True)
     cards = [[device] for device in machine.devices]
     if machine.described:
         return Site(survey=Survey(cards), described=True)
-    found = survey()
-    return Site(survey=Survey(cards, found.tenants, found.driver, found.cuda), iommu=iommu_translates())
+    return Site(survey=replace(discovery.survey(), cards=cards, lost=()))
+
+
+def _local_gpus() -> list[Device]:
+    found = discovery.survey()
+    if problem := driver_problem(found, {}):
+        raise problem
+    return [card[0] for card in found.cards if card]
 
 
 def port_holder(port: int) -> str | None:
@@ -69,12 +76,3 @@ def port_holder(port: int) -> str | None:
     except psutil.Error:
         pass
     return "another process"
-
-
-def torch_build() -> tuple[str, tuple[int, int] | None] | None:
-    """The installed torch's version and the CUDA that it was built for, read without importing it."""
-    spec = find_spec("torch")
-    path = Path(spec.origin).with_name("version.py") if spec and spec.origin else None
-    text = path.read_text() if path and path.is_file() else ""
-    version, cuda = re.search(r"__version__ = '(.+)'", text), re.search(r"(?m)^cuda\b.* = '(\d+)\.(\d+)", text)
-    return (version[1], (int(cuda[1]), int(cuda[2])) if cuda else None) if version else None

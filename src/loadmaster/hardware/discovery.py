@@ -1,5 +1,6 @@
 """This machine's GPUs, found through NVML, which creates no CUDA context."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,12 +8,52 @@ from typing import Any
 import psutil
 import pynvml
 
-from loadmaster.hardware.catalogue import nearest_card, pcie_gbps
-from loadmaster.hardware.devices import Device, size
-from loadmaster.hardware.visibility import visible
+from loadmaster.hardware import host, system
+from loadmaster.hardware.catalogue import estimated_rates, listed_card, nearest_card, pcie_gbps
+from loadmaster.hardware.devices import Device, Rates, size
+from loadmaster.hardware.visibility import is_mig, visible
 
 _NVLINK_LANE_GBPS = 25.0
 _GA102_LANE_GBPS = 14.0  # The bridges of capability 8.6 cards are slower.
+_INTEGRATED_CAPABILITIES = {5.3, 6.2, 7.2, 8.7, 10.1, 11.0, 12.1}  # Jetsons and the GB10.
+_ON_GRACE = re.compile(r"\bG[HB]\d00")  # These reach the host over NVLink-C2C, whatever their PCIe link is.
+
+
+@dataclass(frozen=True)
+class DriverFailure:
+    """Why no NVIDIA GPU can be used on a machine that has some."""
+
+    cause: str
+    fix: str
+
+
+_FAILURES = {
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: DriverFailure(
+        "the NVIDIA kernel module and its libraries are of different versions (Driver/library version mismatch), "
+        "as they are after a driver update.",
+        "reboot, or reload the nvidia kernel modules.",
+    ),
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: DriverFailure(
+        "this machine has an NVIDIA GPU, but its driver is not loaded.",
+        "run `sudo modprobe nvidia`. If that fails, reinstall the driver for this kernel; Secure Boot needs it signed.",
+    ),
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: DriverFailure(
+        "this machine has an NVIDIA GPU, but the driver's library libnvidia-ml.so.1 was not found.",
+        "install NVIDIA's driver, or start the container with --gpus all (Docker) or --nv (Apptainer).",
+    ),
+    pynvml.NVML_ERROR_NO_PERMISSION: DriverFailure(
+        "this user may not open the NVIDIA GPUs (Insufficient Permissions).",
+        "join the group that `ls -l /dev/nvidia*` shows, and log in again.",
+    ),
+}
+_NO_DEVICES = DriverFailure(
+    "this machine has an NVIDIA GPU, but the driver finds none.",
+    "`sudo dmesg | grep NVRM` says why. Blackwell GPUs need the open kernel modules.",
+)
+_NO_INSTANCES = DriverFailure(
+    "MIG is enabled on this machine's GPUs, but they have no instances.",
+    "create one with `sudo nvidia-smi mig -cgi 0 -C`, or turn MIG off with `sudo nvidia-smi -mig 0`.",
+)
 
 
 @dataclass(frozen=True)
@@ -36,10 +77,15 @@ class Tenant:
 class Survey:
     """A whole machine, before CUDA_VISIBLE_DEVICES applies."""
 
-    cards: list[list[Device]]  # Each card's instances, in nvidia-smi's order.
+    cards: list[list[Device]]  # Each card's instances, in nvidia-smi's order. A lost card has none.
     tenants: tuple[Tenant, ...] = ()
     driver: str | None = None
     cuda: tuple[int, int] | None = None  # The newest that the driver supports.
+    failure: DriverFailure | None = None
+    lost: tuple[str, ...] = ()  # A phrase for each card that does not answer.
+    container_without_gpus: bool = False  # The machine's GPUs were not passed to this container.
+    amd_gpus: tuple[str, ...] = ()  # The discrete ones, by target.
+    iommu: bool = False  # It remaps the GPUs' addresses.
 
 
 def visible_gpus(environment: Mapping[str, str]) -> list[Device]:
@@ -47,36 +93,81 @@ def visible_gpus(environment: Mapping[str, str]) -> list[Device]:
 
 
 def survey() -> Survey:
+    """Reads this machine's GPUs, and reports failures without raising.
+
+    Call it through its module, so that it can be replaced.
+    """
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError:  # No driver, so no GPUs.
-        return Survey([])
-    try:
-        # NVML also counts cards that this process may not open, or that have left the bus. CUDA numbers only the rest.
-        opened = (
-            _if_supported(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(pynvml.nvmlDeviceGetCount())
-        )
-        handles = [handle for handle in opened if handle is not None]
-        tenants = tuple(
-            Tenant(index, process.pid, process.usedGpuMemory)
-            for index, handle in enumerate(handles)
-            for process in _if_supported(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
-        )
-        cuda = _if_supported(pynvml.nvmlSystemGetCudaDriverVersion)
-        return Survey(
-            [_instances(index, handles) for index in range(len(handles))],
-            tenants,
-            _if_supported(pynvml.nvmlSystemGetDriverVersion),
-            (cuda // 1000, cuda % 1000 // 10) if cuda else None,
-        )
-    finally:
-        pynvml.nvmlShutdown()
+        try:
+            found = _ask_nvml()
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        found = Survey([], failure=_failure(error))
+    if any(found.cards):
+        return replace(found, iommu=len(found.cards) > 1 and system.iommu_translates())
+    # A container shows the host's PCI bus, whichever GPUs it was given.
+    withheld = system.in_container() and system.has_nvidia_on_pci() and not system.has_nvidia_device_files()
+    return replace(found, container_without_gpus=withheld, amd_gpus=system.discrete_amd_gpus())
 
 
-def _instances(index: int, handles: list[Any]) -> list[Device]:
-    """The card itself, or its instances when it is divided by MIG."""
-    handle = handles[index]
-    card = _card(index, handles)
+def _has_nvidia_gpu() -> bool:
+    return system.has_nvidia_on_pci() or system.has_nvidia_device_files()
+
+
+def _failure(error: Any) -> DriverFailure | None:
+    """Explains an NVML error, or returns None if it only means that there is no NVIDIA GPU."""
+    no_driver = error.value in {pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED}
+    if no_driver and not _has_nvidia_gpu():
+        return None
+    return _FAILURES.get(error.value) or DriverFailure(
+        f"the NVIDIA driver does not answer (NVML: {error}).",
+        "make `nvidia-smi` work: restart the container if this is one, else see `sudo dmesg | grep NVRM` and reboot.",
+    )
+
+
+def _ask_nvml() -> Survey:
+    cards: list[list[Device]] = []
+    handles, tenants, lost = {}, [], []
+    count = pynvml.nvmlDeviceGetCount()
+    for slot in range(count):
+        index = len(cards)
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(slot)
+            processes = _if_supported(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
+            cards.append(_instances(_card(index, handle), handle))
+        except pynvml.NVMLError as error:
+            # NVML also counts cards that this process may not open. nvidia-smi and CUDA number only the rest.
+            if error.value != pynvml.NVML_ERROR_NO_PERMISSION:
+                lost.append(f"GPU {index} does not answer (NVML: {error})")
+                cards.append([])
+            continue
+        handles[index] = handle
+        tenants += [Tenant(index, process.pid, process.usedGpuMemory) for process in processes]
+    if any(cards):
+        failure = None
+    elif lost:
+        failure = DriverFailure(f"{'; '.join(lost)}.", "look for an Xid error in `sudo dmesg`, and reboot.")
+    elif cards:
+        failure = _NO_INSTANCES
+    elif count:
+        failure = _FAILURES[pynvml.NVML_ERROR_NO_PERMISSION]
+    else:
+        failure = _NO_DEVICES if _has_nvidia_gpu() else None
+    cuda = _or_none(pynvml.nvmlSystemGetCudaDriverVersion)
+    return Survey(
+        _with_links(cards, handles),
+        tuple(tenants),
+        _or_none(pynvml.nvmlSystemGetDriverVersion),
+        (cuda // 1000, cuda % 1000 // 10) if cuda else None,
+        failure,
+        tuple(lost),
+    )
+
+
+def _instances(card: Device, handle: Any) -> list[Device]:
+    """Gives the card itself, or its instances when it is divided by MIG."""
     mode = _if_supported(pynvml.nvmlDeviceGetMigMode, handle)
     if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
         return [card]
@@ -85,43 +176,83 @@ def _instances(index: int, handles: list[Any]) -> list[Device]:
     return [_slice_of(card, instance) for instance in found if instance is not None]
 
 
-def _card(index: int, handles: list[Any]) -> Device:
-    handle = handles[index]
+def _card(index: int, handle: Any) -> Device:
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
     name, capability = pynvml.nvmlDeviceGetName(handle), float(f"{major}.{minor}")
-    # A card that shares the host's memory reports none of its own.
-    memory = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    total, free = (memory.total, memory.free) if memory else psutil.virtual_memory()[:2]
-    rates = nearest_card(name, capability, total).rates
-
-    def peers(kind: int) -> list[int]:
-        statuses = (_if_supported(pynvml.nvmlDeviceGetP2PStatus, handle, other, kind) for other in handles)
-        return [peer for peer, status in enumerate(statuses) if peer != index and status == pynvml.NVML_P2P_STATUS_OK]
-
+    unified = capability in _INTEGRATED_CAPABILITIES
+    try:
+        memory = None if unified else pynvml.nvmlDeviceGetMemoryInfo(handle)
+        total, free = (memory.total, memory.free) if memory else (host.total_bytes(), host.available_bytes())
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_NOT_SUPPORTED:  # It has no memory of its own.
+            unified, total, free = True, host.total_bytes(), host.available_bytes()
+        elif error.value == pynvml.NVML_ERROR_NO_PERMISSION:  # Whoever holds one MIG instance may not see the whole.
+            total = free = nearest_card(name, capability, None).capacity_bytes
+        else:
+            raise
+    listed = listed_card(name, total)
+    rates = listed.rates if listed else _rates_from_clocks(name, capability, handle)
+    generation = _if_supported(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
+    width = _if_supported(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
+    if generation and width and not unified and not _ON_GRACE.search(name):
+        rates = replace(rates, pcie_gbps=pcie_gbps(generation, width))
     states = (
         _if_supported(pynvml.nvmlDeviceGetNvLinkState, handle, lane) for lane in range(pynvml.NVML_NVLINK_MAX_LINKS)
     )
     lanes = sum(state == pynvml.NVML_FEATURE_ENABLED for state in states)
-    linked = peers(pynvml.NVML_P2P_CAPS_INDEX_NVLINK) if lanes else []
-    generation = _if_supported(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
-    width = _if_supported(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
-    rates = replace(
-        rates,
-        pcie_gbps=pcie_gbps(generation, width) if generation and width else rates.pcie_gbps,
-        nvlink_gbps=rates.nvlink_gbps or lanes * (_GA102_LANE_GBPS if capability == 8.6 else _NVLINK_LANE_GBPS),
-        peer_copies=len(peers(pynvml.NVML_P2P_CAPS_INDEX_WRITE)) == len(handles) - 1,
-    )
+    lanes_gbps = lanes * (_GA102_LANE_GBPS if capability == 8.6 else _NVLINK_LANE_GBPS)
+    uuid = pynvml.nvmlDeviceGetUUID(handle)
     return Device(
         kind="cuda",
         index=index,
         name=name,
         capacity_bytes=total,
         free_bytes=free,
-        rates=rates,
+        rates=replace(rates, nvlink_gbps=(rates.nvlink_gbps or lanes_gbps) if lanes else 0.0),
         capability=capability,
-        uuid=pynvml.nvmlDeviceGetUUID(handle),
-        nvlink_group=min(index, *linked) if linked else None,
+        uuid=f"GPU-{uuid.removeprefix('GPU-')}",  # A Jetson's lacks the prefix, without which CUDA reads a number.
+        unified_memory=unified,
     )
+
+
+def _rates_from_clocks(name: str, capability: float, handle: Any) -> Rates:
+    cores = _if_supported(pynvml.nvmlDeviceGetNumGpuCores, handle) or 0
+    bus_bits = _if_supported(pynvml.nvmlDeviceGetMemoryBusWidth, handle) or 0
+    core_mhz = _if_supported(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM) or 0
+    memory_mhz = _if_supported(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM) or 0
+    # A core does a multiplication and an addition in a cycle, and memory transfers twice in one.
+    return estimated_rates(name, capability, 2 * cores * core_mhz / 1e6, 2 * bus_bits / 8 * memory_mhz / 1e3)
+
+
+def _with_links(cards: list[list[Device]], handles: Mapping[int, Any]) -> list[list[Device]]:
+    """Adds peer copies and NVLink groups. A group is a connected set: in a DGX-1, not every pair has a link."""
+    whole = {card[0].index: card[0] for card in cards if card and not is_mig(card[0])}
+
+    def peers(index: int, kind: int) -> set[int]:
+        # An error here may be either card's, so it is taken only as the lack of a link.
+        return {
+            other
+            for other in whole.keys() - {index}
+            if _or_none(pynvml.nvmlDeviceGetP2PStatus, handles[index], handles[other], kind)
+            == pynvml.NVML_P2P_STATUS_OK
+        }
+
+    groups = {index: {index} for index in whole}
+    for index, card in whole.items():
+        for other in peers(index, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) if card.rates.nvlink_gbps else ():
+            joined = groups[index] | groups[other]
+            groups |= dict.fromkeys(joined, joined)
+    linked = {
+        index: replace(
+            card,
+            rates=replace(
+                card.rates, peer_copies=len(peers(index, pynvml.NVML_P2P_CAPS_INDEX_WRITE)) == len(whole) - 1
+            ),
+            nvlink_group=min(groups[index]) if len(groups[index]) > 1 else None,
+        )
+        for index, card in whole.items()
+    }
+    return [[linked[index]] if index in linked else card for index, card in enumerate(cards)]
 
 
 def _slice_of(card: Device, instance: Any) -> Device:
@@ -137,11 +268,20 @@ def _slice_of(card: Device, instance: Any) -> Device:
         capacity_bytes=memory.total,
         free_bytes=memory.free,
         rates=replace(rates, **speeds, peer_copies=False),
-        nvlink_group=None,
     )
 
 
 def _if_supported(query: Callable[..., Any], *arguments: Any) -> Any:
+    """Asks what not every card or driver can answer. Only the loss of the card raises."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in {pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED}:
+            raise
+        return None
+
+
+def _or_none(query: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return query(*arguments)
     except pynvml.NVMLError:

@@ -1,16 +1,12 @@
 """Cards whose direct copies to each other cannot be trusted, and what NCCL must be told about them."""
 
-import contextlib
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from loadmaster.hardware.devices import Device
 
 FIXED_DRIVER = (550, 40, 7)  # Before it, RTX 40 cards claim peer copies that they cannot make.
 PEER_SETTINGS = ("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL")
-_PCI_DEVICES = Path("/sys/bus/pci/devices")
-_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
 def is_rtx_40(name: str) -> bool:
@@ -18,25 +14,17 @@ def is_rtx_40(name: str) -> bool:
     return re.search(r"RTX ?40[5-9]0", name) is not None
 
 
-def iommu_translates() -> bool:
-    """Whether an IOMMU remaps this machine's GPUs' addresses, which CUDA does not support for copies over PCIe."""
-    for device in _PCI_DEVICES.glob("*"):
-        with contextlib.suppress(OSError):  # With the IOMMU off, a device has no group.
-            vendor, kind, domain = ((device / name).read_text() for name in ("vendor", "class", "iommu_group/type"))
-            if vendor.startswith(_NVIDIA) and kind.startswith(_DISPLAY_CLASS) and domain.startswith("DMA"):
-                return True
-    return False
-
-
 def nccl_settings(cards: Sequence[Device], environment: Mapping[str, str], iommu: bool | None = None) -> dict[str, str]:
     """What to add to `environment` for one node's cards. What the user has set stays as it is."""
+    from loadmaster.hardware import discovery  # `explain` imports this module, and starts faster without NVML.
+
     if len(cards) < 2 or cards[0].kind != "cuda":
         return {}
     groups = {card.nvlink_group for card in cards}
     needed: dict[str, str] = {}
     if any(is_rtx_40(card.name) for card in cards):
         needed = {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}  # accelerate refuses old drivers without both.
-    elif (len(groups) > 1 or None in groups) and (iommu_translates() if iommu is None else iommu):
+    elif (len(groups) > 1 or None in groups) and (discovery.survey().iommu if iommu is None else iommu):
         needed = {"NCCL_P2P_DISABLE": "1"} if groups == {None} else {"NCCL_P2P_LEVEL": "NVL"}
     chosen = {*environment, *(PEER_SETTINGS if any(name in environment for name in PEER_SETTINGS) else ())}
     return {name: value for name, value in needed.items() if name not in chosen}

@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import psutil
-
 from loadmaster import options as kinds
 from loadmaster.errors import InputError, RunError
+from loadmaster.hardware import host
 from loadmaster.hardware.catalogue import described_card
 from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.hardware.devices import GIB, Device, Machine, is_taken, size
+from loadmaster.hardware.visibility import is_mig
 from loadmaster.options import convert_fields, option, several, whole
 
 MAX_DEVICES_A_NODE = 1024
@@ -53,7 +53,7 @@ def select_machine(hardware: Hardware, find_gpus: FindGpus, tell: Callable[[str]
             f"{hardware.nodes} nodes of {len(node)} devices are more than the limit of {MAX_DEVICES:,}.", "plan fewer."
         )
     described = node[0].kind == "cuda" and node[0].uuid is None
-    host_bytes = usual_host_bytes(node) if described else psutil.virtual_memory().available
+    host_bytes = usual_host_bytes(node) if described else host.available_bytes()
     return Machine(
         devices=tuple(replace(device, node=number) for number in range(hardware.nodes) for device in node),
         described=described,
@@ -147,5 +147,10 @@ def _by_index(indices: list[int], gpus: Sequence[Device]) -> tuple[Device, ...]:
             raise InputError(
                 f"--devices names GPU {index}, but the visible GPUs are {','.join(map(str, by_index))}.",
                 "choose among those; the numbers are nvidia-smi's, whatever CUDA_VISIBLE_DEVICES is.",
+            )
+        if len(indices) > 1 and is_mig(by_index[index]):
+            raise InputError(
+                f"--devices names {by_index[index]}, a MIG instance, which cannot train with another GPU.",
+                f"use it alone, with --devices {index}, or name only whole GPUs.",
             )
     return tuple(by_index[index] for index in indices)

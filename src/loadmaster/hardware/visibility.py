@@ -4,10 +4,12 @@ import re
 import subprocess
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loadmaster.errors import InputError
 from loadmaster.hardware.devices import Device
+
+HIDES_ALL = {"", "-1", "NoDevFiles", "none"}  # The settings by which people and Slurm mean "no GPU".
 
 # Only the driver knows which of unlike cards it calls fastest. Asking it starts CUDA, so a child asks.
 _ASK_THE_DRIVER = """
@@ -29,22 +31,40 @@ class Resolved:
     repeated: str | None = None
 
 
+def hides_all(environment: Mapping[str, str]) -> bool:
+    setting = environment.get("CUDA_VISIBLE_DEVICES")
+    return setting is not None and setting.strip() in HIDES_ALL
+
+
+def is_mig(device: Device) -> bool:
+    return str(device.uuid).startswith("MIG-")
+
+
 def visible(cards: list[list[Device]], environment: Mapping[str, str]) -> list[Device]:
-    """`cards` holds each card's instances, in nvidia-smi's order."""
+    """Lists the GPUs that the environment allows. `cards` holds each card's instances, in nvidia-smi's order."""
     setting = environment.get("CUDA_VISIBLE_DEVICES")
     by_number = setting is not None and re.search(r"(^|,)\s*\d", setting)
-    return resolve(_in_cuda_order(cards, environment) if by_number else cards, setting).devices
+    return _listed(_in_cuda_order(cards, environment) if by_number else cards, setting).devices
 
 
 def resolve(cards: list[list[Device]], setting: str | None) -> Resolved:
-    """`cards` are in CUDA's order. Of a divided card, a number means its first instance."""
+    """Finds what one process sees. CUDA shows no whole GPU beside a MIG instance."""
+    found = _listed(cards, setting)
+    return replace(found, devices=list(filter(is_mig, found.devices)) or found.devices)
+
+
+def _listed(cards: list[list[Device]], setting: str | None) -> Resolved:
+    """Follows a setting over `cards`, in CUDA's order. Of a divided card, a number means its first instance."""
     if setting is None:
         return Resolved([card[0] for card in cards if card])
     everything = [device for card in cards for device in card]
     found: list[Device] = []
     for entry in (entry.strip() for entry in setting.split(",")):
         if number := re.match(r"\d{1,9}", entry):
-            matches = cards[int(number[0])][:1] if int(number[0]) < len(cards) else []
+            if int(number[0]) >= len(cards):
+                return Resolved(found, bad=entry)
+            if not (matches := cards[int(number[0])][:1]):  # It is lost, or divided into no instances.
+                continue
         else:
             matches = [device for device in everything if entry and device.uuid and device.uuid.startswith(entry)]
         if len(matches) != 1:

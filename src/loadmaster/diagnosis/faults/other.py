@@ -8,10 +8,28 @@ NOT_CHECKED = Fault(
     fix="run the check in the folder, and with the variables, that the launch will have.",
 )
 
+BROKEN_DRIVER = Fault(
+    code="broken-driver",
+    summary="`check`: this machine has NVIDIA GPUs, but their driver is missing, mismatched or closed to this user.",
+    fix="make `nvidia-smi` work; after a driver update, reboot.",
+)
+
+LOST_GPU = Fault(
+    code="lost-gpu",
+    summary="`check`: a GPU does not answer, as when it has fallen off the bus. The others are still used.",
+    fix="look for an Xid error in `sudo dmesg`, and reset the GPU with `sudo nvidia-smi -r` or reboot.",
+)
+
 DRIVER_MISMATCH = Fault(
     code="driver-mismatch",
-    summary="`check` with no command: the installed torch cannot use this machine's GPUs.",
+    summary="`check`: the installed torch was built without CUDA, or for a newer driver.",
     fix="install a build of torch for the CUDA version that nvidia-smi shows, or update the driver.",
+)
+
+UNSUPPORTED_GPU = Fault(
+    code="unsupported-gpu",
+    summary="`check`: the installed torch has no kernels for a GPU's architecture, or the GPU is AMD's.",
+    fix="install the build of torch that the finding names, or use other GPUs.",
 )
 
 MODEL_MOVED = Fault(

@@ -10,8 +10,8 @@ from loadmaster.diagnosis.fault import WARNING, Fault, Force, Problem, Sign, sev
 from loadmaster.diagnosis.faults import ranks
 from loadmaster.diagnosis.logs.excerpt import Excerpt
 from loadmaster.diagnosis.situation import VISIBLE, Situation
+from loadmaster.hardware.visibility import HIDES_ALL
 
-_HIDES_ALL = {"", "-1", "NoDevFiles", "none"}
 _START_CUDA_ON_IMPORT = {"bitsandbytes", "deepspeed", "unsloth"}
 
 
@@ -45,7 +45,7 @@ def _unknown(situation: Situation) -> Iterator[Problem]:
         )
     elif found is None and len(set(situation.listed)) < len(situation.listed):
         yield Problem(f"{choice.origin} names a GPU twice, so CUDA shows no GPU at all.")
-    elif found is None or choice.value.strip() in _HIDES_ALL or choice.flag in {"--num_gpus", "--num_accelerators"}:
+    elif found is None or choice.value.strip() in HIDES_ALL or choice.flag in {"--num_gpus", "--num_accelerators"}:
         return
     elif situation.meant_cards:
         meant = ",".join(situation.meant_cards)
@@ -174,7 +174,7 @@ def _outside(situation: Situation) -> Iterator[Problem]:
     last, outer = choices[-1], choices[0] if VISIBLE in command.environment else None
     if in_job and granted and command.environment.get("SLURM_JOB_ID") == situation.inherited.get("SLURM_JOB_ID"):
         outer = Setting(granted, f"the scheduler's {VISIBLE}={granted}")
-    chosen = [entry for entry in _entries(last.value) if entry not in _HIDES_ALL]
+    chosen = [entry for entry in _entries(last.value) if entry not in HIDES_ALL]
     stray = [entry for entry in chosen if outer and entry not in _entries(outer.value)]
     if outer and stray and is_known(command.environment.get(VISIBLE, "")):
         yield Problem(
