@@ -1,6 +1,7 @@
 """Deciding how a user's script starts: on which devices, with which variables, and where its ranks meet."""
 
 import contextlib
+import functools
 import os
 import socket
 from collections.abc import Callable, Iterator, Mapping
@@ -13,10 +14,12 @@ from loadmaster.diagnosis.commands.words import command_line
 from loadmaster.diagnosis.faults.other import NOT_CHECKED
 from loadmaster.diagnosis.site import Site, find_site, port_holder
 from loadmaster.errors import InputError, RunError
+from loadmaster.hardware import discovery
+from loadmaster.hardware.compatibility import torch_problem, usable_gpus
 from loadmaster.hardware.devices import Device
-from loadmaster.hardware.discovery import visible_gpus
 from loadmaster.hardware.peers import nccl_settings
 from loadmaster.hardware.selection import Hardware, select_machine
+from loadmaster.hardware.visibility import is_mig
 from loadmaster.launching.claims import claim_gpus
 from loadmaster.launching.environment import usual_tuning
 from loadmaster.launching.meeting import Meeting, find_meeting, started_twice
@@ -105,11 +108,15 @@ def _meeting(order: Order, environment: Mapping[str, str]) -> Meeting:
 def _devices(
     order: Order, environment: Mapping[str, str], tell: Callable[[str], None], held: contextlib.ExitStack
 ) -> tuple[list[Device], list[socket.socket]]:
+    tell_once = functools.cache(tell)  # The machine is read again for as long as the launch waits.
+
+    def gpus() -> list[Device]:
+        return usable_gpus(_within_allocation(environment), tell_once, named=bool(order.devices))
+
     def find() -> list[Device]:
-        gpus = _allocated(visible_gpus(environment), environment)
-        if gpus and not order.devices:
-            return gpus
-        machine = select_machine(Hardware(devices=(order.devices,) if order.devices else None), lambda: gpus, tell)
+        if not order.devices and (found := gpus()):
+            return found
+        machine = select_machine(Hardware(devices=(order.devices,) if order.devices else None), gpus, tell_once)
         if machine.described:
             raise InputError(
                 f"--devices {order.devices} describes a machine, and nothing can be started on that.",
@@ -121,7 +128,7 @@ def _devices(
     on_cpu = found[0].kind == "cpu"
     if on_cpu and not order.devices:
         setting = environment.get("CUDA_VISIBLE_DEVICES")
-        if order.count or (setting not in {None, "", "-1"} and visible_gpus({})):
+        if order.count:
             raise RunError(
                 f"no GPU is visible{f' (CUDA_VISIBLE_DEVICES={setting})' if setting is not None else ''}.",
                 f"see `loadmaster check`, or use CPU workers with --devices {order.count or 1}xcpu.",
@@ -134,6 +141,8 @@ def _devices(
         )
     if on_cpu:
         return found[: order.count], []
+    if problem := torch_problem(found):
+        raise problem
     count = order.count or (len(found) if order.devices else None)
     claims = held.enter_context(
         claim_gpus(find, count, named=bool(order.devices and not order.count), wait=order.wait, tell=tell)
@@ -141,19 +150,23 @@ def _devices(
     return list(claims), list(claims.values())
 
 
-def _allocated(gpus: list[Device], environment: Mapping[str, str]) -> list[Device]:
+def _within_allocation(environment: Mapping[str, str]) -> Mapping[str, str]:
     """Slurm hides the other jobs' cards or sets CUDA_VISIBLE_DEVICES. If neither holds, its own list still does."""
-    granted = (environment.get("SLURM_STEP_GPUS") or environment.get("SLURM_JOB_GPUS") or "").split(",")
-    within = [gpu for gpu in gpus if str(gpu.index) in granted]
-    return within if "CUDA_VISIBLE_DEVICES" not in environment and len(within) == len(granted) else gpus
+    granted = environment.get("SLURM_STEP_GPUS") or environment.get("SLURM_JOB_GPUS")
+    if not granted or "CUDA_VISIBLE_DEVICES" in environment:
+        return environment
+    if not set(granted.split(",")) <= {str(index) for index in range(len(discovery.survey().cards))}:
+        return environment
+    return {**environment, "CUDA_VISIBLE_DEVICES": granted, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def _variables(devices: list[Device], meeting: Meeting, environment: Mapping[str, str]) -> dict[str, str]:
     """Tuning that the user has set stays as it is."""
     tuning = usual_tuning(len(devices), one_machine=meeting.nodes == 1)
     gpus = [device for device in devices if device.kind == "cuda"]
-    # Numbers, since libraries parse them. Only a MIG instance has none.
-    ids = [str(gpu.uuid) if str(gpu.uuid).startswith("MIG-") else str(gpu.index) for gpu in gpus]
+    # Numbers, since libraries parse them. Beside a MIG instance or a lost card, CUDA's need not be nvidia-smi's.
+    by_uuid = bool(gpus) and any(not card or is_mig(card[0]) for card in discovery.survey().cards)
+    ids = [str(gpu.uuid if by_uuid else gpu.index) for gpu in gpus]
     chosen = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpus else {}
     chosen |= {"CUDA_VISIBLE_DEVICES": ",".join(ids)} | nccl_settings(devices, environment)
     return chosen | {name: value for name, value in tuning.items() if name not in environment}

@@ -6,12 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from loadmaster.data.preparation import prepare_data
 from loadmaster.errors import InputError
-from loadmaster.hardware.devices import Device, Machine
-from loadmaster.hardware.discovery import visible_gpus
+from loadmaster.hardware.compatibility import torch_problem, usable_gpus
+from loadmaster.hardware.devices import Machine
 from loadmaster.hardware.selection import Hardware, select_machine
 from loadmaster.job import Job
 from loadmaster.models.lora import resolve_lora
@@ -26,14 +24,11 @@ Tell = Callable[[str], None]
 
 
 def find_machine(hardware: Hardware, tell: Tell) -> Machine:
-    def usable_gpus() -> list[Device]:
-        gpus = visible_gpus(os.environ)
-        if gpus and not torch.backends.cuda.is_built():
-            tell(f"torch {torch.__version__} was built without CUDA, so it cannot use this machine's GPUs.")
-            return []
-        return gpus
-
-    return select_machine(hardware, usable_gpus, tell)
+    """Finds the devices to plan for. GPUs that the installed torch cannot use are still planned for, with a note."""
+    machine = select_machine(hardware, lambda: usable_gpus(os.environ, tell, named=bool(hardware.devices)), tell)
+    if problem := torch_problem(machine.devices[: len(machine.devices) // hardware.nodes]):
+        tell(f"{problem.problem} Before training, {problem.fix}")
+    return machine
 
 
 def open_job(model: str, job: Job) -> tuple[ModelSource, Job]:

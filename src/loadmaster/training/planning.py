@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from loadmaster.errors import InputError, RunError
+from loadmaster.hardware.compatibility import torch_problem
 from loadmaster.hardware.devices import AMPERE, Machine, size
 from loadmaster.launching.failures import full_disk
 from loadmaster.planning.advice import plan_with_advice
@@ -27,6 +28,8 @@ def check_runnable(machine: Machine) -> None:
             f"--devices describes a machine ({machine.devices[0].name}), but training needs devices of this one.",
             "give local GPUs as --devices 0,2 or CPU workers as --devices 2xcpu, or leave it out.",
         )
+    if problem := torch_problem(machine.devices):
+        raise problem
 
 
 def plan_run(question: Question, tell: Callable[[str], None]) -> Plan:
