@@ -54,7 +54,8 @@ class Structure:
     weights: Weights
     ties: list[Tie]
     parameters: list[Parameters]
-    staging_bytes: float  # The largest weight that is held twice while it is quantized.
+    staging_bytes: float  # What loading holds beside the weights, to quantize or dequantize one.
+    quantized: bool
     update_scratch_bytes: float  # For the largest trainable tensor.
     update_scratch_share: float  # Of the other trainable bytes.
     update_moved_share: float  # Memory traffic of an optimizer step, for each trainable byte.

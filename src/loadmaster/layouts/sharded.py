@@ -70,7 +70,7 @@ def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arr
     current = np.cumsum(blocks) if choice.layout == "zero2" else blocks
     if ours and accumulating and choice.layout == "zero2":  # Ours keeps them from one micro-batch to the next.
         current = np.full_like(blocks, blocks.sum())
-    if ours and structure.staging_bytes:  # The scales of 4-bit weights are not sharded.
+    if ours and structure.quantized:  # The scales of 4-bit weights are not sharded.
         own_weights += _SCALES_SHARE * float((weights.frozen_bytes * structure.is_block).sum())
     in_flight = blocks.max() * (ranks > 1)  # A gather lands in one buffer, which is kept until the next has landed.
     first = np.arange(len(blocks)) == 0

@@ -1,9 +1,13 @@
 """Every private name and version workaround that this package relies on. tests/models guards them."""
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
+
+# Trained in bf16 to activations beyond fp16's range, though transformers keeps none of their weights in fp32.
+_OVERFLOWING_FAMILIES = {"gemma2", "gemma3", "gemma3n", "gemma4", "glm4", "gpt_oss", "plamo2"}
 
 
 def unquantized_modules(model: Any, named: list[str] | None = None) -> list[str]:
@@ -19,9 +23,36 @@ def kept_in_fp32(model: Any, dtype: Any) -> list[str]:
 
 
 def overflows_in_fp16(auto_class: Any, config: Any) -> bool:
-    """Whether the architecture names weights that fp16 cannot hold. Autocast would still use them in fp16."""
-    known = auto_class._model_mapping
-    return type(config) in known and bool(known[type(config)]._keep_in_fp32_modules)
+    """Whether the model, or one nested in it, is known to overflow or names weights that fp16 cannot hold.
+
+    Autocast would still use such weights in fp16.
+    """
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, PreTrainedConfig
+
+    mappings = (auto_class._model_mapping, MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
+    nested = (getattr(config, name, None) for name in config.sub_configs)
+    return (
+        config.model_type.removesuffix("_text") in _OVERFLOWING_FAMILIES
+        or any(type(config) in known and known[type(config)]._keep_in_fp32_modules for known in mappings)
+        or any(overflows_in_fp16(auto_class, each) for each in nested if isinstance(each, PreTrainedConfig))
+    )
+
+
+@contextlib.contextmanager
+def reading_checkpoint_through(view: Callable[[dict[str, Any]], dict[str, Any]]) -> Iterator[None]:
+    """`from_pretrained` loads `view(tensors)` in place of the checkpoint's unread tensors, one at a time."""
+    from transformers import modeling_utils
+
+    stock = modeling_utils.convert_and_load_state_dict_in_model
+
+    def load(*, state_dict: dict[str, Any], **options: Any) -> Any:
+        return stock(state_dict=view(state_dict), **options)
+
+    with (
+        mock.patch.object(modeling_utils, "convert_and_load_state_dict_in_model", load),
+        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+    ):
+        yield
 
 
 def loads_untied(config: Any) -> bool:

@@ -41,6 +41,12 @@ class ModelSource:
         return None if getattr(self._text_config, "rope_parameters", None) else self._positions
 
     @property
+    def quantization(self) -> dict[str, Any]:
+        """How the weights are stored quantized, if they are. A model with towers may say so in its text config."""
+        found = (getattr(each, "quantization_config", None) for each in (self.config, self._text_config))
+        return next(filter(None, found), {})
+
+    @property
     def beams(self) -> int:
         return self.generation_settings.get("num_beams") or 1
 

@@ -7,9 +7,10 @@ import torch
 
 from loadmaster.errors import InputError, listing
 from loadmaster.job import Job
+from loadmaster.models.dequantization import dequantizing
 from loadmaster.models.lora import add_lora, cast_trainable
 from loadmaster.models.precision import Precision
-from loadmaster.models.quantization import keep_trainable_format, nf4_config
+from loadmaster.models.quantization import keep_trainable_format, kept_quantization, nf4_config
 from loadmaster.models.source import open_source
 from loadmaster.placement.splitting import DeviceMap, load_split
 
@@ -23,17 +24,19 @@ def load_for_training(
     media: bool = False,
 ) -> Any:
     source = open_source(name, job.trust_remote_code)
-    quantize = job.method == "qlora" and getattr(source.config, "quantization_config", None) is None
+    quantize = job.method == "qlora" and not kept_quantization(source)
     torch.manual_seed(job.seed)  # Weights that the checkpoint lacks are drawn alike on every rank.
-    model, loading = load_split(
-        source.auto_class(media),
-        name,
-        {"": device} if isinstance(device, torch.device) else device,
-        dtype=precision.trainable if job.method == "full" else precision.compute,
-        trust_remote_code=job.trust_remote_code,
-        output_loading_info=True,
-        **({"quantization_config": nf4_config(precision.compute)} if quantize else {}),
-    )
+    with dequantizing(source) as options:
+        model, loading = load_split(
+            source.auto_class(media),
+            name,
+            {"": device} if isinstance(device, torch.device) else device,
+            dtype=precision.trainable if job.method == "full" else precision.compute,
+            trust_remote_code=job.trust_remote_code,
+            output_loading_info=True,
+            **({"quantization_config": nf4_config(precision.compute)} if quantize else {}),
+            **options,
+        )
     if missing := sorted(loading["missing_keys"]):
         tell(f"the checkpoint lacks {len(missing)} weights, which start at random: {listing(missing, 4)}.")
     if getattr(model, "is_loaded_in_4bit", False):

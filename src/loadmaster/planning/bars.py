@@ -1,13 +1,14 @@
 """Which layouts a job rules out, whatever the machine."""
 
 from loadmaster.job import Job
+from loadmaster.models.quantization import kept_quantization
 from loadmaster.models.source import ModelSource
 from loadmaster.plans import Loop
 
 
 def barred_layouts(source: ModelSource, job: Job, loop: Loop, media: bool) -> dict[str, str]:
     """The reason for each, and for "offload"."""
-    stored = getattr(source.config, "quantization_config", None) or {}
+    stored = kept_quantization(source)
     with_optimizer = f"{loop.engine} cannot do that with --optimizer {job.optimizer}"
     sharding = ("zero2", "zero3")
     rules = [
@@ -18,7 +19,7 @@ def barred_layouts(source: ModelSource, job: Job, loop: Loop, media: bool) -> di
         (
             (*sharding, "pipeline"),
             not loop.stock and stored and not stored.get("load_in_4bit"),
-            "of quantized weights, only the 4-bit ones of bitsandbytes can be loaded in parts",
+            "of quantized weights, only FP8, MXFP4 and the 4-bit ones of bitsandbytes can be loaded in parts",
         ),
         # It would put its own Adam in their place.
         (("offload",), loop.engine == "deepspeed" and job.optimizer in {"adamw-8bit", "adafactor"}, with_optimizer),

@@ -13,6 +13,7 @@ from loadmaster.hardware.devices import Machine
 from loadmaster.hardware.selection import Hardware, select_machine
 from loadmaster.job import Job
 from loadmaster.models.lora import resolve_lora
+from loadmaster.models.quantization import check_stored_format
 from loadmaster.models.source import ModelSource, open_source
 from loadmaster.models.tokenizer import read_tokenizer, rough_tokenizer
 from loadmaster.planning.advice import plan_with_advice
@@ -34,6 +35,7 @@ def find_machine(hardware: Hardware, tell: Tell) -> Machine:
 def open_job(model: str, job: Job) -> tuple[ModelSource, Job]:
     """The model's config, and the job with the defaults that follow from it."""
     source = open_source(model, job.trust_remote_code)
+    check_stored_format(source, job)
     return source, resolve_lora(job.with_defaults(max_length=source.default_max_length), source)
 
 

@@ -130,13 +130,14 @@ def describe(
         ties=ties,
         parameters=[Parameters(number, *kind) for kind, number in kinds.items()],
         staging_bytes=weightless.staging_bytes,
+        quantized=weightless.quantized,
         update_scratch_bytes=update.scratch_bytes,
         update_scratch_share=update.scratch_share,
         update_moved_share=update.moved_share,
         largest_trainable_bytes=update.largest_bytes,
         paged=update.paged,
         batching=batching,
-        unquantized_bytes=bool(weightless.staging_bytes)
+        unquantized_bytes=weightless.quantized
         * sum(
             each.nbytes
             for slot in slots

@@ -152,9 +152,7 @@ class Tracer:
             precision = PRECISIONS[self._subject.precision]
             return Objective(model, self._route, precision, _CPU, self._subject.device_kind)(batch, weight)
         # Upcast 4-bit models are run under autocast, as Trainer does, whatever the adapter's dtype.
-        precision = (
-            replace(self._precision, trainable=torch.float32) if self._weightless.staging_bytes else self._precision
-        )
+        precision = replace(self._precision, trainable=torch.float32) if self._weightless.quantized else self._precision
         if script := self._subject.script:
             precision = Precision(torch.float32, getattr(torch, script.autocast or "float32"))
         with precision.autocast(_CPU):

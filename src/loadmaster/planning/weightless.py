@@ -10,9 +10,10 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from loadmaster.models.compat import kept_in_fp32, peft_without_bitsandbytes, unquantized_modules
+from loadmaster.models.dequantization import dequantizing_bytes, is_dequantized
 from loadmaster.models.lora import add_lora
 from loadmaster.models.precision import Precision
-from loadmaster.models.quantization import stored_bits
+from loadmaster.models.quantization import kept_quantization, stored_bits
 from loadmaster.models.skeleton import Slot, build_weightless, thin_out
 from loadmaster.planning.subject import Subject
 from loadmaster.simulation.flash import flash_stand_in
@@ -28,6 +29,7 @@ class Weightless:
     slots: list[Slot]
     owners: dict[str, list[torch.Tensor]]  # The tensors outside the blocks, by their names in a device map.
     staging_bytes: int
+    quantized: bool
 
 
 def load_weightless(subject: Subject, precision: Precision, keep_all: bool) -> Weightless:
@@ -38,9 +40,10 @@ def load_weightless(subject: Subject, precision: Precision, keep_all: bool) -> W
     if subject.attention and not options:
         set_attention(model.config, flash_stand_in())
     slots = thin_out(model, keep_all)
-    stored = getattr(model.config, "quantization_config", None) or {}
-    quantized = job.method == "qlora" or stored_bits(stored)
-    staging_bytes = _quantize(model, precision.compute, stored) if quantized else 0
+    stored = kept_quantization(subject.source)
+    quantized = job.method == "qlora" or bool(stored_bits(stored))
+    staging_bytes = dequantizing_bytes(model) if is_dequantized(subject.source) else 0
+    staging_bytes += _quantize(model, precision.compute, stored) if quantized else 0
     # A stock QLoRA script calls prepare_model_for_kbit_training, which upcasts all that is not quantized.
     upcast = quantized and (subject.script.upcast if subject.script else subject.stock)
     _fill_hollow(model, [""] if upcast else kept_in_fp32(model, dtype))
@@ -51,7 +54,7 @@ def load_weightless(subject: Subject, precision: Precision, keep_all: bool) -> W
         with peft_without_bitsandbytes(), torch.device("meta"):
             model = add_lora(model, job)
         _fill_hollow(model, [], only_trainable=precision.trainable)
-    return Weightless(model.train(), slots, owners, staging_bytes)
+    return Weightless(model.train(), slots, owners, staging_bytes, quantized)
 
 
 def _quantize(model: Any, compute: torch.dtype, settings: dict[str, Any]) -> int:

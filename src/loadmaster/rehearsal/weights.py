@@ -30,6 +30,9 @@ _CODES = {
     torch.float32: "F32",
     torch.float16: "F16",
     torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e8m0fnu: "F8_E8M0",
     torch.int64: "I64",
     torch.int32: "I32",
     torch.int16: "I16",
@@ -77,8 +80,12 @@ def use_hollow_weights(patches: Patches, gpus: VirtualGpus) -> None:
         if pretrained_model_name_or_path is None:
             return None, None
         config = sys._getframe(2).f_locals["config"]  # The caller has resolved it, with the script's overrides.
-        if getattr(config, "quantization_config", None) and sys._getframe(2).f_locals["hf_quantizer"].pre_quantized:
-            raise _unsupported(gpus, "loading a checkpoint that is stored quantized")
+        quantizer = sys._getframe(2).f_locals["hf_quantizer"]
+        if quantizer is not None and quantizer.pre_quantized:  # Hollow weights are dense.
+            if isinstance(quantizer.quantization_config, transformers.BitsAndBytesConfig):
+                quantizer.pre_quantized = False  # Quantizing them gives the tensors that are stored.
+            elif not getattr(quantizer.quantization_config, "dequantize", False):
+                raise _unsupported(gpus, "loading a checkpoint that is stored quantized")
         return _hollow_checkpoint(loading[-1], config)
 
     def download(real: Any, repo_id: str, filename: str, **options: Any) -> Any:
