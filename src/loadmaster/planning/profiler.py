@@ -31,14 +31,18 @@ class Profiler:
         self._passes: dict[Any, Pass] = {}
 
     def structure(self, examples: Sequence[Lengths]) -> Structure:
-        """Any examples show it; giving those that are needed anyway saves a trace."""
+        """Examples of any length show it, but their images or clips decide which towers run.
+
+        Giving those that are needed anyway saves a trace.
+        """
 
         def trace() -> dict[str, Any]:
             structure, one = self._tracer(False).structure(examples)
             self._cached((tuple(examples), "train", False), lambda: one)
             return structure.to_dict()
 
-        return Structure.from_dict(self._cached("structure", trace))
+        samples = sorted({each.sample for each in examples if each.sample})
+        return Structure.from_dict(self._cached(("structure", samples), trace))
 
     def one_pass(self, examples: Sequence[Lengths], kind: str, cast: bool) -> Pass:
         # Casting an adapter changes next to nothing, so it shares the plain trace.

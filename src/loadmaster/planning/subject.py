@@ -2,17 +2,22 @@
 
 import hashlib
 import json
+import os
 from dataclasses import asdict, dataclass
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from loadmaster.job import Job
 from loadmaster.models.files import fetch
 from loadmaster.models.source import ModelSource
 from loadmaster.step.linear import blas_is_slow_here
 
-_TRACED_FIELDS = ("method", "optimizer", "lora_rank", "lora_dropout", "lora_targets", "max_grad_norm")
+_TRACED_FIELDS = ("method", "optimizer", "lora_rank", "lora_dropout", "lora_targets", "max_grad_norm", "weight_decay")
+# Where one of the optional ones is installed, transformers runs other code in some blocks.
+_LIBRARIES = ("torch", "transformers", "peft", "kernels", "mamba-ssm", "causal-conv1d", "flash-linear-attention")
 
 
 class Sample(NamedTuple):
@@ -70,8 +75,9 @@ class Subject:
             adapter and adapter.read_text(encoding="utf-8"),
             [self.precision, self.capability, self.stock, self.attention, self.media, self.text_is_given],
             [self.script, self.processed],
-            self.capability is None and blas_is_slow_here(),
-            [version(name) for name in ("torch", "transformers", "peft")],
+            self.capability is None and [blas_is_slow_here(), torch.get_num_threads()],  # They choose CPU kernels.
+            os.environ.get("USE_HUB_KERNELS"),
+            [[each.version for each in distributions(name=name)] for name in _LIBRARIES],
             sorted((str(path.relative_to(package)), path.stat().st_mtime_ns) for path in package.rglob("*.py")),
         ]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
