@@ -1,5 +1,7 @@
 """On one device, the tuned path equals a plain padded transformers loop."""
 
+import warnings
+
 import pytest
 import torch
 import transformers
@@ -86,13 +88,18 @@ def test_on_a_gpu(name, model_folder):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["bf16-mixed", "fp16-mixed"])
-def test_a_step_never_waits_for_the_gpu(precision, model_folder):
+@pytest.mark.parametrize(("precision", "syncs"), [("bf16-mixed", 0), ("fp16-mixed", 1)])
+def test_a_step_waits_for_the_gpu_only_to_see_an_fp16_overflow(precision, syncs, model_folder):
     rank = Rank(Case(model_folder("llama-tied"), {"method": "lora", "precision": precision}), device="cuda")
     rank.stepper.step(rank.shares[0])
     torch.cuda.set_sync_debug_mode("error")
     try:
-        outcome = rank.stepper.step(rank.shares[1])
+        loss = rank.stepper.accumulate(rank.shares[1])
+        torch.cuda.set_sync_debug_mode("warn")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            rank.stepper.update.apply(2, rank.engine.gradient_norm)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert outcome.loss.isfinite()
+    assert sum("synchronizing CUDA operation" in str(each.message) for each in caught) == syncs
+    assert loss.isfinite()
