@@ -90,7 +90,7 @@ def _first_loss(case, rank, ranks):
 def test_it_loads_in_parts(pair):
     stages = {"model.layers.0": 0, "model.layers.1": 1}
     cases = {
-        (layout, folder): Case(folder, {"method": method}, {"layout": layout, "micro_batch": 2}, stages=cuts)
+        (layout, folder): Case(folder, {"method": method}, {"layout": layout}, stages=cuts, replicas=1)
         for name, method, layout, cuts in [("fp8", "qlora", "zero3", None), ("mxfp4", "full", "pipeline", stages)]
         for folder in pair(name)
     }

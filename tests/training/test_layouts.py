@@ -57,7 +57,7 @@ def test_split_runs_and_generates(model_folder, tmp_path):
         (
             "llama-tied",
             {"quantization_config": {"quant_method": "bitsandbytes", "load_in_8bit": True}},
-            "only the 4-bit",
+            "only FP8, MXFP4 and the 4-bit",
         ),
     ],
 )

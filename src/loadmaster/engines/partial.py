@@ -17,11 +17,12 @@ from loadmaster.models.miniature import MiniatureError, build_miniature, undistu
 from loadmaster.models.precision import PRECISIONS
 from loadmaster.models.source import open_source
 from loadmaster.step.objective import Objective, Route
-from loadmaster.step.probe import choose_route
+from loadmaster.step.probe import choose_route, require_causal
 
 
 class PartialEngine(Engine):
     holds_whole_model = False
+    _probed = False  # Whether a small copy has shown that the model does not read its labels.
 
     def take(self, name: str, weight: nn.Parameter) -> None:
         """Keep this rank's part of a weight that has just been read, and `vacate` the rest."""
@@ -44,6 +45,11 @@ class PartialEngine(Engine):
         drop_layers_inside(self.model)
         return tuned
 
+    def check_causal(self) -> None:
+        """Test the model itself if no small copy could be. Every rank calls it, once `score` works."""
+        if not self._probed:
+            require_causal(self.model, self.objective.precision, self.site.media, lambda batch: self.score([batch]))
+
     @property
     def base(self) -> Any:
         """The transformers model, inside its adapter's wrapper if it has one."""
@@ -59,7 +65,7 @@ class PartialEngine(Engine):
             except MiniatureError as error:
                 site.tell(f"no shortcut is tried on this model, since {error.problem}.")
                 return Route(packed=False, chunked=False)
-            miniature.name_or_path = site.model
+            miniature.name_or_path, self._probed = site.model, True
             media = site.media
             if media:  # Its vocabulary is smaller.
                 media = replace(media, inputs=media.inputs | {"labels": media.inputs["labels"].clamp(max=9)})

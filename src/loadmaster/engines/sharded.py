@@ -57,6 +57,7 @@ class Sharded(PartialEngine):
         self.parameters = {
             name: nn.Parameter(self.local(each)) for name, each in self._trained.items() if self.local(each).numel()
         }
+        self.check_causal()
 
     def take(self, name: str, weight: nn.Parameter) -> None:
         if weight.ndim:

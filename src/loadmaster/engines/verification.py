@@ -12,6 +12,7 @@ from loadmaster.data.encoding import IGNORED
 from loadmaster.engines.parcels import label_of, tensors_of
 from loadmaster.engines.stage import Stage
 from loadmaster.errors import first_line
+from loadmaster.models.fallback import raise_unless_refusal
 from loadmaster.models.miniature import MiniatureError, build_miniature, undisturbing
 from loadmaster.models.source import ModelSource
 
@@ -36,6 +37,7 @@ def why_not_staged(source: ModelSource, auto_class: Any, stages: Mapping[str, in
         try:
             return _difference(model, stages, count)
         except Exception as error:  # A model whose blocks talk past each other may fail in any way.
+            raise_unless_refusal(error)
             return f"a small copy of the model fails when it is cut into stages ({first_line(error)})"
 
 

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from loadmaster.errors import LoadmasterError, first_line
+from loadmaster.models.fallback import raise_unless_refusal
 from loadmaster.models.source import ModelSource
 
 _MOST_PARAMETERS = 100_000_000
@@ -66,6 +67,7 @@ def build_miniature(source: ModelSource, auto_class: Any, device: torch.device) 
             config = type(source.config).from_dict(_narrowed(source.config.to_dict(), head_width))
             return _build(auto_class, config, source.trust_remote_code, device)
         except Exception as error:  # Each architecture refuses sizes in its own way.
+            raise_unless_refusal(error)
             failure = first_line(error)
     raise MiniatureError(f"a small copy of it cannot be built ({failure})", "choose another layout.")
 
@@ -83,8 +85,10 @@ def _narrowed(settings: dict[str, Any], head_width: int | None) -> dict[str, Any
     def narrow(name: str, value: Any) -> Any:
         if isinstance(value, dict) and name.endswith("config"):
             return _narrowed(value, head_width)
-        if name in limits and value:
-            return [min(each, limits[name]) for each in value] if isinstance(value, list) else min(value, limits[name])
+        if name in limits and isinstance(value, list):
+            return [narrow(name, each) for each in value]
+        if name in limits and isinstance(value, int | float):
+            return min(value, limits[name])
         if name.endswith(("_token_id", "_token_index")) and value is not None:
             return 0 if name == "pad_token_id" else 1
         return 0.0 if isinstance(value, float) and any(word in name for word in _RANDOM) else value

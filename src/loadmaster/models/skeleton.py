@@ -10,6 +10,7 @@ from torch import nn
 from loadmaster.errors import InputError, first_line
 from loadmaster.models.blocks import find_stacks
 from loadmaster.models.compat import loads_untied
+from loadmaster.models.fallback import raise_unless_refusal
 from loadmaster.models.source import ModelSource
 
 
@@ -22,6 +23,7 @@ def build_weightless(source: ModelSource, dtype: torch.dtype, media: bool = Fals
                 copy.deepcopy(source.config), dtype=dtype, trust_remote_code=source.trust_remote_code, **options
             )
     except Exception as error:  # A config that parses can still describe no model.
+        raise_unless_refusal(error)
         raise InputError(
             f"the config.json of {source.name} describes no model that can be built: {first_line(error)}",
             "mend the file.",

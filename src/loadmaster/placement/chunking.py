@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from loadmaster.errors import first_line
+from loadmaster.models.fallback import ShortcutError, raise_unless_refusal
 from loadmaster.placement.compat import enter_mode
 from loadmaster.placement.extension import base_of, extend
 from loadmaster.placement.outputs import Later, with_later_logits
@@ -40,9 +41,8 @@ def _chunking(parent: Any) -> dict[str, Any]:
             return parent.forward(model, *args, **kwargs)
         try:
             return _Pass(model, functools.partial(parent.forward, model, *args)).run(kwargs)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # A model that cannot take the shortcut may fail in any way.
+            raise_unless_refusal(error)
             reason = first_line(error)
         outputs = parent.forward(model, *args, **kwargs)  # If the fault is the batch's, this raises it.
         vars(model)["loadmaster_chunks"] = None
@@ -65,7 +65,7 @@ class _Question(TorchFunctionMode):
             return func(*args, **kwargs)
         logits, targets = args
         if kwargs["label_smoothing"] or kwargs["weight"] is not None or kwargs["reduction"] == "none":
-            raise TypeError("its cross-entropy is smoothed, weighted or not reduced")
+            raise ShortcutError("its cross-entropy is smoothed, weighted or not reduced")
         self.calls.append((targets, kwargs, torch.zeros((), device=logits.device, requires_grad=True)))
         return self.calls[-1][2].clone()
 
@@ -94,7 +94,7 @@ class _Pass:
     def run(self, inputs: dict[str, Any]) -> Any:
         deferred = run_without_logits(self, inputs)
         if len(self._question.calls) != 1 or len(self._rows) != 2:
-            raise TypeError("its loss is not one cross-entropy of its output head")
+            raise ShortcutError("its loss is not one cross-entropy of its output head")
         targets, options, unknown = self._question.calls[0]
         device = unknown.device  # The head's. A head that peft has wrapped is given its input on any card.
         deferred = replace(deferred, hidden=deferred.hidden.to(device))
@@ -114,7 +114,7 @@ class _Pass:
         """One for each position of the head's input. Some models drop the last, which predicts nothing."""
         examples, positions = self._rows
         if targets.is_floating_point() or targets.numel() not in {examples * positions, examples * (positions - 1)}:
-            raise TypeError("its labels do not line up with its positions")
+            raise ShortcutError("its labels do not line up with its positions")
         targets = targets.reshape(examples, -1)
         return nn.functional.pad(targets, (0, positions - targets.shape[1]), value=ignored).flatten()
 

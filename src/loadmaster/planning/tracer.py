@@ -10,6 +10,7 @@ import torch
 from loadmaster.data.collation import MicroBatch
 from loadmaster.errors import LoadmasterError, first_line
 from loadmaster.layouts.profile import Pass, Structure
+from loadmaster.models.fallback import raise_unless_refusal
 from loadmaster.models.miniature import undisturbing
 from loadmaster.models.precision import PRECISIONS, Precision
 from loadmaster.placement.chunking import use_chunked_loss
@@ -77,6 +78,7 @@ class Tracer:
             except LoadmasterError:
                 raise
             except Exception as error:  # A model may refuse a shortcut in any way.
+                raise_unless_refusal(error)
                 self._next_way(error)
 
     def _ways(self) -> Iterator[tuple[bool, Route, bool]]:

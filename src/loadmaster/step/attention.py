@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from loadmaster.models.fallback import ShortcutError
 from loadmaster.step.causal import (
     AttentionKernel,
     Documents,
@@ -48,10 +49,12 @@ def documents_of(lengths: tuple[int, ...]) -> Iterator[None]:
 
 
 def attend_per_document(config: Any, kernel: AttentionKernel = "stock") -> None:
-    """Switch a model to packed rows. Raises KeyError if its attention is of another kind."""
+    """Switch a model to packed rows. Raises ShortcutError if its attention is of another kind."""
     stock = attention_name(config)
     if stock.startswith(tuple(_PER_DOCUMENT.values())):
         return
+    if stock not in _PER_DOCUMENT:
+        raise ShortcutError(f"its attention is {stock}")
     kernel = kernel if stock == "sdpa" else "stock"
     name = f"{_PER_DOCUMENT[stock]}_{kernel}"
     AttentionInterface.register(name, functools.partial(_attend, stock, kernel))
@@ -75,9 +78,11 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: _DocumentMasks,
+    attention_mask: _DocumentMasks | Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, _DocumentMasks):
+        raise ShortcutError("it builds its own attention mask")
     if kernel != "stock" and _is_plainly_causal(layer, attention_mask, options):
         outputs = _attend_causally(kernel, (query, key, value), attention_mask, options)
         if outputs is not None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from loadmaster.errors import first_line
+from loadmaster.models.fallback import raise_unless_refusal
 
 # Relative, by norm: a few roundings in that dtype. A wrong formula or mask is off by tenths.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -28,9 +29,8 @@ class Checks:
     def passes(self, name: str, check: Callable[[], object]) -> bool:
         try:
             check()
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # A kernel that this card or build lacks may fail in any way.
+            raise_unless_refusal(error)
             self.drop(name, first_line(error))
             return False
         return True

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from loadmaster.models.fallback import ShortcutError
 from loadmaster.step.compat import plain_tensor_functions
 
 
@@ -26,8 +27,10 @@ class DeferredLogits:
 
 
 def run_without_logits(model: Any, inputs: dict[str, Any]) -> DeferredLogits:
-    """Raises TypeError for a model whose loss is not a plain cross-entropy of its head's output."""
+    """Raises ShortcutError for a model whose loss is not a plain cross-entropy of its head's output."""
     head = model.get_output_embeddings()
+    if not isinstance(head, nn.Module):
+        raise ShortcutError("the model has no output head")
     hidden: list[Tensor] = []
 
     def withhold(_: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
@@ -39,8 +42,9 @@ def run_without_logits(model: Any, inputs: dict[str, Any]) -> DeferredLogits:
 
     with head.register_forward_pre_hook(withhold), head.register_forward_hook(record):
         outputs = model(**inputs)
-    if len(hidden) != 1 or not isinstance(outputs.logits, _Recording) or isinstance(outputs.loss, _Recording):
-        raise TypeError("the model's loss is not a plain cross-entropy of its output head")
+    plain_loss = isinstance(outputs.loss, Tensor) and not isinstance(outputs.loss, _Recording)
+    if len(hidden) != 1 or not isinstance(outputs.logits, _Recording) or not plain_loss:
+        raise ShortcutError("the model's loss is not a plain cross-entropy of its output head")
     replay = outputs.logits.replay
     return DeferredLogits(
         hidden=hidden[0].flatten(0, 1),
@@ -63,7 +67,7 @@ class _Recording(Tensor):
         with torch.no_grad(), plain_tensor_functions():
             if func is nn.functional.cross_entropy:
                 if kwargs.get("label_smoothing") or kwargs.get("weight") is not None:
-                    raise TypeError("the model's cross-entropy is smoothed or weighted")
+                    raise ShortcutError("the model's cross-entropy is smoothed or weighted")
                 return torch.zeros((), device=args[0].device)
             result = func(*args, **kwargs)
             changed = args[0] if func is Tensor.__setitem__ else result

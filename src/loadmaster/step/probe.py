@@ -5,6 +5,7 @@ No list of architectures is kept: a shortcut is taken only where it reproduces t
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,11 @@ from torch import Tensor
 
 from loadmaster.data.collation import MicroBatch, pack, pad
 from loadmaster.data.encoding import IGNORED, Ids
-from loadmaster.errors import InputError
-from loadmaster.models.precision import Precision
+from loadmaster.errors import InputError, first_line
+from loadmaster.models.fallback import ShortcutError, raise_unless_refusal
+from loadmaster.models.miniature import MiniatureError, build_miniature, undisturbing
+from loadmaster.models.precision import PRECISIONS, Precision
+from loadmaster.models.source import ModelSource
 from loadmaster.step.attention import attend_per_document, documents_of
 from loadmaster.step.causal import AttentionKernel
 from loadmaster.step.checks import sample
@@ -23,6 +27,7 @@ from loadmaster.step.head import run_without_logits
 from loadmaster.step.objective import Route
 
 _LENGTHS = (7, 5)
+_EARLY = 2  # The predictions that no later token may reach.
 _MOST_TOLERANCE = 0.2
 _log = logging.getLogger(__name__)
 
@@ -44,12 +49,9 @@ def choose_route(
     with precision.autocast(device):
         with torch.no_grad():
             plain = probe.logits(probe.padded)
-        marked = media and "token_type_ids" in media.inputs  # The processor says which tokens are read both ways.
-        if not (model.config.is_encoder_decoder or marked) and _holds(probe.sees_the_future):
-            raise InputError(
-                f"{model.name_or_path} lets each token see those after it, so it would read its labels.",
-                "give a causal or an encoder-decoder model.",
-            )
+        _require_causal(
+            model, media, probe.gradient_reaches_ahead, probe.logits_follow_later_tokens, probe.tiny_copy_reads_ahead
+        )
         chunked = _holds(lambda: probe.deferring_is_exact(plain))
         packable = not (media or model.config.is_encoder_decoder)
         packed = packable and _holds(lambda: probe.packing_is_exact(plain, kernel))
@@ -59,12 +61,52 @@ def choose_route(
     return Route(packed=packed, chunked=chunked)
 
 
+def require_causal(
+    model: Any, precision: Precision, media: MicroBatch | None, run: Callable[[MicroBatch], object]
+) -> None:
+    """Refuse a model that reads its labels, where only `run` can make a forward pass, as under sharding."""
+    probe = _Probe(model, 0, precision, torch.device("cpu"))
+
+    def logits(batch: MicroBatch) -> Tensor:
+        seen: list[Tensor] = []
+        with model.register_forward_hook(lambda _, arguments, outputs: seen.append(outputs.logits)):
+            run(batch)
+        return seen[0][0].float()
+
+    model.eval()
+    _require_causal(model, media, lambda: probe.logits_follow_later_tokens(logits))
+    model.train()
+
+
+def _require_causal(model: Any, media: MicroBatch | None, *tests: Callable[[], bool]) -> None:
+    """The first test that can run says whether the model reads ahead. If none can, it is refused."""
+    marked = media and "token_type_ids" in media.inputs  # The processor says which tokens are read both ways.
+    if model.config.is_encoder_decoder or marked:
+        return
+    failures = []
+    for reads_ahead in tests:
+        try:
+            if not reads_ahead():
+                return
+        except Exception as error:  # A model may refuse a test in any way.
+            raise_unless_refusal(error)
+            failures.append(first_line(error))
+        else:
+            raise InputError(
+                f"{model.name_or_path} lets each token see those after it, so it would read its labels.",
+                "give a causal or an encoder-decoder model.",
+            )
+    raise InputError(
+        f"{model.name_or_path} cannot be shown not to read its labels: {'; '.join(failures)}.",
+        "try --precision fp32, or give another model.",
+    )
+
+
 def _holds(check: Callable[[], bool]) -> bool:
     try:
         return check()
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:  # A model that cannot take the shortcut may fail in any way; the plain route is left.
+    except Exception as error:  # A model that cannot take the shortcut may fail in any way; the plain route is left.
+        raise_unless_refusal(error)
         _log.warning("a shortcut does not apply to this model", exc_info=True)
         return False
 
@@ -122,9 +164,34 @@ class _Probe:
         with self._model.get_input_embeddings().register_forward_hook(nudge):
             return _distance(self.logits(self.padded), plain)
 
-    def sees_the_future(self) -> bool:
-        _, influences = self._influences(self.alone, slice(0, 2))
-        return bool(influences[2:].any())
+    def gradient_reaches_ahead(self) -> bool:
+        """Whether the first predictions have a gradient with respect to later tokens."""
+        _, influences = self._influences(self.alone, slice(0, _EARLY))
+        if not influences.any():
+            raise ShortcutError("no gradient reaches its embeddings")
+        return bool(influences[_EARLY:].any())
+
+    @torch.no_grad()
+    def logits_follow_later_tokens(self, logits: Callable[[MicroBatch], Tensor] | None = None) -> bool:
+        """Whether the first predictions change with later tokens. Experts then get other rows, and round otherwise."""
+        ids = self.alone.inputs["input_ids"].clone()
+        ids[:, _EARLY:] += 1
+        changed = replace(self.alone, inputs=self.alone.inputs | {"input_ids": ids})
+        before, after = ((logits or self.logits)(batch)[:_EARLY] for batch in (self.alone, changed))
+        if not (before.isfinite().all() and after.isfinite().all()):
+            raise ShortcutError("its logits are not finite")
+        return not self._agree(after, before)
+
+    def tiny_copy_reads_ahead(self) -> bool:
+        """The gradient test on a small copy in fp32, for a model that overflows."""
+        model, cpu = self._model, torch.device("cpu")
+        source = ModelSource(model.name_or_path, model.config, model.is_remote_code())
+        with undisturbing(), torch.autocast("cpu", enabled=False):
+            try:
+                miniature = build_miniature(source, source.auto_class(not source.takes_text_alone), cpu)
+            except MiniatureError as error:
+                raise ShortcutError(error.problem) from None
+            return _Probe(miniature, 0, PRECISIONS["fp32"], cpu).gradient_reaches_ahead()
 
     def _influences(self, batch: MicroBatch, predictions: slice) -> tuple[Tensor, Tensor]:
         """The logits of a single row, and for each of its tokens whether some predictions depend on it."""
@@ -136,6 +203,8 @@ class _Probe:
 
         with self._model.get_input_embeddings().register_forward_hook(watch):
             logits = self.logits(batch)
+        if not embedded:
+            raise ShortcutError("it does not call its input embeddings")
         (gradient,) = torch.autograd.grad(logits[predictions].amax(dim=-1).sum(), embedded[0])
         return logits.detach(), gradient.flatten(0, 1).nan_to_num(0, 0, 0).any(dim=-1)[
             -batch.inputs["input_ids"].numel() :
