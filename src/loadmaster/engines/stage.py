@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from loadmaster.engines.compat import tree_leaves, tree_map_only
 from loadmaster.engines.partial import vacate
+from loadmaster.models.fallback import ShortcutError
 
 _ENCODER = "encoder's output"
 
@@ -86,6 +87,8 @@ class Stage:
         stack = name.rpartition(".")[0]
         if self.stages[name] < self.number:
             self._inside = name == self._entry
+            if stack not in self._crossing:
+                raise ShortcutError(f"{name} runs after the end of its stage")
             return self._crossing[stack]
         self._crossing[stack] = forward(*given, **named)
         if name == self._exit:

@@ -12,7 +12,7 @@ from loadmaster.data.encoding import IGNORED
 from loadmaster.engines.parcels import label_of, tensors_of
 from loadmaster.engines.stage import Stage
 from loadmaster.errors import first_line
-from loadmaster.models.fallback import raise_unless_refusal
+from loadmaster.models.fallback import ShortcutError, raise_unless_refusal
 from loadmaster.models.miniature import MiniatureError, build_miniature, undisturbing
 from loadmaster.models.source import ModelSource
 
@@ -53,7 +53,10 @@ def _difference(model: Any, stages: Mapping[str, int], count: int) -> str | None
             with part.noting_reads() as read:
                 crossing = part.run(lambda part=part: part.model(**inputs).loss, crossing, part is parts[-1])  # type: ignore[misc]
             reads.append(read)
-            label_of(crossing)  # It must be something that can be sent.
+            try:
+                label_of(crossing)
+            except (TypeError, AttributeError) as error:  # What pickle raises for an object that it cannot take.
+                raise ShortcutError(f"a block's output cannot be sent: {first_line(error)}") from None
         return crossing
 
     reads: list[set[str]] = []
