@@ -30,7 +30,8 @@ _SCALE_NAMES = (
     ("weight", "qscale_weight"),
     ("_blocks", "_scales"),
 )
-_ACTIVATION_SCALES = ("activation_scale", "input_scale", "input_scale_ub", "qscale_act", ".k_scale", ".v_scale")
+# What lies beside a quantized weight and a dense layer has no use for. FP8's zero points are zero.
+_UNUSED = ("activation_scale", "input_scale", "input_scale_ub", "qscale_act", "weight_zero_point")
 
 
 def is_dequantized(source: ModelSource) -> bool:
@@ -72,7 +73,7 @@ def _dense_view(stored: Mapping[str, Any], source: ModelSource) -> dict[str, Any
     groups = (settings.get("config_groups") or {}).values()
     blocks = [settings.get("weight_block_size"), *(each["weights"].get("block_structure") for each in groups)]
     block = next(filter(None, blocks), (128, 128))
-    dense = {name: each for name, each in stored.items() if not name.endswith(_ACTIVATION_SCALES)}
+    dense = dict(stored)
     for name, values in stored.items():
         packed_experts = name.endswith("_blocks")
         if not (packed_experts or _stored_dtype(values) in {"F8_E4M3", "F8_E5M2", "I8"}):
@@ -85,6 +86,8 @@ def _dense_view(stored: Mapping[str, Any], source: ModelSource) -> dict[str, Any
                 "give the model's 16-bit checkpoint.",
             )
         del dense[name], dense[scales]
+        for leaf in _UNUSED:
+            dense.pop(f"{name.rpartition('.')[0]}.{leaf}", None)
         dense[name.removesuffix("_blocks")] = _DenseWeight(values, stored[scales], block, packed_experts)
     return dense
 
