@@ -21,6 +21,7 @@ _COMMANDS = {
     "launch": _RUNS_A_SCRIPT,
     "check": {"ignore_unknown_options": True},
     "explain": {},
+    "selftest": {},
 }
 
 

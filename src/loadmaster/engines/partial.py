@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from loadmaster.data.feed import Batching
-from loadmaster.engines.base import Engine
+from loadmaster.engines.base import Engine, Site
 from loadmaster.engines.compat import after_each_weight, is_tied
 from loadmaster.models.blocks import find_stacks
 from loadmaster.models.miniature import MiniatureError, build_miniature, undisturbing
 from loadmaster.models.precision import PRECISIONS
 from loadmaster.models.source import open_source
-from loadmaster.step.objective import Objective, Route
+from loadmaster.step.objective import PLAIN_ROUTE, Objective, Route
 from loadmaster.step.probe import choose_route, require_causal
 
 
@@ -41,7 +41,9 @@ class PartialEngine(Engine):
             return super().load()
 
     def tune(self, route: Route | None = None) -> tuple[Objective, Batching]:
-        tuned = super().tune(self._route())
+        route = route_of_tiny_model(self.site)
+        self._probed = route is not None
+        tuned = super().tune(route or PLAIN_ROUTE)
         drop_layers_inside(self.model)
         return tuned
 
@@ -55,21 +57,21 @@ class PartialEngine(Engine):
         """The transformers model, inside its adapter's wrapper if it has one."""
         return self.model if self.site.job.method == "full" else self.model.get_base_model()
 
-    def _route(self) -> Route:
-        """Which shortcuts are exact depends on the architecture alone, so a small copy can show it."""
-        site = self.site
-        source = open_source(site.model, site.job.trust_remote_code)
-        with undisturbing():
-            try:
-                miniature = build_miniature(source, source.auto_class(bool(site.media)), site.device)
-            except MiniatureError as error:
-                site.tell(f"no shortcut is tried on this model, since {error.problem}.")
-                return Route(packed=False, chunked=False)
-            miniature.name_or_path, self._probed = site.model, True
-            media = site.media
-            if media:  # Its vocabulary is smaller.
-                media = replace(media, inputs=media.inputs | {"labels": media.inputs["labels"].clamp(max=9)})
-            return choose_route(miniature, 0, PRECISIONS["fp32"], site.device, media)
+
+def route_of_tiny_model(site: Site) -> Route | None:
+    """Find the exact shortcuts on a small copy of the model, since they depend on the architecture alone."""
+    source = open_source(site.model, site.job.trust_remote_code)
+    with undisturbing():
+        try:
+            miniature = build_miniature(source, source.auto_class(bool(site.media)), site.device)
+        except MiniatureError as error:
+            site.tell(f"no shortcut is tried on this model, since {error.problem}.")
+            return None
+        miniature.name_or_path = site.model
+        media = site.media
+        if media:  # Its vocabulary is smaller.
+            media = replace(media, inputs=media.inputs | {"labels": media.inputs["labels"].clamp(max=9)})
+        return choose_route(miniature, 0, PRECISIONS["fp32"], site.device, media)
 
 
 def vacate(weight: Tensor) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 GIB = 2**30
 AMPERE = 8.0  # The compute capability that brought bf16, TF32 and flash attention.
-_LINK_EFFICIENCY = 0.75  # Of a link's rated speed, what a collective reaches.
+LINK_EFFICIENCY = 0.75  # Of a link's rated speed, what a collective reaches.
 
 
 def size(size_bytes: float) -> str:
@@ -51,7 +51,7 @@ class Device:
     @property
     def uses_host_memory(self) -> bool:
         """Whether what it holds comes out of the host's RAM. A CPU worker's stated budget is taken at its word."""
-        return self.kind == "cpu" and self.free_bytes != self.capacity_bytes
+        return self.unified_memory or (self.kind == "cpu" and self.free_bytes != self.capacity_bytes)
 
     def __str__(self) -> str:
         node = f" of node {self.node}" if self.node else ""
@@ -76,16 +76,16 @@ class Machine:
     def bandwidth(self, group: Sequence[Device]) -> float:
         """Bytes a second that each member of a group can send, over the slowest link among them."""
         if len({(device.node, device.nvlink_group) for device in group}) == 1 and group[0].nvlink_group is not None:
-            inside = min(device.rates.nvlink_gbps for device in group) * _LINK_EFFICIENCY
+            inside = min(device.rates.nvlink_gbps for device in group) * LINK_EFFICIENCY
         else:
             inside = min(each.rates.pcie_gbps / (1 if each.rates.peer_copies else 2) for each in group)
-            inside *= _LINK_EFFICIENCY
+            inside *= LINK_EFFICIENCY
         inside = self.link_gbps or inside
         if len({device.node for device in group}) == 1:
             return inside * 1e9
         # NVLink servers are sold with a 200 Gbit/s adapter for each card; others share one of 100 Gbit/s.
         clustered = all(device.nvlink_group is not None for device in group)
         cards = sum(device.node == group[0].node for device in group)
-        usual = (25 * cards if clustered else 12.5) * _LINK_EFFICIENCY
+        usual = (25 * cards if clustered else 12.5) * LINK_EFFICIENCY
         first_node = [device for device in group if device.node == group[0].node]
         return min((self.network_gbps or usual) * 1e9, self.bandwidth(first_node))

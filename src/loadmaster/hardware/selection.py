@@ -65,7 +65,7 @@ def select_machine(hardware: Hardware, find_gpus: FindGpus, tell: Callable[[str]
 
 
 def usual_host_bytes(node: Sequence[Device]) -> int:
-    return 3 * sum(device.capacity_bytes for device in node)
+    return sum(device.capacity_bytes * (1 if device.unified_memory else 3) for device in node)
 
 
 def _node(spec: str, find_gpus: FindGpus, tell: Callable[[str], None]) -> tuple[Device, ...]:

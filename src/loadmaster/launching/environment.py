@@ -11,6 +11,8 @@ from loadmaster.hardware.peers import nccl_settings
 
 PARENT_PID = "LOADMASTER_PARENT_PID"
 ALLOCATOR_SETTINGS = frozenset({"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"})
+FIXED_SEGMENTS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"}
+THROUGH_THE_HOST = {"NCCL_P2P_DISABLE": "1"}
 # By default glibc hands freed activations back to the kernel, and each pass faults them in again.
 # Its caches of small blocks hold the scraps that aligning a tensor leaves, which keep freed tensors from merging.
 _MALLOC = {"hugetlb": 1, "mmap_max": 0, "trim_threshold": 2**32, "tcache_count": 0, "mxfast": 0}

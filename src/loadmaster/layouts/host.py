@@ -50,7 +50,7 @@ def _own_tensors(setting: Setting, estimate: Estimate, ranks: int) -> float:
 def _stock_tensors(setting: Setting, estimate: Estimate, ranks: int) -> float:
     """A stock script loads the whole model into host RAM, and gathers it there to save."""
     structure, choice = setting.structure, estimate.choice
-    weights, quantized = float(structure.weights.weight_bytes.sum()), bool(structure.staging_bytes)
+    weights, quantized = float(structure.weights.weight_bytes.sum()), structure.quantized
     copies: int
     if _is_sharded(choice) and setting.loop.engine == "fsdp":
         copies = ranks if quantized else 1  # Only unquantized weights are read once and broadcast.

@@ -8,8 +8,8 @@ from loadmaster.hardware.devices import AMPERE, Device
 from loadmaster.layouts.profile import Array
 from loadmaster.layouts.setting import Choice, Load, Setting
 
-_PRODUCT_EFFICIENCY = 0.8  # Of the rated arithmetic, about what the best products reach.
-_MEMORY_EFFICIENCY = 0.8
+PRODUCT_EFFICIENCY = 0.8  # Of the rated arithmetic, about what the best products reach.
+MEMORY_EFFICIENCY = 0.8
 _LAUNCH_SECONDS = 10e-6  # For Python and the dispatcher to issue an operator.
 _KERNEL_SECONDS = 2e-6  # Between two kernels on a GPU.
 _HOP_SECONDS = 10e-6  # For each doubling of a collective's group.
@@ -20,7 +20,7 @@ def unit_seconds(work: Array, device: Device, tf32: bool) -> Array:
     half_flops, fp32_flops, moved_bytes, launches = work
     rates = device.rates
     fp32_tflops = rates.half_tflops / 2 if tf32 and (device.capability or 0) >= AMPERE else rates.fp32_tflops
-    busy = (half_flops / rates.half_tflops + fp32_flops / fp32_tflops) / 1e12 / _PRODUCT_EFFICIENCY
+    busy = (half_flops / rates.half_tflops + fp32_flops / fp32_tflops) / 1e12 / PRODUCT_EFFICIENCY
     busy = busy + moved_seconds(moved_bytes, device)
     if device.kind == "cpu":
         return busy + launches * _LAUNCH_SECONDS
@@ -28,7 +28,7 @@ def unit_seconds(work: Array, device: Device, tf32: bool) -> Array:
 
 
 def moved_seconds(moved_bytes: Array | float, device: Device) -> Array:
-    return np.divide(moved_bytes, device.rates.memory_gbps * 1e9 * _MEMORY_EFFICIENCY)
+    return np.divide(moved_bytes, device.rates.memory_gbps * 1e9 * MEMORY_EFFICIENCY)
 
 
 def update_seconds(setting: Setting, trainable_bytes: float, devices: Sequence[Device]) -> float:

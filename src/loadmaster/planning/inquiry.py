@@ -10,6 +10,7 @@ from loadmaster.data.preparation import prepare_data
 from loadmaster.errors import InputError
 from loadmaster.hardware.compatibility import torch_problem, usable_gpus
 from loadmaster.hardware.devices import Machine
+from loadmaster.hardware.measured import with_measured_rates
 from loadmaster.hardware.selection import Hardware, select_machine
 from loadmaster.job import Job
 from loadmaster.models.lora import resolve_lora
@@ -25,11 +26,9 @@ Tell = Callable[[str], None]
 
 
 def find_machine(hardware: Hardware, tell: Tell) -> Machine:
-    """Finds the devices to plan for. GPUs that the installed torch cannot use are still planned for, with a note."""
+    """Find the devices to plan for, with the rates that a selftest has measured of them."""
     machine = select_machine(hardware, lambda: usable_gpus(os.environ, tell, named=bool(hardware.devices)), tell)
-    if problem := torch_problem(machine.devices[: len(machine.devices) // hardware.nodes]):
-        tell(f"{problem.problem} Before training, {problem.fix}")
-    return machine
+    return machine if machine.described else replace(machine, devices=with_measured_rates(machine.devices))
 
 
 def open_job(model: str, job: Job) -> tuple[ModelSource, Job]:
@@ -44,6 +43,8 @@ def inquire(
 ) -> Plan:
     notes: list[str] = []
     machine = find_machine(hardware, notes.append)
+    if problem := torch_problem([device for device in machine.devices if not device.node]):
+        notes.append(f"{problem.problem} Before training, {problem.fix}")
     machine = machine if machine.described else replace(machine, disk_bytes=room_for(out))
     source, job = open_job(model, job)
     question = Question(source=source, job=job, machine=machine, pins=pins, loop=loop)

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,15 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from loadmaster.hardware.measured import cache_folder
 from loadmaster.layouts.profile import Pass, Structure
 from loadmaster.models.precision import PRECISIONS
 from loadmaster.planning.subject import Lengths, Subject
 from loadmaster.planning.tracer import Tracer
 from loadmaster.simulation.hollow import ShapeOnly
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "loadmaster", "profiles")
 
 
 class Profiler:
@@ -61,7 +57,7 @@ class Profiler:
     def _cached(self, key: Any, compute: Callable[[], Any]) -> Any:
         """The value as JSON gives it back, whether it was found or computed."""
         name = hashlib.sha256(json.dumps([self._fingerprint, key]).encode()).hexdigest()[:32]
-        path = cache_folder() / f"{name}.json"
+        path = cache_folder() / "profiles" / f"{name}.json"
         if self._fingerprint:
             with contextlib.suppress(OSError, ValueError):
                 return json.loads(path.read_bytes())

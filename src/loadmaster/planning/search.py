@@ -83,6 +83,8 @@ def _is_wanted(choice: Choice, pins: Pins) -> bool:
     offload = bool(pins.offload) if pins.layout else pins.offload
     if offload not in {None, choice.offload} or pins.replicas not in {None, len(choice.devices) // choice.group}:
         return False
+    if choice.offload and choice.devices[0].unified_memory and not pins.offload:  # It would gain no room.
+        return False
     # CPU workers are in host memory already, and `split` would make one worker of them all.
     if choice.devices[0].kind == "cpu" and (
         choice.offload > bool(pins.offload) or choice.layout == "split" != pins.layout

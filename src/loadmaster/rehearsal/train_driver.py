@@ -10,12 +10,13 @@ import os
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from loadmaster.errors import InputError
-from loadmaster.hardware import discovery
+from loadmaster.hardware import discovery, torch_build
 from loadmaster.hardware.devices import Device, Machine
 from loadmaster.hardware.overhead import CONTEXT_BYTES
 from loadmaster.hardware.selection import Hardware
@@ -98,8 +99,11 @@ def _on_the_virtual_machine(gpus: VirtualGpus, request: Request) -> Iterator[Non
         for gpu in gpus.gpus
     ]
     with Patches() as patches:
-        patches.wrap_everywhere(discovery, "survey", lambda real: discovery.Survey([[card] for card in cards]))
+        patches.set(discovery, "survey", lambda: discovery.Survey([[card] for card in cards], driver="virtual"))
+        # It stands for whichever build those cards need.
+        patches.set(
+            torch_build, "installed_torch", lambda: torch_build.TorchBuild(version=version("torch"), cuda=(13, 0))
+        )
         patches.wrap_everywhere(inquiry, "find_machine", with_its_ram)
-        patches.set(inquiry.torch.backends.cuda, "is_built", lambda: True)
         patches.enter_context(mock.patch.dict(os.environ, CUDA_DEVICE_ORDER="PCI_BUS_ID"))
         yield

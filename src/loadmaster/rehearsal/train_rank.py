@@ -23,6 +23,7 @@ from loadmaster.rehearsal.overlay import Overlay
 from loadmaster.rehearsal.patching import Patches
 from loadmaster.rehearsal.results import Request
 from loadmaster.rehearsal.setup import rehearsing, result_of
+from loadmaster.step.objective import PLAIN_ROUTE
 from loadmaster.step.stepper import Stepper, Update
 from loadmaster.training import loop, rank
 from loadmaster.training.assignment import Assignment
@@ -99,10 +100,11 @@ def _compute_the_checks(patches: Patches, gpus: VirtualGpus) -> None:
 
     def tune(real: Any, engine: Engine, route: Any = None) -> Any:
         with gpus.computing():
-            return real(engine, route or partial.PartialEngine._route(engine))
+            return real(engine, route or partial.route_of_tiny_model(engine.site) or PLAIN_ROUTE)
 
     patches.wrap(Engine, "tune", tune)
-    patches.wrap(partial.PartialEngine, "_route", _within(gpus.computing))
+    patches.wrap(partial, "route_of_tiny_model", _within(gpus.computing))
+    patches.set(partial.PartialEngine, "check_causal", lambda engine: None)
     patches.wrap(rank, "check_links", _within(gpus.computing))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 import math
 import struct
@@ -19,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import modeling_utils
 
 from loadmaster.models.compat import loads_untied
-from loadmaster.rehearsal.cuda.gpus import VirtualGpus
+from loadmaster.rehearsal.cuda.gpus import VirtualGpus, where
 from loadmaster.rehearsal.frames import current_stack, place
 from loadmaster.rehearsal.patching import Patches
 from loadmaster.simulation.compat import functions_disabled
@@ -106,7 +107,7 @@ def use_hollow_weights(patches: Patches, gpus: VirtualGpus) -> None:
     patches.set(transformers.PreTrainedModel, "from_pretrained", classmethod(from_pretrained))
     patches.wrap(modeling_utils, "_get_resolved_checkpoint_files", resolve)
     patches.wrap_everywhere(huggingface_hub, "hf_hub_download", download)
-    patches.wrap_everywhere(safetensors.torch, "save_file", _save_safetensors)
+    patches.wrap_everywhere(safetensors.torch, "save_file", functools.partial(_save_safetensors, gpus))
     patches.wrap_everywhere(torch, "save", _save_pickle)
 
 
@@ -139,8 +140,11 @@ def _hollow_checkpoint(model_class: Any, config: Any) -> tuple[list[str], dict[s
     return list(files), {"all_checkpoint_keys": list(weight_map), "weight_map": weight_map}
 
 
-def _save_safetensors(real: Any, tensors: dict[str, torch.Tensor], filename: Any, metadata: Any = None) -> None:
+def _save_safetensors(
+    gpus: VirtualGpus, real: Any, tensors: dict[str, torch.Tensor], filename: Any, metadata: Any = None
+) -> None:
     with functions_disabled():
+        gpus.host.touch(sum(each.nbytes for each in tensors.values() if where(each) >= 0))  # All are copied at once.
         shapes = {name: (_CODES[tensor.dtype], tensor.shape) for name, tensor in tensors.items()}
         kept = {name: each for name, each in tensors.items() if each.numel() and is_small(each) and not is_hollow(each)}
         small = {name: bytes(each.detach().flatten().view(torch.uint8).tolist()) for name, each in kept.items()}

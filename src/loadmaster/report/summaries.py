@@ -73,7 +73,6 @@ def plan_lines(plan: Plan) -> list[str]:
     ]
     if (fullest := wording.fullest(plan)).peak_total_bytes:
         memory = f"{wording.size(fullest.peak_total_bytes)} of {wording.size(fullest.free_bytes)}"
-        lines.append(
-            f"       estimated: {memory} on the fullest device, {wording.size(plan.host_bytes)} of host RAM, {wording.speed(plan)}"
-        )
+        host = f"{wording.size(plan.host_bytes)} of host RAM"
+        lines.append(f"       estimated: {memory} on the fullest device, {host}, {wording.speed(plan)}")
     return lines

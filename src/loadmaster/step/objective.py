@@ -21,6 +21,9 @@ class Route:
     chunked: bool  # Logits for labelled positions only; else the model's own loss.
 
 
+PLAIN_ROUTE = Route(packed=False, chunked=False)
+
+
 class Objective(nn.Module):
     """The module that a layout wraps."""
 

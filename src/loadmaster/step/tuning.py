@@ -54,7 +54,7 @@ def tune(
     capability = _capability(device)
     kind = "cpu" if capability is None else "cuda"
     speed_up(model, precision, kind, checks)
-    kernel = _checked_attention(model, precision, capability, checks)
+    kernel = checked_attention(model, precision, capability, checks)
     planned_memory_holds = not checks.dropped
     # Triton supports no older card.
     repays = (capability or 0) >= AMPERE and steps * (plan.step_seconds or 0) >= _LEAST_COMPILED_SECONDS
@@ -98,7 +98,7 @@ def speed_up(model: Any, precision: Precision, device_kind: str, checks: Checks 
     if passes("the fused rotary embedding", functools.partial(check_rotary, rotary, compute)):
         fuse_rotary(rotary)
     norms = find_norms(model) if device_kind == "cuda" else []  # The CPU has no fused kernel.
-    if passes("fused norms", functools.partial(check_norms, norms, {compute, precision.trainable})):
+    if norms and passes("fused norms", functools.partial(check_norms, norms, {compute, precision.trainable})):
         fuse_norms(norms)
 
 
@@ -109,7 +109,7 @@ def _capability(device: torch.device) -> float | None:
     return major + minor / 10
 
 
-def _checked_attention(model: Any, precision: Precision, capability: float | None, checks: Checks) -> AttentionKernel:
+def checked_attention(model: Any, precision: Precision, capability: float | None, checks: Checks) -> AttentionKernel:
     if capability is not None:
         avoid_cudnn_attention()
     kernel = attention_kernel(capability, precision.compute)

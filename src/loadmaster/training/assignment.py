@@ -28,6 +28,7 @@ class Assignment:
     result: str  # Where the finished model goes, for the parent to publish.
     checkpoints: str
     resume: str | None = None  # The checkpoint to go on from.
+    stop_after: int | None = None  # The step after which to stop, as on a signal.
     store: str = ""  # Where the ranks meet: a file, or with several nodes HOST:PORT/PREFIX.
 
     def write(self, folder: Path) -> None:

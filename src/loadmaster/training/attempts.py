@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from loadmaster.launching.environment import ALLOCATOR_SETTINGS
+from loadmaster.launching.environment import ALLOCATOR_SETTINGS, FIXED_SEGMENTS, THROUGH_THE_HOST
 from loadmaster.launching.failures import (
     AllocatorError,
     BrokenLinkError,
@@ -25,8 +25,6 @@ from loadmaster.training.resumption import Progress, checkpoints_in
 from loadmaster.training.run import Recorder, Run
 
 _MAX_SMALLER_PLANS = 4
-_THROUGH_THE_HOST = {"NCCL_P2P_DISABLE": "1"}
-_FIXED_SEGMENTS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"}
 
 
 def train_to_the_end(
@@ -49,15 +47,15 @@ def train_to_the_end(
             plan = wider_plan(question, prepared.plan, error.problem)
             listen(Replanned(error.problem, f"{plan.precision} in place of fp16, from that step", plan))
         except BrokenLinkError as error:
-            if _THROUGH_THE_HOST.items() <= environment.items() or prepared.plan.layout == "split":
+            if THROUGH_THE_HOST.items() <= environment.items() or prepared.plan.layout == "split":
                 raise
             listen(Notice(f"{error.problem} Trying again through host memory (NCCL_P2P_DISABLE=1), which is slower."))
-            environment |= _THROUGH_THE_HOST
+            environment |= THROUGH_THE_HOST
         except AllocatorError as error:
             if ALLOCATOR_SETTINGS & {*os.environ, *environment}:
                 raise
             listen(Notice(f"{error.problem} Trying again with fixed segments, which waste more memory."))
-            environment |= _FIXED_SEGMENTS
+            environment |= FIXED_SEGMENTS
         prepared = replace(prepared, plan=plan)
     raise AssertionError
 

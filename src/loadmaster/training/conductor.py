@@ -41,8 +41,12 @@ def conduct(
     out: str | os.PathLike[str],
     listen: Listener,
     saved: Plan | None = None,
+    stop_after: int | None = None,
 ) -> Run:
-    """`saved` is the plan that is replayed, if any. Its devices and pins are in `hardware` and `pins` already."""
+    """`saved` is the plan that is replayed, if any. Its devices and pins are in `hardware` and `pins` already.
+
+    With `stop_after`, the run stops after that step as it would on a signal.
+    """
 
     def tell(message: str) -> None:
         listen(Notice(message))
@@ -53,7 +57,7 @@ def conduct(
         require_package("bitsandbytes", f"--optimizer {job.optimizer}")
     machine = find_machine(replace(hardware, nodes=1), tell)
     check_runnable(machine)
-    lead = functools.partial(_lead, model, data, job, pins, out, listen, saved)
+    lead = functools.partial(_lead, model, data, job, pins, out, listen, saved, stop_after)
     meeting = find_meeting(
         hardware.nodes if hardware.nodes > 1 else None, hardware.node_rank, hardware.rendezvous, os.environ
     )
@@ -86,6 +90,7 @@ def _lead(
     out: str | os.PathLike[str],
     listen: Listener,
     saved: Plan | None,
+    stop_after: int | None,
     nodes: Alone,
 ) -> Run:
     def tell(message: str) -> None:
@@ -127,6 +132,7 @@ def _lead(
             snapshots=str(snapshots),
             result=str(result),
             checkpoints=str(output.live / CHECKPOINTS),
+            stop_after=stop_after,
         )
         prepared = Prepared(
             model=source.name,

@@ -104,6 +104,7 @@ class Loop:
         job, number = self.assignment.job, self.progress.step
         last = number == self.assignment.steps
         numbered = bool(step and job.save_every and number % job.save_every == 0)
+        self.stop_asked |= number == self.assignment.stop_after
         stop, due = anywhere([self.stop_asked, time.monotonic() >= self._checkpoint_due])
         if stop and not last:
             raise _Stopping

@@ -1,0 +1,1 @@
+"""Proving a machine and its libraries on small random models, with no network."""

@@ -1,0 +1,17 @@
+"""The entry point of the workers that try the kernels and the links, and measure rates."""
+
+from pathlib import Path
+
+from loadmaster.imports import without_collecting
+from loadmaster.launching.lifetime import serve
+
+
+def work(folder: Path, rank: int) -> None:
+    with without_collecting():
+        from loadmaster.selftest.device import try_device
+
+    try_device(folder, rank)
+
+
+if __name__ == "__main__":
+    serve(work)
