@@ -1,5 +1,7 @@
+import copy
 import dataclasses
 import json
+import pickle
 
 import pytest
 
@@ -15,6 +17,21 @@ def test_text_and_values_give_the_same_job():
 def test_defaults_follow_the_method_and_leave_given_values():
     assert Job(method="full").with_defaults().lr < Job(method="lora").with_defaults().lr
     assert Job(max_grad_norm=0).with_defaults().max_grad_norm == 0
+
+
+def test_a_job_knows_whether_its_method_was_stated():
+    job = Job(max_length=512)
+    copies = [
+        job.with_defaults(),
+        dataclasses.replace(job, seed=1),
+        copy.deepcopy(job),
+        pickle.loads(pickle.dumps(job)),
+    ]
+    assert not any(each.states_method for each in [job, Job(method=None), *copies])
+    assert all(each.states_method for each in [Job(method="lora"), Job(lora_rank=8), Job(adapter="a")])
+    assert dataclasses.replace(job, method="lora").states_method
+    assert job.method == "lora" and {job} == {Job(method="lora", max_length=512)}
+    assert type(dataclasses.asdict(job)["method"]) is str
 
 
 @pytest.mark.parametrize(

@@ -16,11 +16,20 @@ _METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
+class _Default(str):
+    """Marks a value that the user did not give. It survives `replace`, and `asdict` gives the plain text."""
+
+    __slots__ = ()
+
+    def __deepcopy__(self, memo: Any) -> str:
+        return str(self)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """The flags of `loadmaster train`, as fields. A field left as None is derived, and the run prints it."""
 
-    method: str = option("lora", choice(*_METHOD_DEFAULTS), "Train all weights, or an adapter.")
+    method: str = option(_Default("lora"), choice(*_METHOD_DEFAULTS), "Train all weights, or an adapter.")
     batch_size: int = option(16, whole(1, 2**20), "Examples per optimizer step, over all devices.")
     max_length: int | None = option(
         None, whole(2, MAX_LENGTH_LIMIT), "Cut longer examples. Default: 2048, or the model's limit if lower."
@@ -81,6 +90,8 @@ class Job:
     no_shuffle: InitVar[bool] = False  # The flag's own spelling of shuffle=False.
 
     def __post_init__(self, no_shuffle: bool) -> None:
+        if isinstance(self.method, _Default):
+            object.__setattr__(self, "method", None)  # Converting it would lose the mark.
         convert_fields(self)
         if convert("no_shuffle", no_shuffle, kinds.SWITCH):
             object.__setattr__(self, "shuffle", False)
@@ -94,6 +105,15 @@ class Job:
                 f"--eval-data {self.eval_data} and --eval-split {self.eval_split:g} both say what to hold out.",
                 "give one of them.",
             )
+
+    def __deepcopy__(self, memo: Any) -> "Job":
+        return self
+
+    @property
+    def states_method(self) -> bool:
+        """Whether the user chose the method, by name or by describing an adapter."""
+        adapter = (self.lora_rank, self.lora_alpha, self.lora_dropout, self.lora_targets, self.adapter)
+        return not isinstance(self.method, _Default) or any(each is not None for each in adapter)
 
     def with_defaults(self, **defaults: Any) -> "Job":
         """This job with its method's defaults, and the given ones, in the fields left as None."""

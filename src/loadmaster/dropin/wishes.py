@@ -65,7 +65,7 @@ class Wishes:
 def read_wishes(
     model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any], start: Start, cards: Sequence[Device]
 ) -> Wishes:
-    options, states_method, job = dict(options), job is not None, job or Job()
+    options, job = dict(options), job or Job()
     options.setdefault("trust_remote_code", job.trust_remote_code)
     if "torch_dtype" in options:
         options.setdefault("dtype", options.pop("torch_dtype"))
@@ -96,7 +96,7 @@ def read_wishes(
     return Wishes(
         source=source,
         job=resolve_lora(job.with_defaults(), source),
-        states_method=states_method,
+        states_method=job.states_method,
         dtype=dtype,
         autocast=dtype if half and dtype != torch.float32 and job.precision == "auto" else half,
         upcast=options.pop("upcast", None),
