@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -82,7 +83,32 @@ def test_accelerate_reads_the_fsdp_settings(layout, model_folder, tmp_path, monk
     assert (plugin.fsdp_version, plugin.reshard_after_forward) == (2, layout == "zero3")
     assert isinstance(plugin.cpu_offload, torch.distributed.fsdp.CPUOffloadPolicy)
     assert plugin.transformer_cls_names_to_wrap == ["LlamaDecoderLayer"]
+    assert "FULL_STATE_DICT" in str(plugin.state_dict_type)  # What Trainer.save_model looks for.
     assert yaml.safe_load((folder / "accelerate.yaml").read_text())["mixed_precision"] == "bf16"
+
+
+def test_the_launch_finds_its_gpus_on_any_node(model_folder, tmp_path):
+    (stand_in := tmp_path / "accelerate").write_text('#!/bin/sh\necho "$CUDA_VISIBLE_DEVICES"\n')
+    stand_in.chmod(0o755)
+
+    def launched(plan, **environment):
+        emit(plan, tmp_path / "emitted")
+        environment["PATH"] = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+        finished = subprocess.run([tmp_path / "emitted/launch.sh"], env=environment, capture_output=True, text=True)
+        return finished.stderr if finished.returncode else finished.stdout.strip()
+
+    job = Job(method="full", batch_size=8, max_length=20)
+    described = loadmaster.plan(model_folder("llama-untied"), job, devices="2xA6000", stock=True, layout="ddp")
+    gpus = [replace(each, index=2 * each.index + 1, uuid=f"GPU-{each.index}") for each in described.devices]
+    local = replace(described, devices=tuple(gpus))
+    assert launched(local) == launched(local, CUDA_VISIBLE_DEVICES="0,1,2,3") == "1,3"
+    assert launched(described) == "0,1"
+    for plan in (local, described):
+        assert launched(plan, CUDA_VISIBLE_DEVICES="11,13,5") == "11,13"
+        assert launched(plan, CUDA_VISIBLE_DEVICES="GPU-a,GPU-b") == "GPU-a,GPU-b"
+        assert "needs 2 GPUs on each node, but CUDA_VISIBLE_DEVICES=1.\nfix:" in launched(
+            plan, CUDA_VISIBLE_DEVICES="1"
+        )
 
 
 @pytest.mark.parametrize("name", ["8b", "1b-tied", "nllb", "t5", "llava", "whisper"])

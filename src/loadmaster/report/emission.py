@@ -2,12 +2,14 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from loadmaster.errors import InputError, listing
+from loadmaster.hardware.devices import Device
 from loadmaster.layouts import deepspeed
 from loadmaster.plans import Plan
 
@@ -79,23 +81,49 @@ def _autocast(plan: Plan) -> str:
 
 def _launcher(plan: Plan) -> str:
     first_node = [device for device in plan.devices if device.node == plan.devices[0].node]
-    indices = [device.index for device in first_node]
     lines = ["#!/usr/bin/env bash", f"{_MARK} Usage: launch.sh SCRIPT [ARGS...]", "set -euo pipefail"]
     if first_node[0].kind == "cuda":
-        lines += ["export CUDA_DEVICE_ORDER=PCI_BUS_ID"]
-        if first_node[0].uuid:
-            lines += [f"export CUDA_VISIBLE_DEVICES={shlex.quote(','.join(str(device.uuid) for device in first_node))}"]
-        else:  # A described machine's cards are counted among those that the scheduler or the user made visible.
-            every = ",".join(map(str, range(max(indices) + 1)))
-            lines += [f'IFS=, read -ra cards <<< "${{CUDA_VISIBLE_DEVICES:-{every}}}"']
-            chosen = ",".join(f"${{cards[{index}]}}" for index in indices)
-            lines += [f'export CUDA_VISIBLE_DEVICES="{chosen}"']
+        lines += _gpu_selection(first_node)
     elif not _on_deepspeed(plan):
         lines += ["export ACCELERATE_USE_CPU=true"]
     meeting = ' --machine_rank "$NODE_RANK" --main_process_ip "$MASTER_ADDR"' if _nodes(plan) > 1 else ""
     port = ' --main_process_port "${MASTER_PORT:-29500}"' if plan.processes > 1 else ""
     lines += [f'exec accelerate launch --config_file "$(dirname "$0")/accelerate.yaml"{meeting}{port} "$@"']
     return "\n".join(lines) + "\n"
+
+
+def _gpu_selection(node: Sequence[Device]) -> list[str]:
+    """Write the shell lines that choose the GPUs among those that the scheduler or the user made visible.
+
+    They run on every node and in later allocations, so a GPU goes by its number, and not by its UUID.
+    """
+    if node[0].uuid is None:  # A described machine's numbers are places in the visible list.
+        needed = max(device.index for device in node) + 1
+        planned = ",".join(map(str, range(needed)))
+        choosing = ['chosen="' + ",".join(f"${{gpus[{device.index}]}}" for device in node) + '"']
+    else:
+        needed = len(node)
+        # A MIG instance has no number of its own.
+        planned = ",".join(str(each.uuid if str(each.uuid).startswith("MIG-") else each.index) for each in node)
+        choosing = [
+            "chosen=$planned",
+            "for gpu in ${planned//,/ }; do  # If a planned GPU is not visible, take the first that are.",
+            f'  [[ ",$visible," == *",$gpu,"* ]] || chosen=$(IFS=,; echo "${{gpus[*]:0:{needed}}}")',
+            "done",
+        ]
+    return [
+        "export CUDA_DEVICE_ORDER=PCI_BUS_ID",
+        f"planned={shlex.quote(planned)}",
+        "visible=${CUDA_VISIBLE_DEVICES:-$planned}",
+        'IFS=, read -ra gpus <<< "$visible"',
+        f"if (( ${{#gpus[@]}} < {needed} )); then",
+        f'  echo "error: the plan needs {needed} GPUs on each node, but CUDA_VISIBLE_DEVICES=$visible." >&2',
+        f'  echo "fix: make {needed} visible, or run loadmaster plan again for these." >&2',
+        "  exit 1",
+        "fi",
+        *choosing,
+        "export CUDA_VISIBLE_DEVICES=$chosen",
+    ]
 
 
 def _accelerate(plan: Plan, folder: Path) -> dict[str, Any]:
@@ -122,7 +150,7 @@ def _accelerate(plan: Plan, folder: Path) -> dict[str, Any]:
         "fsdp_reshard_after_forward": plan.layout == "zero3",
         "fsdp_offload_params": plan.offload,
         "fsdp_cpu_ram_efficient_loading": True,
-        "fsdp_state_dict_type": "SHARDED_STATE_DICT",
+        "fsdp_state_dict_type": "FULL_STATE_DICT",  # With any other, Trainer.save_model writes nothing.
     }
     return config | {"distributed_type": "FSDP", "fsdp_config": engine}
 
