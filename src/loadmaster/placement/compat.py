@@ -1,10 +1,13 @@
 """Every private name and library quirk that this package relies on. tests/placement guards them."""
 
 import contextlib
+import functools
 import inspect
+import os
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
@@ -58,3 +61,26 @@ def peft_model_under_construction() -> Any:
         if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), PeftModel | PeftMixedModel):
             return frame.f_locals["self"]
     return None
+
+
+@functools.cache
+def make_trainer_use_current_device() -> None:
+    """Have TrainingArguments, also those that exist already, take the current CUDA device in place of cuda:0.
+
+    With no launcher they name cuda:0 and make it current, which starts a context there. No setting changes that.
+    """
+    from transformers import TrainingArguments
+
+    stock = vars(TrainingArguments)["_setup_devices"]
+
+    def setup_devices(arguments: Any) -> torch.device:
+        if int(os.environ.get("LOCAL_RANK") or -1) >= 0:
+            return stock.__get__(arguments)
+        set_device, torch.cuda.set_device = torch.cuda.set_device, lambda device: None
+        try:
+            device = stock.__get__(arguments)
+        finally:
+            torch.cuda.set_device = set_device
+        return torch.device("cuda", torch.cuda.current_device()) if device.type == "cuda" else device
+
+    TrainingArguments._setup_devices = property(setup_devices)

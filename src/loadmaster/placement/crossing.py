@@ -92,13 +92,17 @@ class _Open(threading.local):
 _open = _Open()
 
 
+def _as_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Make `device` current. Triton, which hub kernels use, launches there, wherever its operands are."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
 def _enter_whole(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
     visit, running = _Visit(module), running_alignment()
     if running:
         visit.enter_context(leave_mode(running))
     device, carrier = next(held_by(module)).device, running.carrier if running else Carrier()
-    if device.type == "cuda":
-        visit.enter_context(torch.cuda.device(device))  # Triton launches its kernels on the current card.
+    visit.enter_context(_as_current(device))
     return visit.carry(carrier, device, args, kwargs)
 
 
@@ -118,7 +122,9 @@ def _enter_spread_block(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any,
     homes = collections.Counter(
         weight.device for each in module.children() for weight in itertools.islice(held_by(each), 1)
     )
-    return visit.carry(visit.enter_context(aligned()).carrier, homes.most_common(1)[0][0], args, kwargs)
+    home = homes.most_common(1)[0][0]
+    visit.enter_context(_as_current(home))
+    return visit.carry(visit.enter_context(aligned()).carrier, home, args, kwargs)
 
 
 def _leave(module: nn.Module, _: Any, output: Any) -> Any:
@@ -164,9 +170,10 @@ def _reguarded(model: Any, forward: Any) -> Any:
 def _pass_through(model: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Inputs go to the model's first card, and outputs come back to the card that the inputs were on."""
     entrance, asked_on = next(model.parameters()).device, _card_of_first((args, kwargs))
-    if entrance.type in {"cpu", "meta"} or (asked_on == entrance and not is_guarded(model)):
+    at_home = asked_on == entrance and (entrance.type != "cuda" or torch.cuda.current_device() == entrance.index)
+    if entrance.type in {"cpu", "meta"} or (at_home and not is_guarded(model)):
         return function(*args, **kwargs)
-    with contextlib.ExitStack() as stack:
+    with _as_current(entrance), contextlib.ExitStack() as stack:
         depth = len(_open.visits)
         if is_guarded(model):
             stack.enter_context(aligned())

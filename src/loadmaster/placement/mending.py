@@ -8,6 +8,7 @@ import torch
 
 from loadmaster.diagnosis.findings import Finding
 from loadmaster.errors import listing
+from loadmaster.placement.compat import make_trainer_use_current_device
 from loadmaster.placement.crossing import cards_of, is_guarded
 from loadmaster.placement.extension import base_of
 from loadmaster.placement.splitting import describe, own_tensors
@@ -65,9 +66,9 @@ def _unguarded(model: Any) -> Iterator[Finding]:
 
 
 def settle(model: Any, as_rank: bool) -> None:
-    """Write the `hf_device_map` that makes Trainer and accelerate leave the model where it is.
+    """Write the `hf_device_map` that makes Trainer and accelerate leave the model where it is, and send it batches.
 
-    They read nothing else, and only count its entries and its distinct values.
+    They read nothing else, and only count its entries and its distinct values. Batches go to the current device.
     """
     base = base_of(model)
     cards = cards_of(base)
@@ -76,13 +77,16 @@ def settle(model: Any, as_rank: bool) -> None:
         base.hf_device_map = {"": torch.cuda.current_device()}
         os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
     elif len(cards) == 1 and not as_rank and torch.cuda.device_count() > 1:
-        # Two entries keep accelerate from moving it. Two values keep Trainer from wrapping a model on the first
-        # card in DataParallel, and accelerate from refusing a quantized one on another.
+        # Two entries keep accelerate from moving it. Two values keep Trainer from wrapping it in DataParallel,
+        # and accelerate from refusing a quantized one on a card other than the first.
         home = next(iter(cards)).index
         base.hf_device_map = dict.fromkeys(describe(base, apart=[name for name, _ in base.named_children()]), home)
-        quantized = getattr(base, "is_loaded_in_4bit", False) or getattr(base, "is_loaded_in_8bit", False)
-        base.hf_device_map[""] = f"cuda:{home}" if home == 0 or quantized else home
+        base.hf_device_map[""] = f"cuda:{home}"
     elif len(cards) == 1 and (not as_rank or "LOCAL_RANK" in os.environ):  # Else Trainer knows of no rank's card.
         vars(base).pop("hf_device_map", None)
-    if cards and torch.cuda.current_device() not in {card.index for card in cards}:
-        torch.cuda.set_device(next(base.parameters()).device)  # An Accelerator puts its batches on the current card.
+    entrance = next(base.parameters()).device
+    if entrance.type != "cuda" or (as_rank and torch.cuda.current_device() in {card.index for card in cards}):
+        return
+    torch.cuda.set_device(entrance)
+    if entrance.index and not as_rank:
+        make_trainer_use_current_device()
