@@ -81,18 +81,18 @@ def train(
 
 
 def load(model: PathLike, job: Job | None = None, *, chunked_loss: bool = False, **options: Any) -> Any:
-    """`from_pretrained` for a training script: the base model, placed for the way that this process was started.
+    """Load the base model as `from_pretrained` does, placed for training in the way that this process was started.
 
     `job`, `micro_batch` and `recompute` say what the script will do, so that there is room for it. `devices`
     and `reserve` choose among the GPUs. With `chunked_loss`, training builds no full logits unless they are
-    read. Other `options` go to `from_pretrained`. Raises `LoadmasterError`, before any weights are downloaded,
-    if the job will not fit.
+    read. Other `options` are those of `from_pretrained`, `device_map` among them. Before any weights are
+    downloaded, it raises `InputError` for one that cannot be honoured, and `LoadmasterError` if the job will not fit.
     """
     return load_model(os.fspath(model), job, chunked_loss, options)
 
 
 def device_map(model: PathLike, job: Job | None = None, **options: Any) -> dict[str, Any] | None:
-    """The map alone, for a script's own `from_pretrained`. It is None under FSDP and ZeRO-3, which take none.
+    """Choose the map alone, for a script's own `from_pretrained`. It is None under FSDP and ZeRO-3, which take none.
 
     `options` are those of `load`, and `devices` may also describe a machine. `mend` makes the cuts safe.
     """

@@ -23,6 +23,17 @@ def test_case_1_uses_every_card(config_folder):
     assert unevenness("1_empty_first_gpu", [config_folder("7b")], "8xTITANV") < 1.25
 
 
+def test_case_1_trains_with_its_own_device_map(model_folder, virtual_gpus, monkeypatch):
+    script = (
+        (FOUNDING / "1_empty_first_gpu.py").read_text().replace("random_examples(64, 512)", "random_examples(2, 8)")
+    )
+    monkeypatch.setattr(sys, "argv", ["script", str(model_folder("llama-untied", vocab_size=32000))])
+    monkeypatch.syspath_prepend(FOUNDING)
+    gpus = virtual_gpus("2xTITANV")
+    exec(script.replace("AutoModelForCausalLM.from_pretrained", "loadmaster.load"), {"loadmaster": loadmaster})
+    assert [gpu.most_bytes > 0 for gpu in gpus.gpus] == [False, True]
+
+
 def test_case_2_is_refused_before_anything_is_loaded(model_folder, virtual_gpus, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2,3,4")
     monkeypatch.setenv("LOCAL_RANK", "5")

@@ -1,5 +1,8 @@
 """Stock trainers on a model from `load`, with real arithmetic: the losses of one device, and nothing is moved."""
 
+import os
+from unittest import mock
+
 import accelerate
 import datasets
 import peft
@@ -74,12 +77,26 @@ def on_one_card(train, folder, **options):
 )
 def test_trainer(name, options, model_folder, virtual_gpus, capsys):
     expected = on_one_card(losses_of, model_folder(name))
-    virtual_gpus("3xA6000")
+    gpus = virtual_gpus("3xA6000")
     model = loadmaster.load(model_folder(name), FULL, micro_batch=2, **options)
     before = homes(model)
     assert ",".join(map(str, sorted(set(before.values())))) == options.get("devices", "0,1,2")
     assert losses_of(model) == pytest.approx(expected, rel=1e-4)
     assert homes(model) == before and "full logits" not in capsys.readouterr().err
+    assert {index for index, gpu in enumerate(gpus.gpus) if gpu.most_bytes} == set(before.values())
+
+
+def test_trainer_never_makes_a_left_out_gpu_current(model_folder, virtual_gpus, monkeypatch):
+    """On a real GPU that would start a context."""
+    virtual_gpus("3xA6000")
+    earlier, made_current, set_device = transformers.TrainingArguments("out"), set(), torch.cuda.set_device
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "set_device", lambda device: (set_device(device), made_current.add(str(device)[-1])))
+        loadmaster.load(model_folder("llama-untied"), FULL, devices="1,2")
+        assert transformers.TrainingArguments("out").device == earlier.device == torch.device("cuda:1")
+    assert made_current == {"1"}
+    loadmaster.load(model_folder("llama-untied"), FULL)
+    assert transformers.TrainingArguments("out").device == torch.device("cuda:0")
 
 
 @pytest.mark.parametrize("half", ["bf16", "fp16"])
@@ -158,7 +175,7 @@ def test_trainer_resumes_an_adapter_on_the_cards_that_own_it(model_folder, virtu
     gpus = virtual_gpus("3xA6000")
     model = with_lora(loadmaster.load(folder, Job(max_length=12), devices="1,2"), r=64)
     assert losses_of(model, resume="out/checkpoint-1") == pytest.approx(expected, rel=1e-4)
-    assert gpus.gpus[0].most_bytes < sum(each.nbytes for each in plain.trainable(model).values())
+    assert gpus.gpus[0].most_bytes == 0
 
 
 def test_chunked_loss_keeps_a_routers_term_and_builds_no_logits(model_folder, virtual_gpus):
@@ -183,6 +200,38 @@ def test_chunked_loss_with_a_saved_head_on_another_card(model_folder, virtual_gp
     virtual_gpus("2xA6000")
     assert train(loadmaster.load(model_folder("bart"), FULL, chunked_loss=True)) == pytest.approx(expected, rel=1e-4)
     assert "full logits" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("devices", ["1", "0,1,2"])
+def test_hub_kernels_run_on_the_gpu_of_their_operands(devices, model_folder, virtual_gpus, monkeypatch, capsys):
+    kernels, folder = pytest.importorskip("kernels"), model_folder("llama-untied")
+    stock = transformers.models.llama.modeling_llama.LlamaRMSNorm.forward
+
+    class TritonRMSNorm(torch.nn.Module):
+        def forward(self, hidden_states):
+            if torch._C._current_graph_task_id() == -1:  # In a real backward pass, autograd sets the device.
+                assert hidden_states.device.index == torch.cuda.current_device()
+            self.ran_as_kernel = True
+            return stock(self, hidden_states)
+
+    def fetch(repository):
+        if "RMSNorm" not in repository.layer_name:
+            raise FileNotFoundError
+        return TritonRMSNorm
+
+    expected = on_one_card(losses_of, folder)
+    virtual_gpus("3xA6000")
+    monkeypatch.setattr(kernels.LayerRepository, "load", fetch)
+    with mock.patch.dict(os.environ, USE_HUB_KERNELS="YES"):
+        model = loadmaster.load(folder, FULL, devices=devices, chunked_loss=True)
+        if not model.use_kernels:
+            pytest.skip("this transformers leaves hub kernels off by default")
+        assert losses_of(model, settings={"gradient_checkpointing": True}) == pytest.approx(expected, rel=1e-4)
+        torch.cuda.set_device(2)  # As loading a second model would.
+        model(torch.tensor([[5, 6, 7]], device=model.device))
+    assert all(module.ran_as_kernel for name, module in model.named_modules() if name.endswith("norm"))
+    said = capsys.readouterr().err
+    assert "or less where hub kernels load" in said and "full logits" not in said
 
 
 def test_a_loss_that_needs_all_logits_gets_them(model_folder, capsys):

@@ -1,12 +1,10 @@
 """The cards that this process may use, found without touching any other."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
-from accelerate.utils import convert_file_size_to_int
 
 from loadmaster.dropin.start import Start
 from loadmaster.errors import InputError
@@ -26,34 +24,65 @@ class Cards:
     common_bytes: int | None = None
 
 
-def find_cards(start: Start, hardware: Hardware, max_memory: Mapping[Any, Any] | None) -> Cards:
-    """`max_memory` is from_pretrained's: by CUDA's numbers, and a card that it leaves out is not used."""
+def find_cards(start: Start, hardware: Hardware, max_memory: Mapping[int | str, int], named: Collection[int]) -> Cards:
+    """Find this process's GPUs, and the room on each.
+
+    `max_memory` and `named`, the GPUs of a written device map, go by CUDA's numbers. What they leave out is not used.
+    """
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     known = {str(card.uuid): card for card in visible_gpus({})} if count else {}
     visible = _visible(count, known)
     ordinals = {card.index: ordinal for ordinal, card in enumerate(visible)}
     every = tuple(str(card.index) for card in visible) or None
     machine = select_machine(replace(hardware, devices=hardware.devices or every), lambda: visible, lambda _: None)
-    if machine.described or machine.devices[0].kind == "cpu":
+    if machine.devices[0].kind == "cpu":
+        _check_named(named, [], start)
         return Cards(machine=machine, ordinals={card.index: card.index for card in machine.devices})
+    if machine.described:
+        ordinals = {card.index: card.index for card in machine.devices}
+        start = replace(start, local_rank=None)
     # So far each card counts as empty, less what is reserved.
     allowed = {ordinals[card.index]: card for card in machine.devices}
-    caps = {key: convert_file_size_to_int(value) for key, value in (max_memory or {}).items() if isinstance(key, int)}
-    allowed = {ordinal: card for ordinal, card in allowed.items() if not caps or caps.get(ordinal)}
+    allowed = {ordinal: card for ordinal, card in allowed.items() if not max_memory or max_memory.get(ordinal)}
     own = list(allowed) if start.local_rank is None else _own(start, len(visible), list(allowed))
     if not own:
         raise InputError(f"max_memory={max_memory} leaves room on none of the GPUs.", "give some, or leave it out.")
+    _check_named(named, own, start)
+    own = [ordinal for ordinal in own if not named or ordinal in named]
 
     def room(ordinal: int, taken: int) -> int:
-        return max(0, min(allowed[ordinal].free_bytes - taken, caps.get(ordinal, allowed[ordinal].free_bytes)))
+        return max(0, min(allowed[ordinal].free_bytes - taken, max_memory.get(ordinal, allowed[ordinal].free_bytes)))
 
-    cards = tuple(replace(allowed[each], free_bytes=room(each, _taken(each, visible[each], known))) for each in own)
+    taken = {each: 0 if machine.described else _taken(each, visible[each], known) for each in own}
+    cards = tuple(replace(allowed[each], free_bytes=room(each, taken[each])) for each in own)
     grouped = start.local_rank is not None and len(own) > 1
     return Cards(
         machine=replace(machine, devices=cards),
         ordinals=ordinals,
         common_bytes=min(room(each, 0) for each in allowed) if grouped else None,
     )
+
+
+def _check_named(named: Collection[int], own: list[int], start: Start) -> None:
+    """Refuse a written map on GPUs that are not this process's, or that misses the one where a rank trains."""
+    asked = f"device_map names {_spelt(named)}"
+    strays = set(named) - set(own)
+    if named and own and start.local_rank is not None and (strays or own[0] not in named):
+        group = f", and may add {_spelt(own[1:])}" if own[1:] else ""
+        raise InputError(
+            f"{asked}, but rank {start.local_rank} trains on cuda:{own[0]}{group}.",
+            "leave device_map out, and each rank gets its own GPU.",
+        )
+    if strays:
+        usable = f"only {_spelt(own)}" if own else "no GPU"
+        raise InputError(
+            f"{asked}, but CUDA_VISIBLE_DEVICES, `devices` and `max_memory` leave this process {usable}.",
+            "leave device_map out, or make them agree.",
+        )
+
+
+def _spelt(ordinals: Collection[int]) -> str:
+    return ", ".join(f"cuda:{each}" for each in sorted(ordinals))
 
 
 def _visible(count: int, known: dict[str, Device]) -> list[Device]:

@@ -6,20 +6,23 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+from torch import nn
 
 from loadmaster.dropin import wording
+from loadmaster.dropin.arguments import UNEVEN_STRATEGIES, WrittenMap
 from loadmaster.dropin.arranging import Arrangement, Habit, Size, arrange, hedge
 from loadmaster.dropin.cards import Cards
 from loadmaster.dropin.start import Start
+from loadmaster.dropin.strategies import apply_strategy
 from loadmaster.dropin.wishes import Wishes
-from loadmaster.errors import InputError, LoadmasterError
+from loadmaster.errors import InputError, LoadmasterError, first_line
 from loadmaster.layouts import sharded
 from loadmaster.layouts.partition import even_cuts, range_sums
 from loadmaster.models.blocks import find_stacks
 from loadmaster.models.quantization import nf4_config
 from loadmaster.models.skeleton import build_weightless
 from loadmaster.placement.crossing import held_by
-from loadmaster.placement.splitting import describe
+from loadmaster.placement.splitting import DeviceMap, describe
 from loadmaster.planning.tracer import TraceError
 from loadmaster.plans import Loop, Pins
 
@@ -35,11 +38,13 @@ class Question:
     start: Start
     cards: Cards
     returns_logits: bool
+    strategy: str | None  # A `device_map` such as "auto".
+    written: WrittenMap | None  # A `device_map` that names devices.
 
 
 @dataclass(frozen=True)
 class Decision:
-    device_map: dict[str, int]  # To CUDA's ordinals, in the order of the forward pass.
+    device_map: DeviceMap  # To CUDA's ordinals, in the order of the forward pass.
     recomputes: bool = False  # It fits only with recomputation, which the script did not speak of.
 
 
@@ -47,7 +52,12 @@ def decide(question: Question, tell: Callable[[str], None]) -> Decision:
     wishes = question.wishes
     try:
         arrangement = _best(question)
-    except TraceError:
+    except TraceError as error:
+        if question.strategy in UNEVEN_STRATEGIES and len(question.cards.machine.devices) > 1:
+            raise InputError(
+                f"device_map={question.strategy!r} fills GPUs by their training peaks, but {first_line(error)}",
+                "leave device_map out, and choose the GPUs with `devices` and `reserve`.",
+            ) from None
         tell(f"{wishes.source.name} cannot be run without weights, so it is placed by its weights alone.")
         return Decision(_by_weights(question))
     except InputError:
@@ -61,15 +71,37 @@ def decide(question: Question, tell: Callable[[str], None]) -> Decision:
     arrangement = replace(arrangement, habits=[likeliest, *filter(Habit.can_be_traced, others if matter else ())])
     real = {card.index: card for card in question.cards.machine.devices}
     arrangement = replace(hedge(arrangement), cards=tuple(real[card.index] for card in arrangement.cards))
-    # FP8 and the like are planned at full width, which is no ground to refuse.
-    overstated = getattr(wishes.source.config, "quantization_config", None) and not wishes.bits
-    if not overstated and not any(map(arrangement.could_run, arrangement.habits)):
+    if not any(map(arrangement.could_run, arrangement.habits)) and not _is_overstated(question):
         raise LoadmasterError(wording.refusal(arrangement), wording.advice(list(_advice(question, arrangement))))
-    for line in wording.report(arrangement, question.pins, alone=question.start.local_rank is None):
+    gpu_0 = next((index for index, ordinal in question.cards.ordinals.items() if ordinal == 0), None)
+    uneven = None
+    if question.strategy in UNEVEN_STRATEGIES:
+        uneven = apply_strategy(question.strategy, arrangement, list(real.values()), gpu_0)
+        arrangement = uneven or arrangement
+    for line in wording.report(arrangement, question.pins, alone=question.start.local_rank is None, even=not uneven):
         tell(line)
+    if question.strategy:
+        tell(wording.strategy(question.strategy, arrangement, gpu_0, applied=uneven is not None))
     places = {name: question.cards.ordinals[index] for name, index in arrangement.places().items()}
     on_one = {"": next(iter(places.values()))} if len(arrangement.cards) == 1 else None
     return Decision(on_one or places, question.pins.recompute is None and likeliest.size.recompute == "all")
+
+
+def _is_overstated(question: Question) -> bool:
+    """Whether the trace holds so much more than the real model that it is no ground to refuse."""
+    wishes = question.wishes
+    if getattr(wishes.source.config, "quantization_config", None) and not wishes.bits:
+        return True  # FP8 and the like are planned at full width.
+    if not wishes.hub_kernels:
+        return False
+    # Hub kernels fuse the scan of state-space and linear-attention blocks, which have a depthwise convolution.
+    # That spares activations only, so the smallest pass must still fit.
+    modules = build_weightless(wishes.source, wishes.dtype, media=True).modules()
+    if not any(isinstance(module, nn.Conv1d) and module.groups > 1 for module in modules):
+        return False
+    short = replace(wishes, job=replace(wishes.job, max_length=_SHORTEST))
+    least = _best(replace(question, wishes=short, pins=replace(question.pins, micro_batch=1)))
+    return least.could_run(least.habits[0])
 
 
 def check_sharded(question: Question, offload: bool = True) -> None:
@@ -128,8 +160,6 @@ def _best(question: Question) -> Arrangement:
     real, common = question.cards.machine.devices, question.cards.common_bytes
     cards = [replace(card, free_bytes=common or card.free_bytes) for card in real]
     is_rank = question.start.local_rank is not None
-    if question.pins.layout == "single" and not is_rank:
-        cards = [max(cards, key=lambda card: card.free_bytes)]
     groups = [cards[:1], cards] if is_rank and len(cards) > 1 and question.pins.layout != "split" else [cards]
     for size in _sizes(question):
         habits = _habits(question, size)

@@ -2,12 +2,20 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from loadmaster.dropin.arguments import (
+    HARDWARE_OPTIONS,
+    PIN_OPTIONS,
+    check_layout,
+    drop_or_refuse,
+    read_device_map,
+    read_max_memory,
+)
 from loadmaster.dropin.cards import find_cards
 from loadmaster.dropin.deciding import Decision, Question, check_sharded, decide
 from loadmaster.dropin.start import read_start
@@ -23,24 +31,20 @@ from loadmaster.placement.mending import check_placement, settle
 from loadmaster.placement.splitting import load_split, split_model
 from loadmaster.plans import Pins
 
-_OF_THE_MACHINE = ("devices", "reserve")
-_PINS = ("micro_batch", "recompute", "layout")
-
 
 def say(line: str) -> None:
     print(f"loadmaster: {line}", file=sys.stderr, flush=True)
 
 
 def choose_map(model: str, job: Job | None, options: dict[str, Any]) -> dict[str, Any] | None:
-    options = {name: value for name, value in options.items() if name != "device_map"}
-    question = _ask(model, job, False, options, returns_logits=True)
+    options = dict(options)
+    chunked_loss = options.pop("chunked_loss", False)
+    question = _ask(model, job, chunked_loss, options, returns_logits=True)
     decision = _decide(question)
     return dict(decision.device_map) if decision else None
 
 
 def load_model(model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any]) -> Any:
-    options = dict(options)
-    written = options.pop("device_map", None)
     question = _ask(model, job, chunked_loss, options, returns_logits=False)
     wishes, start, tell = question.wishes, question.start, _teller(question)
     if question.cards.machine.described:
@@ -49,15 +53,13 @@ def load_model(model: str, job: Job | None, chunked_loss: bool, options: dict[st
             "name local GPUs, as in devices='0,2', or run the script with `loadmaster rehearse --devices`.",
         )
     auto_class, name = wishes.source.auto_class(media=True), wishes.source.name
-    if isinstance(written, int | torch.device) or str(written).startswith(("cpu", "cuda:")):
-        written = {"": written}
-    # Under a launcher, one map for all ranks is the very fault to be mended.
-    by_hand = isinstance(written, Mapping) and start.local_rank is None
-    decision = Decision(dict(written)) if by_hand else _decide(question)
+    decision, by_hand = _decide(question), _is_split_by_hand(question)
+    if decision and start.local_rank is None and question.cards.machine.devices[0].kind == "cuda":
+        torch.cuda.set_device(next(iter(decision.device_map.values())))  # Loading starts a context on the current GPU.
     if decision is None:
         loaded = auto_class.from_pretrained(name, **wishes.options)
-    elif by_hand:
-        loaded = auto_class.from_pretrained(name, device_map=written, **wishes.options)
+    elif start.shards_weights or by_hand:
+        loaded = auto_class.from_pretrained(name, device_map=dict(decision.device_map), **wishes.options)
     else:
         loaded = load_split(auto_class, name, decision.device_map, **wishes.options)
     placed = loaded[0] if wishes.options.get("output_loading_info") else loaded
@@ -65,13 +67,13 @@ def load_model(model: str, job: Job | None, chunked_loss: bool, options: dict[st
         mend_model(placed)
     if getattr(placed, "is_loaded_in_4bit", False):
         keep_trainable_format(placed)
-    if decision:
+    if decision and not start.shards_weights:
         settle(placed, as_rank=start.local_rank is not None)
     if decision and decision.recomputes and placed.supports_gradient_checkpointing:
         enable_recomputation(placed)
-    if chunked_loss and start.shards_weights:
+    if wishes.chunked_loss and start.shards_weights:
         tell("the chunked loss needs the whole head after the forward pass, so under sharding it is off.")
-    elif chunked_loss:
+    elif wishes.chunked_loss:
         use_chunked_loss(placed, say)
     keep_adapters_home(placed)
     return loaded
@@ -87,36 +89,81 @@ def mend_model(model: Any) -> Any:
 
 
 def _ask(model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any], returns_logits: bool) -> Question:
-    options = dict(options)
-    hardware = Hardware(**{name: options.pop(name) for name in _OF_THE_MACHINE if name in options})
-    pins = Pins(**{name: options.pop(name) for name in _PINS if name in options})
-    if pins.layout == "pipeline" or pins.layout == "ddp" and "LOCAL_RANK" not in os.environ:  # noqa: RUF021
-        raise InputError(
-            f"layout={pins.layout!r} needs processes that a model cannot start for its script.",
-            "leave it out, and start the script with `loadmaster launch`.",
-        )
-    # from_pretrained would pass these on to the model, which refuses them much later.
-    for name in sorted(({field.name for field in fields(Job)} - {"trust_remote_code"}) & options.keys()):
-        raise InputError(f"{name} is a field of the job.", f"pass loadmaster.Job({name}=...) after the model.")
+    options = drop_or_refuse(options)
+    hardware = Hardware(**{name: options.pop(name) for name in HARDWARE_OPTIONS if name in options})
+    pins = Pins(**{name: options.pop(name) for name in PIN_OPTIONS if name in options})
+    max_memory = read_max_memory(options.pop("max_memory", None))
     start = read_start(os.environ, pins.layout)
-    cards = find_cards(start, hardware, options.pop("max_memory", None))
+    strategy, written = read_device_map(options.pop("device_map", None), start)
+    named = {device.index for device in (written or {}).values() if device.type == "cuda"}
+    if len(named) > 1 and (hardware.reserve or max_memory):
+        raise InputError(
+            f"{'reserve' if hardware.reserve else 'max_memory'} limits a GPU's share, but device_map has fixed that.",
+            "give one of them.",
+        )
+    if written and not named:  # Then no GPU is looked at.
+        if hardware.devices not in {None, ("cpu",)}:
+            raise InputError(
+                f"device_map names no GPU, but devices={','.join(hardware.devices or ())!r}.", "give one of them."
+            )
+        hardware = replace(hardware, devices=("cpu",))
+    cards = find_cards(start, hardware, max_memory, named)
+    gpus = tuple(card for card in cards.machine.devices if card.kind == "cuda")
+    if not gpus and len(cards.machine.devices) > 1:
+        raise InputError(
+            f"devices asks for {len(cards.machine.devices)} CPU workers, which a model cannot start for its script.",
+            "give devices='cpu'.",
+        )
+    check_layout(pins.layout, start, len(gpus), strategy, written)
     if cards.machine.described:
         start = replace(start, local_rank=None, ranks=1)
-    elif start.local_rank is not None and (card := cards.machine.devices[0]).kind == "cuda":
-        torch.cuda.set_device(cards.ordinals[card.index])  # Whatever says just "cuda" then means this rank's card.
+    elif start.local_rank is not None and gpus:
+        torch.cuda.set_device(cards.ordinals[gpus[0].index])  # Whatever says just "cuda" then means this rank's card.
+    if gpus and pins.layout in {"single", "ddp"}:
+        one = gpus[0] if start.local_rank is not None else max(gpus, key=lambda card: card.free_bytes)
+        cards = replace(cards, machine=replace(cards.machine, devices=(one,)), common_bytes=None)
     wishes = read_wishes(model, job, chunked_loss, options, start, cards.machine.devices)
-    return Question(wishes=wishes, pins=pins, start=start, cards=cards, returns_logits=returns_logits)
+    question = Question(
+        wishes=wishes,
+        pins=pins,
+        start=start,
+        cards=cards,
+        returns_logits=returns_logits,
+        strategy=strategy,
+        written=written,
+    )
+    tell = _teller(question)
+    if not gpus and (hardware.reserve or max_memory or strategy):
+        tell("no GPU is used, so there is nothing for device_map to spread, or for reserve and max_memory to limit.")
+    elif max_memory.get("cpu") or max_memory.get("disk"):
+        tell("max_memory's room on the CPU and the disk stays unused: offloaded weights cannot be trained through.")
+    if options.get("kernel_config") is not None and not wishes.hub_kernels:
+        tell("USE_HUB_KERNELS turns hub kernels off, those of kernel_config too.")
+    if wishes.job.adapter:
+        tell(f"the job's adapter only sets the room for LoRA. loadmaster.load_adapter loads {wishes.job.adapter}.")
+    return question
 
 
 def _decide(question: Question) -> Decision | None:
-    """None where an engine places the weights."""
-    start, card = question.start, question.cards.machine.devices[0]
+    """Choose the map, or None where an engine places the weights."""
+    start, card, written = question.start, question.cards.machine.devices[0], question.written
+    tell = _teller(question)
     if card.kind == "cpu":
-        return None if start.shards_weights else Decision({"": "cpu"})  # type: ignore[dict-item]
+        return None if start.shards_weights and not written else Decision(written or {"": "cpu"})
+    if written and _is_split_by_hand(question):
+        tell("placed as device_map says, so the job, micro_batch and recompute are not checked against the GPUs.")
+        return Decision(written)
     if not start.engine:
-        return decide(question, _teller(question))
+        return decide(question, tell)
     check_sharded(question)
-    return None if start.shards_weights else Decision({"": question.cards.ordinals[card.index]})
+    if question.strategy:
+        done = "shards the model evenly" if start.shards_weights else "keeps the whole model on each rank's own GPU"
+        tell(f"device_map={question.strategy!r}: {start.engine} {done}.")
+    return None if start.shards_weights and not written else Decision({"": question.cards.ordinals[card.index]})
+
+
+def _is_split_by_hand(question: Question) -> bool:
+    return len(set((question.written or {}).values())) > 1
 
 
 def _teller(question: Question) -> Callable[[str], None]:

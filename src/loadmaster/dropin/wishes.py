@@ -1,6 +1,7 @@
 """What a call of `load` says about the model and the script, and what it leaves open."""
 
 import copy
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from loadmaster.dropin.arguments import FORWARDED_ARGUMENTS, HUB_ARGUMENTS, check_model_arguments
 from loadmaster.dropin.start import Start
 from loadmaster.errors import InputError, excerpt, require_package
 from loadmaster.hardware.devices import AMPERE, Device
@@ -18,10 +20,11 @@ from loadmaster.models.lora import resolve_lora
 from loadmaster.models.precision import PRECISIONS
 from loadmaster.models.quantization import nf4_config, stored_bits
 from loadmaster.models.source import ModelSource, open_source
+from loadmaster.options import SWITCH, convert
 from loadmaster.planning.defaults import native_precision
 from loadmaster.planning.subject import Script
 
-_WHERE_TO_LOOK = {"cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"}
+_BNB_FORMAT = ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +47,12 @@ class Wishes:
         name = str(self.options.get("attn_implementation"))
         return "flash" if "flash" in name else name if name in {"sdpa", "eager"} else None
 
+    @property
+    def hub_kernels(self) -> bool:
+        """Whether from_pretrained may swap layers for kernels from the hub, as it does by default on CUDA."""
+        allowed = os.environ.get("USE_HUB_KERNELS", "YES").upper() in {"1", "ON", "YES", "TRUE"}
+        return allowed and self.options.get("use_kernels") is not False
+
     def habits(self) -> list[tuple[Job, Script]]:
         """The ways in which such a script may go on, the likeliest first."""
         autocast = _name(self.autocast) if self.autocast else None
@@ -51,9 +60,8 @@ class Wishes:
             autocasts = [autocast]
         else:
             autocasts = [None, autocast] if self.dtype == torch.float32 and not self.bits else [autocast, None]
-        scripts = [
-            Script(_name(self.dtype), each, bool(self.upcast), self.chunked_loss) for each in dict.fromkeys(autocasts)
-        ]
+        weights = "float32" if self.upcast and not self.bits else _name(self.dtype)  # peft upcasts all of them.
+        scripts = [Script(weights, each, bool(self.upcast), self.chunked_loss) for each in dict.fromkeys(autocasts)]
         if self.bits and self.upcast is None:
             scripts.insert(1, scripts[0]._replace(upcast=True))
         habits = [(self.job, script) for script in scripts]
@@ -66,9 +74,12 @@ def read_wishes(
     model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any], start: Start, cards: Sequence[Device]
 ) -> Wishes:
     options, job = dict(options), job or Job()
-    options.setdefault("trust_remote_code", job.trust_remote_code)
-    if "torch_dtype" in options:
-        options.setdefault("dtype", options.pop("torch_dtype"))
+    upcast = options.pop("upcast", None)
+    if options.get("trust_remote_code") is None:
+        options["trust_remote_code"] = job.trust_remote_code
+    dtypes = [each for each in (options.pop("dtype", None), options.pop("torch_dtype", None)) if each is not None]
+    if len(named := {_as_dtype(each) for each in dtypes if each != "auto"}) > 1:
+        raise InputError(f"dtype is {dtypes[0]}, but torch_dtype is {dtypes[1]}.", "give only dtype.")
     source = _source(model, options)
     stored = getattr(source.config, "quantization_config", None)
     overflows = overflows_in_fp16(source.auto_class(media=True), source.config)
@@ -77,8 +88,8 @@ def read_wishes(
     if job.method == "full" and (given or stored):
         raise InputError("the job's method is full, but quantized weights cannot be trained.", "use method='qlora'.")
     ours = job.method == "qlora" and not (given or stored)
-    if options.get("dtype") not in {None, "auto"}:
-        dtype = _as_dtype(options["dtype"])
+    if named:
+        dtype = named.pop()
     elif job.precision != "auto" or ours:
         dtype = precision.trainable if job.method == "full" else precision.compute
     else:
@@ -90,6 +101,8 @@ def read_wishes(
     if given or ours:
         given = _for_start(given or nf4_config(precision.compute if dtype == torch.float32 else dtype), dtype, start)
         options["quantization_config"] = given
+        if stored:
+            _check_same_format(given.to_dict(), config.quantization_config, source.name)
         config.quantization_config = config.quantization_config if stored else given.to_dict()
     source = replace(source, config=config)
     half = precision.compute if precision.mixed else None
@@ -99,8 +112,8 @@ def read_wishes(
         states_method=job.states_method,
         dtype=dtype,
         autocast=dtype if half and dtype != torch.float32 and job.precision == "auto" else half,
-        upcast=options.pop("upcast", None),
-        chunked_loss=chunked_loss,
+        upcast=None if upcast is None else convert("upcast", upcast, SWITCH),
+        chunked_loss=convert("chunked_loss", chunked_loss or False, SWITCH),
         options=options,
     )
 
@@ -108,17 +121,31 @@ def read_wishes(
 def _source(model: str, options: dict[str, Any]) -> ModelSource:
     """With the config that from_pretrained will use, given these options."""
     trusted, config = bool(options["trust_remote_code"]), options.get("config")
-    where = {name: options[name] for name in _WHERE_TO_LOOK & options.keys()}
+    where = {name: options[name] for name in HUB_ARGUMENTS & options.keys()}
+    rest = {name: value for name, value in options.items() if name not in FORWARDED_ARGUMENTS}
     if not isinstance(config, transformers.PreTrainedConfig):
-        if config or where:
-            config = transformers.AutoConfig.from_pretrained(
-                config or locate(model), trust_remote_code=trusted, **where
+        # It explains a config that is missing or broken, but looks only in the usual place.
+        found = None if config or where else open_source(model, trusted).config
+        if found is None or rest:
+            found, unused = transformers.AutoConfig.from_pretrained(
+                config or locate(model), trust_remote_code=trusted, return_unused_kwargs=True, **where, **rest
             )
-        else:
-            config = open_source(model, trusted).config
-        own = vars(config).keys() - {"dtype", "quantization_config"}
-        config.update({name: options[name] for name in own & options.keys()})
-    return ModelSource(locate(model), config, trusted)
+            rest = {name: value for name, value in rest.items() if name in unused}
+        config = found
+    source = ModelSource(locate(model), config, trusted)
+    check_model_arguments(source, rest)
+    return source
+
+
+def _check_same_format(given: dict[str, Any], stored: dict[str, Any], name: str) -> None:
+    """Refuse bitsandbytes settings that from_pretrained would drop for the checkpoint's own."""
+    for key in ("quant_method", *_BNB_FORMAT) if given.get("quant_method") == "bitsandbytes" else ():
+        if key in stored and given[key] != stored[key]:
+            asked, found = (getattr(each[key], "value", each[key]) for each in (given, stored))
+            raise InputError(
+                f"quantization_config has {key}={asked!r}, but {name} is quantized already, with {found!r}.",
+                "leave quantization_config out, or give the unquantized model.",
+            )
 
 
 def _checkpoints_own(config: Any, job: Job, native: torch.dtype, cards: Sequence[Device]) -> torch.dtype:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from loadmaster.dropin.arguments import UNEVEN_STRATEGIES
 from loadmaster.dropin.arranging import EVEN, Arrangement, Habit, arrange, unevenness
 from loadmaster.hardware.devices import size
 from loadmaster.layouts import ddp, split
@@ -13,14 +14,15 @@ from loadmaster.plans import Pins
 _WORTH_A_LAUNCH = 1.2  # Times as fast.
 
 
-def report(arrangement: Arrangement, pins: Pins, alone: bool) -> Iterator[str]:
+def report(arrangement: Arrangement, pins: Pins, alone: bool, even: bool) -> Iterator[str]:
     habit = arrangement.habits[0]
     peaks = ", ".join(
         f"{size(peak)} on GPU {card.index}"
         for card, peak in zip(arrangement.cards, arrangement.peaks(habit), strict=True)
     )
     media = f", each with {inputs}" if (inputs := habit.setting.structure.inputs) else ""
-    yield f"placed for {_pass(habit)}{media}; expected peak {peaks}."
+    kernels = ", or less where hub kernels load" if habit.wishes.hub_kernels else ""
+    yield f"placed for {_pass(habit)}{media}; expected peak {peaks}{kernels}."
     if pins.recompute is None and habit.size.recompute == "all":
         yield "that fits only with gradient checkpointing" + (
             ", so turn it on." if habit.returns_logits else ", which is now on."
@@ -32,7 +34,7 @@ def report(arrangement: Arrangement, pins: Pins, alone: bool) -> Iterator[str]:
             if other.job.method == habit.job.method and not arrangement.fits(other):
                 yield f"if the script {_difference(other)}, it may run out of memory: {_shortfall(arrangement, other)}."
     if len(arrangement.cards) > 1:
-        if (ratio := unevenness(arrangement, habit)) > EVEN:
+        if even and (ratio := unevenness(arrangement, habit)) > EVEN:
             yield f"the fullest card is {ratio:.2f} times as full as the emptiest: {_why_uneven(arrangement, habit)}."
         if alone and (gain := _gain_of_a_launch(arrangement, habit)) >= _WORTH_A_LAUNCH:
             script = Path(sys.argv[0]).name if sys.argv[0].endswith(".py") else "SCRIPT"
@@ -40,6 +42,22 @@ def report(arrangement: Arrangement, pins: Pins, alone: bool) -> Iterator[str]:
                 f"one GPU works at a time, though each could hold the whole model: `loadmaster launch {script}` "
                 f"would be about {gain:.1f} times as fast."
             )
+
+
+def strategy(name: str, arrangement: Arrangement, gpu_0: int | None, applied: bool) -> str:
+    """Say how a `device_map` such as "auto" was followed."""
+    used = [card.index for card in arrangement.cards]
+    if name not in UNEVEN_STRATEGIES:
+        done = "the training peaks are balanced, not the weights" if used[1:] else f"it is all on GPU {used[0]}"
+    elif not applied:
+        done = "the job has no room to spare in that order, so the training peaks are balanced"
+    elif name == "sequential":
+        done = f"filled GPU {', then '.join(map(str, used))}, leaving room to train"
+    elif gpu_0 not in used:
+        done = f"GPU {gpu_0 or 0} is left empty"
+    else:
+        done = f"the job does not fit without GPU {gpu_0}, which holds as little as it can"
+    return f"device_map={name!r}: {done}."
 
 
 def refusal(arrangement: Arrangement) -> str:
