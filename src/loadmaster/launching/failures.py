@@ -16,6 +16,7 @@ from loadmaster.hardware.devices import Device
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|MemoryError|ALLOC_FAILED", re.IGNORECASE)
 _LOST_PEER = re.compile(r"(closed|reset) by peer|remote process exited|Broken pipe", re.IGNORECASE)
 _ROOM_FOR_A_REPORT = 2**16
+_QUOTED_LINES = 30
 _LESS_MEMORY = "use less memory with --recompute all, --micro-batch 1, a lower --max-length or --method qlora."
 
 
@@ -115,3 +116,12 @@ def _reported(report: _Report, device: Device, see_log: str) -> LoadmasterError:
 
 def full_disk(detail: str) -> RunError:
     return RunError(f"the disk is full: {detail}", "free some space and run the same command, or give another --out.")
+
+
+def quoting_log(error: LoadmasterError, logs: Path) -> LoadmasterError:
+    """Put the end of a worker's log in place of its path, for logs that are about to be deleted."""
+    for log in logs.glob("rank-*.log"):
+        if str(log) in error.fix:
+            ending = "\n".join(log.read_text(errors="replace").splitlines()[-_QUOTED_LINES:])
+            return type(error)(error.problem, f"see the end of what the worker printed:\n{ending}")
+    return error

@@ -145,7 +145,7 @@ class Watchdog:
         silent = [rank for rank, at in self._heard_at.items() if self._clock - at > stalled / 2]
         stuck = [rank for rank, beat in sorted(self._beats.items()) if not beat.waits or len(self._devices) == 1]
         if silent:
-            cause = f"{named(silent[0])} does not answer: it is suspended, or stuck in the driver"
+            cause = f"{named(silent[0])} does not answer: it is suspended, or stuck in native code"
         elif stuck and (len(stuck) < len(self._devices) or len(stuck) == 1):
             cause = f"{named(stuck[0])} is stuck in {self._beats[stuck[0]].place}"
         else:

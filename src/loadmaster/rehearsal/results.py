@@ -9,7 +9,7 @@ from loadmaster.diagnosis.findings import Finding
 from loadmaster.hardware.devices import Device
 from loadmaster.plans import Plan
 
-LAUNCH = "LOADMASTER_REHEARSAL"  # For one of `train`'s workers: the rehearsal's folder and the launch, as JSON.
+LAUNCH = "LOADMASTER_REHEARSAL"  # For one of `train`'s workers: the rehearsal's folder, the launch and its module.
 _REQUEST = "request.json"
 
 

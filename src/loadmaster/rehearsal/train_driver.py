@@ -1,4 +1,4 @@
-"""`train` and `plan` in a rehearsed script: they find the virtual machine, and the workers start on it.
+"""`train`, `plan` and `selftest` in a rehearsed script: they find the virtual machine, and the workers start on it.
 
 The parent of a run never touches a GPU, so it runs as ever, with the virtual GPUs suspended.
 """
@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from loadmaster.errors import InputError
+from loadmaster.errors import InputError, RunError
 from loadmaster.hardware import discovery, torch_build
 from loadmaster.hardware.devices import Device, Machine
 from loadmaster.hardware.overhead import CONTEXT_BYTES
 from loadmaster.hardware.selection import Hardware
 from loadmaster.launching import claims
+from loadmaster.launching.failures import quoting_log
 from loadmaster.models.tokenizer import rough_tokenizer
 from loadmaster.planning import inquiry
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
@@ -29,6 +30,8 @@ from loadmaster.rehearsal.harmless import Skipped
 from loadmaster.rehearsal.overlay import Overlay
 from loadmaster.rehearsal.patching import Patches
 from loadmaster.rehearsal.results import LAUNCH, Request
+from loadmaster.selftest import driver
+from loadmaster.selftest import machine as selftest_machine
 from loadmaster.training import conductor, nodes
 
 
@@ -38,6 +41,8 @@ def rehearse_train(
     launches = itertools.count(1)
 
     def as_parent(real: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if gpus.suspended:
+            return real(*args, **options)
         kept = set(overlay.created_by_user)
         try:
             with suspended(gpus), _on_the_virtual_machine(gpus, request):
@@ -50,17 +55,20 @@ def rehearse_train(
         module: str,
         devices: Sequence[Device],
         scratch: Path,
-        logs: Path | None,
+        logs: Path,
         poll: Callable[[], None],
         environment: Mapping[str, str],
-        ranks: Sequence[int],
+        ranks: Sequence[int] | None = None,
         *rest: Any,
     ) -> None:
-        threads = max(1, int(os.environ.get("OMP_NUM_THREADS", 1)) // len(ranks))
-        added = {LAUNCH: json.dumps([str(folder), next(launches)]), "OMP_NUM_THREADS": str(threads)}
+        threads = max(1, int(os.environ.get("OMP_NUM_THREADS", 1)) // len(ranks or devices))
+        added = {LAUNCH: json.dumps([str(folder), next(launches), module]), "OMP_NUM_THREADS": str(threads)}
         # A worker reports its failure once the overlay is gone, so it is given the place where the folder really is.
         scratch = Path(overlay.for_reading(scratch))
-        real("loadmaster.rehearsal.worker", devices, scratch, logs, poll, {**environment, **added}, ranks, *rest)
+        try:
+            real("loadmaster.rehearsal.worker", devices, scratch, logs, poll, {**environment, **added}, ranks, *rest)
+        except RunError as error:
+            raise quoting_log(error, logs) from None
 
     def alone(real: Any, *args: Any) -> None:
         if real(*args) is not None:
@@ -75,7 +83,9 @@ def rehearse_train(
 
     patches.wrap_everywhere(conductor, "conduct", as_parent)
     patches.wrap_everywhere(inquiry, "inquire", as_parent)
-    patches.wrap(nodes, "run_workers", start_workers)
+    patches.wrap_everywhere(driver, "run_selftest", as_parent)
+    for starter in (nodes, selftest_machine):
+        patches.wrap(starter, "run_workers", start_workers)
     patches.wrap(conductor, "find_meeting", alone)
     patches.set(claims, "_claim", lambda name: socket.socket(socket.AF_UNIX))  # Other rehearsals have these names too.
     for module in (conductor, inquiry):

@@ -6,6 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +26,11 @@ from loadmaster.rehearsal.results import Request
 from loadmaster.rehearsal.setup import rehearsing, result_of
 from loadmaster.step.objective import PLAIN_ROUTE
 from loadmaster.step.stepper import Stepper, Update
-from loadmaster.training import loop, rank
+from loadmaster.training import group, loop, rank, worker
 from loadmaster.training.assignment import Assignment
 from loadmaster.training.checkpoints import Checkpoints
 from loadmaster.training.evaluation import Evaluator, Translator
 from loadmaster.training.events import Step
-from loadmaster.training.worker import work
 
 _EVALUATED_PASSES = 4
 _GENERATED_TOKENS = 8
@@ -44,9 +44,12 @@ _PHASES = (
 )
 
 
-def perform_rank(folder: Path, launch: int, scratch: Path, number: int, visible: str, overlay: Overlay) -> None:
-    """`scratch` is the run's own folder, and `visible` the CUDA_VISIBLE_DEVICES that its parent gave."""
-    request, plan = Request.read(folder), Assignment.read(scratch).plan
+def perform_rank(
+    folder: Path, launch: int, module: str, scratch: Path, number: int, visible: str, overlay: Overlay
+) -> None:
+    """Do the work of `module`. `scratch` and `visible` are the folder and CUDA_VISIBLE_DEVICES it was given."""
+    request, work = Request.read(folder), import_module(module).work
+    plan = Assignment.read(scratch).plan if work is worker.work else None
     hide_real_gpus()
     os.environ |= {"CUDA_VISIBLE_DEVICES": visible, "TORCHDYNAMO_DISABLE": "1"}
     waits: Counter[str] = Counter()
@@ -54,6 +57,7 @@ def perform_rank(folder: Path, launch: int, scratch: Path, number: int, visible:
     notes: list[str] = []
     out_of_memory = False
     with rehearsing(request, folder / f"rendezvous-{launch}", overlay) as (gpus, patches):
+        patches.set(group, "_open_store", lambda *_: None)  # The ranks meet at the rehearsal's own.
         _watch(patches, gpus, waits, steps)
         _pace(patches, request, notes)
         if not request.compute:

@@ -14,7 +14,7 @@ from loadmaster.rehearsal.results import LAUNCH
 
 def _work(given: Path, rank: int) -> None:
     """`given` is the rehearsal's folder, or for one of `train`'s workers that of the run."""
-    place, launch = json.loads(os.environ.pop(LAUNCH, "null")) or (given, 0)
+    place, launch, module = json.loads(os.environ.pop(LAUNCH, "null")) or (given, 0, "")
     folder, visible = Path(place), os.environ["CUDA_VISIBLE_DEVICES"]
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Until the real driver has read it.
     sys.modules["triton"] = None  # type: ignore[assignment]  # Libraries then take their plain kernels.
@@ -37,7 +37,7 @@ def _work(given: Path, rank: int) -> None:
         with without_collecting():
             from loadmaster.rehearsal.overlay import Overlay
             from loadmaster.rehearsal.train_rank import perform_rank
-        perform_rank(folder, launch, given, rank, visible, Overlay(folder, writable, downloads))
+        perform_rank(folder, launch, module, given, rank, visible, Overlay(folder, writable, downloads))
         return
     with without_collecting():
         from loadmaster.rehearsal.overlay import Overlay

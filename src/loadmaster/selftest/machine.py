@@ -12,7 +12,7 @@ from loadmaster.hardware.devices import LINK_EFFICIENCY, Device, Machine
 from loadmaster.hardware.measured import save_factors
 from loadmaster.job import Job
 from loadmaster.launching.environment import FIXED_SEGMENTS, THROUGH_THE_HOST
-from loadmaster.launching.failures import AllocatorError, BrokenLinkError, StoppedError
+from loadmaster.launching.failures import AllocatorError, BrokenLinkError, StoppedError, quoting_log
 from loadmaster.launching.workers import run_workers
 from loadmaster.layouts.speed import MEMORY_EFFICIENCY, PRODUCT_EFFICIENCY
 from loadmaster.planning.defaults import default_plan
@@ -72,17 +72,8 @@ def _run(devices: Sequence[Device], folder: Path, environment: dict[str, str]) -
     try:
         run_workers("loadmaster.selftest.worker", devices, folder, folder / "kept", lambda: None, environment)
     except RunError as error:
-        raise with_log(error, folder / "kept") from None
+        raise quoting_log(error, folder / "kept") from None
     return [json.loads(result_file(folder, rank).read_bytes()) for rank in range(len(devices))]
-
-
-def with_log(error: LoadmasterError, logs: Path) -> LoadmasterError:
-    """Quote the end of the log that an error points to, since a selftest's files are deleted."""
-    for log in logs.glob("rank-*.log"):
-        if str(log) in error.fix:
-            ending = "\n".join(log.read_text(errors="replace").splitlines()[-12:])
-            return type(error)(error.problem, f"report this, with the end of what the worker printed:\n{ending}")
-    return error
 
 
 def _rates(machine: Machine, found: Found) -> Iterator[Result]:

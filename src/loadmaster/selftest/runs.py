@@ -15,12 +15,11 @@ from loadmaster.hardware.devices import Device, size
 from loadmaster.hardware.overhead import MARGIN
 from loadmaster.hardware.selection import Hardware
 from loadmaster.job import Job
-from loadmaster.launching.failures import StoppedError
+from loadmaster.launching.failures import StoppedError, quoting_log
 from loadmaster.layouts import LAYOUTS
 from loadmaster.models.precision import PRECISIONS
 from loadmaster.planning.defaults import native_precision
 from loadmaster.plans import Pins
-from loadmaster.selftest.machine import with_log
 from loadmaster.selftest.models import Size, build_model, write_job
 from loadmaster.selftest.results import FAIL, PASS, SKIP, WARN, Result
 from loadmaster.training.conductor import conduct
@@ -150,7 +149,7 @@ class Runs:
                 str(self._model), str(self._data), self._job, self._hardware, pins, out, listen, None, stop_after
             )
         except LoadmasterError as error:
-            raise with_log(error, out / LOGS) from None
+            raise quoting_log(error, out / LOGS) from None
         return run, heard
 
 
