@@ -154,5 +154,5 @@ class Watchdog:
                 places.setdefault(beat.place, []).append(str(rank))
             # The odd one out comes first.
             groups = sorted(places.items(), key=lambda each: len(each[1]))
-            cause = "; ".join(f"rank {', '.join(ranks[:8])} waits in {place}" for place, ranks in groups[:4])
+            cause = "; ".join(f"{place} holds rank {', '.join(ranks[:8])}" for place, ranks in groups[:4])
         return f"no rank has moved for {stalled:.0f} s, and {cause}."

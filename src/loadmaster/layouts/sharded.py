@@ -86,7 +86,7 @@ def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arr
         made = own_gradients if accumulating else own_gradients * after(one.gradients) / max(one.gradients.sum(), 1)
     of_root = after(one.gradients * ~is_block)
     # A reduction's buffer is kept until the next one. The head comes before the first.
-    reducing = (reduced * is_block).max() * (1 + is_block / ranks) * (np.arange(len(blocks)) < len(blocks) - 1)
+    reducing = (reduced * is_block).max() * (np.arange(len(blocks)) < len(blocks) - 1)
     step = pass_moments(
         one,
         fresh=True,
@@ -94,9 +94,30 @@ def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arr
         weights=(forward_weights, backward_weights),
         gradients=(waiting, made + of_root + reducing),
     )
-    root_gradients = (one.gradients + reduced)[~is_block].sum()
+    # A group's gradients are copied into the buffer and let go. Only then is there a shard to reduce into, while
+    # FSDP2 still holds the last of them, which matters where that is the head's.
+    buffered = reduced + np.maximum(one.gradients, reduced / ranks)
+    of_ends = one.gradients[~is_block]
+    root_buffered = reduced[~is_block].sum() + max(
+        of_ends.sum(), reduced[~is_block].sum() / ranks + of_ends[-1] * (ranks > 1)
+    )
+    kept_gathered = current * (ours and accumulating and choice.layout == "zero2")
+    block = moments(
+        "backward",
+        weights=backward_weights - blocks * (not kept_gathered.any()),
+        gradients=made + of_root + buffered,
+        activations=np.maximum(one.kept.sum() + after(one.change) + one.change, 0),
+        optimizer=optimizer,
+    )
+    fullest = (block.table.sum(axis=0) * is_block).argmax()
+    step.insert(-1, Timeline(["backward"], block.table[:, [fullest]]))
     step += [
-        moments("backward", weights=own_weights, gradients=np.max(made) + root_gradients, optimizer=optimizer),
+        moments(
+            "backward",
+            weights=own_weights + (root + kept_gathered.max()) * kept_gathered.any(),
+            gradients=np.max(made) + root_buffered,
+            optimizer=optimizer,
+        ),
         moments(
             "optimizer",
             weights=own_weights,

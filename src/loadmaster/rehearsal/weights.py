@@ -5,6 +5,7 @@ import copy
 import functools
 import json
 import math
+import os
 import struct
 import sys
 import tempfile
@@ -19,7 +20,9 @@ import transformers
 from torch.utils._pytree import tree_leaves
 from transformers import modeling_utils
 
+from loadmaster.errors import InputError
 from loadmaster.models.compat import loads_untied
+from loadmaster.models.files import fetch, read_json
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus, where
 from loadmaster.rehearsal.frames import current_stack, place
 from loadmaster.rehearsal.patching import Patches
@@ -87,7 +90,7 @@ def use_hollow_weights(patches: Patches, gpus: VirtualGpus) -> None:
                 quantizer.pre_quantized = False  # Quantizing them gives the tensors that are stored.
             elif not getattr(quantizer.quantization_config, "dequantize", False):
                 raise _unsupported(gpus, "loading a checkpoint that is stored quantized")
-        return _hollow_checkpoint(loading[-1], config)
+        return _hollow_checkpoint(loading[-1], config, _stored_dtype(pretrained_model_name_or_path, config))
 
     def download(real: Any, repo_id: str, filename: str, **options: Any) -> Any:
         if options.get("repo_type") not in {None, "model"} or not filename.endswith((".safetensors", *_OTHER_WEIGHTS)):
@@ -116,11 +119,18 @@ def _unsupported(gpus: VirtualGpus, what: str) -> UnsupportedError:
     return UnsupportedError(f"{what} cannot be rehearsed shape-only")
 
 
-def _hollow_checkpoint(model_class: Any, config: Any) -> tuple[list[str], dict[str, Any]]:
+def _stored_dtype(name: Any, config: Any) -> torch.dtype:
+    """The checkpoint's own, since converting takes host RAM. By now, `config` has the one that was asked for."""
+    settings = {}
+    with contextlib.suppress(InputError):
+        settings = read_json(path) if (path := fetch(os.fspath(name), "config.json")) else {}
+    stored = getattr(torch, str(settings.get("dtype") or settings.get("torch_dtype")), None) or config.dtype
+    return stored if isinstance(stored, torch.dtype) else torch.float32
+
+
+def _hollow_checkpoint(model_class: Any, config: Any, dtype: torch.dtype) -> tuple[list[str], dict[str, Any]]:
     with torch.device("meta"):
         model = model_class(copy.deepcopy(config))
-    stored = getattr(config, "dtype", None)
-    dtype = stored if isinstance(stored, torch.dtype) else torch.float32
     shards: list[dict[str, Any]] = [{}]
     seen, filled = set(), 0
     head = loads_untied(config) and getattr(model.get_output_embeddings(), "weight", None)

@@ -7,7 +7,7 @@ from loadmaster.rehearsal.cuda.compat import group_of
 from loadmaster.rehearsal.frames import caller
 from loadmaster.simulation.compat import Operator
 
-_LONE = {"send", "recv_"}
+POINT_TO_POINT = {"send", "recv_"}
 # They ask a group which devices it takes, and gloo's answer differs from NCCL's.
 _ADAPTIVE = ("torch.", "accelerate.", "transformers.", "deepspeed.")
 
@@ -23,8 +23,8 @@ class Nccl(threading.local):
     def hear(self, operator: Operator, args: tuple[Any, ...], ordinals: list[int]) -> None:
         """`ordinals` are those of the collective's tensors."""
         group, place = group_of(args)
-        if max(ordinals, default=-1) >= 0 and group.size() > 1:
-            lone = operator.overloadpacket.__name__ in _LONE and not self.in_batch
+        if max(ordinals, default=-1) >= 0:
+            lone = operator.overloadpacket.__name__ in POINT_TO_POINT and not self.in_batch
             self.communicators.add((group.group_name, args[place + 1] if lone else None))
         to_nccl = max(ordinals, default=-1) >= 0 or group.group_name in self.gpu_only
         if to_nccl and -1 in ordinals and not (where := caller()).startswith(_ADAPTIVE):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from loadmaster.rehearsal.cuda import compat
 from loadmaster.rehearsal.cuda.gpus import HOST, UNPLACED, VirtualGpus, spelt, where
+from loadmaster.rehearsal.cuda.nccl import POINT_TO_POINT
 from loadmaster.rehearsal.frames import current_stack, place
 from loadmaster.simulation.compat import Operator, TorchDispatchMode, functions_disabled, schema, sums_in_place
 from loadmaster.simulation.hollow import ABOUT_SHAPES, UnsupportedError, is_small, map_nested
@@ -188,6 +189,8 @@ def _without_data(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     stand_ins = {tensor: torch.empty(0, dtype=tensor.dtype) for tensor in tensors_in(args)}
     originals = {stand_in: tensor for tensor, stand_in in stand_ins.items()}
     result = map_nested(originals.get, operator(*map_nested(stand_ins.get, args, Tensor), **kwargs), Tensor)
+    if operator.overloadpacket.__name__ in POINT_TO_POINT:  # Two ranks that both send first would wait for ever.
+        return result
     *outputs, work = result if isinstance(result, tuple) else (result,)
     finished = compat.finished_work(work, tensors_in(args[:1]))  # DDP reads its bucket from the future.
     return (*outputs, finished) if isinstance(result, tuple) else finished
