@@ -86,4 +86,8 @@ def stage_base() -> Any:
 
         _prepare_forward_infra = _prepare_backward_infra = _create_grad_recv_info = _nothing_to_prepare
 
+        def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+            """The group's communicator exists already, and each new schedule would wait for the GPU here."""
+            return []
+
     return Base

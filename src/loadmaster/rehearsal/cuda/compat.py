@@ -1,5 +1,6 @@
 """Private names of torch that virtual GPUs read. Those that they replace are named where they are patched."""
 
+import functools
 from typing import Any
 
 import torch
@@ -22,8 +23,9 @@ def default_device() -> Any:
 
 
 def is_composite(operator: Operator) -> bool:
-    kernel = "CompositeImplicitAutograd"
-    return operator.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), kernel)
+    """Whether it is only other operators. A few, such as `silu_backward`, also have a kernel of their own."""
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return operator.namespace == "aten" and has("CompositeImplicitAutograd") and not has("CPU")
 
 
 def is_faking() -> bool:
