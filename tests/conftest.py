@@ -16,8 +16,10 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+    if (marker := item.get_closest_marker("gpu")) and torch.cuda.device_count() < (
+        count := marker.kwargs.get("count", 1)
+    ):
+        pytest.skip(f"needs {count} GPU{'s' * (count > 1)}")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -48,3 +50,15 @@ def config_folder(tmp_path_factory):
         return folder
 
     return build
+
+
+@pytest.fixture
+def in_workers(tmp_path, monkeypatch):
+    """Run some code in each worker, before it starts."""
+
+    def install(code):
+        (tmp_path / "site").mkdir()
+        (tmp_path / "site/sitecustomize.py").write_text(code)
+        monkeypatch.syspath_prepend(tmp_path / "site")
+
+    return install

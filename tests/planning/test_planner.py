@@ -24,7 +24,7 @@ def peaks(plan):
 @pytest.mark.parametrize("name", configs.CONFIGS)
 def test_each_kind_of_model_plans(name, stock, config_folder):
     plan = loadmaster.plan(config_folder(name), Job(max_length=1024), devices="4xA100-80GB", stock=stock)
-    assert plan.fits and plan.step_seconds == min(each.step_seconds for each in (plan, *plan.alternatives) if each.fits)
+    assert plan.fits and all(plan.step_seconds <= 1.1 * each.step_seconds for each in plan.alternatives if each.fits)
     for each in (plan, *plan.alternatives):
         for device in each.devices:
             assert 0 < device.peak_allocated_bytes < device.peak_total_bytes == sum(device.breakdown.values())

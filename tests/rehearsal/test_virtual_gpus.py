@@ -1,5 +1,6 @@
 """The pytest fixture, and through it how virtual GPUs behave."""
 
+import collections
 import threading
 
 import peft
@@ -120,3 +121,45 @@ def test_healthy_habits_pass_shape_only(virtual_gpus, config_folder):
     model = peft.get_peft_model(model, peft.LoraConfig())
     ids = torch.ones(1, 64, dtype=torch.long, device=model.device)
     model(ids, labels=ids).loss.backward()
+
+
+def test_pinned_memory_is_rounded_up_and_never_given_back(virtual_gpus):
+    host = virtual_gpus("T4").host
+    on_gpu = torch.zeros(5000, dtype=torch.uint8, device="cuda")
+    first = on_gpu.to("cpu", non_blocking=True)
+    assert first.is_pinned() and not on_gpu.cpu().is_pinned() and host.pinned.held_bytes == 8192
+    del first
+    again, small = torch.empty(4097, dtype=torch.uint8, pin_memory=True), torch.zeros(3).pin_memory()
+    assert again.is_pinned() and small.pin_memory() is small
+    assert (host.pinned.held_bytes, host.live_bytes, host.peak_bytes) == (8192 + 16, 8192 + 16, 8192 + 5000)
+
+
+@pytest.mark.parametrize(
+    ("waits", "call"),
+    [
+        (True, lambda x: x.sum().item()),
+        (True, lambda x: x.tolist()),
+        (True, lambda x: bool(x.any())),
+        (True, lambda x: x.cpu()),
+        (True, lambda x: x[x > 0]),
+        (True, lambda x: x.nonzero()),
+        (True, lambda x: torch.tensor([1.0], device="cuda")),
+        (True, lambda x: x.copy_(torch.ones(4))),
+        (False, lambda x: x.to("cpu", non_blocking=True)),
+        (False, lambda x: torch.ones(4).pin_memory().to("cuda", non_blocking=True)),
+        (False, lambda x: x[x.long()].to("cuda:1")),
+        (False, lambda x: torch.ones(4).sum().item()),
+    ],
+)
+def test_waits_for_a_gpu_are_noticed(waits, call, virtual_gpus):
+    gpus = virtual_gpus("2xT4")
+    values, gpus.waits = torch.ones(4, device="cuda"), collections.Counter()
+    call(values)
+    assert [place.partition(":")[0] for place in gpus.waits] == [__name__] * waits
+
+
+def test_a_fused_gradient_holds_no_temporaries(virtual_gpus):
+    (gpu,) = virtual_gpus("T4").gpus
+    values = torch.ones(1024, device="cuda")
+    torch.ops.aten.silu_backward(values, values)
+    assert gpu.peak_bytes == 2 * values.nbytes

@@ -8,6 +8,7 @@ from loadmaster.simulation.cuda import LikeCuda
 from loadmaster.simulation.hollow import ShapeOnly, UnsupportedError, is_hollow
 from loadmaster.simulation.ledger import Ledger
 from loadmaster.simulation.nf4 import Linear4bit
+from loadmaster.training.meter import PeakMeter
 from tests.support import plain
 
 
@@ -91,3 +92,22 @@ def test_the_nf4_stand_in_is_as_large_as_the_real_layer():
     tensors = (real.data, state.absmax, state.code, state.state2.absmax, state.state2.code)
     stand_in = Linear4bit(1024, 512, None, torch.float32)
     assert stand_in.weight.nbytes + stand_in.scales.nbytes == sum(each.nbytes for each in tensors)
+
+
+@pytest.mark.parametrize(("autocast", "copies"), [(True, 2), (False, 3)])
+def test_a_tied_weights_gradients_are_summed_as_autograd_sums_them(autocast, copies):
+    """In place, unless the first is a view, as the head's is when no cast follows it."""
+    weight = torch.nn.Parameter(torch.ones(50_000, 16))
+
+    def loss():
+        weight.grad = None
+        with torch.autocast("cpu", enabled=autocast):
+            return torch.nn.functional.linear(torch.nn.functional.embedding(torch.arange(1), weight), weight).sum()
+
+    first = loss()
+    meter = PeakMeter(0, torch.device("cpu"))
+    first.backward()
+    real_bytes, second = meter.finish(), loss()
+    with Ledger() as ledger:
+        second.backward()
+    assert [round(each / weight.nbytes) for each in (real_bytes, ledger.peak_bytes)] == [copies, copies]

@@ -140,3 +140,17 @@ def test_a_saved_pipeline_keeps_its_shape(replicas, model_folder):
     hardware, pins = replay(saved, Hardware(), Pins())
     again = loadmaster.plan(folder, job, **vars(hardware), **vars(pins))
     assert (again.replicas, again.stages) == (replicas, saved.stages)
+
+
+def test_sharding_keeps_the_residual_stream_in_fp32(model_folder, in_workers, tmp_path):
+    in_workers(
+        "from transformers.models.llama.modeling_llama import LlamaDecoderLayer as Block\n"
+        "forward = Block.forward\n"
+        "def watched(block, hidden, *given, **named):\n"
+        f"    print(hidden.dtype, block.mlp.up_proj.weight.dtype, file=open({str(tmp_path / 'seen')!r}, 'w'))\n"
+        "    return forward(block, hidden, *given, **named)\n"
+        "Block.forward = watched\n"
+    )
+    data, job = tiny.write_jsonl(tmp_path / "d.jsonl", tiny.sums(4)), Job(method="full", precision="bf16-mixed")
+    loadmaster.train(model_folder("llama-tied"), data, job, out=tmp_path / "out", devices="cpu", layout="zero3")
+    assert (tmp_path / "seen").read_text() == "torch.float32 torch.bfloat16\n"

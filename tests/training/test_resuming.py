@@ -39,18 +39,6 @@ def reference(model, data, tmp_path_factory):
     return loadmaster.train(model, data, job(), out=tmp_path_factory.mktemp("reference"), **SINGLE).out
 
 
-@pytest.fixture
-def in_workers(tmp_path, monkeypatch):
-    """Run some code in each worker, before it starts."""
-
-    def install(code):
-        (tmp_path / "site").mkdir()
-        (tmp_path / "site/sitecustomize.py").write_text(code)
-        monkeypatch.syspath_prepend(tmp_path / "site")
-
-    return install
-
-
 def test_killed_while_saving_it_resumes_under_another_layout(model, model_folder, data, reference, tmp_path):
     out = tmp_path / "out"
     interruptions.kill(model, data, out, ZERO3, seed=0)
@@ -119,7 +107,8 @@ def test_links_that_lose_values_are_got_round(model, data, in_workers, tmp_path,
     in_workers(
         "import os, torch.distributed as dist\n"
         "if not os.environ.get('NCCL_P2P_DISABLE'):\n"
-        "    dist.all_reduce = lambda tensor, **_: tensor.zero_()\n"
+        "    all_reduce = dist.all_reduce\n"
+        "    dist.all_reduce = lambda tensor, **options: all_reduce(tensor.zero_(), **options)\n"
     )
     run = loadmaster.train(model, data, job(steps=1), out=tmp_path / "out", devices="2xcpu")
     assert run.steps == 1 and "a sum over the devices came out wrong" in capsys.readouterr().out

@@ -11,10 +11,12 @@ import psutil
 from loadmaster.hardware import host
 from loadmaster.hardware.devices import Device, Rates
 
-# One recent server core. A measured figure would let the plan, and so the dropout masks, vary between runs.
+# One recent server core. Measuring at each start would let the plan, and so the dropout masks, vary between runs.
 _CORE_TFLOPS = 0.15
 _CORE_MEMORY_GBPS = 20.0
 _LOOPBACK_GBPS = 2.0
+_WATCH_SECONDS = 0.1
+_SHARED_PERCENT = 40  # Of one core.
 
 
 def cores() -> int:
@@ -22,6 +24,13 @@ def cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     limits = (allowed or 1, psutil.cpu_count(logical=False), host.cpu_quota())
     return max(1, int(min(limit for limit in limits if limit)))
+
+
+def cores_are_shared() -> bool:
+    """Whether a quota or another program, watched for a moment, leaves this one less than the cores that it sees."""
+    loads = psutil.cpu_percent(_WATCH_SECONDS, percpu=True)
+    allowed = os.sched_getaffinity(0) if sys.platform == "linux" else range(len(loads))
+    return host.cpu_quota() is not None or sum(loads[cpu] for cpu in allowed if cpu < len(loads)) > _SHARED_PERCENT
 
 
 def keep_to_own_cores(place: int, workers: int, threads: int) -> None:

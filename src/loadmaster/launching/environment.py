@@ -5,7 +5,7 @@ import socket
 import sys
 from collections.abc import Mapping, Sequence
 
-from loadmaster.hardware.cpu import cores
+from loadmaster.hardware.cpu import cores, cores_are_shared
 from loadmaster.hardware.devices import Device
 from loadmaster.hardware.peers import nccl_settings
 
@@ -36,6 +36,9 @@ def worker_environment(rank: int, devices: Sequence[Device], processes: int | No
     tuning = usual_tuning(processes or len(local), len(local) == len(devices)) | nccl_settings(local, os.environ)
     if not on_gpus:
         tuning["GLIBC_TUNABLES"] = CPU_ALLOCATOR
+        # A thread that spins at a barrier keeps the core from the one that it waits for. On idle cores it is faster.
+        if os.environ.get("OMP_NUM_THREADS", tuning["OMP_NUM_THREADS"]) != "1" and cores_are_shared():
+            tuning["OMP_WAIT_POLICY"] = "PASSIVE"
     elif not ALLOCATOR_SETTINGS & os.environ.keys():
         # Micro-batches differ in size, which fragments fixed segments.
         tuning["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
