@@ -39,7 +39,8 @@ def plan(
         from loadmaster import api
     from loadmaster.report import emission, page
 
-    found = api.plan(model, job, data=data, **options | ({"stock": True} if emit else {}))
+    options |= {"stock": True} if emit else {}
+    found = api.plan(model, job, data=data, **options)
     written = []
     try:
         if emit and found.fits:

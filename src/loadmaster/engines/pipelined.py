@@ -29,10 +29,12 @@ class Pipelined(PartialEngine):
         self._foreign = tuple(f"{name}." for name, stage in plan.stages.items() if stage != number)
         super().__init__(site)
         # Each group costs GPU memory for a communicator, so the same ranks always get the same one.
-        group_of = functools.cache(lambda ranks: dist.group.WORLD if len(ranks) == everyone else dist.new_group(ranks))
+        group_of: Any = functools.cache(
+            lambda ranks: dist.group.WORLD if len(ranks) == everyone else dist.new_group(ranks)
+        )
         everyone = len(plan.devices)
         chains = [group_of(tuple(range(first, first + self._count))) for first in range(0, everyone, self._count)]
-        self._chain: Any = chains[self._replica]
+        self._chain = chains[self._replica]
         total(torch.zeros(1, device=site.device), self._chain)  # NCCL wants every member in a group's first call.
         stage = Stage(self.base, plan.stages, number)
         self._relay, self._chorus = Relay(stage, site.device, self._chain), Chorus(stage, site.device, self._chain)

@@ -9,6 +9,7 @@ import functools
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from loadmaster.errors import InputError, listing
 from loadmaster.hardware.devices import GIB, Device, Rates
@@ -49,8 +50,11 @@ def catalogue() -> tuple[Device, ...]:
 
 
 def _card(row: dict[str, str]) -> Device:
+    speeds: dict[str, Any] = {
+        name: float(row[name]) for name in ("half_tflops", "fp32_tflops", "memory_gbps", "nvlink_gbps")
+    }
     rates = Rates(
-        **{name: float(row[name]) for name in ("half_tflops", "fp32_tflops", "memory_gbps", "nvlink_gbps")},
+        **speeds,
         pcie_gbps=pcie_gbps(int(row["pcie_generation"]), lanes=16),
         peer_copies=row["peer_copies"] == "yes",
     )

@@ -58,7 +58,8 @@ def _stock_tensors(setting: Setting, estimate: Estimate, ranks: int) -> float:
         copies = 0
     else:
         copies = ranks * setting.converts
-    saving = float(structure.weights.trainable_bytes.sum())
+    # Under sharding, the emitted settings gather the optimizer's state with the weights.
+    saving = float(structure.weights.trainable_bytes.sum() + structure.weights.state_bytes.sum() * _is_sharded(choice))
     return max(copies * weights, ranks * estimate.offloaded.tensors + saving)
 
 

@@ -14,6 +14,7 @@ from loadmaster.hardware.overhead import MARGIN
 from loadmaster.hardware.selection import usual_host_bytes
 from loadmaster.models.lora import resolve_lora
 from loadmaster.planning.planner import Planner, Question
+from loadmaster.planning.search import CLEARLY_FASTER
 from loadmaster.plans import Pins, Plan
 
 _CARDS_A_NODE = 8
@@ -28,7 +29,7 @@ def plan_with_advice(question: Question) -> Plan:
     newer = tuple(device for device in question.machine.devices if (device.capability or 0) >= AMPERE)
     if 0 < len(newer) < len(question.machine.devices) and not question.pins.layout:
         without = Planner(replace(question, machine=replace(question.machine, devices=newer))).plan()
-        if without.fits and (not plan.fits or without.step_seconds < plan.step_seconds):
+        if without.fits and (not plan.fits or without.step_seconds <= plan.step_seconds * CLEARLY_FASTER):
             return without
     if plan.fits:
         return plan

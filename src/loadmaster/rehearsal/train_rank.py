@@ -117,10 +117,10 @@ def _pace(patches: Patches, request: Request, notes: list[str]) -> None:
 
     def train(real: Any, running: loop.Loop) -> None:
         with Patches() as own:
-            done = running.progress.step
-            if request.steps and done + request.steps < running.assignment.steps:
+            last = running.progress.step + (request.steps or running.assignment.steps)
+            if last < running.assignment.steps:
                 heaviest = None if request.compute else running.feed
-                own.wrap(loop, "order_steps", lambda order, *args: _few(order(*args), done + request.steps, heaviest))
+                own.wrap(loop, "order_steps", lambda order, *args: _few(order(*args), last, heaviest))
                 ran = "the first" if request.compute else "the first and the one with the largest micro-batch"
                 notes.append(f"Not run: most of the {running.assignment.steps:,} steps; only {ran}. --steps runs more.")
             real(running)

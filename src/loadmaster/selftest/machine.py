@@ -25,7 +25,7 @@ Found = list[dict[str, Any]]  # By rank: its rates and its kernels' outcomes.
 _EFFICIENCIES = {"half_tflops": PRODUCT_EFFICIENCY, "fp32_tflops": PRODUCT_EFFICIENCY, "memory_gbps": MEMORY_EFFICIENCY}
 _UNITS = {"half_tflops": "TFLOP/s in 16 bits", "fp32_tflops": "TFLOP/s in fp32", "memory_gbps": "GB/s of memory"}
 _SLOW = 0.5  # Of what the catalogue leads one to expect.
-_WAYS_ROUND = {
+_WAYS_ROUND: dict[type, tuple[str, dict[str, str], str]] = {
     BrokenLinkError: ("links", THROUGH_THE_HOST, "`train` goes through host memory by itself, which is slower."),
     AllocatorError: ("allocator", FIXED_SEGMENTS, "`train` takes fixed segments by itself, which waste more memory."),
 }

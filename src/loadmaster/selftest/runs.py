@@ -105,7 +105,8 @@ class Runs:
         )
 
     def _compared(self, group: str, name: str, pins: Pins, stopped_under: Pins | None = None) -> Result:
-        out, steps = self._folder / f"out-{next(self._numbers)}", []
+        out = self._folder / f"out-{next(self._numbers)}"
+        steps: list[Step] = []
         try:
             if stopped_under:
                 with contextlib.suppress(StoppedError):

@@ -15,7 +15,6 @@ from loadmaster.launching.failures import (
 )
 from loadmaster.launching.heartbeat import Watchdog
 from loadmaster.planning.planner import Question
-from loadmaster.plans import Plan
 from loadmaster.training.assignment import Assignment
 from loadmaster.training.events import Activity, Inbox, Listener, Loaded, Notice, Prepared, Replanned, Step
 from loadmaster.training.nodes import Alone
@@ -34,14 +33,15 @@ def train_to_the_end(
     smaller_plans = 0
     question = replace(question, resuming=True)
     for attempt in itertools.count(1):
-        plan: Plan | None = prepared.plan
+        plan = prepared.plan
         try:
             assignment = replace(assignment, plan=prepared.plan, store=nodes.store(output.scratch, attempt))
             return _attempt(assignment, prepared, output, nodes, environment, listen)
         except OutOfMemoryError as error:
             smaller_plans += 1
-            if smaller_plans > _MAX_SMALLER_PLANS or (plan := smaller_plan(question, prepared.plan)) is None:
+            if smaller_plans > _MAX_SMALLER_PLANS or (smaller := smaller_plan(question, plan)) is None:
                 raise
+            plan = smaller
             listen(Replanned(error.problem, "a smaller plan, and the same arithmetic", plan))
         except Fp16OverflowError as error:
             plan = wider_plan(question, prepared.plan, error.problem)

@@ -107,4 +107,4 @@ def smaller_plan(question: Question, failed: Plan) -> Plan | None:
     )
     plan = Planner(replace(question, machine=replace(question.machine, devices=devices))).plan()
     before, after = (max(device.peak_total_bytes for device in each.devices) for each in (failed, plan))
-    return plan if after < before else None
+    return plan if plan.fits or after < before else None

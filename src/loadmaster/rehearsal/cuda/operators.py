@@ -61,8 +61,8 @@ class Operators(TorchDispatchMode):
         kwargs, kind = kwargs or {}, _kind(operator)
         with functions_disabled():
             if self._summing:
-                self._summing, account = None, self._summing
-                account.settle()
+                self._summing.settle()
+                self._summing = None
             if kind.rule == "view" or compat.is_faking():
                 return operator(*args, **kwargs)
             if kind.rule == "composite":  # These arrive whole only in inference mode.
