@@ -27,7 +27,7 @@ def test_a_sound_machine_passes_offline_and_plans_with_its_rates(devices, model_
     assert names(results, "layout", "pass") == LAYOUTS
     assert names(results, "checkpoint", "pass") == ["stop under zero3, resume under ddp"]
     assert "links" in names(results, "machine", "pass", "warn") and len(names(results, "kernel", "pass")) >= 5
-    assert names(results, "prediction", "pass", "warn") == ["peak memory", "step time"]
+    assert names(results, "prediction", "pass", "warn")[-3:] == ["a worker's own RAM", "peak memory", "step time"]
     planned = command.loadmaster(
         "plan", model_folder("llama-tied"), "--devices", devices, env=os.environ | {"COLUMNS": "200"}
     )

@@ -139,10 +139,14 @@ def test_amd(machine, root, monkeypatch):
         ("Jetson AGX Orin", {}, "unsupported-gpu", "TORCH_CUDA_ARCH_LIST='8.7'"),
     ],
 )
-def test_a_torch_that_cannot_use_the_gpu(name, options, code, message, monkeypatch):
+def test_a_torch_that_cannot_use_the_gpu(name, options, code, message, model_folder, monkeypatch):
     nvml.install(monkeypatch, [name], **options)
     assert_stops(message)
-    assert found()[0] == ["cuda:0"] and "Before training" in found()[1]
+    plan = loadmaster.plan(model_folder("llama-tied"), loadmaster.Job(max_length=8), layout="single")
+    assert plan.devices[0].kind == "cuda" and "Before training" in plan.notes[0]
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.raises(loadmaster.RunError, match=re.escape(message)):
+        loadmaster.load("never/downloaded")
     assert findings() == [(code, "error")] and findings("python train.py") == [(code, "warning")]
 
 

@@ -100,6 +100,8 @@ def test_shape_only_peaks_are_the_plans(devices, flags, tmp_path_factory):
     assert totals[1] == pytest.approx(totals[0], rel=0.03)
     host = report["host"]
     assert host["planned_bytes"] == pytest.approx(host["peak_total_bytes"], rel=0.03)
+    tensors = sum(report["plan"]["host_breakdown"][part] for part in ("tensors", "pinned"))
+    assert tensors == pytest.approx(host["peak_allocated_bytes"], rel=0.03, abs=2**25)
     assert host["pinned_bytes"] == pytest.approx(report["plan"]["host_breakdown"]["pinned"], abs=2**20)
     if "offload" not in flags:  # The trained state of the full fine-tune is 26 GiB, and its largest tensor 2.
         assert host["peak_allocated_bytes"] < 4 * GIB

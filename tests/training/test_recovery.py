@@ -1,5 +1,6 @@
 """What a run gets round by itself, and what it names."""
 
+import copy
 import itertools
 import os
 import shutil
@@ -23,7 +24,7 @@ from loadmaster.training.checkpoints import Checkpoints
 from loadmaster.training.planning import plan_run, smaller_plan
 from loadmaster.training.resumption import Progress
 from loadmaster.training.run import Run
-from tests.support import command, nvml, tiny
+from tests.support import command, nvml, plain, tiny
 from tests.support.tuned import Case, Rank
 
 STORED = Path(__file__).with_name("stored")
@@ -53,6 +54,15 @@ def test_fp16_that_overflows_goes_on_in_fp32_from_that_step(model_folder, data, 
     assert "fp16 overflows at step 3" in printed and "fp32 in place of fp16" in printed
     assert "resuming after step 2 of 4" in printed and run.plan.precision == "fp32"
     assert [line["step"] for line in command.metrics(run.out)] == [1, 2, 3, 4]
+
+
+def test_an_fp16_loss_that_overflows_alone_changes_no_weight(model_folder):
+    rank = Rank(Case(model_folder("llama-tied"), {"precision": "fp16-mixed"}))
+    before, accumulate = copy.deepcopy(plain.trainable(rank.model)), rank.engine.accumulate
+    rank.stepper.update.scaler.factor = 1
+    rank.engine.accumulate = lambda *given: accumulate(*given) + torch.inf
+    assert not rank.stepper.step(rank.shares[0]).grad_norm.isfinite()
+    assert all(weight.equal(before[name]) for name, weight in plain.trainable(rank.model).items())
 
 
 def test_a_hung_rank_is_named_with_its_place(model_folder, data, in_workers, tmp_path, monkeypatch, capsys):
@@ -148,8 +158,14 @@ def test_two_runs_never_take_one_gpu_unasked(model_folder, data, tmp_path, monke
     monkeypatch.setattr(nodes, "run_workers", start)
     train("first")
     assert used == [0, 1, 0]
-    with claims.claim_for_run([card for (card,) in found.cards], named=False, tell=pytest.fail) as claimed:
-        assert len(claimed) == 2
+
+    # One that is still planning holds both, and the next waits to see which it keeps.
+    cards = [card for (card,) in found.cards]
+    planning = claims.RunClaims(cards, named=False, tell=pytest.fail)
+    monkeypatch.setattr(claims.time, "sleep", lambda _: planning.keep_only(cards[:1]))
+    waiting = claims.RunClaims(cards, named=False, tell=print)
+    assert (planning.devices, waiting.devices) == (tuple(cards), (cards[1],))
+    planning.close(), waiting.close()
 
 
 def test_after_running_out_of_memory_an_older_card_stays_out(config_folder):

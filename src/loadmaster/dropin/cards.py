@@ -9,6 +9,7 @@ import torch
 from loadmaster.dropin.start import Start
 from loadmaster.errors import InputError
 from loadmaster.hardware.catalogue import nearest_card
+from loadmaster.hardware.compatibility import torch_problem, usable_gpus
 from loadmaster.hardware.devices import Device, Machine
 from loadmaster.hardware.discovery import visible_gpus
 from loadmaster.hardware.overhead import CONTEXT_BYTES
@@ -30,6 +31,8 @@ def find_cards(start: Start, hardware: Hardware, max_memory: Mapping[int | str, 
     `max_memory` and `named`, the GPUs of a written device map, go by CUDA's numbers. What they leave out is not used.
     """
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not count and not hardware.devices and (gpus := usable_gpus(os.environ, lambda _: None, named=True)):
+        _require_usable(gpus)  # torch sees none of them.
     known = {str(card.uuid): card for card in visible_gpus({})} if count else {}
     visible = _visible(count, known)
     ordinals = {card.index: ordinal for ordinal, card in enumerate(visible)}
@@ -41,6 +44,7 @@ def find_cards(start: Start, hardware: Hardware, max_memory: Mapping[int | str, 
     if machine.described:
         ordinals = {card.index: card.index for card in machine.devices}
         start = replace(start, local_rank=None)
+    _require_usable([card for card in machine.devices if card.uuid in known])
     # So far each card counts as empty, less what is reserved.
     allowed = {ordinals[card.index]: card for card in machine.devices}
     allowed = {ordinal: card for ordinal, card in allowed.items() if not max_memory or max_memory.get(ordinal)}
@@ -83,6 +87,11 @@ def _check_named(named: Collection[int], own: list[int], start: Start) -> None:
 
 def _spelt(ordinals: Collection[int]) -> str:
     return ", ".join(f"cuda:{each}" for each in sorted(ordinals))
+
+
+def _require_usable(gpus: list[Device]) -> None:
+    if problem := torch_problem(gpus):
+        raise problem
 
 
 def _visible(count: int, known: dict[str, Device]) -> list[Device]:

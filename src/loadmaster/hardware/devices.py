@@ -6,7 +6,7 @@ from typing import Any, Self
 
 GIB = 2**30
 AMPERE = 8.0  # The compute capability that brought bf16, TF32 and flash attention.
-LINK_EFFICIENCY = 0.75  # Of a link's rated speed, what a collective reaches.
+_LINK_EFFICIENCY = 0.75  # Of a link's rated speed, what a collective reaches.
 
 
 def size(size_bytes: float) -> str:
@@ -26,6 +26,7 @@ class Rates:
     pcie_gbps: float
     nvlink_gbps: float = 0.0
     peer_copies: bool = False  # Over PCIe; without them, data crosses it twice, through the host.
+    link_factor: float = 1.0  # What collectives were measured to reach, over what the links suggest.
     measured: bool = False  # By a selftest on this machine, in place of the catalogue's.
 
 
@@ -69,6 +70,7 @@ class Machine:
     described: bool = False  # Not this machine, so nothing can run on it.
     host_bytes: int | None = None  # Free RAM of a node, if known.
     host_assumed: bool = False  # Nobody said how much, so it is the usual amount.
+    fixed_segments: bool = False  # Workers cannot have expandable ones.
     disk_bytes: int | None = None  # Free where the run is written, if known.
     link_gbps: float | None = None  # What a collective reaches inside a node, if the user knows it.
     network_gbps: float | None = None  # The same between nodes.
@@ -76,16 +78,16 @@ class Machine:
     def bandwidth(self, group: Sequence[Device]) -> float:
         """Bytes a second that each member of a group can send, over the slowest link among them."""
         if len({(device.node, device.nvlink_group) for device in group}) == 1 and group[0].nvlink_group is not None:
-            inside = min(device.rates.nvlink_gbps for device in group) * LINK_EFFICIENCY
+            inside = min(device.rates.nvlink_gbps for device in group) * _LINK_EFFICIENCY
         else:
             inside = min(each.rates.pcie_gbps / (1 if each.rates.peer_copies else 2) for each in group)
-            inside *= LINK_EFFICIENCY
-        inside = self.link_gbps or inside
+            inside *= _LINK_EFFICIENCY
+        inside = self.link_gbps or inside * min(device.rates.link_factor for device in group)
         if len({device.node for device in group}) == 1:
             return inside * 1e9
         # NVLink servers are sold with a 200 Gbit/s adapter for each card; others share one of 100 Gbit/s.
         clustered = all(device.nvlink_group is not None for device in group)
         cards = sum(device.node == group[0].node for device in group)
-        usual = (25 * cards if clustered else 12.5) * LINK_EFFICIENCY
+        usual = (25 * cards if clustered else 12.5) * _LINK_EFFICIENCY
         first_node = [device for device in group if device.node == group[0].node]
         return min((self.network_gbps or usual) * 1e9, self.bandwidth(first_node))

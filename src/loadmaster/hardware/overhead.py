@@ -41,7 +41,7 @@ def pinned_bytes(size_bytes: int) -> int:
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
     on_gpu: bool
-    stock: bool
+    fixed_segments: bool  # torch's default, in place of the expandable ones that our workers ask for.
     nccl_bytes: int
     largest_bytes: float  # The largest short-lived allocation.
 
@@ -54,7 +54,7 @@ class Footprint:
         if not self.on_gpu:
             return tensors
         fixed = CONTEXT_BYTES + self.nccl_bytes
-        if self.stock:  # Segments never merge, so the largest one lies idle while smaller ones are cut anew.
+        if self.fixed_segments:  # Segments never merge, so the largest one lies idle while smaller ones are cut anew.
             return self.allocated(tensors) * (1 + _SLACK) + self.largest_bytes + fixed
         return self.allocated(tensors) * (1 + _EXPANDABLE_SLACK) + fixed
 

@@ -15,9 +15,6 @@ from loadmaster.hardware.devices import Device, is_taken, size
 
 POLL_SECONDS = 2.0
 _TURN_SECONDS = 0.02
-_TURN_TRIES = 500
-
-Claims = dict[Device, socket.socket | None]  # None for a card that is shared with another run.
 
 
 def _claim(name: str) -> socket.socket | None:
@@ -33,10 +30,10 @@ def _claim(name: str) -> socket.socket | None:
 
 
 @contextlib.contextmanager
-def _turn() -> Iterator[None]:
-    """One launch chooses at a time, or two could each get half of what both need."""
-    for _ in range(_TURN_TRIES):  # A launch that was suspended during its turn must not stop all others.
-        if holder := _claim("choosing"):
+def turn(name: str, patience_seconds: float = 10) -> Iterator[None]:
+    """Let one process of this machine in at a time. One that was suspended inside holds the others only so long."""
+    for _ in range(round(patience_seconds / _TURN_SECONDS)):
+        if holder := _claim(name):
             break
         time.sleep(_TURN_SECONDS)
     with holder or contextlib.nullcontext():
@@ -50,7 +47,7 @@ def claim_gpus(
     """`count` of the cards that `find` gives, or all free ones. A `named` card may be shared with other programs."""
     told = False
     while True:
-        with _turn():
+        with turn("choosing"):  # Else two launches could each get half of what both need.
             cards = find()
             claims = {card: _claim(str(card.uuid)) for card in cards if (named and not wait) or not is_taken(card)}
             free = {card: holder for card, holder in claims.items() if holder}
@@ -85,24 +82,46 @@ def claim_gpus(
             holder.close()
 
 
-@contextlib.contextmanager
-def claim_for_run(cards: Sequence[Device], *, named: bool, tell: Callable[[str], None]) -> Iterator[Claims]:
-    """Claim the cards that a run may plan for. It leaves out those of another run, unless they were `named`."""
-    with _turn():
-        claims = {card: _claim(str(card.uuid)) for card in cards}
-    try:
-        others = [card for card, holder in claims.items() if holder is None]
-        if len(others) == len(cards) and not named:
+class RunClaims:
+    """The claims of one run: at first on every GPU that it may plan for, and then on those that the plan uses."""
+
+    def __init__(self, devices: Sequence[Device], *, named: bool, tell: Callable[[str], None]) -> None:
+        """It leaves out the GPUs of another run, unless they were `named`. CPU workers need no claim."""
+        cards, told = [device for device in devices if device.kind == "cuda"], False
+        while True:
+            with turn("choosing"):
+                self._held = {card.uuid: holder for card in cards if (holder := _claim(str(card.uuid)))}
+                marks = [_claim(f"planning/{card.uuid}") for card in cards]
+                self._marks = [
+                    mark for card, mark in zip(cards, marks, strict=True) if mark and card.uuid in self._held
+                ]
+                for mark in set(filter(None, marks)) - set(self._marks):
+                    mark.close()
+            if self._held or named or all(marks):
+                break
+            if not told:
+                tell("another run is still planning, and may leave a GPU free. Waiting.")
+                told = True
+            time.sleep(POLL_SECONDS)
+        others = [card for card in cards if card.uuid not in self._held]
+        self.devices = tuple(device for device in devices if named or device not in others)
+        if not self.devices:
             raise RunError(
                 f"every usable GPU is claimed by another run or launch: {', '.join(map(str, cards))}.",
                 f"wait for it, or share a card with --devices {cards[0].index}.",
             )
         for card in others:
             tell(f"{card} is claimed by another run or launch, so it is {'shared' if named else 'left out'}.")
-        yield {card: holder for card, holder in claims.items() if holder or named}
-    finally:
-        for holder in filter(None, claims.values()):
+
+    def keep_only(self, used: Sequence[Device]) -> set[str | None]:
+        """Give up the other claims, and return their cards' UUIDs."""
+        released = self._held.keys() - {device.uuid for device in used}
+        for holder in (*map(self._held.pop, released), *self._marks):
             holder.close()
+        return released
+
+    def close(self) -> None:
+        self.keep_only(())
 
 
 def _best(free: list[Device], count: int | None) -> list[Device]:

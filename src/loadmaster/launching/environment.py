@@ -4,15 +4,16 @@ import os
 import socket
 import sys
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from loadmaster.hardware.cpu import cores, cores_are_shared
 from loadmaster.hardware.devices import Device
 from loadmaster.hardware.peers import nccl_settings
+from loadmaster.launching.failures import AllocatorError, BrokenLinkError
 
 PARENT_PID = "LOADMASTER_PARENT_PID"
 ALLOCATOR_SETTINGS = frozenset({"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"})
-FIXED_SEGMENTS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"}
-THROUGH_THE_HOST = {"NCCL_P2P_DISABLE": "1"}
+
 # By default glibc hands freed activations back to the kernel, and each pass faults them in again.
 # Its caches of small blocks hold the scraps that aligning a tensor leaves, which keep freed tensors from merging.
 _MALLOC = {"hugetlb": 1, "mmap_max": 0, "trim_threshold": 2**32, "tcache_count": 0, "mxfast": 0}
@@ -62,3 +63,19 @@ def worker_environment(rank: int, devices: Sequence[Device], processes: int | No
 def expands_segments(environment: Mapping[str, str]) -> bool:
     """Whether torch's CUDA allocator is told to use expandable segments."""
     return any("expandable_segments:True" in environment.get(name, "").replace(" ", "") for name in ALLOCATOR_SETTINGS)
+
+
+class WayRound(NamedTuple):
+    name: str  # Of what is got round.
+    text: str
+    variables: dict[str, str]
+
+
+def way_round(error: Exception, environment: Mapping[str, str]) -> WayRound | None:
+    """Find the variables with which workers may get past an error, unless the user or an earlier try has set them."""
+    if isinstance(error, BrokenLinkError) and environment.get("NCCL_P2P_DISABLE") != "1":
+        return WayRound("links", "through host memory (NCCL_P2P_DISABLE=1), which is slower", {"NCCL_P2P_DISABLE": "1"})
+    if isinstance(error, AllocatorError) and not ALLOCATOR_SETTINGS & environment.keys():
+        fixed = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"}
+        return WayRound("allocator", "with fixed segments, which waste more memory", fixed)
+    return None

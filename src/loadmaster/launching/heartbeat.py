@@ -1,12 +1,13 @@
 """Noticing a hang, and naming the rank that the others wait for.
 
-A thread of each worker writes where its main thread is, and whether anything has moved. The parent reads that. No
+A thread of each worker writes where it is, and whether anything has moved. The parent reads that. No
 collective is involved, so it works when NCCL does not.
 """
 
 import contextlib
 import itertools
 import json
+import linecache
 import os
 import resource
 import sys
@@ -31,7 +32,9 @@ _RECORD_BYTES = 1024  # Written over in place, so that a full disk does not sile
 _MAX_POLL_SECONDS = 1  # A longer gap means that the whole job was suspended.
 # A rank that stands in one of these is in a collective, or waits for its GPU, which is in one.
 _WAITING_PATHS = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/", "/engines/peers.py")
-_WAITING_CALLS = (".item()", ".isfinite()", ".wait()", ".cpu()", ".tolist()")
+_WAITING_CALLS = (".item()", ".isfinite()", ".wait()", ".cpu()", ".to(", ".tolist()")
+
+Stack = list[tuple[str, int, str]]  # Each frame's file, line and function, from the innermost.
 
 _ticks = 0
 
@@ -57,7 +60,7 @@ def start_beating(folder: Path, rank: int) -> None:
 def _beat(path: Path, thread: int) -> None:
     interval, moves, before = _beat_seconds(), 0, None
     for number in itertools.count():
-        stack = traceback.extract_stack(sys._current_frames()[thread])
+        stack = _stack(thread)
         usage = resource.getrusage(resource.RUSAGE_SELF)  # Blocks are of 512 bytes, and these beats write some too.
         now = _ticks, stack, usage.ru_majflt, usage.ru_inblock >> 11, usage.ru_oublock >> 16
         moves, before = moves + (now != before), now
@@ -66,16 +69,26 @@ def _beat(path: Path, thread: int) -> None:
         time.sleep(interval)
 
 
-def _place(stack: traceback.StackSummary) -> str:
-    frame = stack[-1]
-    return f"{frame.name} ({'/'.join(Path(frame.filename).parts[-2:])}:{frame.lineno})"[-200:]
+def _stack(main: int) -> Stack:
+    """The backward pass on a GPU runs on threads that Python did not start, so such a one comes before the main one.
+
+    A frame holds its tensors, so none is kept for longer than it takes to read.
+    """
+    started = {each.ident for each in threading.enumerate() if not each.name.startswith("Dummy")}
+    frames = sys._current_frames()
+    innermost = frames[min(frames.keys() - started, default=main)]
+    return [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_stack(innermost)]
 
 
-def _waits(stack: traceback.StackSummary) -> bool:
-    frame = stack[-1]
-    return any(each in frame.filename for each in _WAITING_PATHS) or any(
-        each in (frame.line or "") for each in _WAITING_CALLS
-    )
+def _place(stack: Stack) -> str:
+    file, line, function = stack[0]
+    return f"{function} ({'/'.join(Path(file).parts[-2:])}:{line})"[-200:]
+
+
+def _waits(stack: Stack) -> bool:
+    file, line, _ = stack[0]
+    source = linecache.getline(file, line or 0)
+    return any(each in file for each in _WAITING_PATHS) or any(each in source for each in _WAITING_CALLS)
 
 
 def _file(folder: Path, rank: int) -> Path:
@@ -108,7 +121,7 @@ class Watchdog:
             _file(folder, rank).unlink(missing_ok=True)
 
     def poll(self, step_seconds: float, on_disk: bool) -> None:
-        """Warn once no rank has moved for a while, and later raise. `step_seconds` is that of the slowest step."""
+        """Warn once no rank has moved for a while, and later raise. `step_seconds` is the slowest of late."""
         now = time.monotonic()
         self._clock, self._polled_at = self._clock + min(now - self._polled_at, _MAX_POLL_SECONDS), now
         if self._clock - self._read_at < self._read_seconds:

@@ -38,12 +38,11 @@ def _own_tensors(setting: Setting, estimate: Estimate, ranks: int) -> float:
     whole = max((each.size_bytes for each in trained), default=0)
     shard = max((each.shard_bytes(choice.group if _is_sharded(choice) else 1) for each in trained), default=0)
     loading = max(each.size_bytes for each in structure.parameters) * setting.converts
-    passing = whole if setting.resuming else shard
     saving: float = whole
     if choice.layout in {"single", "ddp", "split"}:  # An adapter is one file. A model's are of a bounded size.
         saved = float(structure.weights.trainable_bytes.sum())
         saving = saved if structure.is_adapted else min(saved, max(SHARD_BYTES, whole))
-    first, other = (max(loading, estimate.offloaded.tensors + each) for each in (max(passing, saving), passing))
+    first, other = (max(loading, estimate.offloaded.tensors + each) for each in (max(shard, saving), shard))
     return first + (ranks - 1) * other
 
 

@@ -61,7 +61,6 @@ class Setting:
     precision: Precision
     loop: Loop
     converts: bool = False  # The checkpoint's dtype is not the one that it is loaded in.
-    resuming: bool = False  # From a checkpoint that any layout may have written.
     stages: Mapping[str, int] | None = None  # A saved pipeline's cuts, which are kept.
 
     @property
@@ -71,7 +70,7 @@ class Setting:
     def footprint(self, choice: Choice, one_pass: Pass) -> Footprint:
         return Footprint(
             on_gpu=choice.devices[0].kind == "cuda",
-            stock=self.loop.stock,
+            fixed_segments=self.loop.stock or self.machine.fixed_segments,
             nccl_bytes=self.communicators(choice) * communicator_bytes(choice.devices[0]),
             largest_bytes=float(one_pass.largest.max()),
         )

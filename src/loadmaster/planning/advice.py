@@ -13,6 +13,7 @@ from loadmaster.hardware.devices import AMPERE, GIB, Device, size
 from loadmaster.hardware.overhead import MARGIN
 from loadmaster.hardware.selection import usual_host_bytes
 from loadmaster.models.lora import resolve_lora
+from loadmaster.models.quantization import check_stored_format
 from loadmaster.planning.planner import Planner, Question
 from loadmaster.planning.search import CLEARLY_FASTER
 from loadmaster.plans import Pins, Plan
@@ -96,7 +97,8 @@ def _on(question: Question, **changes: Any) -> Question:
 
 
 def _with_job(question: Question, **changes: Any) -> Question:
-    return replace(question, job=resolve_lora(replace(question.job, **changes), question.source))
+    check_stored_format(question.source, job := replace(question.job, **changes))
+    return replace(question, job=resolve_lora(job, question.source))
 
 
 def _more_room(question: Question) -> Iterator[_Change]:

@@ -13,6 +13,7 @@ from loadmaster.hardware.devices import Machine
 from loadmaster.hardware.measured import with_measured_rates
 from loadmaster.hardware.selection import Hardware, select_machine
 from loadmaster.job import Job
+from loadmaster.launching.environment import ALLOCATOR_SETTINGS, expands_segments
 from loadmaster.models.lora import resolve_lora
 from loadmaster.models.quantization import check_stored_format
 from loadmaster.models.source import ModelSource, open_source
@@ -28,7 +29,10 @@ Tell = Callable[[str], None]
 def find_machine(hardware: Hardware, tell: Tell) -> Machine:
     """Find the devices to plan for, with the rates that a selftest has measured of them."""
     machine = select_machine(hardware, lambda: usable_gpus(os.environ, tell, named=bool(hardware.devices)), tell)
-    return machine if machine.described else replace(machine, devices=with_measured_rates(machine.devices))
+    if machine.described:
+        return machine
+    fixed = bool(ALLOCATOR_SETTINGS & os.environ.keys()) and not expands_segments(os.environ)
+    return replace(machine, devices=with_measured_rates(machine.devices), fixed_segments=fixed)
 
 
 def open_job(model: str, job: Job) -> tuple[ModelSource, Job]:

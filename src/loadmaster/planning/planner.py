@@ -38,7 +38,6 @@ class Question:
     pins: Pins
     loop: Loop
     data: PreparedData | None = None
-    resuming: bool = False
     stages: Mapping[str, int] | None = None  # Those of a pipeline that is replayed.
 
     @property
@@ -176,7 +175,6 @@ class Planner:
             precision,
             question.loop,
             converts=loaded != (question.source.config.dtype or PRECISIONS["fp32"].compute),
-            resuming=question.resuming,
             stages=question.stages,
         )
 

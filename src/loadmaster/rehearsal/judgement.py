@@ -15,7 +15,8 @@ from loadmaster.rehearsal.results import DeviceReport, HostReport, RankResult, R
 _UNEVEN = 1.25  # The fullest card over the emptiest.
 _WORTH_EVENING = 2**28  # Bytes between them.
 _NOT_MODELLED = (
-    "Not modelled: speed, the links, custom CUDA kernels, torch.compile, and fragmentation beyond a usual share."
+    "Not modelled: speed, the links, disk space, custom CUDA kernels, torch.compile, "
+    "and fragmentation beyond a usual share."
 )
 _FIRST_BATCHES = "Only the first batches ran, so a longer one later may need more."
 _SHAPE_ONLY = (
@@ -123,7 +124,7 @@ def _device(card: Device, results: Sequence[RankResult], several: bool) -> Devic
         sum(
             Footprint(
                 on_gpu=True,
-                stock=not result.expandable,
+                fixed_segments=not result.expandable,
                 nccl_bytes=max(result.communicators, several) * communicator_bytes(card),
                 largest_bytes=use.largest_bytes,
             ).total(float(use.peak_bytes))

@@ -92,7 +92,13 @@ def rehearse_train(
         patches.set(module, "room_for", lambda *_: None)  # Nothing large is written, and not where it seems to be.
     if not request.compute:
         patches.set(conductor, "fetch_weights", lambda name: [])
+        patches.wrap(conductor, "identify", _without_the_model)
         patches.wrap(conductor, "read_tokenizer", any_tokenizer)
+
+
+def _without_the_model(real: Any, *args: Any) -> Any:
+    """With no weights to compare, an unfinished run in `--out` is taken to be of this model."""
+    return {name: value for name, value in real(*args).items() if name != "the model"}
 
 
 @contextlib.contextmanager

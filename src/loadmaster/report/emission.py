@@ -10,6 +10,7 @@ import yaml
 
 from loadmaster.errors import InputError, listing
 from loadmaster.hardware.devices import Device
+from loadmaster.hardware.visibility import is_mig
 from loadmaster.layouts import deepspeed
 from loadmaster.plans import Plan
 
@@ -104,7 +105,7 @@ def _gpu_selection(node: Sequence[Device]) -> list[str]:
     else:
         needed = len(node)
         # A MIG instance has no number of its own.
-        planned = ",".join(str(each.uuid if str(each.uuid).startswith("MIG-") else each.index) for each in node)
+        planned = ",".join(str(each.uuid if is_mig(each) else each.index) for each in node)
         choosing = [
             "chosen=$planned",
             "for gpu in ${planned//,/ }; do  # If a planned GPU is not visible, take the first that are.",

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -18,6 +19,7 @@ from loadmaster.data.encoding import IGNORED
 from loadmaster.engines.peers import gather
 from loadmaster.hardware.devices import AMPERE
 from loadmaster.job import Job
+from loadmaster.launching.heartbeat import tick
 from loadmaster.models.lora import add_lora, cast_trainable
 from loadmaster.models.precision import PRECISIONS, Precision
 from loadmaster.plans import Plan, read_plan
@@ -61,9 +63,21 @@ def try_device(folder: Path, rank: int) -> None:
     plan = read_plan(folder / PLAN_FILE)
     device = join(plan, rank, str(folder / "rendezvous"))
     check_links(plan, rank, device)
-    found = {"rates": _rates(plan, device), "kernels": _kernels(plan, rank, device)}
+    found: dict[str, Any] = {"kernels": _kernels(plan, rank, device)}
+    found["overhead"] = _overhead(plan, rank, device)  # A CPU worker would keep the memory of what is timed next.
+    found["rates"] = _rates(plan, device)
     result_file(folder, rank).write_text(json.dumps(found))
     gather(None)
+
+
+def _overhead(plan: Plan, rank: int, device: torch.device) -> dict[str, int]:
+    """What this process holds besides tensors: of host RAM that is not a file's, and of its GPU."""
+    memory = psutil.Process().memory_info()
+    found = {"host_bytes": memory.rss - memory.shared}
+    if device.type == "cuda":
+        free_bytes = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        found["gpu_bytes"] = plan.devices[rank].free_bytes - free_bytes
+    return found
 
 
 def _rates(plan: Plan, device: torch.device) -> dict[str, float]:
@@ -84,6 +98,7 @@ def _rates(plan: Plan, device: torch.device) -> dict[str, float]:
         values = torch.zeros(elements, device=device)
         return lambda: dist.all_reduce(values), 2 * (1 - 1 / plan.processes) * values.nbytes / 1e9
 
+    gather(None)
     rates = {
         "fp32_tflops": products(torch.float32),
         "memory_gbps": _best_rate(copies, _MAX_MOVED_ELEMENTS // 4, _MAX_MOVED_ELEMENTS, device),
@@ -101,6 +116,7 @@ def _best_rate(
     """`at` gives a piece of work of some size, and its amount. All ranks work at once, as they do in training."""
 
     def seconds(run: Callable[[], object]) -> float:
+        tick()
         started = time.perf_counter()
         run()
         if device.type == "cuda":

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from unittest import mock
 
 from loadmaster.errors import InputError, RunError
 from loadmaster.hardware.compatibility import usable_gpus
@@ -64,7 +65,7 @@ def _results(hardware: Hardware, machine: Machine, notes: list[str]) -> Iterator
     yield from (stack := list(check_stack([device for device in machine.devices if device.kind == "cuda"])))
     if any(result.status == FAIL for result in stack):
         return
-    with tempfile.TemporaryDirectory(prefix="loadmaster-") as temporary:
+    with tempfile.TemporaryDirectory(prefix="loadmaster-") as temporary, mock.patch.dict(os.environ):
         results, found = try_devices(machine, Path(temporary))
         yield from results
         if found:

@@ -1,5 +1,6 @@
 """The driver, the torch build, the kernels, the links and the rates: all that is tried without training."""
 
+import functools
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -8,11 +9,13 @@ from typing import Any
 
 from loadmaster.errors import LoadmasterError, RunError
 from loadmaster.hardware import compatibility, discovery, torch_build
-from loadmaster.hardware.devices import LINK_EFFICIENCY, Device, Machine
+from loadmaster.hardware.devices import Device, Machine, size
 from loadmaster.hardware.measured import save_factors
+from loadmaster.hardware.overhead import CONTEXT_BYTES, PROCESS_BYTES, communicator_bytes
 from loadmaster.job import Job
-from loadmaster.launching.environment import FIXED_SEGMENTS, THROUGH_THE_HOST
-from loadmaster.launching.failures import AllocatorError, BrokenLinkError, StoppedError, quoting_log
+from loadmaster.launching.environment import way_round
+from loadmaster.launching.failures import BrokenLinkError, StoppedError, quoting_log
+from loadmaster.launching.heartbeat import Watchdog
 from loadmaster.launching.workers import run_workers
 from loadmaster.layouts.speed import MEMORY_EFFICIENCY, PRODUCT_EFFICIENCY
 from loadmaster.planning.defaults import default_plan
@@ -25,10 +28,6 @@ Found = list[dict[str, Any]]  # By rank: its rates and its kernels' outcomes.
 _EFFICIENCIES = {"half_tflops": PRODUCT_EFFICIENCY, "fp32_tflops": PRODUCT_EFFICIENCY, "memory_gbps": MEMORY_EFFICIENCY}
 _UNITS = {"half_tflops": "TFLOP/s in 16 bits", "fp32_tflops": "TFLOP/s in fp32", "memory_gbps": "GB/s of memory"}
 _SLOW = 0.5  # Of what the catalogue leads one to expect.
-_WAYS_ROUND: dict[type, tuple[str, dict[str, str], str]] = {
-    BrokenLinkError: ("links", THROUGH_THE_HOST, "`train` goes through host memory by itself, which is slower."),
-    AllocatorError: ("allocator", FIXED_SEGMENTS, "`train` takes fixed segments by itself, which waste more memory."),
-}
 
 
 def check_stack(gpus: Sequence[Device]) -> Iterator[Result]:
@@ -48,56 +47,55 @@ def check_stack(gpus: Sequence[Device]) -> Iterator[Result]:
 
 
 def try_devices(machine: Machine, folder: Path) -> tuple[list[Result], Found]:
-    """Start a worker on each device. What `train` gets round is got round here too, and is a warning."""
+    """Start a worker on each device. What `train` gets round is a warning, and stays got round in `os.environ`."""
     results: list[Result] = []
-    environment: dict[str, str] = {}
     while True:
         try:
-            found = _run(machine.devices, folder / f"devices-{len(results)}", environment)
+            found = _run(machine.devices, folder / f"devices-{len(results)}")
         except StoppedError:
             raise
         except LoadmasterError as error:
-            name, change, fix = _WAYS_ROUND.get(type(error), ("workers", {}, ""))
-            if change.items() <= {**os.environ, **environment}.items():
+            if (way := way_round(error, os.environ)) is None:
+                name = "links" if isinstance(error, BrokenLinkError) else "workers"
                 return [*results, Result.failed("machine", name, error)], []
-            results.append(Result("machine", name, WARN, error.problem, f"{fix} To mend it, {error.fix}"))
-            environment |= change
+            fix = f"`train` goes on {way.text}. To mend it, {error.fix}"
+            results.append(Result("machine", way.name, WARN, error.problem, fix))
+            os.environ |= way.variables
         else:
-            return [*results, *_rates(machine, found), *_kernels(machine.devices, found)], found
+            devices = machine.devices
+            return [*results, *_rates(machine, found), *_overhead(devices, found), *_kernels(devices, found)], found
 
 
-def _run(devices: Sequence[Device], folder: Path, environment: dict[str, str]) -> Found:
+def _run(devices: Sequence[Device], folder: Path) -> Found:
     folder.mkdir()
     (folder / PLAN_FILE).write_text(json.dumps(default_plan(Job(max_length=2), devices, Pins()).to_dict()))
+    poll = functools.partial(Watchdog(folder, devices, lambda _: None).poll, 0, on_disk=False)
     try:
-        run_workers("loadmaster.selftest.worker", devices, folder, folder / "kept", lambda: None, environment)
+        run_workers("loadmaster.selftest.worker", devices, folder, folder / "kept", poll, {})
     except RunError as error:
         raise quoting_log(error, folder / "kept") from None
     return [json.loads(result_file(folder, rank).read_bytes()) for rank in range(len(devices))]
 
 
 def _rates(machine: Machine, found: Found) -> Iterator[Result]:
-    """Compare them with the catalogue's, and save them for the planner. Of like cards, the slowest counts."""
+    """Compare them with the catalogue's, and save them for the planner. Of like cards, the slowest sound one counts."""
     devices = machine.devices
-    factors: dict[str, dict[str, float]] = {device.name: {} for device in devices}
+    factors: dict[str, dict[str, float]] = {}
     for device, each in zip(devices, found, strict=True):
         rates = {name: each["rates"][name] for name in _EFFICIENCIES if name in each["rates"]}
         own = {name: rate / _EFFICIENCIES[name] / getattr(device.rates, name) for name, rate in rates.items()}
-        factors[device.name] = {name: min(own[name], factors[device.name].get(name, own[name])) for name in own}
         detail = f"{device}: " + ", ".join(f"{rate:,.4g} {_UNITS[name]}" for name, rate in rates.items())
-        slow = device.kind == "cuda" and min(own.values()) < _SLOW
-        fix = "that is under half of what such a card reaches; look for other users, heat or a power limit." * slow
-        yield Result("machine", "rates", WARN if slow else PASS, detail, fix, rates)
+        if device.kind == "cuda" and min(own.values()) < _SLOW:
+            fix = "that is under half of what such a card reaches, so it is not saved; look for other users or heat."
+            yield Result("machine", "rates", WARN, detail, fix, rates)
+        else:
+            factors[device.name] = {name: min(own[name], factors.get(device.name, own)[name]) for name in own}
+            yield Result("machine", "rates", PASS, detail, figures=rates)
     if len(devices) < 2:
         yield Result("machine", "links", SKIP, "there is one device")
     else:
         reached, expected = min(each["rates"]["link_gbps"] for each in found), machine.bandwidth(devices) / 1e9
-        link = (
-            "nvlink_gbps"
-            if expected == min(each.rates.nvlink_gbps for each in devices) * LINK_EFFICIENCY
-            else "pcie_gbps"
-        )
-        factors = {name: each | {link: reached / expected} for name, each in factors.items()}
+        factors = {name: each | {"link_factor": reached / expected} for name, each in factors.items()}
         slow = devices[0].kind == "cuda" and reached < expected * _SLOW
         yield Result(
             "machine",
@@ -111,6 +109,22 @@ def _rates(machine: Machine, found: Found) -> Iterator[Result]:
         save_factors(factors)
     except OSError as error:
         yield Result("machine", "rates", WARN, f"they cannot be saved: {error.strerror}", "set XDG_CACHE_HOME.")
+
+
+def _overhead(devices: Sequence[Device], found: Found) -> Iterator[Result]:
+    """Hold what a worker takes besides its tensors against what plans allow for it."""
+    on_gpu = CONTEXT_BYTES + communicator_bytes(devices[0]) * (len(devices) > 1)
+    for name, key, allowed, fix in (
+        ("context and NCCL", "gpu_bytes", on_gpu, "keep the difference free with --reserve."),
+        ("a worker's own RAM", "host_bytes", PROCESS_BYTES[devices[0].kind], "leave the difference spare."),
+    ):
+        if key in found[0]["overhead"]:
+            real = max(each["overhead"][key] for each in found)
+            detail, figures = (
+                f"{size(real)}, where plans allow {size(allowed)}",
+                {"bytes": real, "allowed_bytes": allowed},
+            )
+            yield Result("prediction", name, PASS if real <= allowed else WARN, detail, fix * (real > allowed), figures)
 
 
 def _kernels(devices: Sequence[Device], found: Found) -> Iterator[Result]:

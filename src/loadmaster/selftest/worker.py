@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from loadmaster.imports import without_collecting
+from loadmaster.launching.heartbeat import start_beating
 from loadmaster.launching.lifetime import serve
 
 
 def work(folder: Path, rank: int) -> None:
+    start_beating(folder, rank)
     with without_collecting():
         from loadmaster.selftest.device import try_device
 

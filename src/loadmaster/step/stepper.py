@@ -102,10 +102,18 @@ class Stepper:
         self._engine = engine
         self._device = objective.device
         self._after_pass = after_pass
+        self._scales_loss = objective.precision.scales_loss
         self.update = Update(list(engine.parameters.values()), job, steps, objective.precision, self._device)
 
     def step(self, share: Share, number: int = 1) -> Outcome:
-        return Outcome(self.accumulate(share), *self.update.apply(number, self._engine.gradient_norm))
+        loss = self.accumulate(share)
+
+        def measure() -> Tensor:
+            """In fp16, a loss can overflow while its gradient does not. Such a step must change nothing either."""
+            norm = self._engine.gradient_norm()
+            return norm + 0 * loss.to(norm.device) if self._scales_loss else norm
+
+        return Outcome(loss, *self.update.apply(number, measure))
 
     def accumulate(self, share: Share) -> Tensor:
         """Leave the step's gradient in the parameters, and return its mean loss over all labels."""

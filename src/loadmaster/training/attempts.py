@@ -1,11 +1,12 @@
 """Running the workers from the latest checkpoint, and again if what failed can be got round."""
 
+import collections
 import itertools
 import os
 from dataclasses import replace
 from pathlib import Path
 
-from loadmaster.launching.environment import ALLOCATOR_SETTINGS, FIXED_SEGMENTS, THROUGH_THE_HOST
+from loadmaster.launching.environment import way_round
 from loadmaster.launching.failures import (
     AllocatorError,
     BrokenLinkError,
@@ -19,11 +20,12 @@ from loadmaster.training.assignment import Assignment
 from loadmaster.training.events import Activity, Inbox, Listener, Loaded, Notice, Prepared, Replanned, Step
 from loadmaster.training.nodes import Alone
 from loadmaster.training.output import LOGS, Output
-from loadmaster.training.planning import smaller_plan, wider_plan
+from loadmaster.training.planning import same_job_plan, smaller_plan, wider_plan
 from loadmaster.training.resumption import Progress, checkpoints_in
 from loadmaster.training.run import Recorder, Run
 
 _MAX_SMALLER_PLANS = 4
+_RECENT_STEPS = 8
 
 
 def train_to_the_end(
@@ -31,7 +33,6 @@ def train_to_the_end(
 ) -> Run:
     environment: dict[str, str] = {}
     smaller_plans = 0
-    question = replace(question, resuming=True)
     for attempt in itertools.count(1):
         plan = prepared.plan
         try:
@@ -46,16 +47,15 @@ def train_to_the_end(
         except Fp16OverflowError as error:
             plan = wider_plan(question, prepared.plan, error.problem)
             listen(Replanned(error.problem, f"{plan.precision} in place of fp16, from that step", plan))
-        except BrokenLinkError as error:
-            if THROUGH_THE_HOST.items() <= environment.items() or prepared.plan.layout == "split":
+        except (BrokenLinkError, AllocatorError) as error:
+            way = way_round(error, {**os.environ, **environment})
+            if way is None or (isinstance(error, BrokenLinkError) and plan.layout == "split"):
                 raise
-            listen(Notice(f"{error.problem} Trying again through host memory (NCCL_P2P_DISABLE=1), which is slower."))
-            environment |= THROUGH_THE_HOST
-        except AllocatorError as error:
-            if ALLOCATOR_SETTINGS & {*os.environ, *environment}:
-                raise
-            listen(Notice(f"{error.problem} Trying again with fixed segments, which waste more memory."))
-            environment |= FIXED_SEGMENTS
+            listen(Notice(f"{error.problem} Trying again {way.text}."))
+            environment |= way.variables
+            if isinstance(error, AllocatorError):
+                question = replace(question, machine=replace(question.machine, fixed_segments=True))
+                plan = same_job_plan(question, plan)
         prepared = replace(prepared, plan=plan)
     raise AssertionError
 
@@ -78,21 +78,21 @@ def _attempt(
     recorder, inbox = Recorder(prepared, progress.history), Inbox(output.scratch)
     plan = prepared.plan
     watchdog = Watchdog(output.scratch, plan.devices[: plan.processes], lambda message: listen(Notice(message)))
-    step_seconds, on_disk = plan.step_seconds, True
+    recent_seconds, on_disk = collections.deque[float](maxlen=_RECENT_STEPS), True
 
     def relay() -> None:
-        nonlocal step_seconds, on_disk
+        nonlocal on_disk
         for event in inbox.take():
             recorder(event)
             listen(event)
             if isinstance(event, Loaded | Step | Activity):
                 on_disk = event.on_disk if isinstance(event, Activity) else False
             if isinstance(event, Step):
-                step_seconds = max(step_seconds, event.seconds)
+                recent_seconds.append(event.seconds)
 
     def poll() -> None:
         relay()
-        watchdog.poll(step_seconds, on_disk)
+        watchdog.poll(max([plan.step_seconds, *recent_seconds]), on_disk)
 
     try:
         nodes.work(output.scratch, output.live / LOGS, environment, poll)

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,17 @@ from loadmaster.engines.base import Engine
 from loadmaster.engines.peers import anywhere, gather
 from loadmaster.errors import RunError, first_line
 from loadmaster.hardware.devices import size
+from loadmaster.launching.claims import turn
 from loadmaster.launching.failures import full_disk
+from loadmaster.launching.heartbeat import tick
 from loadmaster.training.compat import INDEX_CLASSES, stored_at
 from loadmaster.training.resumption import STEP_PREFIX, Progress, checkpoints_in, damaged
 from loadmaster.training.saving import flush_folder
 
 _WEIGHT, _STATE = "weight/", "optimizer/"
+_LARGE_BYTES = 2**27
+_TURN_SECONDS = 240
+_FLUSHED_BYTES = 2**30  # At a time. One flush of everything could take so long as to look like a hang.
 
 
 class Checkpoints:
@@ -78,6 +84,16 @@ class Checkpoints:
         class Reader(dcp.FileSystemReader):
             def read_metadata(self, *arguments: Any, **options: Any) -> Any:
                 return index
+
+            def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Any:
+                """A piece is read whole, so ranks take turns at large ones of which they need only a part."""
+                oversized = [item for item in plan.items if _is_oversized(item, index)]
+                with turn(f"reading/{os.getppid()}", _TURN_SECONDS) if oversized else contextlib.nullcontext():
+                    super().read_data(replace(plan, items=oversized), planner).wait()
+                skipped = set(map(id, oversized))
+                return super().read_data(
+                    replace(plan, items=[item for item in plan.items if id(item) not in skipped]), planner
+                )
 
         try:
             with (checkpoint / ".metadata").open("rb") as file:
@@ -137,7 +153,7 @@ def _write_one_by_one(path: Path, items: list[Any], planner: Any) -> torch.futur
     """
     from torch.distributed.checkpoint.storage import WriteResult
 
-    results = []
+    results, flushed = [], 0
     with path.open("wb") as file:
         for item in items:
             part, start = planner.resolve_data(item).detach(), file.tell()
@@ -145,11 +161,20 @@ def _write_one_by_one(path: Path, items: list[Any], planner: Any) -> torch.futur
             torch.save(part.to("cpu", copy=part.nbytes != part.untyped_storage().nbytes()), file)
             length = file.tell() - start
             results.append(WriteResult(item.index, length, stored_at(path.name, start, length)))
-        file.flush()
-        os.fsync(file.fileno())
+            if item is items[-1] or file.tell() - flushed >= _FLUSHED_BYTES:
+                file.flush()
+                os.fsync(file.fileno())
+                flushed = file.tell()
+                tick()
     written: torch.futures.Future[list[Any]] = torch.futures.Future()
     written.set_result(results)
     return written
+
+
+def _is_oversized(item: Any, index: Any) -> bool:
+    entry = index.state_dict_metadata[item.storage_index.fqn]
+    stored = next(chunk.sizes for chunk in entry.chunks if chunk.offsets == item.storage_index.offset)
+    return stored != item.lengths and stored.numel() * entry.properties.dtype.itemsize > _LARGE_BYTES
 
 
 class _IndexUnpickler(pickle.Unpickler):

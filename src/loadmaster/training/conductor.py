@@ -11,7 +11,7 @@ from loadmaster.data.preparation import prepare_data
 from loadmaster.errors import require_package
 from loadmaster.hardware.selection import Hardware
 from loadmaster.job import Job
-from loadmaster.launching.claims import Claims, claim_for_run
+from loadmaster.launching.claims import RunClaims
 from loadmaster.launching.cluster import Cluster
 from loadmaster.launching.failures import full_disk
 from loadmaster.launching.meeting import find_meeting
@@ -28,7 +28,7 @@ from loadmaster.training.nodes import Alone, Together
 from loadmaster.training.output import SNAPSHOTS, claim_output
 from loadmaster.training.planning import check_runnable, plan_run, require_disk
 from loadmaster.training.replay import as_saved
-from loadmaster.training.resumption import CHECKPOINTS, identify
+from loadmaster.training.resumption import CHECKPOINTS, checkpoint_bytes, identify
 from loadmaster.training.run import Run
 
 
@@ -63,15 +63,14 @@ def conduct(
     )
     try:
         with contextlib.ExitStack() as held:
-            claims: Claims = {}
-            if machine.devices[0].kind == "cuda":
-                # A launcher has chosen the cards, and may hold their claims itself.
-                named = bool(hardware.devices) or "TORCHELASTIC_RUN_ID" in os.environ
-                claims = held.enter_context(claim_for_run(machine.devices, named=named, tell=tell))
-                machine = replace(machine, devices=tuple(claims))
+            # A launcher has chosen the cards, and may hold their claims itself.
+            named = bool(hardware.devices) or "TORCHELASTIC_RUN_ID" in os.environ
+            claims = held.enter_context(contextlib.closing(RunClaims(machine.devices, named=named, tell=tell)))
+            machine = replace(machine, devices=claims.devices)
             if meeting is None:
                 return lead(Alone(machine, tell, claims))
             tell(f"node {meeting.node} of {meeting.nodes} is waiting for the others at {meeting.host}:{meeting.port}.")
+            claims.keep_only(machine.devices)
             cluster = Cluster(meeting)
             held.callback(cluster.leave)
             nodes = Together(cluster, machine, job, tell)
@@ -102,18 +101,16 @@ def _lead(
         source.auto_class(media=True)
         tokenizer = read_tokenizer(source, job.adapter)
         stored = prepare_data(data, job, source, tokenizer, output.scratch, tell)
-        earlier_bytes = output.checkpoint_bytes()  # The run's own checkpoints take their place.
-        machine = replace(nodes.machine, disk_bytes=room_for(output.folder, earlier_bytes))
-        question = Question(
-            source=source, job=job, machine=machine, pins=pins, loop=Loop(), data=stored, resuming=bool(earlier_bytes)
-        )
+        machine = replace(nodes.machine, disk_bytes=room_for(output.folder, checkpoint_bytes(*output.lives())))
+        question = Question(source=source, job=job, machine=machine, pins=pins, loop=Loop(), data=stored)
         question = as_saved(question, saved) if saved else question
         plan = plan_run(question, tell)
         question = replace(question, machine=nodes.keep_only(plan.devices, question.machine))
         weights = fetch_weights(source.name)  # Last, since it is the one slow download.
-        require_disk(plan, room_for(output.folder, earlier_bytes))  # It may have gone to the same disk.
         identity = identify(job, source.name, weights, stored)
         output = output.continuing(identity, job.overwrite)
+        # The weights may have gone to the same disk, and only this job's own checkpoints will be replaced.
+        require_disk(plan, room_for(output.folder, checkpoint_bytes(output.live)))
         (stored.processor or tokenizer).save_pretrained(output.scratch / "tokenizer")
 
         snapshots = output.live / SNAPSHOTS

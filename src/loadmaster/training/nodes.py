@@ -9,7 +9,7 @@ from typing import Any
 from loadmaster.errors import InputError, LoadmasterError, RunError
 from loadmaster.hardware.devices import Device, Machine
 from loadmaster.job import Job
-from loadmaster.launching.claims import Claims
+from loadmaster.launching.claims import RunClaims
 from loadmaster.launching.cluster import Cluster
 from loadmaster.launching.failures import LostPeerError, StoppedError, as_plain, from_plain
 from loadmaster.launching.workers import run_workers
@@ -29,16 +29,13 @@ class Alone:
 
     node = 0
 
-    def __init__(self, machine: Machine, tell: Tell, claims: Claims | None = None) -> None:
-        self.machine, self._tell, self._claims = machine, tell, claims or {}
+    def __init__(self, machine: Machine, tell: Tell, claims: RunClaims | None = None) -> None:
+        self.machine, self._tell, self._claims = machine, tell, claims
 
     def keep_only(self, used: Sequence[Device], machine: Machine) -> Machine:
         """Give up the claims on the cards that the plan leaves out, and return `machine` without those."""
-        unused = {card.uuid for card in self._claims} - {card.uuid for card in used}
-        for card, holder in self._claims.items():
-            if holder and card.uuid in unused:
-                holder.close()
-        return replace(machine, devices=tuple(each for each in machine.devices if each.uuid not in unused))
+        released = self._claims.keep_only(used) if self._claims else set()
+        return replace(machine, devices=tuple(each for each in machine.devices if each.uuid not in released))
 
     def store(self, scratch: Path, attempt: int) -> str:
         return str(scratch / f"rendezvous-{attempt}")

@@ -58,8 +58,8 @@ class Output:
 
     def continuing(self, identity: Identity, overwrite: bool) -> "Output":
         """Where an unfinished run of this very job lies, if there is one; else where a new one starts."""
-        lives = [self.folder] * _is_unfinished(self.folder)
-        for live in lives + sorted(self.folder.glob(f"{_INCOMING}-*")) * overwrite:
+        own, *incoming = self.lives()
+        for live in [own] * _is_unfinished(own) + incoming * overwrite:
             if (saved := read_identity(live)) and not differences(saved, identity):
                 return replace(self, live=live)
         if self.live != self.folder and not overwrite:
@@ -70,10 +70,9 @@ class Output:
             )
         return self
 
-    def checkpoint_bytes(self) -> int:
-        """Measure the checkpoints of an unfinished run in the folder."""
-        pattern = f"{CHECKPOINTS}/{STEP_PREFIX}[0-9]*/*"
-        return sum(path.stat().st_size for live in ("", f"{_INCOMING}-*/") for path in self.folder.glob(live + pattern))
+    def lives(self) -> list[Path]:
+        """List the folders that may hold an unfinished run."""
+        return [self.folder, *sorted(self.folder.glob(f"{_INCOMING}-*"))]
 
     @contextlib.contextmanager
     def resumable(self, identity: Identity) -> Iterator[None]:

@@ -72,8 +72,18 @@ def wider_plan(question: Question, failed: Plan, problem: str) -> Plan:
         return replace(failed, precision=precision)
     plan = plan_with_advice(_again(question, precision))
     if not plan.fits:
-        raise _refusal(plan, f"{problem} The run needs --precision {precision}. {plan.why}")
+        refusal = _refusal(plan, f"{problem} The run has to go on in {precision}. {plan.why}")
+        fix = f"{refusal.fix} On a larger machine the same command resumes; another job needs --overwrite."
+        raise NoFitError(refusal.problem, fix, plan.shortage)
     return plan
+
+
+def same_job_plan(question: Question, earlier: Plan) -> Plan:
+    """Plan again for a machine that has turned out otherwise. If nothing fits now, the earlier plan is tried."""
+    if not earlier.step_seconds:
+        return earlier
+    plan = Planner(_again(question, earlier.precision)).plan()
+    return plan if plan.fits else earlier
 
 
 def _refusal(plan: Plan, problem: str) -> NoFitError:

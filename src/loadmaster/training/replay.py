@@ -32,7 +32,12 @@ def replay(saved: Plan, hardware: Hardware, pins: Pins) -> tuple[Hardware, Pins]
 
 
 def as_saved(question: Question, saved: Plan) -> Question:
-    """Keep the rates and cuts of a saved plan, so that a later selftest does not change who gets which example."""
-    rates = {device.name: device.rates for device in saved.devices}
+    """Keep a saved plan's rates and cuts, so that a later selftest does not change who gets which example.
+
+    On the same kinds of device, `auto` is its precision.
+    """
+    rates, job = {device.name: device.rates for device in saved.devices}, question.job
     devices = tuple(replace(each, rates=rates.get(each.name, each.rates)) for each in question.machine.devices)
-    return replace(question, machine=replace(question.machine, devices=devices), stages=saved.stages)
+    if job.precision == "auto" and all(device.name in rates for device in devices):
+        job = replace(job, precision=saved.precision)
+    return replace(question, job=job, machine=replace(question.machine, devices=devices), stages=saved.stages)

@@ -118,6 +118,12 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return [numbered[step] for step in sorted(filter(str.isdecimal, numbered), key=int)]
 
 
+def checkpoint_bytes(*lives: Path) -> int:
+    """Measure the checkpoints that a resumed run's own would replace."""
+    found = (checkpoint for live in lives for checkpoint in checkpoints_in(live / CHECKPOINTS))
+    return sum(path.stat().st_size for checkpoint in found for path in checkpoint.iterdir())
+
+
 def damaged(path: Path, error: BaseException) -> InputError:
     return InputError(
         f"{path} is damaged, so the run cannot go on from it: {first_line(error)}",

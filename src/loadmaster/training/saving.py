@@ -10,6 +10,7 @@ from torch import Tensor
 
 from loadmaster.engines.base import Engine
 from loadmaster.engines.peers import gather
+from loadmaster.launching.heartbeat import tick
 from loadmaster.layouts.host import SHARD_BYTES
 
 
@@ -74,5 +75,6 @@ def flush_folder(folder: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+            tick()
         finally:
             os.close(descriptor)
