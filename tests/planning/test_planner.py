@@ -9,7 +9,7 @@ import transformers
 import loadmaster
 from loadmaster import InputError, Job, Plan, RunError
 from loadmaster.models.skeleton import thin_out
-from loadmaster.planning import profiler, tracer, weightless
+from loadmaster.planning import tracer, weightless
 from tests.support import configs, tiny
 
 GIB = 2**30
@@ -186,9 +186,10 @@ def test_other_devices_reuse_the_profile(config_folder, monkeypatch):
 def test_a_damaged_profile_is_traced_again(config_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     first = loadmaster.plan(config_folder("1b-tied"), devices="T4")
-    for path in profiler.cache_folder().iterdir():
+    stored = list(tmp_path.glob("*/profiles/*"))
+    for path in stored:
         path.write_text("{")
-    assert loadmaster.plan(config_folder("1b-tied"), devices="T4") == first
+    assert stored and loadmaster.plan(config_folder("1b-tied"), devices="T4") == first
 
 
 def test_planning_leaves_the_process_as_it_was(config_folder, tmp_path):

@@ -105,7 +105,7 @@ def test_shape_only_peaks_are_the_plans(devices, flags, tmp_path_factory):
     assert host["pinned_bytes"] == pytest.approx(report["plan"]["host_breakdown"]["pinned"], abs=2**20)
     if "offload" not in flags:  # The trained state of the full fine-tune is 26 GiB, and its largest tensor 2.
         assert host["peak_allocated_bytes"] < 4 * GIB
-    assert report["steps"] == 2 and any("most of the 10 steps" in note for note in report["notes"])
+    assert report["steps"] == 2 and any("8 of the 10 steps" in note for note in report["notes"])
 
 
 def test_a_script_that_trains_gets_the_plan_of_that_machine_and_harms_nothing(model, data):

@@ -24,6 +24,10 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
+# For guessing lengths where the model's tokenizer is not at hand. Real templates write tools and calls as JSON.
+ROUGH_TEMPLATE = "{{ tools | tojson if tools }}" + PLAIN_TEMPLATE.replace(
+    "{{ message.content }}", "{{ message.content }}{{ message.tool_calls | tojson if message.tool_calls }}"
+)
 
 
 class ChatRenderer:

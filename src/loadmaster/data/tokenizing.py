@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadmaster.data.attachments import MARK, MediaReader
-from loadmaster.data.chat import PLAIN_TEMPLATE
+from loadmaster.data.chat import PLAIN_TEMPLATE, ROUGH_TEMPLATE
 from loadmaster.data.columns import recognise
 from loadmaster.data.encoding import IGNORED, CausalEncoder, Encoded, EncoderDecoderEncoder
 from loadmaster.data.examples import USUAL_ROLES, Chat, Example, Pair, Text
@@ -104,7 +104,7 @@ class Tokenizing:
                 and isinstance(some[0], Chat)
                 and not (self._tokenizer.chat_template or self._source.encoder_decoder)
             ):
-                self._tokenizer.chat_template = PLAIN_TEMPLATE
+                self._tokenizer.chat_template = ROUGH_TEMPLATE if self._guessing else PLAIN_TEMPLATE
             self._tell_of_roles(some)
             encoded = self._encode_some(some)
             kept = [each for each in encoded if len(each.inputs) and np.count_nonzero(each.labels != IGNORED)]

@@ -26,7 +26,7 @@ from loadmaster.job import Job
 from loadmaster.models.quantization import keep_trainable_format
 from loadmaster.placement.adapters import keep_adapters_home
 from loadmaster.placement.chunking import use_chunked_loss
-from loadmaster.placement.compat import enable_recomputation
+from loadmaster.placement.compat import comparing_across_devices, enable_recomputation
 from loadmaster.placement.mending import check_placement, settle
 from loadmaster.placement.splitting import load_split, split_model
 from loadmaster.plans import Pins
@@ -59,7 +59,8 @@ def load_model(model: str, job: Job | None, chunked_loss: bool, options: dict[st
     if decision is None:
         loaded = auto_class.from_pretrained(name, **wishes.options)
     elif start.shards_weights or by_hand:
-        loaded = auto_class.from_pretrained(name, device_map=dict(decision.device_map), **wishes.options)
+        with comparing_across_devices():
+            loaded = auto_class.from_pretrained(name, device_map=dict(decision.device_map), **wishes.options)
     else:
         loaded = load_split(auto_class, name, decision.device_map, **wishes.options)
     placed = loaded[0] if wishes.options.get("output_loading_info") else loaded

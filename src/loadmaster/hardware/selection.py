@@ -79,7 +79,7 @@ def _node(spec: str, find_gpus: FindGpus, tell: Callable[[str], None]) -> tuple[
     if not 1 <= total <= MAX_DEVICES_A_NODE:
         raise InputError(
             f"--devices {spec} asks for {total} devices.",
-            f"ask for 1 to {MAX_DEVICES_A_NODE}, and add --nodes for more.",
+            f"ask for 1 to {MAX_DEVICES_A_NODE}, and add --nodes for more." if total else "ask for at least one.",
         )
     if len(counted) == 1 and (cpu := re.fullmatch(r"cpus?(?::(.+))?", counted[0][1], re.IGNORECASE)):
         return cpu_workers(total, _size_bytes(cpu[1], "--devices") if cpu[1] else None)

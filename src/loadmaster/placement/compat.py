@@ -6,12 +6,14 @@ import inspect
 import os
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
 function_modes = _get_current_function_mode_stack
+_COMPARED_ELEMENTS = 2**22
 
 
 def lift(mode: TorchFunctionMode) -> None:
@@ -44,6 +46,26 @@ def leave_mode(mode: TorchFunctionMode) -> Iterator[None]:
 def edits(tensor: Tensor) -> int | None:
     """How often it was changed in place. Inference mode does not count."""
     return None if tensor.is_inference() else tensor._version
+
+
+@contextlib.contextmanager
+def comparing_across_devices() -> Iterator[None]:
+    """Let `from_pretrained` compare two weights that the config ties and the checkpoint has both of, as Flan-T5's.
+
+    It calls torch.equal, which takes one device. A piece is copied at a time, so that no second head is held.
+    """
+    stock = torch.equal
+
+    def equal(first: Tensor, second: Tensor) -> bool:
+        if first.device == second.device:
+            return stock(first, second)
+        pieces = (each.detach().flatten().split(_COMPARED_ELEMENTS) for each in (first, second))
+        return first.shape == second.shape and all(
+            stock(ours, theirs.to(first.device)) for ours, theirs in zip(*pieces, strict=True)
+        )
+
+    with mock.patch.object(torch, "equal", equal):
+        yield
 
 
 def enable_recomputation(model: Any) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from loadmaster.errors import InputError, listing
 from loadmaster.models.blocks import find_stacks
+from loadmaster.placement.compat import comparing_across_devices
 from loadmaster.placement.crossing import cards_of, guard
 from loadmaster.placement.extension import base_of
 
@@ -21,7 +22,7 @@ def load_split(auto_class: Any, name: str, device_map: DeviceMap, **options: Any
     """`auto_class.from_pretrained(name, **options)`, with each weight read straight to its device."""
     spelt = {module: _spelt(_as_device(device)) for module, device in device_map.items()}
     alike = set(spelt.values())
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), comparing_across_devices():
         warnings.filterwarnings("ignore", "The following device_map keys")  # They name tensors, which is allowed.
         loaded = auto_class.from_pretrained(name, device_map={"": alike.pop()} if len(alike) == 1 else spelt, **options)
     split_model(loaded[0] if options.get("output_loading_info") else loaded, device_map)

@@ -82,7 +82,7 @@ def _changes(question: Question) -> Iterator[_Change]:
         yield from _tried("leaving the pins out", replace(question, pins=Pins()))
     yield from _methods(question)
     yield from _shorter(question)
-    yield from _more_cards(question)
+    yield from _more_cards(question) if question.machine.devices[0].kind == "cuda" else _larger_workers(question)
 
 
 def _tried(text: str, question: Question) -> Iterator[_Change]:
@@ -151,8 +151,6 @@ def _more_cards(question: Question) -> Iterator[_Change]:
     """On a machine with the same RAM, unless that was only assumed."""
     devices = question.machine.devices
     card = max(devices, key=lambda device: device.capacity_bytes)
-    if card.kind != "cuda":
-        return
     emptied = tuple(replace(each, free_bytes=each.capacity_bytes) for each in devices)
     if emptied != devices:
         for change in _tried("freeing the memory that is taken or reserved", _on(question, devices=emptied)):
@@ -167,6 +165,18 @@ def _more_cards(question: Question) -> Iterator[_Change]:
                 for change in _tried(f"a machine of {count} × {card.name}{nodes}", larger):
                     yield change
                     return
+
+
+def _larger_workers(question: Question) -> Iterator[_Change]:
+    """The least power of two that is enough for each CPU worker, within the machine's RAM."""
+    machine, planner = question.machine, Planner(question)
+    most_bytes = (machine.host_bytes or 0) // len(machine.devices)
+    for power in range(machine.devices[0].capacity_bytes.bit_length(), most_bytes.bit_length()):
+        workers = tuple(replace(each, capacity_bytes=1 << power, free_bytes=1 << power) for each in machine.devices)
+        if planner.estimates(replace(machine, devices=workers))[0].fits:
+            for change in _tried(f"{size(1 << power)} for each CPU worker", _on(question, devices=workers)):
+                yield change
+                return
 
 
 def _described(question: Question, card: Device, count: int) -> Question:

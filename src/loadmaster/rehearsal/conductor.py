@@ -16,6 +16,7 @@ from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.hardware.devices import Machine
 from loadmaster.hardware.discovery import visible_gpus
 from loadmaster.hardware.selection import Hardware, select_machine
+from loadmaster.launching.failures import StoppedError
 from loadmaster.launching.workers import run_workers
 from loadmaster.rehearsal.judgement import judge
 from loadmaster.rehearsal.results import RankResult, Rehearsal, Request
@@ -85,6 +86,8 @@ def conduct_rehearsal(
             run_workers(
                 "loadmaster.rehearsal.worker", cpu_workers(processes or 1, None), folder, environment=environment
             )
+        except StoppedError:
+            raise StoppedError("the rehearsal was stopped before it had a verdict.", "run it again.") from None
         except LoadmasterError as error:
             crash = SCRIPT_ERROR.finding(error.problem, "see its output above.")
         results = sorted(map(RankResult.read, folder.glob("result-*.json")), key=lambda result: result.rank)

@@ -25,8 +25,16 @@ from loadmaster.training.planning import NoFitError
 _MISMATCH = re.compile(r"same device|on different devices|device type tensor to numpy|NCCL takes only")
 
 
+class HaltedError(BaseException):
+    """Another rank has failed, or the rehearsal was stopped. This process still reports what it held."""
+
+
 def print_traceback(error: BaseException) -> None:
-    print(_as_printed(error), file=sys.stderr, end="")
+    """Print what Python would, which for sys.exit is only its text."""
+    if not isinstance(error, SystemExit):
+        print(_as_printed(error), file=sys.stderr, end="")
+    elif not isinstance(error.code, int):
+        print(error.code, file=sys.stderr)
 
 
 def _as_printed(error: BaseException) -> str:
@@ -67,6 +75,10 @@ def as_finding(error: BaseException, processes: int) -> Finding:
         return FAULTS[known[0].code].finding(known[0].message, known[0].fix, **where)
     if isinstance(error, LoadmasterError):
         return SCRIPT_ERROR.finding(error.problem, error.fix, **where)
+    if isinstance(error, SystemExit):
+        status = f" with status {error.code}." if isinstance(error.code, int) else f": {error.code}"
+        cause = f" {first_line(error.__context__)}" if error.__context__ else ""
+        return SCRIPT_ERROR.finding(f"The script exited{status}{cause}", "see what it printed above.", **where)
     message = "".join(traceback.format_exception_only(error)).strip()[:600]  # Bare for an assert with no message.
     return SCRIPT_ERROR.finding(message, **where)
 

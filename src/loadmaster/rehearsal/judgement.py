@@ -13,7 +13,8 @@ from loadmaster.hardware.overhead import PROCESS_BYTES, Footprint, communicator_
 from loadmaster.rehearsal.results import DeviceReport, HostReport, RankResult, Rehearsal, Request
 
 _UNEVEN = 1.25  # The fullest card over the emptiest.
-_WORTH_EVENING = 2**28  # Bytes between them.
+_PLAN_TOLERANCE = 1.03
+_NOTABLE_BYTES = 2**28  # Of a difference.
 _NOT_MODELLED = (
     "Not modelled: speed, the links, disk space, custom CUDA kernels, torch.compile, "
     "and fragmentation beyond a usual share."
@@ -50,7 +51,8 @@ def judge(request: Request, everything: Sequence[RankResult], crash: Finding | N
     steps = sum(max((each.steps for each in group), default=0) for group in (results, *launches))
     notes = [note for result in everything for note in result.notes]
     notes += ["No optimizer step ran, so the peaks are not those of training."] * (not steps and not failed)
-    notes += [_FIRST_BATCHES] * (not request.compute and not launches)
+    notes += [_FIRST_BATCHES] * bool(steps and not request.compute and not launches)
+    notes += _past_the_plan(launches)
     return Rehearsal(
         ok=not any(finding.severity == "error" for finding in findings),
         script=" ".join([request.script, *request.arguments[: request.script == "loadmaster"]]),
@@ -98,6 +100,17 @@ def _host_too_full(host: HostReport) -> Iterator[Finding]:
             message=f"The processes hold up to {size(host.peak_total_bytes)} of host RAM, and the machine "
             f"{'is assumed to have' if host.assumed else 'has'} {size(host.free_bytes)}.",
         )
+
+
+def _past_the_plan(launches: Sequence[Sequence[RankResult]]) -> Iterator[str]:
+    for workers in launches:
+        for device in plan.devices if (plan := workers[0].plan) else ():
+            held, planned = sum(each.uses[device.index].peak_bytes for each in workers), device.peak_allocated_bytes
+            if planned and held > planned * _PLAN_TOLERANCE + _NOTABLE_BYTES:
+                yield (
+                    f"GPU {device.index} held {size(held - planned)} more than was planned. "
+                    "Keep that room with train's --reserve, and please report it."
+                )
 
 
 def _retries(launches: Sequence[Sequence[RankResult]]) -> list[Finding]:
@@ -214,7 +227,7 @@ def _unevenness(devices: list[DeviceReport], results: Sequence[RankResult]) -> l
         fullest.peak_allocated_bytes * emptiest.free_bytes
         > _UNEVEN * emptiest.peak_allocated_bytes * fullest.free_bytes
     )
-    if not ratio_holds or abs(fullest.peak_allocated_bytes - emptiest.peak_allocated_bytes) < _WORTH_EVENING:
+    if not ratio_holds or abs(fullest.peak_allocated_bytes - emptiest.peak_allocated_bytes) < _NOTABLE_BYTES:
         return []
     where = next(filter(None, (result.uses[fullest.index].first_use for result in results)), {})
     return [

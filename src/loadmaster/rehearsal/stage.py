@@ -14,7 +14,7 @@ from loadmaster.errors import LoadmasterError
 from loadmaster.rehearsal import harmless, watching
 from loadmaster.rehearsal.collectives import bucket_by_card
 from loadmaster.rehearsal.cuda.compat import hide_real_gpus
-from loadmaster.rehearsal.failures import as_finding, print_traceback
+from loadmaster.rehearsal.failures import HaltedError, as_finding, print_traceback
 from loadmaster.rehearsal.overlay import Overlay
 from loadmaster.rehearsal.pacing import OverError, Pacer
 from loadmaster.rehearsal.results import Request
@@ -22,12 +22,8 @@ from loadmaster.rehearsal.setup import rehearsing, result_of
 from loadmaster.rehearsal.train_driver import rehearse_train
 
 
-class _StoppedError(BaseException):
-    """Another rank has failed. This one still reports what it held."""
-
-
 def _stop(*_: object) -> None:
-    raise _StoppedError
+    raise HaltedError
 
 
 def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
@@ -49,7 +45,7 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
         rehearse_train(patches, gpus, request, folder, overlay, skipped.setdefault)
         try:
             _run_script(request)
-        except _StoppedError:
+        except HaltedError:
             stopped = True
         except OverError:
             skipped["whatever follows the training loop, which went on and was ended"] = None

@@ -20,12 +20,15 @@ from loadmaster.hardware import discovery, torch_build
 from loadmaster.hardware.devices import Device, Machine
 from loadmaster.hardware.overhead import CONTEXT_BYTES
 from loadmaster.hardware.selection import Hardware
+from loadmaster.job import Job
 from loadmaster.launching import claims
-from loadmaster.launching.failures import quoting_log
+from loadmaster.launching.failures import StoppedError, quoting_log
 from loadmaster.models.tokenizer import rough_tokenizer
 from loadmaster.planning import inquiry
+from loadmaster.plans import Pins
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
 from loadmaster.rehearsal.cuda.machine import suspended
+from loadmaster.rehearsal.failures import HaltedError
 from loadmaster.rehearsal.harmless import Skipped
 from loadmaster.rehearsal.overlay import Overlay
 from loadmaster.rehearsal.patching import Patches
@@ -33,6 +36,8 @@ from loadmaster.rehearsal.results import LAUNCH, Request
 from loadmaster.selftest import driver
 from loadmaster.selftest import machine as selftest_machine
 from loadmaster.training import conductor, nodes
+from loadmaster.training.events import Listener, Notice
+from loadmaster.training.run import Run
 
 
 def rehearse_train(
@@ -49,6 +54,12 @@ def rehearse_train(
                 return real(*args, **options)
         finally:
             overlay.created_by_user = kept  # The run's files are not the script's own, to be kept.
+
+    def lead(real: Any, model: str, data: str, job: Job, pins: Pins, out: Any, listen: Listener, *rest: Any) -> Run:
+        made_up = "speeds" if request.compute else "speeds and losses"
+        listen(Notice(f"this is a rehearsal: nothing is really saved to {out}, and the {made_up} below mean nothing."))
+        run: Run = real(model, data, job, pins, out, listen, *rest)
+        return run
 
     def start_workers(
         real: Callable[..., None],
@@ -67,6 +78,8 @@ def rehearse_train(
         scratch = Path(overlay.for_reading(scratch))
         try:
             real("loadmaster.rehearsal.worker", devices, scratch, logs, poll, {**environment, **added}, ranks, *rest)
+        except StoppedError:
+            raise HaltedError from None  # The run must not offer to resume: its checkpoint goes with the rehearsal.
         except RunError as error:
             raise quoting_log(error, logs) from None
 
@@ -86,6 +99,7 @@ def rehearse_train(
     patches.wrap_everywhere(driver, "run_selftest", as_parent)
     for starter in (nodes, selftest_machine):
         patches.wrap(starter, "run_workers", start_workers)
+    patches.wrap(conductor, "_lead", lead)
     patches.wrap(conductor, "find_meeting", alone)
     patches.set(claims, "_claim", lambda name: socket.socket(socket.AF_UNIX))  # Other rehearsals have these names too.
     for module in (conductor, inquiry):

@@ -35,6 +35,7 @@ from loadmaster.training.events import Step
 _EVALUATED_PASSES = 4
 _GENERATED_TOKENS = 8
 _MAX_SEARCHED_EXAMPLES = 50_000  # For the heaviest step.
+_HEAVIEST_RAN = ", though the one with the largest micro-batch was"
 _PHASES = (
     (Update, "apply", "optimizer"),
     (Evaluator, "evaluate", "evaluation"),
@@ -121,8 +122,8 @@ def _pace(patches: Patches, request: Request, notes: list[str]) -> None:
             if last < running.assignment.steps:
                 heaviest = None if request.compute else running.feed
                 own.wrap(loop, "order_steps", lambda order, *args: _few(order(*args), last, heaviest))
-                ran = "the first" if request.compute else "the first and the one with the largest micro-batch"
-                notes.append(f"Not run: most of the {running.assignment.steps:,} steps; only {ran}. --steps runs more.")
+                steps, ran = running.assignment.steps, "" if request.compute else _HEAVIEST_RAN
+                notes.append(f"Not run: {steps - last:,} of the {steps:,} steps{ran}. --steps runs more.")
             real(running)
         running._checkpoint()
 

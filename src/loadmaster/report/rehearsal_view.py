@@ -41,8 +41,9 @@ def print_rehearsal(rehearsal: Rehearsal) -> None:
             device.phase,
             wording.size(device.headroom_bytes),
         )
-    console.print(table)
-    console.print(f"{host_line(rehearsal.host)}\n", soft_wrap=True)
+    if rehearsal.ok or any(device.peak_allocated_bytes for device in rehearsal.devices):
+        console.print(table)
+        console.print(f"{host_line(rehearsal.host)}\n", soft_wrap=True)
     print_findings(console, rehearsal.findings)
     for note in rehearsal.notes:
         console.print(note, style="dim")

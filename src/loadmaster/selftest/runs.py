@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from loadmaster.errors import LoadmasterError
+from loadmaster.errors import LoadmasterError, RunError
 from loadmaster.hardware.devices import Device, size
 from loadmaster.hardware.overhead import MARGIN
 from loadmaster.hardware.selection import Hardware
@@ -25,6 +25,7 @@ from loadmaster.selftest.results import FAIL, PASS, SKIP, WARN, Result
 from loadmaster.training.conductor import conduct
 from loadmaster.training.events import Event, Step
 from loadmaster.training.output import LOGS
+from loadmaster.training.planning import NoFitError
 from loadmaster.training.run import Run
 
 _STEPS, _STOP_AFTER, _TIMED_STEPS = 4, 2, 8
@@ -149,6 +150,8 @@ class Runs:
             run = conduct(
                 str(self._model), str(self._data), self._job, self._hardware, pins, out, listen, None, stop_after
             )
+        except NoFitError as error:  # Its advice is about a job, which here is not the user's to change.
+            raise RunError(error.problem, "free more memory on the devices, and run it again.") from None
         except LoadmasterError as error:
             raise quoting_log(error, out / LOGS) from None
         return run, heard
