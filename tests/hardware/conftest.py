@@ -7,6 +7,7 @@ import pynvml
 import pytest
 
 from loadmaster.hardware import system, torch_build
+from loadmaster.launching import claims
 from tests.support.nvml import CU130
 
 GIB = 2**30
@@ -41,6 +42,8 @@ def root(tmp_path, monkeypatch):
 
 @pytest.fixture
 def machine(root, monkeypatch):
+    claim = claims._claim  # Tests that run side by side have these UUIDs too.
+    monkeypatch.setattr(claims, "_claim", lambda name: claim(f"{os.getpid()}/{name}"))
     cards = [card("GPU-aa1"), card("GPU-aa2", free=3), card("GPU-bb3"), card("GPU-cc4")]
     unsupported = pynvml.NVML_ERROR_NOT_SUPPORTED
 
