@@ -98,6 +98,9 @@ class ShapeOnly:
             return True if operator is not aten._local_scalar_dense.default else args[0].new_ones(()).item()
         if role == "in place":
             return operator(*args, **kwargs) if real else _written(operator, args, kwargs)
+        if role == "gather" and not real:
+            _, output, _, length, rank = args
+            return output.narrow(0, length * rank, length), output
         if operator is aten.rand.default and not args[0]:
             return torch.ones(())  # LayerDrop's draw. Memory must hold when no layer is dropped.
         if operator is aten.index.Tensor and args[0].numel():  # A real mask decides the shape.
@@ -130,6 +133,8 @@ def _role(operator: Operator) -> str:
         return "view"
     if operator.namespace == "profiler" or operator.overloadpacket.__name__ in ABOUT_SHAPES:
         return "view"  # It touches no data, and must really run.
+    if operator.name() == "fsdp::all_gather_copy_in":
+        return "gather"  # It returns views of its buffer, which its schema does not say.
     if torch.Tag.data_dependent_output in operator.tags:
         return "value"
     return "in place" if schema(operator).is_mutable else "pure"
