@@ -75,7 +75,8 @@ def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arr
     in_flight = blocks.max() * (ranks > 1)  # A gather lands in one buffer, which is kept until the next has landed.
     first = np.arange(len(blocks)) == 0
     forward_weights = own_weights + root + current + np.where(first, root * (ranks > 1), in_flight)
-    backward_weights = own_weights + root + current + in_flight * ~first * (choice.layout == "zero3")
+    prefetches = (np.cumsum(is_block) - is_block > 0) * (choice.layout == "zero3")  # The block before it.
+    backward_weights = own_weights + root + current + in_flight * prefetches
 
     reduced = weights.trainable * setting.reduce_itemsize
     if accumulating and setting.loop.stock:  # It reduces only after the last micro-batch, so keeps them whole.
@@ -83,7 +84,8 @@ def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arr
         made = waiting
     else:
         waiting = own_gradients * accumulating
-        made = own_gradients if accumulating else own_gradients * after(one.gradients) / max(one.gradients.sum(), 1)
+        finished = after(one.gradients * is_block) / max(one.gradients.sum(), 1)  # The root's are reduced last.
+        made = own_gradients if accumulating else own_gradients * finished
     of_root = after(one.gradients * ~is_block)
     # A reduction's buffer is kept until the next one. The head comes before the first.
     reducing = (reduced * is_block).max() * (np.arange(len(blocks)) < len(blocks) - 1)

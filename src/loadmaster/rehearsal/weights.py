@@ -76,7 +76,9 @@ def use_hollow_weights(patches: Patches, gpus: VirtualGpus) -> None:
     def from_pretrained(model_class: Any, *args: Any, **options: Any) -> Any:
         loading.append(model_class)
         try:
-            return real_from_pretrained(model_class, *args, **options)
+            with Patches() as own:  # A hollow checkpoint holds two weights that may be tied only if they differ.
+                own.wrap(torch, "equal", lambda real, *pair: not any(map(is_hollow, pair)) and real(*pair))
+                return real_from_pretrained(model_class, *args, **options)
         finally:
             loading.pop()
 
