@@ -5,6 +5,7 @@ import pickle
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -54,6 +55,22 @@ def test_our_step_runs_split(name, model_folder, virtual_gpus):
     summed.backward(weight)
     assert (summed * weight).item() == pytest.approx(loss.item(), rel=1e-5)
     assert plain.distance(gradients(model), gradients(whole)) < 1e-4
+
+
+@pytest.mark.parametrize("differs", [True, False])
+def test_a_stored_head_that_the_config_ties(differs, tmp_path, virtual_gpus):
+    """Flan-T5's head is its own, whatever the config says. An old checkpoint may also store a tied weight twice."""
+    folder = tiny.save_model("t5", tmp_path)
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    weights["lm_head.weight"] = weights["shared.weight"].clone()
+    weights["lm_head.weight"][-1, -1] += differs
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    device_map = scattered(plain.load(folder))
+    virtual_gpus("3xA6000")
+    model = load_split(transformers.AutoModelForSeq2SeqLM, folder, device_map)
+    assert (model.lm_head.weight is model.shared.weight) != differs
+    assert head_device(model).index == 1 + differs
+    assert torch.equal(model.lm_head.weight.cpu(), weights["lm_head.weight"])
 
 
 def test_on_the_cpu_nothing_is_changed(model_folder):

@@ -125,6 +125,23 @@ def test_there_is_advice_where_no_one_change_is_enough(devices, host_memory, fol
     assert plan.advice and all(" and " in each and " fits with " in each for each in plan.advice)
 
 
+def test_cpu_workers_are_advised_a_budget_that_fits(model_folder):
+    folder = model_folder("llama-tied")
+    advice = loadmaster.plan(folder, devices="2xcpu:16KiB").advice
+    (budget,) = re.findall(r"([\d.]+ \w+) for each CPU worker", " ".join(advice))
+    assert loadmaster.plan(folder, devices=f"2xcpu:{budget}").fits
+
+
+def test_tool_calls_count_without_the_models_tokenizer(folders, tmp_path):
+    def planned(words):
+        call = {"type": "function", "function": {"name": "find", "arguments": {"query": "word" * words}}}
+        turns = [{"role": "user", "content": "look"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        data = tiny.write_jsonl(tmp_path / f"{words}.jsonl", [{"messages": turns}] * 2)
+        return loadmaster.plan(folders["7b"], data=data, devices="A100-80GB").devices[0].peak_allocated_bytes
+
+    assert planned(1500) > planned(1) + GIB
+
+
 def test_the_disk_holds_two_checkpoints_and_every_snapshot(folders, tmp_path):
     result = 7_615_616_512 * 4
     plan = loadmaster.plan(folders / "7b", Job(method="full"), devices="8xA100-80GB")

@@ -1,7 +1,9 @@
 """`train`'s own workers on virtual GPUs, through the real command."""
 
 import functools
+import itertools
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -106,6 +108,44 @@ def test_shape_only_peaks_are_the_plans(devices, flags, tmp_path_factory):
     if "offload" not in flags:  # The trained state of the full fine-tune is 26 GiB, and its largest tensor 2.
         assert host["peak_allocated_bytes"] < 4 * GIB
     assert report["steps"] == 2 and any("8 of the 10 steps" in note for note in report["notes"])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "flags"),
+    [
+        ("8b", {"num_hidden_layers": 3, "vocab_size": 2048}, "--layout zero3"),  # Gathering a block is the peak.
+        ("8b", {"num_hidden_layers": 3, "vocab_size": 2048}, "--layout zero3 --method full"),
+        ("flan-t5", {"d_model": 2048, "num_layers": 2, "num_decoder_layers": 2}, "--layout split"),
+    ],
+)
+def test_shape_only_peaks_of_short_examples(name, changes, flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(name)
+    config = configs.CONFIGS[name]()
+    config.update(changes | {"dtype": torch.bfloat16})
+    config.save_pretrained(folder)
+    data = tiny.write_jsonl(folder / "data.jsonl", [{"question": "word" * 40, "answer": "word" * 40}] * 4)
+    report = rehearse(["--devices", "2xA6000"], folder, data, "--batch-size=2", *flags.split())
+    for device in report["devices"]:
+        assert device["planned_bytes"] == pytest.approx(device["peak_allocated_bytes"], rel=0.03)
+
+
+def test_a_mistyped_flag_is_named_with_no_traceback(model, data):
+    done = command.loadmaster("rehearse", "--devices", "T4", "-m", "loadmaster", "train", model, data, "--stepz=2")
+    assert done.returncode == 1 and "Traceback" not in done.stderr and "Headroom" not in done.stdout
+    assert "exited with status 2. No such option" in done.stdout and "--stepz" in done.stdout
+
+
+def test_a_stopped_rehearsal_gives_no_verdict_and_offers_no_checkpoint(model, data):
+    arguments = ["rehearse", "--devices=T4", "--compute", "-m", "loadmaster", "train", model, data, "--steps=1000000"]
+    with subprocess.Popen(
+        [*command.COMMAND, *arguments, "--save-every=1"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        before = list(itertools.takewhile(lambda line: not line.startswith("step "), process.stdout))
+        process.terminate()
+        after = process.stdout.read()
+    assert "nothing is really saved to out" in "".join(before)
+    assert "the rehearsal was stopped" in after and "go on from" not in after and "will not work" not in after
+    assert process.returncode and not command.names(Path())
 
 
 def test_a_script_that_trains_gets_the_plan_of_that_machine_and_harms_nothing(model, data):

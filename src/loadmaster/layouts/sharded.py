@@ -96,6 +96,16 @@ def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arr
         weights=(forward_weights, backward_weights),
         gradients=(waiting, made + of_root + reducing),
     )
+    # While a block is copied out of its buffer, the buffer of the group before it is still held.
+    buffers = (blocks + np.where(np.cumsum(is_block) == 1, root, in_flight)) * (ranks > 1)
+    gathering = moments(
+        "forward",
+        weights=own_weights + root + (np.cumsum(blocks) if choice.layout == "zero2" else blocks) + buffers,
+        gradients=waiting,
+        activations=np.cumsum(one.kept) - one.kept,
+        optimizer=optimizer,
+    )
+    step.insert(-1, _fullest(gathering, is_block))
     # A group's gradients are copied into the buffer and let go. Only then is there a shard to reduce into, while
     # FSDP2 still holds the last of them, which matters where that is the head's.
     buffered = reduced + np.maximum(one.gradients, reduced / ranks)
@@ -111,8 +121,7 @@ def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arr
         activations=np.maximum(one.kept.sum() + after(one.change) + one.change, 0),
         optimizer=optimizer,
     )
-    fullest = (block.table.sum(axis=0) * is_block).argmax()
-    step.insert(-1, Timeline(["backward"], block.table[:, [fullest]]))
+    step.insert(-1, _fullest(block, is_block))
     step += [
         moments(
             "backward",
@@ -134,6 +143,10 @@ def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arr
     return timeline, HostUse(
         tensors=slices[2] + scratch, pinned=pinned_shards(structure, ranks)
     ) if choice.offload else HostUse()
+
+
+def _fullest(timeline: Timeline, among: NDArray[np.bool_]) -> Timeline:
+    return Timeline(timeline.phases[:1], timeline.table[:, [(timeline.table.sum(axis=0) * among).argmax()]])
 
 
 def _own_groups(structure: Structure) -> NDArray[np.bool_]:
