@@ -53,7 +53,7 @@ def test_its_gpu_path_names_a_wrong_kernel_and_a_wrong_layout(in_workers, tmp_pa
     assert not found["ok"] and not rehearsal.ok and not list(Path(os.environ["XDG_CACHE_HOME"]).glob("*/rates"))
     results = found["results"]
     assert names(results, "kernel", "fail") == ["varlen attention"]
-    assert {"fused norms", "compiled cross-entropy"} <= set(names(results, "kernel", "pass"))
+    assert {"fused norms", "a packed step with the chunked loss"} <= set(names(results, "kernel", "pass"))
     assert [names(results, "layout", each) for each in ("pass", "fail")] == [["single"], ["zero3 + offload"]]
     assert names(results, "checkpoint", "pass") == ["stop and resume"]
 

@@ -1,6 +1,7 @@
 """Stock trainers on a model from `load`, with real arithmetic: the losses of one device, and nothing is moved."""
 
 import os
+from importlib.util import find_spec
 from unittest import mock
 
 import accelerate
@@ -114,7 +115,8 @@ def test_trainer_under_autocast_never_makes_the_logits(half, model_folder, virtu
 
 def test_sft_trainer_with_a_saved_head(model_folder, virtual_gpus, monkeypatch):
     trl, folder = pytest.importorskip("trl"), model_folder("llama-untied")
-    monkeypatch.setattr("trl.kernels.chunked_logprob._TRITON_AVAILABLE", False, raising=False)
+    if find_spec("trl.kernels"):  # Triton's would not run on virtual GPUs.
+        monkeypatch.setattr("trl.kernels.chunked_logprob._TRITON_AVAILABLE", False, raising=False)
 
     def train(model):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

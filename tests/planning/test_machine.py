@@ -137,7 +137,7 @@ def test_tool_calls_count_without_the_models_tokenizer(folders, tmp_path):
         call = {"type": "function", "function": {"name": "find", "arguments": {"query": "word" * words}}}
         turns = [{"role": "user", "content": "look"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
         data = tiny.write_jsonl(tmp_path / f"{words}.jsonl", [{"messages": turns}] * 2)
-        return loadmaster.plan(folders["7b"], data=data, devices="A100-80GB").devices[0].peak_allocated_bytes
+        return loadmaster.plan(folders / "7b", data=data, devices="A100-80GB").devices[0].peak_allocated_bytes
 
     assert planned(1500) > planned(1) + GIB
 

@@ -134,8 +134,8 @@ def test_case_3_runs_unevenly_or_meets_on_two_devices(config_folder):
         assert all(words in shown for words in ("will not work", "device-mismatch", "mean nothing", "Not modelled"))
 
 
-@needs_trl
 def test_case_3_in_trl(config_folder, model_folder):
+    pytest.importorskip("trl", minversion="1.21")  # The fault is in a loss that 1.0 does not have.
     arguments = [config_folder("8b"), model_folder("llama-tied")]
     only(loadmaster.rehearse(FOUNDING / "3_sft_trainer.py", arguments, devices="2xA6000"), "device-mismatch")
 

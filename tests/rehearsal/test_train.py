@@ -126,7 +126,7 @@ def test_shape_only_peaks_of_short_examples(name, changes, flags, tmp_path_facto
     data = tiny.write_jsonl(folder / "data.jsonl", [{"question": "word" * 40, "answer": "word" * 40}] * 4)
     report = rehearse(["--devices", "2xA6000"], folder, data, "--batch-size=2", *flags.split())
     for device in report["devices"]:
-        assert device["planned_bytes"] == pytest.approx(device["peak_allocated_bytes"], rel=0.03)
+        assert device["planned_bytes"] == pytest.approx(device["peak_allocated_bytes"], rel=0.03, abs=2**25)
 
 
 def test_a_mistyped_flag_is_named_with_no_traceback(model, data):

@@ -127,6 +127,7 @@ def _load_at_home(
             )
     held = get_peft_model_state_dict(model, adapter_name=adapter_name, save_embedding_layers=False) if existing else {}
     before = {key: tensor.detach().to("cpu", copy=True) for key, tensor in held.items() if not tensor.is_meta}
+    flags = {weight: weight.requires_grad for weight in model.parameters()}
     try:
         with _refusing(model_id), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*(missing|unexpected) adapter keys")
@@ -144,6 +145,8 @@ def _load_at_home(
             set_peft_model_state_dict(model, before, adapter_name=adapter_name)
         elif not existing and adapter_name in model.peft_config:
             model.delete_adapter(adapter_name)
+        for weight, flag in flags.items():  # Some releases of peft freeze another adapter's saved modules.
+            weight.requires_grad = flag
         raise
     return result
 
