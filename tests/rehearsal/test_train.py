@@ -74,7 +74,7 @@ def test_each_layout_method_and_precision(layout, method, precision, model, data
     assert report["losses"] == pytest.approx(losses_on_the_cpu(method), rel=1e-4 if precision == "fp32" else 2e-2)
     # Offloaded gradients have to reach the host, and fp16 has to know whether they are finite.
     waits = {place.partition(":")[0] for place in report["waits"] if not ("offload" in layout and ".fsdp." in place)}
-    assert waits == ({"loadmaster.step.stepper"} if precision == "fp16-mixed" and "offload" not in layout else set())
+    assert waits == ({"loadmaster.step.stepper"} if precision == "fp16-mixed" else set())
 
 
 @pytest.mark.parametrize(
@@ -87,19 +87,20 @@ def test_each_layout_method_and_precision(layout, method, precision, model, data
     ],
 )
 def test_shape_only_peaks_are_the_plans(devices, flags, tmp_path_factory):
-    """With only a config. The one long example lies far past the steps that a rehearsal runs."""
+    """With only a config. The one step of long examples lies far past the steps that a rehearsal runs."""
     folder = tmp_path_factory.mktemp("8b")
     config = configs.CONFIGS["8b"]()
     config.update({"num_hidden_layers": 6, "dtype": torch.bfloat16})
     config.save_pretrained(folder)
-    rows = [{"text": "word" * (2000 if number == 37 else 300)} for number in range(40)]
+    rows = [{"text": "word" * (2000 if number >= 36 else 300)} for number in range(40)]
     arguments = [folder, tiny.write_jsonl(folder / "data.jsonl", rows), "--batch-size=4", "--no-shuffle"]
     report = rehearse(["--devices", devices], *arguments, *flags.split())
 
     for device in report["devices"]:
         assert device["planned_bytes"] == pytest.approx(device["peak_allocated_bytes"], rel=0.03)
     totals = [[device["peak_total_bytes"] for device in each["devices"]] for each in (report, report["plan"])]
-    assert totals[1] == pytest.approx(totals[0], rel=0.03)
+    spare = 2**28 * ("pipeline" in flags and torch.__version__ < "2.13")  # Its schedule makes no pair's communicator.
+    assert totals[1] == pytest.approx([total + spare for total in totals[0]], rel=0.03)
     host = report["host"]
     assert host["planned_bytes"] == pytest.approx(host["peak_total_bytes"], rel=0.03)
     tensors = sum(report["plan"]["host_breakdown"][part] for part in ("tensors", "pinned"))

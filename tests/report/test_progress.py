@@ -14,7 +14,9 @@ from loadmaster.training.events import Loaded, Prepared, Step
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_loss_speed_and_time_left(terminal, capsys, monkeypatch):
-    monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    if terminal:
+        monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     job = Job(method="full", max_length=9).with_defaults()
     plan = default_plan(job, cpu_workers(2, None), Pins())

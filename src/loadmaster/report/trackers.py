@@ -30,7 +30,8 @@ def _wandb(prepared: Prepared) -> Iterator[Log]:
 
     settings = {"model": prepared.model, **asdict(prepared.job), "plan": prepared.plan.to_dict()}
     try:
-        run = wandb.init(project=os.environ.get("WANDB_PROJECT", "loadmaster"), dir=prepared.folder, config=settings)
+        project = os.environ.get("WANDB_PROJECT", "loadmaster")
+        run = wandb.init(project=project, dir=str(prepared.folder), config=settings)
     except wandb.Error as error:
         raise InputError(
             f"Weights & Biases did not start: {first_line(error)}",

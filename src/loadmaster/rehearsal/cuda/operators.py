@@ -87,7 +87,9 @@ class Operators(TorchDispatchMode):
             self._gpus.nccl.hear(operator, args, list(map(where, inputs)))
             if self._gpus.shape_only and not all(map(is_small, inputs)):
                 return _without_data(operator, args, kwargs)
-            return operator(*args, **kwargs)
+            result = operator(*args, **kwargs)
+            # gloo ends this one with a copy on the thread that waits, which would seem to come from the host.
+            return _finished(result, args) if "reduce_scatter" in operator.name() else result
         try:
             return self._gpus.execute(operator, args, kwargs)
         except (UnsupportedError, NotImplementedError):
@@ -191,6 +193,11 @@ def _without_data(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     result = map_nested(originals.get, operator(*map_nested(stand_ins.get, args, Tensor), **kwargs), Tensor)
     if operator.overloadpacket.__name__ in POINT_TO_POINT:  # Two ranks that both send first would wait for ever.
         return result
+    return _finished(result, args)
+
+
+def _finished(result: Any, args: Any) -> Any:
+    """Wait for a collective, and give back its result with a work that is done."""
     *outputs, work = result if isinstance(result, tuple) else (result,)
     finished = compat.finished_work(work, tensors_in(args[:1]))  # DDP reads its bucket from the future.
     return (*outputs, finished) if isinstance(result, tuple) else finished
