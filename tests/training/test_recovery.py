@@ -1,10 +1,13 @@
 """What a run gets round by itself, and what it names."""
 
 import copy
+import gc
 import itertools
 import os
 import shutil
 import signal
+import threading
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -80,6 +83,21 @@ def test_a_hung_rank_is_named_with_its_place(model_folder, data, in_workers, tmp
     with pytest.raises(RunError, match=r"training hangs: .* rank 1, on CPU worker 1, is stuck in dawdle"):
         loadmaster.train(model_folder("llama-tied"), data, Job(batch_size=4), out=tmp_path / "out", devices="2xcpu")
     assert "Still waiting" in capsys.readouterr().out
+
+
+def test_a_heartbeat_keeps_no_tensor_alive():
+    def forward():
+        activations = torch.ones(1)
+        beat = threading.Thread(target=heartbeat._stack, args=(threading.get_ident(),))
+        beat.start()
+        beat.join()
+        return weakref.ref(activations)
+
+    gc.disable()
+    try:
+        assert forward()() is None
+    finally:
+        gc.enable()
 
 
 def test_the_watchdog_minds_silence_slow_steps_and_a_suspended_job(tmp_path, monkeypatch):

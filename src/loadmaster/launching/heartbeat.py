@@ -76,6 +76,7 @@ def _stack(main: int) -> Stack:
     """
     started = {each.ident for each in threading.enumerate() if not each.name.startswith("Dummy")}
     frames = sys._current_frames()
+    del frames[threading.get_ident()]  # This very frame: the cycle would keep all the others until a collection.
     innermost = frames[min(frames.keys() - started, default=main)]
     return [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_stack(innermost)]
 
