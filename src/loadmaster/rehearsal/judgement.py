@@ -52,7 +52,7 @@ def judge(request: Request, everything: Sequence[RankResult], crash: Finding | N
     notes = [note for result in everything for note in result.notes]
     notes += ["No optimizer step ran, so the peaks are not those of training."] * (not steps and not failed)
     notes += [_FIRST_BATCHES] * bool(steps and not request.compute and not launches)
-    notes += _past_the_plan(launches)
+    notes += () if request.compute else _past_the_plan(launches)  # Computed attention is the CPU's.
     return Rehearsal(
         ok=not any(finding.severity == "error" for finding in findings),
         script=" ".join([request.script, *request.arguments[: request.script == "loadmaster"]]),
