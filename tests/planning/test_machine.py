@@ -142,6 +142,20 @@ def test_tool_calls_count_without_the_models_tokenizer(folders, tmp_path):
     assert planned(1500) > planned(1) + GIB
 
 
+@pytest.mark.parametrize(("layout", "epochs"), [("zero3", 1), ("zero3", 1000), ("single", 1000)])
+def test_a_late_step_that_accumulates_is_planned_like_an_early_one(layout, epochs, folders, tmp_path):
+    """It holds the gradients throughout its second micro-batch. A long run's steps are not all looked at."""
+    job = Job(method="full", batch_size=4, epochs=epochs, shuffle=False)
+    pins = {"layout": layout, "micro_batch_tokens": 2048, "recompute": "none"}
+
+    def peak(heavy_step):
+        rows = [{"text": "word" * (2000 if number // 4 == heavy_step else 100)} for number in range(80)]
+        data = tiny.write_jsonl(tmp_path / f"{heavy_step}.jsonl", rows)
+        return loadmaster.plan(folders / "7b", job, data=data, devices="2xB200", **pins).devices[0].peak_allocated_bytes
+
+    assert peak(19) == peak(1)
+
+
 def test_the_disk_holds_two_checkpoints_and_every_snapshot(folders, tmp_path):
     result = 7_615_616_512 * 4
     plan = loadmaster.plan(folders / "7b", Job(method="full"), devices="8xA100-80GB")

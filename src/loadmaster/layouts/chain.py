@@ -38,7 +38,7 @@ class Chain:
         # A cache dies while the head runs, but frees room on the devices of its blocks.
         self._waiting = one.kept - one.dropped
         self._waiting[-1] += one.dropped.sum()
-        self._accumulating = bool(load.passes.max() > 1)
+        self._accumulating = load.max_passes > 1
         self._made = one.gradients * (not self._accumulating)
         self._backward_peak = one.backward_peak if self._accumulating else one.fresh_peak
 

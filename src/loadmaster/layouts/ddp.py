@@ -23,7 +23,7 @@ def estimate(setting: Setting, choice: Choice) -> Estimate:
     busy = (load.passes * (forward + backward)).max(axis=1)
     last = backward.max(axis=1)
     update = speed.update_seconds(setting, weights.trainable_bytes.sum(), choice.devices)
-    timeline = replica_timeline(setting, choice, one, load.passes.max() > 1, load.worst_size)
+    timeline = replica_timeline(setting, choice, one, load.max_passes > 1, load.worst_size)
     return Estimate(
         choice=choice,
         seconds=float((busy - last + speed.overlapped(last, reduction)).mean()) + update,

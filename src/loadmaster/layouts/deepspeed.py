@@ -42,7 +42,7 @@ def hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arra
         fresh=False,
         optimizer=optimizer,
         weights=(weights + live, weights + live),
-        gradients=(kept + gradients * (load.passes.max() > 1), kept + gradients + buckets),
+        gradients=(kept + gradients * (load.max_passes > 1), kept + gradients + buckets),
     )
     step.append(moments("optimizer", weights=weights, gradients=kept + update[0], optimizer=optimizer + update[1]))
     resting = Resting(weights=weights, optimizer=optimizer, gradients=kept, staging=float(gathered.max()))

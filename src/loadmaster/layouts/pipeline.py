@@ -28,12 +28,11 @@ def estimate(setting: Setting, choice: Choice) -> Estimate:
     count, replicas = choice.group, len(choice.devices) // choice.group
     members = [choice.devices[stage::count] for stage in range(count)]
     load = setting.measures.load([1 / replicas] * replicas, choice.tokens)
-    passes = int(load.passes.max())
     one = setting.measures.memory(load.worst_size, choice.recompute, cast=False)
     typical = setting.measures.work(float(load.size.max(axis=1).mean()), choice.recompute, cast=False)
     stages = Stages(setting.structure, one)
     footprint = setting.footprint(choice, one)
-    in_flight = [min(passes, count - stage) for stage in range(count)]
+    in_flight = [min(load.max_passes, count - stage) for stage in range(count)]
     # A stage ends with a block, or with the model.
     uncuttable = np.where(np.concatenate([[False], setting.structure.is_block[:-1], [True]]), 0.0, np.inf)
     rooms = [min(device.free_bytes for device in each) for each in members]

@@ -35,6 +35,7 @@ class Load(NamedTuple):
     passes: Array
     size: Array  # Of a replica's mean micro-batch, in typical examples.
     worst_size: float  # Of the largest micro-batch, in longest examples.
+    max_passes: int  # Of a replica in any step, sampled or not. From the second on, gradients are held throughout.
 
 
 class Measures(Protocol):

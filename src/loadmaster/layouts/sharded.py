@@ -66,7 +66,7 @@ def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arr
     is_block = _own_groups(structure) if ours else structure.is_block
     blocks = gathered * is_block
     root = gathered.sum() - blocks.sum()
-    accumulating = load.passes.max() > 1
+    accumulating = load.max_passes > 1
     current = np.cumsum(blocks) if choice.layout == "zero2" else blocks
     if ours and accumulating and choice.layout == "zero2":  # Ours keeps them from one micro-batch to the next.
         current = np.full_like(blocks, blocks.sum())

@@ -20,7 +20,7 @@ def estimate(setting: Setting, choice: Choice) -> Estimate:
     one = setting.measures.memory(load.worst_size, choice.recompute, cast=False)
     forward, backward = pass_seconds(setting, choice, load.size, cast=False)
     update = update_seconds(setting, setting.structure.weights.trainable_bytes.sum(), choice.devices)
-    timeline = replica_timeline(setting, choice, one, load.passes.max() > 1, load.worst_size)
+    timeline = replica_timeline(setting, choice, one, load.max_passes > 1, load.worst_size)
     return Estimate(
         choice=choice,
         seconds=float((load.passes * (forward + backward)).mean()) + update,

@@ -1,5 +1,6 @@
 """A job's examples as the planner sees them: the longest for memory, the typical for time."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -73,7 +74,8 @@ class Workload:
         if self.stock:
             # Every rank runs the same number of whole micro-batches, each padded to its longest example.
             passes = np.full((1, len(shares)), math.ceil(self.batch_size / room / len(shares)), dtype=np.float64)
-            return Load(passes, np.full_like(passes, room * self._padded_length(room) / self._typical_tokens), room)
+            size = np.full_like(passes, room * self._padded_length(room) / self._typical_tokens)
+            return Load(passes, size, room, int(passes.max()))
         if self.examples is None or self.batch_size > _SAMPLED_EXAMPLES:
             return self._even_load(shares, tokens)
         feed = self.feed(batching, shares, tokens)
@@ -85,7 +87,15 @@ class Workload:
             [[sum(tokens_run(feed, each) for each in groups) for groups in division] for division in divisions]
         )
         worst = min(max(tokens, self.width), self.batch_size * self.width) / self.width
-        return Load(passes, run / np.maximum(passes, 1) / self._typical_tokens, worst)
+        max_passes = max(int(passes.max()), *map(len, feed.divide(self._heaviest_step)))
+        return Load(passes, run / np.maximum(passes, 1) / self._typical_tokens, worst, max_passes)
+
+    @functools.cached_property
+    def _heaviest_step(self) -> Indices:
+        """The longest examples, which may all fall into one step."""
+        assert self.examples is not None
+        widths = np.maximum(self.examples.input_lengths, self.examples.label_lengths)
+        return np.argsort(widths)[-self.batch_size :]
 
     def feed(self, batching: Batching, shares: Sequence[float], tokens: int) -> Feed:
         assert self.examples is not None
@@ -106,7 +116,8 @@ class Workload:
         passes = np.ceil(counts / room)
         size = counts / np.maximum(passes, 1)
         worst = max(tokens / self.width, 1) if self.examples else float(np.ceil(size).max())
-        return Load(passes[None], size[None] * each, worst)
+        max_passes = math.ceil(counts.max() / max(1, tokens // self.width)) if self.examples else passes.max()
+        return Load(passes[None], size[None] * each, worst, int(max_passes))
 
     def _padded_length(self, rows: int) -> float:
         """The expected longest of so many random examples, over both sides."""

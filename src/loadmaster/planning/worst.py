@@ -9,7 +9,7 @@ from loadmaster.data.store import Indices
 from loadmaster.layouts import LAYOUTS
 from loadmaster.layouts.profile import Pass
 from loadmaster.layouts.replica import replica_timeline
-from loadmaster.layouts.setting import Estimate, Holding, Setting
+from loadmaster.layouts.setting import Estimate, Holding, Load, Setting
 from loadmaster.planning.batches import lengths_of
 from loadmaster.planning.measures import TracedMeasures
 from loadmaster.planning.subject import Lengths
@@ -33,8 +33,10 @@ def sharpen(setting: Setting, measures: TracedMeasures, estimate: Estimate) -> E
     feed = workload.feed(measures.batching, estimate.shares, choice.tokens)
     # By rank, and by whether it is in the first step and whether gradients wait: these differ in what is held.
     groups: list[dict[tuple[bool, bool], list[Indices]]] = [{} for _ in estimate.shares]
+    max_passes = 1
     for step in order_steps(len(examples), workload.job):
         for rank, own in enumerate(feed.divide(step.indices)):
+            max_passes = max(max_passes, len(own))
             for place, group in enumerate(own or [feed.stand_in(step.indices)]):
                 groups[rank].setdefault((step.number == 1, place > 0), []).append(group)
 
@@ -52,7 +54,7 @@ def sharpen(setting: Setting, measures: TracedMeasures, estimate: Estimate) -> E
 
     if not replicated:  # Their ranks meet in every pass, so the heaviest of all is planned for.
         heaviest = max((group for by_state in groups for each in by_state.values() for group in each), key=weight)
-        fixed: Any = _OnePass(measures, lengths_of(examples, heaviest))
+        fixed: Any = _Exact(measures, lengths_of(examples, heaviest), max_passes)
         return LAYOUTS[choice.layout].estimate(replace(setting, measures=fixed), choice)
 
     holdings = []
@@ -70,14 +72,17 @@ def sharpen(setting: Setting, measures: TracedMeasures, estimate: Estimate) -> E
     return replace(estimate, holdings=holdings)
 
 
-class _OnePass:
-    """Measures whose largest micro-batch is a given one."""
+class _Exact:
+    """Measures whose largest micro-batch, and most micro-batches in a step, are given."""
 
-    def __init__(self, measures: TracedMeasures, examples: Sequence[Lengths]) -> None:
-        self._measures, self._examples = measures, examples
+    def __init__(self, measures: TracedMeasures, examples: Sequence[Lengths], max_passes: int) -> None:
+        self._measures, self._examples, self._max_passes = measures, examples, max_passes
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._measures, name)
+
+    def load(self, speeds: Sequence[float], tokens: int) -> Load:
+        return self._measures.load(speeds, tokens)._replace(max_passes=self._max_passes)
 
     def memory(self, size: float, recompute: int, cast: bool) -> Pass:
         return self._measures.exactly(self._examples, recompute, cast)
