@@ -1,3 +1,5 @@
+import threading
+
 import torch
 
 from loadmaster.training.meter import PeakMeter
@@ -14,3 +16,14 @@ def test_the_cpu_peak_counts_tensor_bytes_across_tallies():
     meter.tally()
     torch.empty(2000)
     assert meter.finish() == 4 * (100 * 100 + 1000 + 7000)
+
+
+def test_what_another_thread_frees_during_a_save_is_not_counted_for_ever():
+    meter = PeakMeter(0, torch.device("cpu"))
+    for _ in range(3):
+        with meter.transient():
+            sent = [torch.empty(1000)]
+            freeing = threading.Thread(target=sent.clear)
+            freeing.start()
+            freeing.join()
+    assert meter.finish() == 4000

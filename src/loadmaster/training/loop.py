@@ -21,6 +21,7 @@ from loadmaster.training.assignment import Assignment
 from loadmaster.training.checkpoints import Checkpoints
 from loadmaster.training.evaluation import Evaluator
 from loadmaster.training.events import Activity, Evaluation, Step, WorkerEvent
+from loadmaster.training.meter import PeakMeter
 from loadmaster.training.resumption import Progress
 
 _MOST_RETRIES = 32  # Each halves the loss scale.
@@ -40,6 +41,7 @@ class Loop:
     stepper: Stepper
     evaluator: Evaluator | None
     checkpoints: Checkpoints
+    meter: PeakMeter
     save: Callable[[Path], None]
     emit: Callable[[WorkerEvent], None]
     stop_asked: bool = False
@@ -128,7 +130,8 @@ class Loop:
         self.emit(Activity("saving a checkpoint", on_disk=True))
         started = time.monotonic()
         self.progress.loss_scale = asdict(self.stepper.update.scaler) if self._scales_loss else {}
-        self.checkpoints.save(self.progress)
+        with self.meter.transient():
+            self.checkpoints.save(self.progress)
         self._checkpointed_step, now = self.progress.step, time.monotonic()
         self._checkpoint_due = now + max(_LEAST_CHECKPOINT_SECONDS, (now - started) / _CHECKPOINT_SHARE)
 

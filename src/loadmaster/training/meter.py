@@ -1,6 +1,8 @@
 """The most tensor memory that a worker has held."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 
 import torch
 
@@ -21,6 +23,15 @@ class PeakMeter:
         if self._device.type == "cpu":
             self.finish()
             start_recording_allocations()
+
+    @contextlib.contextmanager
+    def transient(self) -> Iterator[None]:
+        """Around work that keeps nothing, such as saving. gloo's threads free some of what it sends, unseen."""
+        self.tally()
+        held_bytes = self._held_bytes
+        yield
+        self.tally()
+        self._held_bytes = held_bytes
 
     def finish(self) -> int:
         if self._device.type == "cuda":

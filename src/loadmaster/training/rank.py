@@ -74,7 +74,7 @@ def train_rank(folder: Path, rank: int) -> None:
     stepper = Stepper(engine.objective, engine, job, assignment.steps, after_pass)
     checkpoints = Checkpoints(Path(assignment.checkpoints), engine, stepper.update.optimizer)
     feed = engine.feed(Examples(assignment.train))
-    loop = Loop(assignment, rank, feed, stepper, evaluator, checkpoints, save, emit)
+    loop = Loop(assignment, rank, feed, stepper, evaluator, checkpoints, meter, meter.transient()(save), emit)
     signal.signal(signal.SIGTERM, lambda *_: setattr(loop, "stop_asked", True))
     emit(Loaded(trainable_parameters=trainable, packed=route.packed, chunked=route.chunked))
     if loop.run():
