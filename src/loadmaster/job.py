@@ -64,6 +64,13 @@ class Job:
         None, several(kinds.TEXT), "Modules to adapt. Default: every linear layer but the head."
     )
     adapter: str | None = option(None, kinds.PATH, "Continue from this LoRA adapter, a folder or a hub id.")
+    revision: str | None = option(None, kinds.TEXT, "A branch, tag or commit of MODEL on the hub.")
+    chat_template: str | None = option(
+        None, kinds.PATH, "Use this chat template: a Jinja file, or a model's folder or hub id."
+    )
+    add_tokens: tuple[str, ...] | None = option(
+        None, several(kinds.TEXT), "Add these tokens to the vocabulary, and train their rows."
+    )
     source_column: str | None = option(None, kinds.TEXT, "The column with the prompt or source text.")
     target_column: str | None = option(None, kinds.TEXT, "The column with the text to learn.")
     source_lang: str | None = option(None, kinds.TEXT, "Language code of the source. Default: its column.")
@@ -72,6 +79,9 @@ class Job:
     media_folder: str | None = option(
         None, kinds.PATH, "Where the paths of images and clips start. Default: beside the data file."
     )
+    line_by_line: bool = option(False, kinds.SWITCH, "Read each line of a text file as a document of its own.")
+    truncate: bool = option(False, kinds.SWITCH, "Train only on the first --max-length tokens of a document.")
+    train_split: str | None = option(None, kinds.TEXT, "The split of DATA to train on. Default: train.")
     eval_data: str | None = option(None, kinds.PATH, "Held-out data, in any form that DATA takes.")
     eval_split: float | str | None = option(
         None,

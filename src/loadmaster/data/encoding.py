@@ -29,6 +29,7 @@ class Encoded:
     media: bytes = b""  # The processor's call, if the example has an image or a clip.
     media_size: int = 0  # The numbers that the processor makes of them.
     media_digest: bytes = b""
+    continues: bool = False  # It is a further sequence of the same example as the one before it.
 
 
 class Tokenized(NamedTuple):

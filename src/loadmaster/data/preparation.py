@@ -1,5 +1,6 @@
 """Read, check and tokenize all of a job's data, once, before any worker starts."""
 
+import datetime
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.data.sources import Part, open_splits
+from loadmaster.data.splits import choose_parts
 from loadmaster.data.store import StoredSplit
 from loadmaster.data.tokenizing import DataSummary, Tokenizing
-from loadmaster.errors import InputError, listing
+from loadmaster.errors import InputError
 from loadmaster.job import Job
 from loadmaster.models.source import ModelSource
 
@@ -30,12 +31,16 @@ class PreparedData:
 
 
 def prepare_data(
-    data: str, job: Job, source: ModelSource, tokenizer: Any, folder: Path, tell: Callable[[str], None]
+    data: str,
+    job: Job,
+    source: ModelSource,
+    tokenizer: Any,
+    folder: Path,
+    tell: Callable[[str], None],
+    today: datetime.datetime | None = None,
 ) -> PreparedData:
-    splits = open_splits(data, job)
-    train_parts, held_out_parts = _choose_parts(data, splits, job)
-    if unused := [part.name for parts in splits.values() for part in parts if part not in train_parts + held_out_parts]:
-        tell(f"neither trained on nor held out: {', '.join(unused[:8])}{', ...' * (len(unused) > 8)}.")
+    """Tokenize the data into `folder`. `today` is the date that a chat template sees, by default the present."""
+    train_parts, held_out_parts = choose_parts(data, job, tell)
     if job.keep_best and not (held_out_parts or job.eval_split):
         raise InputError(
             "--keep-best needs held-out data to compare epochs on.",
@@ -62,26 +67,6 @@ def prepare_data(
 
     held_out = None if held_out_rows is None else store(held_out_tokens, "held-out.npy", held_out_rows)
     return PreparedData(store(tokens, "train.npy", rows), held_out, tokenizing.summaries, processor)
-
-
-def _choose_parts(data: str, splits: dict[str, list[Part]], job: Job) -> tuple[list[Part], list[Part]]:
-    train = _split(data, splits, "train" if len(splits) > 1 else next(iter(splits)))
-    if job.eval_data:
-        data, splits = job.eval_data, open_splits(job.eval_data, job)
-        usual = next((name for name in ("validation", "test") if name in splits), next(iter(splits)))
-        return train, _split(data, splits, str(job.eval_split or usual))
-    if isinstance(job.eval_split, str):
-        return train, _split(data, splits, job.eval_split)
-    return train, splits.get("validation", []) if job.eval_split is None and len(splits) > 1 else []
-
-
-def _split(data: str, splits: dict[str, list[Part]], name: str) -> list[Part]:
-    if name not in splits:
-        raise InputError(
-            f"{data} has no split {name!r}; found {listing(splits)}.",
-            "give the file to train on as DATA, and hold out with --eval-data FILE or --eval-split 0.05.",
-        )
-    return splits[name]
 
 
 def _hold_out(rows: NDArray[np.void], amount: float, seed: int) -> tuple[NDArray[np.void], NDArray[np.void]]:

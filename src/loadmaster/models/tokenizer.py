@@ -10,6 +10,7 @@ import tokenizers
 import transformers
 
 from loadmaster.errors import InputError, first_line
+from loadmaster.job import Job
 from loadmaster.models.files import UnreachableError, fetch
 from loadmaster.models.source import ModelSource
 
@@ -18,8 +19,9 @@ ROUGH = "a rough tokenizer"
 _EXTRAS = {"image": ("vision", ("PIL",)), "audio": ("speech", ("soundfile", "soxr", "jiwer"))}
 
 
-def read_tokenizer(source: ModelSource, adapter: str | None = None) -> Any:
+def read_tokenizer(source: ModelSource, job: Job | None = None) -> Any:
     """An adapter's own tokenizer comes first, since it has the template that the adapter was trained with."""
+    adapter = job and job.adapter
     with contextlib.suppress(UnreachableError):
         if adapter and fetch(adapter, "tokenizer_config.json"):
             source = replace(source, name=adapter)

@@ -55,7 +55,7 @@ def inquire(
     with tempfile.TemporaryDirectory(prefix="loadmaster-") as folder:
         if data is not None:
             try:
-                tokenizer = read_tokenizer(source, job.adapter)
+                tokenizer = read_tokenizer(source, job)
             except InputError:
                 tokenizer = rough_tokenizer()
                 notes.append("The model has no tokenizer here, so lengths are guessed at four characters a token.")

@@ -30,7 +30,7 @@ def print_examples(model: str, data: str, job: Job) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     source, job = open_job(model, job)
     source.auto_class(media=True)
-    tokenizer = read_tokenizer(source, job.adapter)
+    tokenizer = read_tokenizer(source, job)
     with tempfile.TemporaryDirectory(prefix="loadmaster-") as folder:
         stored = prepare_data(data, job, source, tokenizer, Path(folder), lambda note: console.print(f"note: {note}"))
         tokenizer = stored.processor.tokenizer if stored.processor else tokenizer

@@ -99,7 +99,7 @@ def _lead(
         listen(Activity("reading the model and the data"))
         source, job = open_job(model, job)
         source.auto_class(media=True)
-        tokenizer = read_tokenizer(source, job.adapter)
+        tokenizer = read_tokenizer(source, job)
         stored = prepare_data(data, job, source, tokenizer, output.scratch, tell)
         machine = replace(nodes.machine, disk_bytes=room_for(output.folder, checkpoint_bytes(*output.lives())))
         question = Question(source=source, job=job, machine=machine, pins=pins, loop=Loop(), data=stored)
