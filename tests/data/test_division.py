@@ -61,7 +61,7 @@ def test_grouping_is_as_cheap_as_brute_force(lengths, pass_tokens):
 
 @given(st.integers(1, 50), st.integers(1, 20), st.booleans())
 def test_each_epoch_has_every_example_once(examples, batch_size, shuffle):
-    steps = list(order_steps(examples, Job(batch_size=batch_size, epochs=2, shuffle=shuffle)))
+    steps = list(order_steps(np.arange(examples + 1), Job(batch_size=batch_size, epochs=2, shuffle=shuffle)))
     seen = np.concatenate([step.indices for step in steps]).tolist()
     assert sorted(seen[:examples]) == sorted(seen[examples:]) == list(range(examples))
     assert [step.epoch for step in steps if step.ends_epoch] == [1, 2]
@@ -70,7 +70,7 @@ def test_each_epoch_has_every_example_once(examples, batch_size, shuffle):
 
 def test_order_follows_the_seed_and_the_epoch():
     def order(**options):
-        return [step.indices.tolist() for step in order_steps(30, Job(batch_size=30, steps=2, **options))]
+        return [step.indices.tolist() for step in order_steps(np.arange(31), Job(batch_size=30, steps=2, **options))]
 
     assert order(seed=1) == order(seed=1) != order(seed=2)
     assert order()[0] != order()[1]

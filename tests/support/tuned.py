@@ -86,7 +86,7 @@ class Rank:
         self.model, self.objective = self.engine.model, self.engine.objective
         self.feed = self.engine.feed(examples)
         self.stepper = Stepper(self.objective, self.engine, self.job, count_steps(len(examples), self.job))
-        self.shares = [self.feed.share(step.indices) for step in order_steps(len(examples), self.job)]
+        self.shares = [self.feed.share(step.indices) for step in order_steps(examples.bounds, self.job)]
 
     def whole(self, part):
         """`part` of each trainable weight, such as its gradient, put together from all ranks."""

@@ -30,6 +30,7 @@ class Encoded:
     media_size: int = 0  # The numbers that the processor makes of them.
     media_digest: bytes = b""
     continues: bool = False  # It is a further sequence of the same example as the one before it.
+    window: bool = False  # It is a document, or part of one.
 
 
 class Tokenized(NamedTuple):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loadmaster.data.store import Indices
+from loadmaster.data.store import Indices, sequences_of
 from loadmaster.job import Job
 
 
@@ -15,7 +15,7 @@ from loadmaster.job import Job
 class StepExamples:
     number: int  # From 1.
     epoch: float  # Epochs done once this step is.
-    indices: Indices
+    indices: Indices  # Of the examples' sequences.
     ends_epoch: bool
 
 
@@ -23,12 +23,13 @@ def count_steps(examples: int, job: Job) -> int:
     return job.steps or max(1, math.ceil(round(job.epochs * math.ceil(examples / job.batch_size), 6)))
 
 
-def order_steps(examples: int, job: Job) -> Iterator[StepExamples]:
-    """An epoch's last step is as short as it falls: no example is dropped or repeated."""
-    return itertools.islice(_endless_steps(examples, job), count_steps(examples, job))
+def order_steps(bounds: Indices, job: Job) -> Iterator[StepExamples]:
+    """Draw the steps from a split's `bounds`. An epoch's last is as short as it falls, so nothing is dropped."""
+    return itertools.islice(_endless_steps(bounds, job), count_steps(len(bounds) - 1, job))
 
 
-def _endless_steps(examples: int, job: Job) -> Iterator[StepExamples]:
+def _endless_steps(bounds: Indices, job: Job) -> Iterator[StepExamples]:
+    examples = len(bounds) - 1
     numbers = itertools.count(1)
     for epoch in itertools.count():
         order = np.arange(examples, dtype=np.int64)
@@ -36,4 +37,5 @@ def _endless_steps(examples: int, job: Job) -> Iterator[StepExamples]:
             np.random.default_rng([job.seed, epoch, 1]).shuffle(order)
         for start in range(0, examples, job.batch_size):
             end = min(start + job.batch_size, examples)
-            yield StepExamples(next(numbers), epoch + end / examples, order[start:end], end == examples)
+            indices = sequences_of(bounds, order[start:end])
+            yield StepExamples(next(numbers), epoch + end / examples, indices, end == examples)

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from array import array
+import struct
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,15 +18,17 @@ from loadmaster.data.processing import Call, Tensors, process, sampling_rate
 from loadmaster.errors import RunError, first_line, listing
 from loadmaster.models.tokenizer import load_processor
 
-# One row per example. From `start` bytes into the token file lie its inputs, its labels, its reference
+# One row per sequence. From `start` bytes into the token file lie its inputs, its labels, its reference
 # and its processor's call.
 _FIELDS = ("start", "inputs", "labels", "labelled", "reference_bytes", "media_bytes", "media_size", "digest")
-_ROW = np.dtype([(name, np.int64) for name in _FIELDS])
+_ROW = np.dtype([(name, np.int64) for name in _FIELDS] + [("continues", np.bool_), ("window", np.bool_)])
+_PACKED_ROW = struct.Struct(f"={len(_FIELDS)}q??")
 _ID_BYTES = 4
 _PROCESSING_THREADS = 4
 _LONGEST_FORCED_START = 4  # A speech model's start, language, task and timestamp tokens.
 
 Indices = NDArray[np.int64]
+Rows = NDArray[np.void]
 
 
 @dataclass(frozen=True)
@@ -41,22 +43,45 @@ class StoredSplit:
     positions: int | None = None  # Past which the model cannot run.
 
 
-def write_tokens(path: Path, examples: Iterable[Encoded]) -> NDArray[np.void]:
+def write_tokens(path: Path, sequences: Iterable[Encoded]) -> Rows:
     """Write the token file, and return its rows."""
-    rows, start = array("q"), 0
+    rows, start = bytearray(), 0
     with path.open("wb") as file:
-        for example in examples:
-            reference = example.reference.encode()
-            labelled = int(np.count_nonzero(example.labels != IGNORED))
-            content = example.inputs.tobytes() + example.labels.tobytes() + reference
-            digest = int.from_bytes(hashlib.sha256(content + example.media_digest).digest()[:8], signed=True)
-            sizes = len(example.inputs), len(example.labels), labelled, len(reference), len(example.media)
-            rows.extend((start, *sizes, example.media_size, digest))
-            start += file.write(content + example.media + bytes(-(len(reference) + len(example.media)) % _ID_BYTES))
+        for each in sequences:
+            reference = each.reference.encode()
+            labelled = int(np.count_nonzero(each.labels != IGNORED))
+            content = each.inputs.tobytes() + each.labels.tobytes() + reference
+            digest = int.from_bytes(hashlib.sha256(content + each.media_digest).digest()[:8], signed=True)
+            sizes = len(each.inputs), len(each.labels), labelled, len(reference), len(each.media), each.media_size
+            rows += _PACKED_ROW.pack(start, *sizes, digest, each.continues, each.window)
+            start += file.write(content + each.media + bytes(-(len(reference) + len(each.media)) % _ID_BYTES))
     return np.frombuffer(rows, dtype=_ROW)
 
 
+def example_bounds(rows: Rows) -> Indices:
+    """Find where each example's sequences start, and where the last one's end."""
+    return np.append(np.flatnonzero(~rows["continues"]), len(rows))
+
+
+def example_digests(rows: Rows) -> Indices:
+    """Hash each example's tokens and labels."""
+    return np.add.reduceat(rows["digest"], example_bounds(rows)[:-1])
+
+
+def select_examples(rows: Rows, chosen: NDArray[np.bool_]) -> Rows:
+    """Keep the rows of the examples that are marked."""
+    return rows[np.repeat(chosen, np.diff(example_bounds(rows)))]
+
+
+def sequences_of(bounds: Indices, examples: Indices) -> Indices:
+    """List the sequences of the given examples, in their order."""
+    counts = bounds[examples + 1] - bounds[examples]
+    return np.repeat(bounds[examples] + counts - np.cumsum(counts), counts) + np.arange(counts.sum())
+
+
 class Examples:
+    """A split, indexed by sequence. An example is several sequences where a chat template rewrites its history."""
+
     def __init__(self, split: StoredSplit) -> None:
         self.split = split
         self._bytes = np.memmap(split.tokens, dtype=np.uint8, mode="r")
@@ -70,9 +95,21 @@ class Examples:
         return len(self._rows)
 
     @functools.cached_property
+    def bounds(self) -> Indices:
+        return example_bounds(self._rows)
+
+    @functools.cached_property
     def digest(self) -> str:
         """Of what the model will see, in order. It does not depend on where or how the data was saved."""
-        return hashlib.sha256(np.stack([self.input_lengths, self._rows["digest"]]).tobytes()).hexdigest()
+        digest = hashlib.sha256(np.stack([self.input_lengths, self._rows["digest"]]).tobytes())
+        digest.update(np.flatnonzero(self._rows["continues"]).tobytes())
+        return digest.hexdigest()
+
+    def lost_share(self, length: int, windows_too: bool) -> float:
+        """Compute the share of the labelled tokens past `length`. A document's windows would only be shorter."""
+        cut = (self.label_lengths > length) & (windows_too | ~self._rows["window"])
+        lost = sum(np.count_nonzero(self[index][1][length:] != IGNORED) for index in np.flatnonzero(cut))
+        return float(lost / self.labelled.sum())
 
     @functools.cached_property
     def tokens_per_media(self) -> float:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from loadmaster.data.store import Examples
 from loadmaster.errors import LoadmasterError
 from loadmaster.hardware.catalogue import described_card
 from loadmaster.hardware.devices import AMPERE, GIB, Device, size
@@ -138,13 +139,22 @@ def _shorter(question: Question) -> Iterator[_Change]:
 
     def at(length: int) -> Iterator[_Change]:
         shorter = replace(question, job=replace(question.job, max_length=length), data=None)
-        return _tried(f"--max-length {length}", shorter)
+        for change in _tried(f"--max-length {length}", shorter):
+            yield change._replace(text=change.text + _cost_of_cutting(question, length))
 
     powers = [1 << power for power in range(((question.job.max_length or 1) - 1).bit_length())]
     lengths = [length for length in powers if length >= _SHORTEST]
     # Below some length, an image leaves no room for text. So the shortest may fail where a longer one fits.
     if any(any(at(length)) for length in lengths[:1] + lengths[5:6]):
         yield from itertools.islice(itertools.chain.from_iterable(map(at, reversed(lengths))), 1)
+
+
+def _cost_of_cutting(question: Question, length: int) -> str:
+    if question.data is None:
+        return ""
+    share = Examples(question.data.train).lost_share(length, windows_too=question.job.truncate)
+    lost = "none" if not share else f"{share:.1%}" if share >= 0.001 else "under 0.1%"
+    return f", which loses {lost} of the labelled tokens,"
 
 
 def _more_cards(question: Question) -> Iterator[_Change]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from loadmaster.data.feed import Batching, Feed
 from loadmaster.data.order import count_steps, order_steps
-from loadmaster.data.store import Examples, Indices
+from loadmaster.data.store import Examples, Indices, sequences_of
 from loadmaster.job import Job
 from loadmaster.layouts.setting import Load
 from loadmaster.planning.batches import sample_of
@@ -48,7 +48,7 @@ class Workload:
         stretch = (columns[0] ** 2).mean() / columns[0].mean() ** 2
         inputs, labels, labelled = (max(1, round(mean * stretch)) for mean in columns.mean(axis=1))
         typical = Lengths(inputs, labels, labelled, sample_of(examples, examples.media_sizes.mean() * stretch))
-        steps = math.ceil(len(examples) / job.batch_size)
+        steps = math.ceil(examples.split.examples / job.batch_size)
         evaluated = held_out and _longest(held_out)
         if evaluated and encoder_decoder:
             generated = held_out.generation_limit(job.max_length) if held_out else 0
@@ -63,11 +63,15 @@ class Workload:
 
     @property
     def steps(self) -> int | None:
-        return count_steps(len(self.examples), self.job) if self.examples else self.job.steps
+        return count_steps(self.examples.split.examples, self.job) if self.examples else self.job.steps
 
-    @property
+    @functools.cached_property
     def batch_size(self) -> int:
-        return min(self.job.batch_size, len(self.examples)) if self.examples else self.job.batch_size
+        """The most sequences that a step can have. A stock loop makes one of each example."""
+        if self.examples is None:
+            return self.job.batch_size
+        counts = np.sort(np.diff(self.examples.bounds))[-self.job.batch_size :]
+        return len(counts) if self.stock else int(counts.sum())
 
     def load(self, batching: Batching, shares: Sequence[float], tokens: int) -> Load:
         room = max(1, tokens // self.width)
@@ -79,7 +83,7 @@ class Workload:
         if self.examples is None or self.batch_size > _SAMPLED_EXAMPLES:
             return self._even_load(shares, tokens)
         feed = self.feed(batching, shares, tokens)
-        steps = order_steps(len(self.examples), self.job)
+        steps = order_steps(self.examples.bounds, self.job)
         count = min(_MOST_SAMPLED_STEPS, _SAMPLED_EXAMPLES // self.batch_size)
         divisions = [feed.divide(step.indices) for step in itertools.islice(steps, count)]
         passes = np.array([[len(groups) for groups in division] for division in divisions], dtype=np.float64)
@@ -95,7 +99,8 @@ class Workload:
         """The longest examples, which may all fall into one step."""
         assert self.examples is not None
         widths = np.maximum(self.examples.input_lengths, self.examples.label_lengths)
-        return np.argsort(widths)[-self.batch_size :]
+        bounds = self.examples.bounds
+        return sequences_of(bounds, np.argsort(np.add.reduceat(widths, bounds[:-1]))[-self.job.batch_size :])
 
     def feed(self, batching: Batching, shares: Sequence[float], tokens: int) -> Feed:
         assert self.examples is not None

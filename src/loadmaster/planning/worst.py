@@ -28,13 +28,13 @@ def sharpen(setting: Setting, measures: TracedMeasures, estimate: Estimate) -> E
     replicated = choice.layout in {"single", "ddp"}
     if not replicated and examples.media_sizes.any():  # A pass with no image has other units.
         return estimate
-    if count_steps(len(examples), workload.job) * workload.batch_size > _MOST_EXAMPLES:
+    if count_steps(examples.split.examples, workload.job) * workload.batch_size > _MOST_EXAMPLES:
         return estimate
     feed = workload.feed(measures.batching, estimate.shares, choice.tokens)
     # By rank, and by whether it is in the first step and whether gradients wait: these differ in what is held.
     groups: list[dict[tuple[bool, bool], list[Indices]]] = [{} for _ in estimate.shares]
     max_passes = 1
-    for step in order_steps(len(examples), workload.job):
+    for step in order_steps(examples.bounds, workload.job):
         for rank, own in enumerate(feed.divide(step.indices)):
             max_passes = max(max_passes, len(own))
             for place, group in enumerate(own or [feed.stand_in(step.indices)]):

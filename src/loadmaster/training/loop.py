@@ -75,7 +75,7 @@ class Loop:
 
     def _train(self) -> None:
         done = self.progress.step
-        steps = itertools.islice(order_steps(len(self.feed.examples), self.assignment.job), max(done - 1, 0), None)
+        steps = itertools.islice(order_steps(self.feed.examples.bounds, self.assignment.job), max(done - 1, 0), None)
         self._after(next(steps) if done else None)  # What the checkpoint's step still owes.
         step = next(steps, None)
         share = step and self.feed.share(step.indices)
