@@ -19,6 +19,16 @@ def read(path, encoder_decoder=False, **options):
     return [columns.example(record) for record in records]
 
 
+def fields(path, **options):
+    """The fields of each record of a file."""
+    return [record.fields for part in open_splits(str(path), Job(**options))["train"] for record in part.read()]
+
+
+def quotes_read_two_ways(rows):
+    """Whether a cell has both a tab and a line break, so that in a TSV file its lines could pass for rows."""
+    return any("\t" in "".join(row) and "\n" in "".join(row) for row in rows)
+
+
 def pairs(path, **options):
     return [example and (example.source, example.target) for example in read(path, **options)]
 

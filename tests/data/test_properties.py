@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import transformers
 import yaml
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
@@ -20,7 +20,7 @@ from loadmaster.data.encoding import CausalEncoder, EncoderDecoderEncoder
 from loadmaster.data.examples import Chat, Pair, Text
 from loadmaster.data.records import Record
 from loadmaster.data.sources import open_splits
-from tests.data.helpers import Prepared, pairs
+from tests.data.helpers import Prepared, pairs, quotes_read_two_ways
 from tests.support import tiny
 
 TRICKY = st.sampled_from(["NA", "null", "nan", "None", "007", "1,50", "1.50", "1e5", "true", "=1+1", "#", "[a]"])
@@ -36,6 +36,7 @@ def folder(tmp_path_factory):
 
 @given(ROWS, HEADERS, st.sampled_from(",;\t|"), st.sampled_from(["\n", "\r\n"]), st.data())
 def test_a_table_gives_its_cells_however_it_was_saved(folder, rows, header, delimiter, ending, data):
+    assume(delimiter != "\t" or not quotes_read_two_ways(rows))
     above = data.draw(st.lists(st.sampled_from([[], ["", ""], ["Training data"], ["My export", ""]]), max_size=2))
     lines = [*above, header, *(line for row in rows for line in [row, *data.draw(st.sampled_from([[], [[]]]))])]
     with (folder / "d.csv").open("w", newline="", encoding=data.draw(st.sampled_from(["utf-8", "utf-8-sig"]))) as file:

@@ -1,10 +1,18 @@
+import bz2
+import gzip
 import json
+import lzma
 
 import datasets
+import pandas
+import pyarrow
 import pytest
 
-from loadmaster import InputError
-from tests.data.helpers import Prepared, pairs, read
+from loadmaster import InputError, Job
+from loadmaster.data import textfiles
+from loadmaster.data.records import MAX_DEPTH
+from loadmaster.data.sources import open_splits
+from tests.data.helpers import Prepared, fields, pairs, read
 from tests.support.tiny import sums, write_jsonl
 
 ROWS = sums(3)
@@ -37,11 +45,126 @@ def test_json_values_keep_their_spelling(tmp_path):
     assert pairs(tmp_path / "d.jsonl") == [("q", "1.50"), ("q", "7"), ("q", "2020-01-01"), None, None, None]
 
 
-def test_parquet_and_plain_text(tmp_path):
-    datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "data.parquet")
-    assert pairs(tmp_path / "data.parquet") == PAIRS
-    (tmp_path / "data.txt").write_text("One, two.\n\n  Three\n")
-    assert [each.text for each in read(tmp_path / "data.txt")] == ["One, two.", "  Three"]
+@pytest.mark.parametrize("name", ["data.json", "data.jsonl"])
+@pytest.mark.parametrize("orient", [None, "records", "split", "index"])
+@pytest.mark.parametrize("index", [None, [7, 3, 5], ["x", "y", "z"]])
+def test_what_pandas_writes(name, orient, index, tmp_path):
+    pandas.DataFrame(ROWS, index=index).to_json(tmp_path / name, orient=orient)
+    assert pairs(tmp_path / name) == PAIRS
+
+
+def test_pandas_with_a_schema_or_with_no_names(tmp_path):
+    pandas.DataFrame(ROWS).to_json(tmp_path / "d.json", orient="table")
+    assert pairs(tmp_path / "d.json") == PAIRS
+    pandas.DataFrame(ROWS).to_json(tmp_path / "d.json", orient="values")
+    with pytest.raises(InputError, match='orient="records"'):
+        read(tmp_path / "d.json")
+
+
+@pytest.mark.parametrize(
+    "row", [{"translation": {"en": "Yes", "de": "Ja"}}, {"messages": [{"role": "user"}], "tools": [{"name": "add"}]}]
+)
+def test_one_record_is_not_taken_for_a_table(row, tmp_path):
+    (tmp_path / "d.json").write_text(json.dumps(row))
+    assert fields(tmp_path / "d.json") == [row]
+
+
+@pytest.mark.parametrize(
+    ("extension", "compress"),
+    [
+        ("zst", lambda raw: pyarrow.compress(raw, "zstd", asbytes=True)),
+        ("gz", gzip.compress),
+        ("bz2", bz2.compress),
+        ("xz", lzma.compress),
+    ],
+)
+def test_compressed_files(extension, compress, tmp_path):
+    packed = compress(LINES.encode())
+    (path := tmp_path / f"d.jsonl.{extension}").write_bytes(packed * 2)
+    assert pairs(tmp_path) == PAIRS * 2
+    path.write_bytes(packed[:-9])
+    with pytest.raises(InputError, match="cannot be read"):
+        read(path)
+
+
+@pytest.mark.parametrize("name", ["book.txt", "book.md"])
+def test_a_text_file_is_one_document(name, tmp_path):
+    (tmp_path / name).write_bytes(b"\xef\xbb\xbfOne, and\r\ntwo.\r\n\r\n  Three\r\n")
+    assert fields(tmp_path / name) == [{"text": "One, and\ntwo.\n\n  Three\n"}]
+    assert [each["text"] for each in fields(tmp_path / name, line_by_line=True)] == ["One, and", "two.", "  Three"]
+
+
+@pytest.mark.parametrize(
+    ("unit", "ending"), [("a wrapped\nline.\n\n", "\n\n"), ("a line\n", "\n"), ("word ", " "), ("字", "字")]
+)
+def test_a_huge_document_comes_in_pieces_and_loses_nothing(unit, ending, tmp_path, monkeypatch):
+    monkeypatch.setattr(textfiles, "DOCUMENT_CHARACTERS", 100)
+    (tmp_path / "d.txt").write_text(unit * 333, encoding="utf-8")
+    pieces = [each["text"] for each in fields(tmp_path / "d.txt")]
+    assert "".join(pieces) == unit * 333
+    assert all(len(piece) <= 100 and piece.endswith(ending) for piece in pieces)
+
+
+def test_a_table_saved_as_txt_is_not_a_document(tmp_path):
+    (tmp_path / "d.txt").write_text("prompt\tcompletion\nQ\tA\n")
+    with pytest.raises(InputError, match="--delimiter tab"):
+        read(tmp_path / "d.txt")
+    assert pairs(tmp_path / "d.txt", delimiter="tab") == [("Q", "A")]
+
+
+@pytest.fixture(params=["parquet", "saved"])
+def as_arrow(request, tmp_path):
+    def save(rows, **features):
+        data = datasets.Dataset.from_list(rows, features=datasets.Features(features) if features else None)
+        path = tmp_path / f"d.{request.param}"
+        data.to_parquet(path) if request.param == "parquet" else data.save_to_disk(path)
+        return path
+
+    return save
+
+
+def calling(name, **arguments):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": name, "arguments": arguments}}]}
+    tool = {"name": name, "parameters": {"properties": {key: {"type": "string"} for key in arguments}}}
+    return {"messages": [{"role": "user", "content": "Q"}, call], "tools": [tool]}
+
+
+def test_arrow_adds_no_keys_to_tools(as_arrow):
+    rows = [calling("weather", city="Oslo"), calling("write", content="Hi", value="1")]
+    assert fields(as_arrow(rows)) == rows
+
+
+def test_json_features_are_decoded_and_keep_their_nulls(as_arrow):
+    rows = [calling("weather", city=None)]
+    assert fields(as_arrow(rows, messages=datasets.List(datasets.Json()), tools=datasets.Json())) == rows
+
+
+def test_a_missing_translation_is_an_empty_cell(as_arrow):
+    rows = [{"translation": {"en": "Yes", "de": "Ja"}}, {"translation": {"en": "No", "de": None}}]
+    assert pairs(as_arrow(rows), source_lang="en", target_lang="de") == [("Yes", "Ja"), None]
+
+
+def test_classes_train_as_their_names(as_arrow):
+    rows = [{"text": "Lost it.", "label": 1}, {"text": "Where?", "label": 0}, {"text": "Hm.", "label": -1}]
+    path = as_arrow(rows, text=datasets.Value("string"), label=datasets.ClassLabel(names=["arrival", "lost"]))
+    assert pairs(path, target_column="label") == [("Lost it.", "lost"), ("Where?", "arrival"), None]
+
+
+def test_the_digest_follows_the_content(as_arrow, tmp_path):
+    def digest(path):
+        return open_splits(str(path), Job())["train"][0].digest()
+
+    first = digest(path := as_arrow(ROWS))
+    assert digest(path.rename(tmp_path / f"moved{path.suffix}")) == first
+    assert digest(as_arrow(ROWS[::-1])) != first
+
+
+@pytest.mark.parametrize("depth", [MAX_DEPTH, 100_000])
+@pytest.mark.parametrize("layout", ['{{"text": {}}}\n{{"text": "a"}}', '[{{"text": {}}}]'])
+def test_deep_nesting_is_refused(depth, layout, tmp_path):
+    (tmp_path / "d.jsonl").write_text(layout.format("[" * depth + "]" * depth))
+    with pytest.raises(InputError, match=r"d.jsonl, (line|record) 1: .*the limit is 100 levels"):
+        fields(tmp_path / "d.jsonl")
 
 
 def test_a_folder_is_divided_by_its_file_names(tmp_path):
@@ -95,7 +218,8 @@ def test_a_hub_data_set_with_a_subset(data_set, monkeypatch):
         ("d.csv", "prompt,completion\n", "d.csv is empty"),
         ("d.csv", "\n", "d.csv is empty"),
         ("d.parquet", "PAR", "d.parquet cannot be read as Parquet"),
-        ("d.xlsx", "PK", "extension '.xlsx'"),
+        ("d.xlsx", "PK", "d.xlsx cannot be read as a workbook"),
+        ("d.xls", "PK", "extension '.xls'"),
     ],
 )
 def test_a_broken_file_says_where_and_what(name, text, message, tmp_path):

@@ -1,13 +1,19 @@
 import csv
+import datetime
 import gzip
 import io
+import json
 
+import datasets
+import openpyxl
+import pandas
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from loadmaster import InputError
-from tests.data.helpers import pairs, read
+from loadmaster import InputError, Job
+from loadmaster.data.splits import choose_parts
+from tests.data.helpers import fields, pairs, quotes_read_two_ways, read
 
 ROWS = [("Hello, world; again.", "Привет, мир."), ("NA", "007"), ('She said "null".', "1,50"), ("Two\nlines", "x|y")]
 
@@ -102,6 +108,7 @@ CELLS = st.text('ab ,;\t|"\n1é', min_size=1, max_size=12).filter(str.strip)
 
 @given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=8), st.sampled_from(",;\t|"), st.sampled_from([0, 1]))
 def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, rows, delimiter, quoting):
+    assume(quoting or delimiter != "\t" or not quotes_read_two_ways(rows))
     path = saved(tmp_path_factory.getbasetemp(), table(rows=rows, delimiter=delimiter, quoting=quoting))
     assert pairs(path) == rows
 
@@ -114,3 +121,132 @@ def test_an_example_never_passes_for_the_header(header, tmp_path):
 
 def test_a_title_with_a_separator(tmp_path):
     assert pairs(saved(tmp_path, "Customer export,Spring term\n" + table())) == ROWS
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [('"Go', "Geh"), ("Wait.", "Warte."), ('Stop"', "Halt")],
+        [("Go", '"Geh'), ("Wait.", "Warte."), ("Six inches", '6"')],
+        [('"Go', "Geh"), ('Stop"', "Halt"), ('"Quoted"', "Zitiert")],
+    ],
+)
+def test_stray_quotes_never_merge_rows(rows, tmp_path):
+    text = "en\tde\n" + "".join("\t".join(row) + "\n" for row in rows)
+    assert pairs(saved(tmp_path, text, "data.tsv")) == rows
+    with pytest.raises(InputError, match="line 2: a quotation mark here either opens a cell"):
+        read(saved(tmp_path, text + "ragged\n", "data.tsv"))
+
+
+def test_a_quoted_cell_of_indented_code_stays_whole(tmp_path):
+    rows = [("Write f.", "def f():\n\treturn 1")]
+    assert pairs(saved(tmp_path, table(rows=rows, delimiter="\t"), "data.tsv")) == rows
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "hello,hola\ngoodbye,adiós\n",
+        "Hello,Hola\nHow are you?,¿Cómo estás?\n",
+        "Good morning,Guten Morgen\nHow are you?,Wie geht es dir?\n",
+        "hi,hello\nhow are you today?,i am fine.\n",
+        "Card lost,lost_card\nWhere is my card?,card_arrival\n",
+        "Apples\nPears\n",
+        "cat,chat\n",
+    ],
+)
+def test_a_first_example_is_never_taken_for_the_header(text, tmp_path):
+    with pytest.raises(InputError, match=r"(?s)line 1: .*add a first line"):
+        read(saved(tmp_path, text))
+
+
+@pytest.mark.parametrize(
+    "header", ["Q,A", "Frage,Antwort", "riddle,retort", "Question,Retort", "Sentence 1,Sentence 2"]
+)
+def test_headers_of_other_names(header, tmp_path):
+    rows = [("What has keys?", "A piano."), ("What has hands?", "A clock.")]
+    assert pairs(saved(tmp_path, table(header.split(","), rows))) == rows
+
+
+def test_the_flags_settle_a_doubtful_header(tmp_path):
+    path = saved(tmp_path, "Riddle,Retort\nKeys,Piano\n")
+    with pytest.raises(InputError, match="could be the header or the first example"):
+        read(path)
+    assert pairs(path, source_column="Riddle", target_column="Retort") == [("Keys", "Piano")]
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+TURNS = {
+    "prompt": [{"role": "system", "content": "It's\nlate."}, {"role": "user", "content": "Q"}],
+    "completion": [{"role": "assistant", "content": "A"}],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("d.csv", lambda path: path.write_text(table(rows=[map(json.dumps, TURNS.values())]))),
+        ("d.csv", lambda path: pandas.DataFrame([TURNS]).to_csv(path, index=False)),
+        ("d.csv", lambda path: datasets.Dataset.from_list([TURNS]).to_csv(path)),
+        ("d.xlsx", lambda path: workbook(path, data=[list(TURNS), list(map(json.dumps, TURNS.values()))])),
+    ],
+)
+def test_turns_in_cells(name, write, tmp_path):
+    write(tmp_path / name)
+    assert fields(tmp_path / name) == [TURNS]
+
+
+def test_other_json_in_a_cell_stays_text_and_cut_turns_are_refused(tmp_path):
+    rows = [("Who?", '[{"name": "Ann", "role": "user"}]'), ("What?", '{"a": 1.50}')]
+    assert pairs(saved(tmp_path, table(rows=rows))) == rows
+    with pytest.raises(InputError, match="line 2: 'prompt' starts as a list of turns"):
+        read(saved(tmp_path, table(rows=[(json.dumps(TURNS["prompt"])[:-5], "A")])))
+
+
+def test_a_workbook_reads_like_its_csv(tmp_path):
+    rows = [["Training data"], [], [None, "Prompt", "Completion"], *([None, *row] for row in ROWS), [None, "Empty"]]
+    assert pairs(workbook(tmp_path / "d.xlsx", data=rows)) == [*ROWS, None]
+
+
+def test_cells_are_read_as_the_spreadsheet_shows_them(tmp_path):
+    cells = [
+        (7, "000", "007"),
+        (1.5, "0.00", "1.50"),
+        (0.25, "0%", "25%"),
+        (1234567, "#,##0", "1,234,567"),
+        (0.1 + 0.2, "General", "0.3"),
+        (42, "General", "42"),
+        (True, "General", "TRUE"),
+        (datetime.date(2024, 2, 1), "dd/mm/yyyy", "2024-02-01"),
+        ("#N/A", "General", ""),
+    ]
+    book = openpyxl.Workbook()
+    book.active.append(["question", "answer"])
+    for value, style, _ in cells:
+        book.active.append(["Q", value])
+        book.active.cell(book.active.max_row, 2).number_format = style
+    book.save(tmp_path / "d.xlsx")
+    assert [row["answer"] for row in fields(tmp_path / "d.xlsx")] == [shown for *_, shown in cells]
+
+
+def test_sheets_are_splits(tmp_path):
+    def chosen(path, **options):
+        sides = choose_parts(str(path), Job(**options), [].append)
+        return [[record.get("prompt") for part in parts for record in part.read()] for parts in sides]
+
+    one, two = ([["prompt", "completion"], [prompt, "A"]] for prompt in "12")
+    assert chosen(workbook(tmp_path / "a.xlsx", Dev=one, Train=two)) == [["2"], ["1"]]
+    with pytest.raises(InputError, match="no split 'train'; found 'May', 'June'"):
+        chosen(path := workbook(tmp_path / "b.xlsx", May=one, June=two))
+    assert chosen(path, train_split="all") == [["1", "2"], []]
+    with pytest.raises(InputError, match=r"a\.xlsx has several sheets"):
+        chosen(tmp_path)

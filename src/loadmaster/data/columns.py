@@ -1,12 +1,13 @@
 """Which columns hold what, recognised from the first record or named by the user."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
+from typing import Any
 
 from loadmaster.data.attachments import MediaReader, is_media_column, kind_of_file, refusal
 from loadmaster.data.formats import Format, flattened
-from loadmaster.data.records import Record, column_key
+from loadmaster.data.records import Record, column_key, is_turn, words_of
 from loadmaster.errors import InputError, listing, suggestion
 from loadmaster.job import Job
 
@@ -20,6 +21,42 @@ _TARGETS = (
 )
 _CONTEXTS = ("input", "context")  # They follow a request.
 _CAPTIONS = ("caption", "sentence", "transcription", "transcript", "text", "normalized_text", "description")
+
+# Columns that judge a text. `labels.py` decides by their values what to do with them.
+_ANSWER = r"(response|answer|output|completion|reply|summary|text|message|conversation|solution|code|translation)s?"
+_CHOSEN = re.compile(
+    rf"({_ANSWER}_)?(chosen|preferred|accepted|winner|winning|good|better|positive|pos)(_{_ANSWER})?"
+    rf"|(correct|right|best)_{_ANSWER}|{_ANSWER}_[jw]"
+)
+_REJECTED = re.compile(
+    rf"({_ANSWER}_)?(reject(ed)?|(non|not|un|dis|less)_?preferred|loser|losing|bad|worse|(hard_)?negatives?|neg)"
+    rf"(_{_ANSWER})?(_?\d+)?|(incorrect|wrong|worst|hallucinated)_{_ANSWER}|{_ANSWER}_[kl]"
+)
+_LABELS = re.compile(
+    r"(\w+_)?labels?(_?\d+|_text|_names?|_ids?)?|class(es|_id|_name|_index)?|sentiment|polarity|intent|emotion|stars"
+    r"|is_(duplicate|spam|toxic|paraphrase|sarcastic)|spam|toxic"
+)
+_SCORES = re.compile(r"(\w+_)?(score|rating|reward)s?|rank|grade|quality|helpfulness|similarity|relevance")
+_CATEGORIES = ("category", "topic", "genre", "tag", "tags")
+
+# Words that mark a table's first row as its header, beside those above.
+_HEADER_WORDS = """
+    system history tools id index name title body content word phrase term definition meaning original simplified
+    simple complex correct corrected incorrect wrong formal informal before after left right front back first second
+    column col field expected ideal gold reference request message customer agent bot model comment review tweet email
+    subject headline abstract passage paragraph story code sql command premise hypothesis anchor lang language
+    frage antwort pregunta respuesta pergunta resposta domanda risposta réponse vraag antwoord вопрос ответ
+    问题 答案 回答 输入 输出 質問 질문 답변
+    afrikaans amharic arabic bengali bulgarian catalan chinese croatian czech danish dutch english estonian filipino
+    finnish french german greek gujarati hausa hebrew hindi hungarian icelandic indonesian irish italian japanese
+    kannada kazakh korean latin latvian lithuanian malay malayalam marathi nepali norwegian persian polish portuguese
+    punjabi romanian russian serbian slovak slovenian somali spanish swahili swedish tagalog tamil telugu thai turkish
+    ukrainian urdu vietnamese welsh yoruba zulu deutsch englisch français anglais español inglés
+    af am ar bg bn ca cs cy da de el en es et fa fi fr ga gu ha he hi hr hu is it ja kk kn ko lt lv ml mr ms nb ne nl
+    no pa pl pt ro ru sk sl so sr sv sw ta te th tl tr uk ur vi yo zh zu
+    ara ces deu eng fra hin ita jpn kor nld pol por rus spa swa tur ukr vie zho
+"""
+_COLUMN_WORDS = frozenset((*_HEADER_WORDS.split(), *_CHATS, *_SOURCES, *_TARGETS, *_CONTEXTS, *_CAPTIONS))
 
 _ROW_NUMBERS = re.compile(r"id|idx|index|#|unnamed:_\d+|_index_level_\d+_")
 _FULL_CODE = re.compile(r"[a-z]{3}_[a-z]{4}|[a-z]{2}_[a-z]{2}")
@@ -35,7 +72,75 @@ def header_rank(names: list[str], job: Job) -> int:
     languages = sum(bool(_FULL_CODE.fullmatch(key)) for key in columns) > 1
     text = _content(columns) == [columns.get("text")]
     text |= bool(_first(_CAPTIONS, columns)) and any(map(is_media_column, columns))
-    return int(languages or text or bool(_first(_CHATS, columns)) or all(_known_pair(columns)))
+    judged = any(map(is_rejected, names)) and any(map(is_chosen, names))
+    labelled = any(map(is_label, names)) and bool(_first((*_SOURCES, *_CAPTIONS), columns))
+    return int(languages or text or judged or labelled or response_column(names) is not None)
+
+
+def is_usual_name(name: str) -> bool:
+    """Tell whether people call columns so, as with `English word`, `sentence2` or `Q`."""
+    key = column_key(name)
+    if is_annotation(name) or is_media_column(name) or _ROW_NUMBERS.fullmatch(key) or _FULL_CODE.fullmatch(key):
+        return not re.search(r"\s.*\s", name)
+    words = [word for word in words_of(name) if not word.isdecimal()]
+    return bool(words) and all(
+        {word, word.removesuffix("s")} & _COLUMN_WORDS or (len(word) == 1 and word.isascii()) for word in words
+    )
+
+
+def is_chosen(name: str) -> bool:
+    return bool(_CHOSEN.fullmatch("_".join(words_of(name))))
+
+
+def is_rejected(name: str) -> bool:
+    return bool(_REJECTED.fullmatch("_".join(words_of(name))))
+
+
+def is_label(name: str) -> bool:
+    return bool(_LABELS.fullmatch(column_key(name)))
+
+
+def is_score(name: str) -> bool:
+    return bool(_SCORES.fullmatch(column_key(name)))
+
+
+def is_category(name: str) -> bool:
+    return column_key(name) in _CATEGORIES
+
+
+def is_annotation(name: str) -> bool:
+    """Tell whether a column is about a text, or is one of two rival texts."""
+    return is_label(name) or is_score(name) or is_chosen(name) or is_rejected(name) or is_category(name)
+
+
+def opens_conversation(turns: list[Any]) -> bool:
+    """Tell a whole conversation from the turns that answer a prompt."""
+    first = turns[0] if turns and isinstance(turns[0], dict) else {}
+    return str(first.get("role") or first.get("from")).casefold() in {"system", "developer", "user", "human"}
+
+
+def content_columns(names: Iterable[str]) -> list[str]:
+    return _content({column_key(name): name for name in names})
+
+
+def response_column(names: Iterable[str]) -> str | None:
+    """Find the conversation, or the target of a source and a target, by the names that we know."""
+    columns = {column_key(name): name for name in names}
+    source, target = _known_pair(columns)
+    return _first(_CHATS, columns) or (target if source else None)
+
+
+def prompt_column(names: Collection[str], target: str) -> str | None:
+    """Find what a given target answers: a column of a known name, or the only other one."""
+    columns = {column_key(name): name for name in names if name != target}
+    others = [name for name in content_columns(names) if name != target and not is_annotation(name)]
+    known = [*_REQUESTS, "input"]
+    if is_annotation(target) or column_key(target) in _TARGETS:
+        known += [key for key in (*_SOURCES, *_CHATS, "sentence") if key not in {"source", "src"}]
+    others = [name for name in others if column_key(name) not in {"system", "system_prompt", "tools"}]
+    if len(content := content_columns(names)) == 2 and is_category(content[0]) and content[0] != target:
+        others = content[:1]  # As `topic` before `essay`.
+    return _first(known, columns) or (others[0] if len(others) == 1 else None)
 
 
 def recognise(first: Record, job: Job, encoder_decoder: bool, media: MediaReader | None = None) -> Format:
@@ -154,14 +259,29 @@ def _named(record: Record, job: Job, columns: dict[str, str], candidates: list[s
     only_other = others[0] if len(others) == 1 else None
     if target is None:
         target = only_other or _first(_TARGETS, columns, but=source)
-    elif source is None and column_key(target) != "text" and not isinstance(record.value(target), list):
-        source = _first((*_REQUESTS, "input"), columns, but=target) or only_other
+    elif source is None and column_key(target) != "text":
+        source = _source_of(record, target, candidates)
     if target is None or source == target:
         raise InputError(
             f"{record.where}: the source is {source!r}, but which of {listing(others)} is the target?",
             "name it with --target-column.",
         )
     return source, target
+
+
+def _source_of(record: Record, target: str, candidates: list[str]) -> str | None:
+    source, value = prompt_column(candidates, target), record.value(target)
+    if isinstance(value, list):  # A whole conversation, unless another column leads up to it.
+        prompt = record.get(source) if source and column_key(target) not in _CHATS else None
+        continues = isinstance(prompt, list) and any(map(is_turn, prompt)) and value[: len(prompt)] != prompt
+        return source if continues or (prompt and not opens_conversation(value)) else None
+    if source is None and len(candidates) > 1 and (is_label(target) or is_score(target)):
+        raise InputError(
+            f"{record.where}: the target is {target!r}, but which of "
+            f"{listing(name for name in candidates if name != target)} is the source?",
+            "name it with --source-column.",
+        )
+    return source
 
 
 def _by_position(record: Record, job: Job, columns: list[str]) -> tuple[str | None, str]:

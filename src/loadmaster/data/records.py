@@ -3,12 +3,16 @@
 import functools
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from loadmaster.errors import InputError, excerpt, listing
 
 MAX_TEXT_CHARACTERS = 10_000_000
+MAX_DEPTH = 100
+
+Rank = Callable[[list[str]], int]  # 2 for the column names that the user gave, 1 for names that we know, and else 0.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -20,6 +24,33 @@ def column_key(name: str) -> str:
 @functools.lru_cache(maxsize=4096)
 def _spelling(column: str, *names: str) -> str | None:
     return next((name for name in names if column_key(name) == column_key(column)), None)
+
+
+def words_of(name: str) -> list[str]:
+    """Divide a name such as `sftTrain_v2` into its words and numbers, in lower case."""
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
+def is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and any(column_key(str(name)) in {"role", "from"} for name in value)
+
+
+def check_depth(where: str, value: Any) -> None:
+    """Refuse lists and objects that nest too deeply for the code that walks and renders them."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        level = [each for each in level if isinstance(each, list | dict)]
+        if not level:
+            return
+        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
+    raise too_deep(where)
+
+
+def too_deep(where: str) -> InputError:
+    return InputError(
+        f"{where}: lists and objects nest too deeply here; the limit is {MAX_DEPTH} levels.",
+        "flatten or remove that record.",
+    )
 
 
 @dataclass(frozen=True)

@@ -1,49 +1,66 @@
 """From DATA, which is a file, a folder or a hub data set, to its splits and their records."""
 
 import functools
-import itertools
+import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from loadmaster.data.arrow import fingerprint, read_data_set, read_parquet
 from loadmaster.data.columns import header_rank
+from loadmaster.data.folders import SPLIT_WORDS, list_files, name_splits, names_of
 from loadmaster.data.jsonfiles import read_json
-from loadmaster.data.records import Record
-from loadmaster.data.tables import read_table
-from loadmaster.data.textfiles import read_lines
-from loadmaster.errors import InputError, first_line, suggestion
+from loadmaster.data.labels import screen
+from loadmaster.data.records import Rank, Record
+from loadmaster.data.tables import read_sheet, read_table, sheet_names
+from loadmaster.data.textfiles import read_document, read_each_line, read_first_line, uncompressed, unreadable
+from loadmaster.errors import InputError, first_line, listing, suggestion
 from loadmaster.job import Job
 
-_SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "validation": {"validation", "valid", "val", "dev", "eval"},
-    "test": {"test", "testing"},
-}
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|notice|requirements)\b.*\.txt|dataset_infos?\.json", re.IGNORECASE)
-_BYTES_AT_ONCE = 2**24
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
+_SAVED_DATA_SET = ("state.json", "dataset_info.json")
+_HEADER_CHARACTERS = 4096
+_MAX_NAMED = 8
 
 
 @dataclass(frozen=True)
 class Part:
-    """One file, or one split of a data set. Its records share their columns."""
+    """One file, one sheet, or one split of a data set. Its records share their columns."""
 
     name: str
     read: Callable[[], Iterable[Record]]
+    digest: Callable[[], str]  # Of its content. What `read` gives also depends on the job.
     folder: Path = Path()  # Where the paths in its records start.
+    aliases: tuple[str, ...] = ()  # In a folder: its file's and folders' names, by which a flag may choose it.
 
 
-def open_splits(data: str, job: Job) -> dict[str, list[Part]]:
+def open_splits(data: str, job: Job, tell: Callable[[str], None] = lambda note: None) -> dict[str, list[Part]]:
     """The parts of each split. A single file is the split `train`."""
+    return {
+        split: [replace(part, read=functools.partial(screen, part.name, part.read, job, tell)) for part in parts]
+        for split, parts in _open(data, job, tell).items()
+    }
+
+
+def some_of(names: Iterable[object]) -> str:
+    """List paths or parts in a message."""
+    shown = list(map(str, names))
+    more = f" and {len(shown) - _MAX_NAMED:,} more" if len(shown) > _MAX_NAMED else ""
+    return ", ".join(shown[:_MAX_NAMED]) + more
+
+
+def _open(data: str, job: Job, tell: Callable[[str], None]) -> dict[str, list[Part]]:
     path = Path(data).expanduser()
     if path.is_file():
+        if _extension(path) == ".xlsx" and len(sheets := sheet_names(path)) > 1:
+            return _workbook(path, sheets, job)
         return {"train": [_file(path, job)]}
-    if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
+    if (path / "dataset_dict.json").is_file() or all((path / name).is_file() for name in _SAVED_DATA_SET):
         return _data_set(data, lambda datasets: datasets.load_from_disk(str(path)))
     if path.is_dir():
-        return _folder(path, job)
+        return _folder(path, job, tell)
     if (hub_id := _HUB_ID.fullmatch(data)) and _extension(path) not in _READERS:
         return _data_set(data, lambda datasets: datasets.load_dataset(*hub_id.groups()))
     neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
@@ -54,7 +71,7 @@ def open_splits(data: str, job: Job) -> dict[str, list[Part]]:
 
 
 def _extension(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return uncompressed(path).suffix.lower()
 
 
 def _file(path: Path, job: Job) -> Part:
@@ -64,34 +81,41 @@ def _file(path: Path, job: Job) -> Part:
             f"{path} has the extension {path.suffix!r}, which is not that of a data file.",
             f"save it as one of {', '.join(_READERS)}.",
         )
-    return Part(str(path), functools.partial(reader, path, job), path.parent)
+    return Part(str(path), functools.partial(reader, path, job), functools.partial(_digest, path), path.parent)
 
 
-def _folder(folder: Path, job: Job) -> dict[str, list[Part]]:
-    """Files belong to the split that their path names. Unnamed ones train, unless some are named `train`."""
+def _digest(path: Path, sheet: str = "") -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, lambda: hashlib.sha256(sheet.encode())).hexdigest()
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def _workbook(path: Path, sheets: list[str], job: Job) -> dict[str, list[Part]]:
+    """Make each sheet a split, since one may as well hold notes as more examples."""
     splits: dict[str, list[Part]] = {}
-    unnamed: list[Part] = []
-    for path in sorted(folder.rglob("*")):
-        relative = path.relative_to(folder)
-        hidden = any(part.startswith((".", "__")) for part in relative.parts)
-        of_a_run = any(_holds_a_run(folder / parent) for parent in relative.parents[:-1])
-        if (
-            path.is_file()
-            and _extension(path) in _READERS
-            and not (hidden or of_a_run or _NOT_DATA.fullmatch(path.name))
-        ):
-            words = set(re.findall("[a-z]+", str(relative).lower()))
-            split = next((name for name, spellings in _SPLIT_WORDS.items() if words & spellings), None)
-            (splits.setdefault(split, []) if split else unnamed).append(_file(path, job))
-    if unnamed:
-        splits["other" if "train" in splits else "train"] = unnamed
-    if not splits:
-        raise InputError(f"{folder} holds no data files.", f"put files of type {', '.join(_READERS)} in it.")
+    for sheet in sheets:
+        read, digest = functools.partial(read_sheet, path, sheet, _rank(job)), functools.partial(_digest, path, sheet)
+        part = Part(f"{path} ({sheet})", read, digest, path.parent, (sheet,))
+        splits.setdefault(SPLIT_WORDS.get(sheet.strip().lower(), sheet), []).append(part)
     return splits
 
 
-def _holds_a_run(folder: Path) -> bool:
-    return (folder / "metrics.jsonl").exists() or (folder / "tokenizer_config.json").exists()
+def _folder(folder: Path, job: Job, tell: Callable[[str], None]) -> dict[str, list[Part]]:
+    paths, others = list_files(folder, lambda path: _extension(path) in _READERS)
+    if not paths:
+        raise InputError(
+            f"{folder} holds no data files{f', only {some_of(others)}' if others else ''}.",
+            f"put files of type {', '.join(_READERS)} in it.",
+        )
+    if others:
+        tell(f"not read as data: {some_of(others)}.")
+    relative = [path.relative_to(folder) for path in paths]
+    splits: dict[str, list[Part]] = {}
+    for path, split in zip(relative, name_splits(relative), strict=True):
+        splits.setdefault(split, []).append(replace(_file(folder / path, job), aliases=tuple(names_of(path))))
+    return splits
 
 
 def _data_set(name: str, load: Callable[[Any], Any]) -> dict[str, list[Part]]:
@@ -104,54 +128,53 @@ def _data_set(name: str, load: Callable[[Any], Any]) -> dict[str, list[Part]]:
             f"{name} is not a data file here, and did not load as a data set: {first_line(error)}",
             "check the path or the id. Name a subset as owner/name:subset; for a private one, run `hf auth login`.",
         ) from None
+
+    def part(label: str, rows: Any) -> Part:
+        read = functools.partial(read_data_set, label, rows)
+        return Part(label, read, functools.partial(fingerprint, rows), Path(name))
+
     splits = loaded if isinstance(loaded, dict) else {"train": loaded}
-    return {
-        split: [Part(f"{name} ({split})", functools.partial(_read_split, f"{name} ({split})", rows), Path(name))]
-        for split, rows in splits.items()
-    }
+    return {str(split): [part(f"{name} ({split})", rows)] for split, rows in splits.items()}
 
 
-def _read_split(name: str, rows: Any) -> Iterator[Record]:
-    """As Arrow, in which an image or a clip is its file's bytes or path, and is not decoded."""
-    return _numbered(name, rows.with_format("arrow").iter(_rows_at_once(rows.data.num_rows, rows.data.nbytes)))
+def _rank(job: Job) -> Rank:
+    return functools.partial(header_rank, job=job)
 
 
-def _rows_at_once(rows: int, size: int) -> int:
-    return max(1, min(1024, _BYTES_AT_ONCE * rows // max(size, 1)))
-
-
-def _numbered(name: str, batches: Iterable[Any]) -> Iterator[Record]:
-    rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-    return (Record(f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
-
-
-def _read_parquet(path: Path, job: Job) -> Iterator[Record]:
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            yield from _numbered(
-                str(path), file.iter_batches(_rows_at_once(file.metadata.num_rows, path.stat().st_size))
-            )
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{path} cannot be read as Parquet: {first_line(error)}", "export it again.") from None
+def _read_document(path: Path, job: Job) -> Iterator[Record]:
+    return (read_each_line if job.line_by_line else read_document)(path, job.encoding)
 
 
 def _read_text(path: Path, job: Job) -> Iterator[Record]:
-    if job.delimiter or job.source_column or job.target_column:  # Spreadsheets export tables as .txt.
-        yield from _read_table(path, job)
-        return
-    for number, line in enumerate(read_lines(path, job.encoding), 1):
-        if line.strip():
-            yield Record(f"{path}, line {number}", {"text": line.rstrip("\n")})
+    """Read a document, or a table, which spreadsheets also export as .txt."""
+    if job.delimiter or job.source_column or job.target_column:
+        return _read_table(path, job)
+    names = read_first_line(path, job.encoding, _HEADER_CHARACTERS).strip().split("\t")
+    if len(names) > 1 and header_rank(names, job) and not job.line_by_line:
+        raise InputError(
+            f"{path} would be trained as one document, but it starts like a table of {listing(names)}.",
+            "read it as a table with --delimiter tab. If it is a document, rename it to .md.",
+        )
+    return _read_document(path, job)
 
 
 def _read_table(path: Path, job: Job) -> Iterator[Record]:
-    return read_table(path, job.encoding, job.delimiter, lambda names: header_rank(names, job))
+    return read_table(path, job.encoding, job.delimiter, _rank(job))
+
+
+def _read_workbook(path: Path, job: Job) -> Iterator[Record]:
+    sheets = sheet_names(path)
+    if len(sheets) > 1:
+        raise InputError(
+            f"{path} has several sheets: {listing(sheets)}.",
+            "save each as a file of its own, or give this file as DATA and choose with --train-split.",
+        )
+    for sheet in sheets:
+        yield from read_sheet(path, sheet, _rank(job))
 
 
 def _read_json(path: Path, job: Job) -> Iterator[Record]:
-    return read_json(path, job.encoding)
+    return read_json(path, job.encoding, _rank(job))
 
 
 _READERS: dict[str, Callable[[Path, Job], Iterator[Record]]] = {
@@ -160,6 +183,8 @@ _READERS: dict[str, Callable[[Path, Job], Iterator[Record]]] = {
     ".json": _read_json,
     ".csv": _read_table,
     ".tsv": _read_table,
-    ".parquet": _read_parquet,
+    ".xlsx": _read_workbook,
+    ".parquet": lambda path, job: read_parquet(path),
     ".txt": _read_text,
+    ".md": _read_document,
 }

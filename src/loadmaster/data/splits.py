@@ -1,35 +1,89 @@
 """Which parts of the data are trained on, and which are held out."""
 
+import shlex
 from collections.abc import Callable
+from pathlib import Path
 
-from loadmaster.data.sources import Part, open_splits
-from loadmaster.errors import InputError, listing
+from loadmaster.data.folders import OTHER, SPLIT_WORDS
+from loadmaster.data.records import words_of
+from loadmaster.data.sources import Part, open_splits, some_of
+from loadmaster.errors import InputError, listing, suggestion
 from loadmaster.job import Job
+
+_Splits = dict[str, list[Part]]
 
 
 def choose_parts(data: str, job: Job, tell: Callable[[str], None]) -> tuple[list[Part], list[Part]]:
-    splits = open_splits(data, job)
-    train_parts, held_out_parts = _choose_parts(data, splits, job)
-    if unused := [part.name for parts in splits.values() for part in parts if part not in train_parts + held_out_parts]:
-        tell(f"neither trained on nor held out: {', '.join(unused[:8])}{', ...' * (len(unused) > 8)}.")
-    return train_parts, held_out_parts
-
-
-def _choose_parts(data: str, splits: dict[str, list[Part]], job: Job) -> tuple[list[Part], list[Part]]:
-    train = _split(data, splits, "train" if len(splits) > 1 else next(iter(splits)))
+    """Give the parts to train on and those to hold out, and name the others."""
+    splits = open_splits(data, job, tell)
+    found, held_out = _every(splits), []
     if job.eval_data:
-        data, splits = job.eval_data, open_splits(job.eval_data, job)
-        usual = next((name for name in ("validation", "test") if name in splits), next(iter(splits)))
-        return train, _split(data, splits, str(job.eval_split or usual))
-    if isinstance(job.eval_split, str):
-        return train, _split(data, splits, job.eval_split)
-    return train, splits.get("validation", []) if job.eval_split is None and len(splits) > 1 else []
+        of_eval_data = open_splits(job.eval_data, job, tell)
+        found += _every(of_eval_data)
+        held_out = _split(job.eval_data, of_eval_data, str(job.eval_split or _usual_held_out(of_eval_data)))
+    elif isinstance(job.eval_split, str):
+        held_out = _split(data, splits, job.eval_split)
+    rest = {name: kept for name, parts in splits.items() if (kept := _without(parts, held_out))}
+    name = job.train_split or _usual_train(data, rest if "train" in rest else splits)
+    train = _split(data, splits, name)
+    train = _without(train, held_out) or train  # All of it, where the user asks for the loss on the training data.
+    if not job.eval_data and job.eval_split is None:
+        twin = splits.get(name.replace("train", "validation")) if "train" in name else None
+        held_out = _without(twin or splits.get("validation", []), train)
+    if unused := _without(found, train + held_out):
+        tell(f"neither trained on nor held out: {some_of(dict.fromkeys(part.name for part in unused))}.")
+    return train, held_out
 
 
-def _split(data: str, splits: dict[str, list[Part]], name: str) -> list[Part]:
-    if name not in splits:
+def _usual_train(data: str, splits: _Splits) -> str:
+    """Choose the split to train on, or refuse where that would be a guess."""
+    (first, *others), parts = splits, _every(splits)
+    if len(parts) > 1 and (doubtful := [part.name for part in splits.get(OTHER, []) if part.aliases]):
+        choices = f"--train-split train+{OTHER} trains on them, and --train-split train leaves them out"
         raise InputError(
-            f"{data} has no split {name!r}; found {listing(splits)}.",
-            "give the file to train on as DATA, and hold out with --eval-data FILE or --eval-split 0.05.",
+            f"it is unclear whether to train on {some_of(doubtful)}, or to hold them out.",
+            "put them in a folder named train, validation or test. Or "
+            f"{choices if 'train' in splits else f'--train-split {OTHER} trains on them'}.",
         )
-    return splits[name]
+    if "train" in splits:
+        return "train"
+    marked = {name: {SPLIT_WORDS.get(word) for word in words_of(name)} - {None} for name in splits}
+    trainable = [name for name in splits if marked[name] <= {"train"}]
+    if trainable and not others:
+        return first
+    raise InputError(
+        f"{data} has no split 'train'; found {listing(splits)}.",
+        f"choose one, as in --train-split {shlex.quote((trainable or [first])[0])}. Join several with +.",
+    )
+
+
+def _usual_held_out(splits: _Splits) -> str:
+    if usual := next((name for name in ("validation", "test") if name in splits), None):
+        return usual
+    named = (name for name in splits if {SPLIT_WORDS.get(word) for word in words_of(name)} & {"validation", "test"})
+    return next(named, "all" if splits.keys() <= {"train", OTHER} else next(iter(splits)))
+
+
+def _split(data: str, splits: _Splits, names: str) -> list[Part]:
+    """Find the parts of a split, of a file or folder of that name, of several joined with +, or of `all`."""
+    every, chosen = _every(splits), set[str]()
+    for name in [names] if names in splits else names.split("+"):
+        parts = splits.get(name) or [part for part in every if name == "all" or name in part.aliases]
+        if not parts:
+            raise InputError(
+                f"{data} has no split {name!r}; found {listing(splits)}.{suggestion(name, splits)}",
+                "name one of those, or give the file to train on as DATA, "
+                "and hold out with --eval-data FILE or --eval-split 0.05.",
+            )
+        chosen |= {part.name for part in parts}
+    return [part for part in every if part.name in chosen]
+
+
+def _every(splits: _Splits) -> list[Part]:
+    return [part for parts in splits.values() for part in parts]
+
+
+def _without(parts: list[Part], others: list[Part]) -> list[Part]:
+    """Leave out the others, also where another path leads to the same file."""
+    taken = {Path(part.name).resolve() for part in others}
+    return [part for part in parts if Path(part.name).resolve() not in taken]

@@ -1,0 +1,337 @@
+"""Preference, thumbs and label data: refused by name, or with a named target reduced to what is good."""
+
+import functools
+import itertools
+import re
+import shlex
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from loadmaster.data import columns
+from loadmaster.data.attachments import is_media_column, kind_of_file
+from loadmaster.data.records import Record, column_key, is_turn, words_of
+from loadmaster.errors import InputError, listing
+from loadmaster.job import Job
+
+# Columns that may hold a verdict on their row, and those in which "true" is the bad one.
+_THUMBS = re.compile(
+    r"kto_(tag|label)|((user|human)_)?(thumbs?(_?up)?|feedback|vote|verdict|preference|judge?ment)"
+    r"|((is|was)_)?(chosen|preferred|accepted|approved|desirable|liked?|upvoted?|good|correct|helpful|safe|passed)"
+    r"|success"
+)
+_THUMBS_DOWN = re.compile(r"((is|was)_)?(rejected|undesirable|disliked?|downvoted?|bad|incorrect|wrong|thumbs?_?down)")
+# Columns that say which of two responses won, and the names of such responses.
+_WINNERS = re.compile(
+    r"winner\w*|choice|(overall_)?preference|preferred|chosen|best|(better|safer)_\w+|labels?|score_\w"
+)
+_RIVALS = re.compile(r"(response|answer|output|completion|conversation|summary|messages|human_ref)_?[ab012]")
+_GOOD = re.compile(
+    r"true|t|1|yes|y|good|(thumbs?_?)?up|up_?voted?|liked?|pos(itive)?|chosen|accept(ed)?|approved?|desirable|correct"
+    r"|helpful|safe|pass(ed)?|ok|\+|👍.*|wahr|vrai|verdadero"
+)
+_BAD = re.compile(
+    r"false|f|0|-1|no|n|bad|poor|(thumbs?_?)?down|down_?voted?|disliked?|neg(ative)?|reject(ed)?|undesirable|incorrect"
+    r"|wrong|unhelpful|unsafe|harmful|toxic|irrelevant|hallucinat\w+|fail(ed)?|not_\w+|-|👎.*|falsch|faux|falso"
+)
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
+_TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+_MAX_VERDICTS = 8  # A column with more values than this holds no verdicts.
+_RANKING_SAMPLE = 2000
+
+Read = Callable[[], Iterable[Record]]
+
+
+@dataclass(frozen=True)
+class _Thumbs:
+    column: str
+    bad: frozenset[str]
+
+
+@dataclass(frozen=True)
+class _Treatment:
+    """What becomes of the records that have one set of columns."""
+
+    thumbs: tuple[_Thumbs, ...] = ()
+    divide: Callable[[Record], Record] | None = None
+
+
+def screen(name: str, read: Read, job: Job, tell: Callable[[str], None]) -> Iterator[Record]:
+    """Give the records that may be trained on. Each new set of columns is judged once, wherever it first stands."""
+    judge, treatments = _Judge(name, read, job, tell), dict[tuple[str, ...], _Treatment | None]()
+    left_out: dict[str, int] = {}
+    for record in read():
+        if (names := tuple(record.fields)) not in treatments:
+            treatments[names] = judge.treatment(record)
+        if (treatment := treatments[names]) is None:
+            yield record
+        elif against := next((each for each in treatment.thumbs if _spelt(record.get(each.column)) in each.bad), None):
+            left_out[against.column] = left_out.get(against.column, 0) + 1
+        else:
+            yield treatment.divide(record) if treatment.divide else record
+    for column, count in left_out.items():
+        tell(
+            f"{count:,} records of {name} are left out, since {column!r} marks them as bad. "
+            "If it means something else, rename that column."
+        )
+
+
+class _Judge:
+    """Tells data that judges its texts from data that only carries metadata, by names and then by values."""
+
+    def __init__(self, name: str, read: Read, job: Job, tell: Callable[[str], None]) -> None:
+        self._name, self._read, self._job = name, read, job
+        self._tell = functools.cache(tell)
+        self._values = functools.cache(self._scan)
+        self._ranks = functools.cache(self._ranks_responses)
+
+    def treatment(self, record: Record) -> _Treatment | None:
+        source, target = (_find(record, name) for name in (self._job.source_column, self._job.target_column))
+        if (self._job.source_column and not source) or (self._job.target_column and not target):
+            return None  # `recognise` or the format names the missing column.
+        others = [name for name in record.fields if name not in {source, target}]
+        self._refuse_contest(record, target)
+        rejected = self._rejected_column(record)
+        if rejected and not target:
+            raise _preferences(record, rejected)
+        response = target or columns.response_column(record.fields) or _turns_column(record)
+        prompt = source or (response and columns.prompt_column(record.fields, response))
+        # Beside a lone text, a label is its class. Beside a response, it may be a verdict.
+        answers = bool(response and (prompt or _turns_column(record) or columns.response_column([response])))
+        answers &= not (target and (columns.is_label(target) or (column_key(target) == "text" and not source)))
+        if not (source or target or response):
+            self._refuse_classes(record)
+        thumbs = tuple(filter(None, (self._thumbs(name, answers) for name in others if name != response)))
+        if thumbs and not target:
+            raise _thumbs_refusal(record, thumbs[0], response)
+        if response and not thumbs:
+            self._check_grades(record, others, response, prompt, answers)
+        divide = None
+        if target and (columns.is_chosen(target) or columns.is_rejected(target)):
+            rival = next(filter(columns.is_rejected if columns.is_chosen(target) else columns.is_chosen, others), None)
+            divide = functools.partial(_divided, source=prompt, target=target, rival=rival, named=bool(source))
+        return _Treatment(thumbs, divide) if thumbs or divide else None
+
+    def _scan(self, column: str) -> frozenset[str]:
+        """Collect a column's values, and stop once there are too many for verdicts."""
+        values: set[str] = set()
+        for record in self._read():
+            if value := _spelt(record.get(column)):
+                values.add(value)
+                if len(values) > _MAX_VERDICTS:
+                    break
+        return frozenset(values)
+
+    def _rejected_column(self, record: Record) -> str | None:
+        """Find a column of rejected responses. One of true and false is a verdict, and one of numbers a count."""
+        paired = any(map(columns.is_chosen, record.fields))
+        for name in filter(columns.is_rejected, record.fields):
+            values = self._values(name)
+            texts = [value for value in values if not _NUMBER.fullmatch(value)]
+            certain = len(words_of(name)) > 1 or (paired and bool(texts or column_key(name) == "rejected"))
+            if values and (certain or not all(_GOOD.fullmatch(text) or _BAD.fullmatch(text) for text in texts)):
+                return name
+        return None
+
+    def _refuse_contest(self, record: Record, target: str | None) -> None:
+        rivals = [name for name in record.fields if _RIVALS.fullmatch(column_key(name))]
+        winner = next((name for name in record.fields if _WINNERS.fullmatch(column_key(name))), None)
+        if len(rivals) > 1 and winner and (target is None or target in rivals):
+            raise InputError(
+                f"{record.where}: this is preference data: {winner!r} says which of {listing(rivals)} is better, "
+                "and training on either would teach the worse one too.",
+                "copy each better response to a column named chosen, and give --target-column chosen.",
+            )
+
+    def _refuse_classes(self, record: Record) -> None:
+        """Refuse texts with a label, where no column is a response."""
+        if any(_is_media(name, value) for name, value in record.fields.items()) or record.has("input_ids"):
+            return
+        content = columns.content_columns(record.fields)
+        texts = [name for name in content if not columns.is_annotation(name) or columns.is_chosen(name)]
+        labels = list(filter(columns.is_label, content))
+        # A corpus has scores and topics among much else. Alone beside a text, or beside a pair, they are the point.
+        if len(content) == 2:
+            labels += filter(columns.is_score, content)
+            labels += filter(columns.is_category, content if record.has("text") else content[1:])
+        elif len(texts) == 2 and not (record.has("text") or record.has("translation")):
+            labels += [name for name in content if columns.is_score(name) and not columns.header_rank(texts, self._job)]
+        if texts and (label := next((name for name in labels if self._values(name)), None)):
+            raise _classes(record, label, texts)
+
+    def _thumbs(self, column: str, answers: bool) -> _Thumbs | None:
+        key = "_".join(words_of(column))
+        inverted, scored = _THUMBS_DOWN.fullmatch(key), columns.is_score(column)
+        if not (inverted or _THUMBS.fullmatch(key) or (answers and (scored or _is_plain_label(column)))):
+            return None
+        values = self._values(column)
+        good, bad = (frozenset(filter(words.fullmatch, values)) for words in (_GOOD, _BAD))
+        good, bad = (bad, good) if inverted else (good, bad)
+        if values != good | bad:  # 0 among other numbers is a class or a grade, but "bad" beside "unsure" is bad.
+            bad = frozenset(value for value in bad if len(value) > 1 and value != "-1" and len(values) <= _MAX_VERDICTS)
+        return _Thumbs(column, bad) if bad and (good or not scored) else None
+
+    def _check_grades(
+        self, record: Record, others: list[str], response: str, prompt: str | None, answers: bool
+    ) -> None:
+        """Refuse responses of all grades, unless the user has named them as the target."""
+        if not self._job.target_column and column_key(response) == "target" and self._values(response) == {"0", "1"}:
+            raise _classes(record, response, [prompt] if prompt else others)
+        for name in others:
+            if _is_plain_label(name):
+                values = self._values(name)
+                graded = len(values) > 1 and (not answers or all(map(_NUMBER.fullmatch, values)))
+            else:
+                graded = answers and columns.is_score(name) and self._ranks(name, prompt, response)
+            if graded and not self._job.target_column:
+                raise InputError(
+                    f"{record.where}: this is scored data: {name!r} grades each {response!r}, "
+                    "and the worst would be trained like the best.",
+                    f"keep only the good records and remove {name!r}, "
+                    f"or train on all of them with {_flags(target=response)}.",
+                )
+            if graded and not columns.is_label(response):
+                self._tell(f"every {response!r} of {self._name} is trained on, whatever its {name!r}.")
+
+    def _ranks_responses(self, column: str, prompt: str | None, response: str) -> bool:
+        """Tell whether most prompts have several responses of different scores, as in a reward model's data."""
+        groups: dict[int, dict[int, str]] = {}
+        for record in itertools.islice(self._read(), _RANKING_SAMPLE):
+            answer = record.get(response)
+            names = (prompt or "", "input", "context", "system", *filter(is_media_column, record.fields))
+            asked = repr(([record.get(name) for name in names], answer[:-1] if isinstance(answer, list) else None))
+            groups.setdefault(hash(asked), {})[hash(repr(answer))] = _spelt(record.get(column))
+        return 2 * sum(len(set(scores.values()) - {""}) > 1 for scores in groups.values()) >= len(groups)
+
+
+def _find(record: Record, column: str | None) -> str | None:
+    return next((name for name in record.fields if column and column_key(name) == column_key(column)), None)
+
+
+def _is_plain_label(column: str) -> bool:
+    """Tell `label` from a name that says what it classifies, such as `sentiment`, which is no verdict."""
+    return columns.is_label(column) and "label" in column_key(column)
+
+
+def _turns_column(record: Record) -> str | None:
+    lists = (name for name, value in record.fields.items() if isinstance(value, list) and any(map(is_turn, value)))
+    return next(lists, None)
+
+
+def _is_media(name: str, value: Any) -> bool:
+    if isinstance(value, str) and value:
+        return bool(kind_of_file(value)) or value.startswith("data:")
+    return is_media_column(name) or isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)
+
+
+def _spelt(value: Any) -> str:
+    """Spell a cell as a word, so that false, "FALSE" and " False" are one value, as are 1 and "1.0". Empty is ""."""
+    if value is None or value == [] or value != value:
+        return ""
+    text = str(value).strip()[:200].casefold()
+    return re.sub(r"^\+(?=\d)|(?<=\d)[.,]0+$", "", text) if _NUMBER.fullmatch(text) else re.sub(r"\b[ -]\b", "_", text)
+
+
+def _flags(source: str | None = None, target: str | None = None) -> str:
+    named = {"--source-column": source, "--target-column": target}
+    return " ".join(f"{flag} {shlex.quote(name)}" for flag, name in named.items() if name)
+
+
+def _preferences(record: Record, rejected: str) -> InputError:
+    rest = [name for name in record.fields if name != rejected]
+    good = next(filter(columns.is_chosen, rest), None) or columns.response_column(rest)
+    fix = f"train on the good responses alone with {_flags(target=good or 'NAME')}"
+    content = [name for name in columns.content_columns(rest) if not columns.is_annotation(name)]
+    if good and content and isinstance(record.get(good), str) and not columns.prompt_column(rest, good):
+        fix += ", and name their prompt with --source-column"
+    return InputError(
+        f"{record.where}: this is preference data: {rejected!r} holds responses that the model should not learn, "
+        "and there is no training on preferences yet.",
+        f"{fix}.",
+    )
+
+
+def _thumbs_refusal(record: Record, thumbs: _Thumbs, response: str | None) -> InputError:
+    texts = [name for name in columns.content_columns(record.fields) if name != thumbs.column]
+    if response is None and len(texts) == 2:
+        flags = _flags(*texts)
+    else:
+        flags = _flags(target=response or _find(record, "text") or (texts[0] if len(texts) == 1 else "NAME"))
+    return InputError(
+        f"{record.where}: this is thumbs data: {thumbs.column!r} marks some records as bad "
+        f"({listing(sorted(thumbs.bad))}), and they would be trained like the good ones.",
+        f"train on the good ones alone with {flags}. If {thumbs.column!r} means something else, rename that column.",
+    )
+
+
+def _classes(record: Record, label: str, texts: list[str]) -> InputError:
+    text = _find(record, "text") or (texts[0] if len(texts) == 1 else None)
+    if text:
+        fix = (
+            f"teach the model to write the label with {_flags(text, label)}, "
+            f"or train on the text alone with {_flags(target=text)}."
+        )
+    else:
+        fix = f"join the texts in one column, and give it as --source-column with {_flags(target=label)}."
+    return InputError(
+        f"{record.where}: this is label data: {label!r} classifies or scores {listing([text] if text else texts)}, "
+        "and there is no training of classifiers yet.",
+        fix,
+    )
+
+
+def _divided(record: Record, source: str | None, target: str, rival: str | None, named: bool) -> Record:
+    """Restate one side of a preference as the turns that both sides share, and those that are its own."""
+    fields, prompt = dict(record.fields), record.get(source) if source else None
+    if isinstance(prompt, dict) and isinstance(prompt.get("messages"), list):  # OpenAI's `input`.
+        fields |= {name: value for name, value in prompt.items() if name != "messages"}
+        prompt = prompt["messages"]
+    turns, context = _conversation(prompt, fields[target])
+    if not turns:
+        return record
+    others, _ = _conversation(prompt, fields[rival] if rival else None)
+    shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(turns, others, strict=False)))
+    start = min(max(context, shared, 1), len(turns) - 1)
+    column = source if source and (named or columns.prompt_column([source, "prompt"], target) == source) else "prompt"
+    if source and (context or not prompt or _stands_in(prompt, turns)):
+        del fields[source]
+    elif source == column:
+        fields[f"{source} (not in {target})"] = prompt  # So that the run names it as unused.
+    return Record(record.where, fields | {column: turns[:start], target: turns[start:]})
+
+
+def _conversation(prompt: Any, response: Any) -> tuple[list[Any], int]:
+    """Join a prompt and a response as turns, and count those of the prompt. Two plain texts give none."""
+    if isinstance(response, str):
+        if isinstance(prompt, list):
+            return ([*prompt, {"role": "assistant", "content": response}] if response.strip() else []), len(prompt)
+        if (
+            isinstance(prompt, str)
+            and prompt.rstrip().endswith("Assistant:")
+            and (turns := _transcript(prompt + response))
+        ):
+            return turns, len(turns) - 1
+        return _transcript(response), 0
+    turns = [response] if isinstance(response, dict) else response
+    if not (isinstance(turns, list) and turns and all(map(is_turn, turns))):
+        return [], 0
+    if isinstance(prompt, list):
+        return turns if turns[: len(prompt)] == prompt else prompt + turns, len(prompt)
+    return (
+        (turns, 0)
+        if columns.opens_conversation(turns) or not prompt
+        else ([{"role": "user", "content": prompt}, *turns], 1)
+    )
+
+
+def _transcript(text: str) -> list[Any]:
+    """Read the `Human:` and `Assistant:` turns of hh-rlhf."""
+    before, *pieces = _TRANSCRIPT_TURN.split(text)
+    if before or pieces[:1] != ["Human"] or "Assistant" not in pieces[::2]:
+        return []
+    roles = ("user" if speaker == "Human" else "assistant" for speaker in pieces[::2])
+    return [{"role": role, "content": said.strip()} for role, said in zip(roles, pieces[1::2], strict=True)]
+
+
+def _stands_in(prompt: Any, turns: list[Any]) -> bool:
+    return any(str(prompt).strip() in str(turn.get("content") or turn.get("value")) for turn in turns)
