@@ -112,6 +112,21 @@ def test_thumbs_are_refused_and_the_fix_leaves_out_the_bad(column, good, bad, fo
     assert any(f"1 records of {path} are left out, since {column!r}" in each for each in prepared.notices)
 
 
+@pytest.mark.parametrize("names", [("prompt", "text"), ("source", "target"), ("user", "assistant")])
+def test_the_fix_keeps_the_prompt(names, tmp_path):
+    rows = [
+        dict(zip(names, ("Q", text), strict=True)) | {"label": text == "Good", "note": "-"} for text in ("Good", "Bad")
+    ]
+    prepared = following_the_fix(write_jsonl(tmp_path / "d.jsonl", rows), tmp_path, "thumbs")
+    assert prepared.texts() == [(f"{ASKED}Good<|end|>\n", "Good<|end|>\n")]
+
+
+def test_a_verdict_is_never_taken_for_the_prompt(tmp_path):
+    rows = [{"poem": "Good", "kto_tag": True}, {"poem": "Bad", "kto_tag": False}]
+    prepared = following_the_fix(write_jsonl(tmp_path / "d.jsonl", rows), tmp_path, "thumbs")
+    assert [read for read, _ in prepared.texts()] == ["Good</s>"]
+
+
 def test_both_columns_named_still_train_no_bad_row(tmp_path):
     rows = [{"a": "Q", "b": "Bad", "label": False}, {"a": "Q", "b": "Good", "label": True}]
     assert pairs(write_jsonl(tmp_path / "d.jsonl", rows), source_column="a", target_column="b") == [("Q", "Good")]

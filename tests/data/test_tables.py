@@ -245,6 +245,8 @@ def test_sheets_are_splits(tmp_path):
 
     one, two = ([["prompt", "completion"], [prompt, "A"]] for prompt in "12")
     assert chosen(workbook(tmp_path / "a.xlsx", Dev=one, Train=two)) == [["2"], ["1"]]
+    (noted := tmp_path / "noted").mkdir()
+    assert chosen(workbook(noted / "c.xlsx", Notes=[["Made in May."]], Sheet1=one)) == chosen(noted) == [["1"], []]
     with pytest.raises(InputError, match="no split 'train'; found 'May', 'June'"):
         chosen(path := workbook(tmp_path / "b.xlsx", May=one, June=two))
     assert chosen(path, train_split="all") == [["1", "2"], []]

@@ -132,7 +132,10 @@ def response_column(names: Iterable[str]) -> str | None:
 
 def prompt_column(names: Collection[str], target: str) -> str | None:
     """Find what a given target answers: a column of a known name, or the only other one."""
-    columns = {column_key(name): name for name in names if name != target}
+    columns = {column_key(name): name for name in names}
+    source, usual_target = _known_pair(columns)
+    if source and usual_target == target:
+        return source
     others = [name for name in content_columns(names) if name != target and not is_annotation(name)]
     known = [*_REQUESTS, "input"]
     if is_annotation(target) or column_key(target) in _TARGETS:
@@ -140,7 +143,7 @@ def prompt_column(names: Collection[str], target: str) -> str | None:
     others = [name for name in others if column_key(name) not in {"system", "system_prompt", "tools"}]
     if len(content := content_columns(names)) == 2 and is_category(content[0]) and content[0] != target:
         others = content[:1]  # As `topic` before `essay`.
-    return _first(known, columns) or (others[0] if len(others) == 1 else None)
+    return _first(known, columns, but=target) or (others[0] if len(others) == 1 else None)
 
 
 def recognise(first: Record, job: Job, encoder_decoder: bool, media: MediaReader | None = None) -> Format:

@@ -68,7 +68,9 @@ def screen(name: str, read: Read, job: Job, tell: Callable[[str], None]) -> Iter
         elif against := next((each for each in treatment.thumbs if _spelt(record.get(each.column)) in each.bad), None):
             left_out[against.column] = left_out.get(against.column, 0) + 1
         else:
-            yield treatment.divide(record) if treatment.divide else record
+            read_here = {each.column for each in treatment.thumbs}
+            kept = Record(record.where, {key: value for key, value in record.fields.items() if key not in read_here})
+            yield treatment.divide(kept) if treatment.divide else kept
     for column, count in left_out.items():
         tell(
             f"{count:,} records of {name} are left out, since {column!r} marks them as bad. "
@@ -94,14 +96,18 @@ class _Judge:
         rejected = self._rejected_column(record)
         if rejected and not target:
             raise _preferences(record, rejected)
-        response = target or columns.response_column(record.fields) or _turns_column(record)
+        usual = columns.response_column(record.fields)
+        response = target or usual or _turns_column(record)
         prompt = source or (response and columns.prompt_column(record.fields, response))
         # Beside a lone text, a label is its class. Beside a response, it may be a verdict.
         answers = bool(response and (prompt or _turns_column(record) or columns.response_column([response])))
-        answers &= not (target and (columns.is_label(target) or (column_key(target) == "text" and not source)))
+        if target and (columns.is_label(target) or (column_key(target) == "text" and not (source or usual == target))):
+            answers = False
         if not (source or target or response):
             self._refuse_classes(record)
         thumbs = tuple(filter(None, (self._thumbs(name, answers) for name in others if name != response)))
+        if prompt in (each.column for each in thumbs):
+            prompt = None
         if thumbs and not target:
             raise _thumbs_refusal(record, thumbs[0], response)
         if response and not thumbs:
@@ -228,7 +234,11 @@ def _spelt(value: Any) -> str:
     """Spell a cell as a word, so that false, "FALSE" and " False" are one value, as are 1 and "1.0". Empty is ""."""
     if value is None or value == [] or value != value:
         return ""
-    text = str(value).strip()[:200].casefold()
+    return _as_word(str(value).strip()[:200].casefold())
+
+
+@functools.lru_cache(maxsize=256)
+def _as_word(text: str) -> str:
     return re.sub(r"^\+(?=\d)|(?<=\d)[.,]0+$", "", text) if _NUMBER.fullmatch(text) else re.sub(r"\b[ -]\b", "_", text)
 
 
@@ -255,6 +265,8 @@ def _thumbs_refusal(record: Record, thumbs: _Thumbs, response: str | None) -> In
     texts = [name for name in columns.content_columns(record.fields) if name != thumbs.column]
     if response is None and len(texts) == 2:
         flags = _flags(*texts)
+    elif response and column_key(response) == "text":  # Named alone, it would be plain text.
+        flags = _flags(columns.prompt_column(texts, response), response)
     else:
         flags = _flags(target=response or _find(record, "text") or (texts[0] if len(texts) == 1 else "NAME"))
     return InputError(

@@ -14,7 +14,7 @@ from loadmaster.data.folders import SPLIT_WORDS, list_files, name_splits, names_
 from loadmaster.data.jsonfiles import read_json
 from loadmaster.data.labels import screen
 from loadmaster.data.records import Rank, Record
-from loadmaster.data.tables import read_sheet, read_table, sheet_names
+from loadmaster.data.tables import list_sheets, read_sheet, read_table
 from loadmaster.data.textfiles import read_document, read_each_line, read_first_line, uncompressed, unreadable
 from loadmaster.errors import InputError, first_line, listing, suggestion
 from loadmaster.job import Job
@@ -33,7 +33,7 @@ class Part:
     read: Callable[[], Iterable[Record]]
     digest: Callable[[], str]  # Of its content. What `read` gives also depends on the job.
     folder: Path = Path()  # Where the paths in its records start.
-    aliases: tuple[str, ...] = ()  # In a folder: its file's and folders' names, by which a flag may choose it.
+    aliases: tuple[str, ...] = ()  # The names of its sheet, or in a folder of its file and folders, for flags.
 
 
 def open_splits(data: str, job: Job, tell: Callable[[str], None] = lambda note: None) -> dict[str, list[Part]]:
@@ -54,14 +54,12 @@ def some_of(names: Iterable[object]) -> str:
 def _open(data: str, job: Job, tell: Callable[[str], None]) -> dict[str, list[Part]]:
     path = Path(data).expanduser()
     if path.is_file():
-        if _extension(path) == ".xlsx" and len(sheets := sheet_names(path)) > 1:
-            return _workbook(path, sheets, job)
-        return {"train": [_file(path, job)]}
+        return _file(path, job)
     if (path / "dataset_dict.json").is_file() or all((path / name).is_file() for name in _SAVED_DATA_SET):
         return _data_set(data, lambda datasets: datasets.load_from_disk(str(path)))
     if path.is_dir():
         return _folder(path, job, tell)
-    if (hub_id := _HUB_ID.fullmatch(data)) and _extension(path) not in _READERS:
+    if (hub_id := _HUB_ID.fullmatch(data)) and _extension(path) not in _EXTENSIONS:
         return _data_set(data, lambda datasets: datasets.load_dataset(*hub_id.groups()))
     neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     raise InputError(
@@ -74,14 +72,16 @@ def _extension(path: Path) -> str:
     return uncompressed(path).suffix.lower()
 
 
-def _file(path: Path, job: Job) -> Part:
-    reader = _READERS.get(_extension(path))
-    if reader is None:
+def _file(path: Path, job: Job) -> dict[str, list[Part]]:
+    if _extension(path) == _WORKBOOK:
+        return _sheets(path, job)
+    if (reader := _READERS.get(_extension(path))) is None:
         raise InputError(
             f"{path} has the extension {path.suffix!r}, which is not that of a data file.",
-            f"save it as one of {', '.join(_READERS)}.",
+            f"save it as one of {', '.join(_EXTENSIONS)}.",
         )
-    return Part(str(path), functools.partial(reader, path, job), functools.partial(_digest, path), path.parent)
+    read, digest = functools.partial(reader, path, job), functools.partial(_digest, path)
+    return {"train": [Part(str(path), read, digest, path.parent)]}
 
 
 def _digest(path: Path, sheet: str = "") -> str:
@@ -92,29 +92,50 @@ def _digest(path: Path, sheet: str = "") -> str:
         raise unreadable(path, error) from None
 
 
-def _workbook(path: Path, sheets: list[str], job: Job) -> dict[str, list[Part]]:
-    """Make each sheet a split, since one may as well hold notes as more examples."""
+def _sheets(path: Path, job: Job) -> dict[str, list[Part]]:
+    """Make each sheet a split. The only one, or the only one of examples beside notes, is `train`."""
+    sheets = list_sheets(path, _rank(job))
+    of_examples = [sheet for sheet, usual in sheets.items() if usual or len(sheets) == 1]
     splits: dict[str, list[Part]] = {}
     for sheet in sheets:
         read, digest = functools.partial(read_sheet, path, sheet, _rank(job)), functools.partial(_digest, path, sheet)
-        part = Part(f"{path} ({sheet})", read, digest, path.parent, (sheet,))
-        splits.setdefault(SPLIT_WORDS.get(sheet.strip().lower(), sheet), []).append(part)
+        part = Part(f"{path} ({sheet})" if len(sheets) > 1 else str(path), read, digest, path.parent, (sheet,))
+        split = SPLIT_WORDS.get(sheet.strip().lower()) if len(sheets) > 1 else None
+        splits.setdefault(split or ("train" if of_examples == [sheet] else sheet), []).append(part)
+    if not splits:
+        raise InputError(f"{path} is empty: no sheet has a cell.", "give a file with at least one example.")
     return splits
 
 
+def _of_a_folder(path: Path, job: Job, tell: Callable[[str], None]) -> list[Part]:
+    """Open a folder's file, which has only one split."""
+    splits = _file(path, job)
+    parts = splits.pop("train", [])
+    others = [part.name for each in splits.values() for part in each]
+    if not parts or splits.keys() & SPLIT_WORDS.values():
+        raise InputError(
+            f"{path} has several sheets: {some_of([*(part.name for part in parts), *others])}.",
+            "save each as a file of its own, or give this file as DATA and choose with --train-split.",
+        )
+    if others:
+        tell(f"not read as data: {some_of(others)}.")
+    return parts
+
+
 def _folder(folder: Path, job: Job, tell: Callable[[str], None]) -> dict[str, list[Part]]:
-    paths, others = list_files(folder, lambda path: _extension(path) in _READERS)
+    paths, others = list_files(folder, lambda path: _extension(path) in _EXTENSIONS)
     if not paths:
         raise InputError(
             f"{folder} holds no data files{f', only {some_of(others)}' if others else ''}.",
-            f"put files of type {', '.join(_READERS)} in it.",
+            f"put files of type {', '.join(_EXTENSIONS)} in it.",
         )
     if others:
         tell(f"not read as data: {some_of(others)}.")
     relative = [path.relative_to(folder) for path in paths]
     splits: dict[str, list[Part]] = {}
     for path, split in zip(relative, name_splits(relative), strict=True):
-        splits.setdefault(split, []).append(replace(_file(folder / path, job), aliases=tuple(names_of(path))))
+        parts = _of_a_folder(folder / path, job, tell)
+        splits.setdefault(split, []).extend(replace(part, aliases=tuple(names_of(path))) for part in parts)
     return splits
 
 
@@ -162,17 +183,6 @@ def _read_table(path: Path, job: Job) -> Iterator[Record]:
     return read_table(path, job.encoding, job.delimiter, _rank(job))
 
 
-def _read_workbook(path: Path, job: Job) -> Iterator[Record]:
-    sheets = sheet_names(path)
-    if len(sheets) > 1:
-        raise InputError(
-            f"{path} has several sheets: {listing(sheets)}.",
-            "save each as a file of its own, or give this file as DATA and choose with --train-split.",
-        )
-    for sheet in sheets:
-        yield from read_sheet(path, sheet, _rank(job))
-
-
 def _read_json(path: Path, job: Job) -> Iterator[Record]:
     return read_json(path, job.encoding, _rank(job))
 
@@ -183,8 +193,9 @@ _READERS: dict[str, Callable[[Path, Job], Iterator[Record]]] = {
     ".json": _read_json,
     ".csv": _read_table,
     ".tsv": _read_table,
-    ".xlsx": _read_workbook,
     ".parquet": lambda path, job: read_parquet(path),
     ".txt": _read_text,
     ".md": _read_document,
 }
+_WORKBOOK = ".xlsx"
+_EXTENSIONS = (*_READERS, _WORKBOOK)

@@ -77,10 +77,15 @@ def read_table(path: Path, encoding: str, delimiter: str | None, rank: Rank) -> 
     )
 
 
-def sheet_names(path: Path) -> list[str]:
-    """List the sheets of a workbook that are not empty."""
+def list_sheets(path: Path, rank: Rank) -> dict[str, bool]:
+    """List the sheets of a workbook that are not empty, each with whether its header shows it to hold examples."""
+
+    def is_usual(header: _Header) -> bool:
+        return header.width > 1 and (bool(header.known) or all(map(is_usual_name, filter(str.strip, header.cells))))
+
     with _workbook(path) as workbook:
-        return [sheet.title for sheet in workbook.worksheets if any(_sheet_rows(sheet))]
+        tops = {each.title: list(itertools.islice(_sheet_rows(each), _MOST_TITLE_ROWS)) for each in workbook.worksheets}
+    return {sheet: any(map(is_usual, _headers(rows, rank))) for sheet, rows in tops.items() if rows}
 
 
 def read_sheet(path: Path, sheet: str, rank: Rank) -> Iterator[Record]:
