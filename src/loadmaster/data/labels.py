@@ -106,7 +106,7 @@ class _Judge:
         if not (source or target or response):
             self._refuse_classes(record)
         thumbs = tuple(filter(None, (self._thumbs(name, answers) for name in others if name != response)))
-        if prompt in (each.column for each in thumbs):
+        if any(each.column == prompt for each in thumbs):
             prompt = None
         if thumbs and not target:
             raise _thumbs_refusal(record, thumbs[0], response)
