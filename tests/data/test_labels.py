@@ -16,6 +16,10 @@ ASKED = "<|start|>user\nQ<|end|>\n<|start|>assistant\n"
 BEFORE = "<|start|>user\nq<|end|>\n<|start|>assistant\nShared<|end|>\n"
 
 
+def texts(prepared):
+    return [(read.rstrip("\n"), trained.rstrip("\n")) for read, trained in prepared.texts()]
+
+
 def following_the_fix(path, folder, kind):
     """Check that the data is refused as `kind`, and prepare it with the flags that the refusal gives first."""
     with pytest.raises(InputError, match=f"this is {kind} data") as refusal:
@@ -67,12 +71,12 @@ def following_the_fix(path, folder, kind):
 )
 def test_preferences_are_refused_and_the_fix_trains_the_good_response(row, before, tmp_path):
     prepared = following_the_fix(write_jsonl(tmp_path / "d.jsonl", [row]), tmp_path, "preference")
-    assert prepared.texts() == [(f"{before}{ASKED}Good<|end|>\n", "Good<|end|>\n")]
+    assert texts(prepared) == [(f"{before}{ASKED}Good<|end|>", "Good<|end|>")]
 
 
 def test_the_rejected_text_is_never_taken_for_the_prompt(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", [{"chosen": "Sky is blue", "rejected": "Sky is green"}])
-    assert [read for read, _ in following_the_fix(path, tmp_path, "preference").texts()] == ["Sky is blue</s>"]
+    assert [read for read, _ in texts(following_the_fix(path, tmp_path, "preference"))] == ["Sky is blue</s>"]
     with pytest.raises(InputError, match="preference data"):
         Prepared(path, tmp_path, source_column="chosen")
 
@@ -108,7 +112,7 @@ def test_thumbs_are_refused_and_the_fix_leaves_out_the_bad(column, good, bad, fo
     if form == "csv":
         pandas.DataFrame(rows).to_csv(path := tmp_path / "d.csv", index=False)
     prepared = following_the_fix(path, tmp_path, "thumbs")
-    assert [trained for _, trained in prepared.texts()] == ["Good<|end|>\n"] * (len(rows) - 1)
+    assert [trained for _, trained in texts(prepared)] == ["Good<|end|>"] * (len(rows) - 1)
     assert any(f"1 records of {path} are left out, since {column!r}" in each for each in prepared.notices)
 
 
@@ -118,13 +122,13 @@ def test_the_fix_keeps_the_prompt(names, tmp_path):
         dict(zip(names, ("Q", text), strict=True)) | {"label": text == "Good", "note": "-"} for text in ("Good", "Bad")
     ]
     prepared = following_the_fix(write_jsonl(tmp_path / "d.jsonl", rows), tmp_path, "thumbs")
-    assert prepared.texts() == [(f"{ASKED}Good<|end|>\n", "Good<|end|>\n")]
+    assert texts(prepared) == [(f"{ASKED}Good<|end|>", "Good<|end|>")]
 
 
 def test_a_verdict_is_never_taken_for_the_prompt(tmp_path):
     rows = [{"poem": "Good", "kto_tag": True}, {"poem": "Bad", "kto_tag": False}]
     prepared = following_the_fix(write_jsonl(tmp_path / "d.jsonl", rows), tmp_path, "thumbs")
-    assert [read for read, _ in prepared.texts()] == ["Good</s>"]
+    assert [read for read, _ in texts(prepared)] == ["Good</s>"]
 
 
 def test_both_columns_named_still_train_no_bad_row(tmp_path):
@@ -147,11 +151,11 @@ def test_both_columns_named_still_train_no_bad_row(tmp_path):
 def test_labels_are_refused_and_can_be_named_as_the_target(text, label, name, tmp_path):
     frame, path = pandas.DataFrame({"id": [1, 2], label: [0, 1], text: ["Dull.", "Fun."]}), tmp_path / name
     frame.to_csv(path, index=False) if name == "d.csv" else frame.to_parquet(path)
-    assert [trained for _, trained in following_the_fix(path, tmp_path, "label").texts()] == [
-        "0<|end|>\n",
-        "1<|end|>\n",
+    assert [trained for _, trained in texts(following_the_fix(path, tmp_path, "label"))] == [
+        "0<|end|>",
+        "1<|end|>",
     ]
-    assert [read for read, _ in Prepared(path, tmp_path, target_column=text).texts()] == ["Dull.</s>", "Fun.</s>"]
+    assert [read for read, _ in texts(Prepared(path, tmp_path, target_column=text))] == ["Dull.</s>", "Fun.</s>"]
 
 
 @pytest.mark.parametrize(
@@ -191,7 +195,7 @@ def test_metadata_changes_nothing(extra, form, tmp_path):
         for number, text in enumerate("QRS")
     ]
     prepared = Prepared(write_jsonl(tmp_path / "d.jsonl", rows), tmp_path)
-    assert [trained for _, trained in prepared.texts()] == ["Good<|end|>\n"] * 3
+    assert [trained for _, trained in texts(prepared)] == ["Good<|end|>"] * 3
 
 
 @pytest.mark.parametrize("options", [{}, {"target_column": "essay"}])

@@ -38,7 +38,7 @@ _ABOUT_THE_DATA = re.compile(
 _RUN_MARKS = ("checkpoints/job.json", "incoming-*/checkpoints/job.json", "tokenizer_config.json", "*.safetensors")
 _RUN_FILES = (
     *("checkpoints/job.json", "checkpoints/at-step-[0-9]*", "snapshots/step-[0-9]*", "snapshots/best"),
-    *("incoming-[0-9]*", "logs/rank-[0-9]*.log", "tensorboard", "wandb", "additional_chat_templates"),
+    *("incoming-[0-9]*", "logs*/rank-[0-9]*.log", "tensorboard", "wandb", "additional_chat_templates"),
     *("config.json", "adapter_config.json", "generation_config.json", "*processor_config.json", "tokenizer*.json"),
     *("special_tokens_map.json", "added_tokens.json", "normalizer.json", "tekken.json", "chat_template.*"),
     *("vocab.json", "vocab.txt", "vocab-???.json", "target_vocab.json", "merges.txt", "*.model", "*.spm"),
