@@ -204,6 +204,18 @@ def test_a_topic_before_a_text_is_its_prompt(options, tmp_path):
     assert pairs(path, **options) == [("Tides", "They turn.")]
 
 
+def test_an_odd_value_does_not_hide_the_verdicts(tmp_path):
+    rows = [{"prompt": "Q", "completion": text, "label": label} for text, label in [("A", 1), ("B", 0), ("C", "n/a")]]
+    assert pairs(write_jsonl(tmp_path / "d.jsonl", rows), target_column="completion") == [("Q", "A"), ("Q", "C")]
+
+
+def test_translations_may_be_scored_but_not_marked_bad(tmp_path):
+    rows = [{"translation": {"en": "Yes", "de": text}, "score": 1.2} for text in ("Ja", "Nein")]
+    assert len(pairs(write_jsonl(tmp_path / "d.jsonl", rows))) == 2
+    path = write_jsonl(tmp_path / "d.jsonl", [rows[0] | {"approved": True}, rows[1] | {"approved": False}])
+    assert pairs(path, source_column="en", target_column="de") == [("Yes", "Ja")]
+
+
 def test_a_corpus_with_scores_is_text(tmp_path):
     rows = [{"text": "abc", "url": "u", "score": score} for score in (0, 1)]
     assert len(Prepared(write_jsonl(tmp_path / "d.jsonl", rows), tmp_path).train) == 2

@@ -10,6 +10,7 @@ from typing import Any
 
 from loadmaster.data import columns
 from loadmaster.data.attachments import is_media_column, kind_of_file
+from loadmaster.data.formats import flattened
 from loadmaster.data.records import Record, column_key, is_turn, words_of
 from loadmaster.errors import InputError, listing
 from loadmaster.job import Job
@@ -35,6 +36,7 @@ _BAD = re.compile(
     r"|wrong|unhelpful|unsafe|harmful|toxic|irrelevant|hallucinat\w+|fail(ed)?|not_\w+|-|👎.*|falsch|faux|falso"
 )
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
+_CODE = re.compile(rf"{_NUMBER.pattern}|[a-z]")
 _TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _MAX_VERDICTS = 8  # A column with more values than this holds no verdicts.
 _RANKING_SAMPLE = 2000
@@ -88,7 +90,7 @@ class _Judge:
         self._ranks = functools.cache(self._ranks_responses)
 
     def treatment(self, record: Record) -> _Treatment | None:
-        source, target = (_find(record, name) for name in (self._job.source_column, self._job.target_column))
+        source, target = (_find(flattened(record), name) for name in (self._job.source_column, self._job.target_column))
         if (self._job.source_column and not source) or (self._job.target_column and not target):
             return None  # `recognise` or the format names the missing column.
         others = [name for name in record.fields if name not in {source, target}]
@@ -153,6 +155,8 @@ class _Judge:
         """Refuse texts with a label, where no column is a response."""
         if any(_is_media(name, value) for name, value in record.fields.items()) or record.has("input_ids"):
             return
+        if isinstance(record.get("translation"), dict) or self._job.source_lang or self._job.target_lang:
+            return  # A mined parallel corpus scores its pairs.
         content = columns.content_columns(record.fields)
         texts = [name for name in content if not columns.is_annotation(name) or columns.is_chosen(name)]
         labels = list(filter(columns.is_label, content))
@@ -160,12 +164,13 @@ class _Judge:
         if len(content) == 2:
             labels += filter(columns.is_score, content)
             labels += filter(columns.is_category, content if record.has("text") else content[1:])
-        elif len(texts) == 2 and not (record.has("text") or record.has("translation")):
+        elif len(texts) == 2 and not record.has("text"):
             labels += [name for name in content if columns.is_score(name) and not columns.header_rank(texts, self._job)]
         if texts and (label := next((name for name in labels if self._values(name)), None)):
             raise _classes(record, label, texts)
 
     def _thumbs(self, column: str, answers: bool) -> _Thumbs | None:
+        """Find the values by which a column marks its rows as bad. `answers` says that the rows have a response."""
         key = "_".join(words_of(column))
         inverted, scored = _THUMBS_DOWN.fullmatch(key), columns.is_score(column)
         if not (inverted or _THUMBS.fullmatch(key) or (answers and (scored or _is_plain_label(column)))):
@@ -173,8 +178,11 @@ class _Judge:
         values = self._values(column)
         good, bad = (frozenset(filter(words.fullmatch, values)) for words in (_GOOD, _BAD))
         good, bad = (bad, good) if inverted else (good, bad)
-        if values != good | bad:  # 0 among other numbers is a class or a grade, but "bad" beside "unsure" is bad.
-            bad = frozenset(value for value in bad if len(value) > 1 and value != "-1" and len(values) <= _MAX_VERDICTS)
+        if len(values) > _MAX_VERDICTS:
+            return None
+        # 0 beside 2 and F beside B are classes or grades, but 0 or "bad" beside "unsure" is still bad.
+        if any(_CODE.fullmatch(value) for value in values - good - bad):
+            bad = frozenset(value for value in bad if not _CODE.fullmatch(value))
         return _Thumbs(column, bad) if bad and (good or not scored) else None
 
     def _check_grades(
