@@ -29,7 +29,7 @@ _FILE_COLUMNS = {"file_name", "file_names", "filename", "file", "path", "filepat
 _PART_TYPES = dict.fromkeys(("image", "image_url", "input_image"), "image") | dict.fromkeys(
     ("audio", "audio_url", "input_audio"), "audio"
 )
-_PAYLOADS = (*_PART_TYPES, "url", "path")
+_PAYLOADS = (*_PART_TYPES, "url", "path", "source", "value")
 
 
 @dataclass(frozen=True)
@@ -65,15 +65,15 @@ class MediaReader:
                 return name
         return None
 
-    def read(self, record: Record, turns: list[Any]) -> tuple[list[Attachment], list[Attachment | None]]:
-        """Those of the columns, and one for each typed part of `turns`: None if it only marks a place."""
+    def read(self, record: Record, parts: list[Any]) -> tuple[list[Attachment], list[Attachment | None]]:
+        """Those of the columns, and one for each of the turns' typed `parts`: None if it only marks a place."""
         of_columns = [
             self._attachment(record, kind, value)
             for name, kind in self.columns(record).items()
             for value in _values(record.fields[name])
         ]
         of_parts = [
-            None if payload is None else self._attachment(record, kind, payload) for kind, payload in _typed(turns)
+            None if payload is None else self._attachment(record, kind, payload) for kind, payload in _typed(parts)
         ]
         if (count := max(len(of_columns), len(of_parts))) > MAX_ATTACHMENTS:
             raise InputError(
@@ -186,9 +186,8 @@ def _values(cell: Any) -> list[Any]:
     return [each for each in values if each and each == each and not (isinstance(each, str) and each.isspace())]
 
 
-def _typed(turns: list[Any]) -> Iterator[tuple[str, Any]]:
-    for turn in turns:
-        for part in turn.get("parts", ()):
-            if kind := kind_of_part(part):
-                encoded = part.get("base64") and f"data:,{part['base64'].rpartition(',')[2]}"
-                yield kind, encoded or next((part[name] for name in _PAYLOADS if part.get(name)), None)
+def _typed(parts: list[Any]) -> Iterator[tuple[str, Any]]:
+    for part in parts:
+        if kind := kind_of_part(part):
+            encoded = part.get("base64") and f"data:,{str(part['base64']).rpartition(',')[2]}"
+            yield kind, encoded or next((part[name] for name in _PAYLOADS if part.get(name)), None)

@@ -1,134 +1,336 @@
-"""A conversation as text, through the model's chat template, with the spans that are responses."""
+"""Each response of a conversation as text: the context that it will have in use, and the target that follows it."""
 
-import contextlib
-import os
+import functools
+import json
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
-import jinja2
+from loadmaster.data.attachments import MARK
+from loadmaster.data.examples import Chat, ToolCall, Turn
+from loadmaster.data.messages import numbered_id
+from loadmaster.data.substitution import Substitution
+from loadmaster.data.template import THINKING, ChatTemplate, InexpressibleError, Message, shared_text, stand_in
+from loadmaster.errors import InputError, excerpt
 
-from loadmaster.data.attachments import MARK, MARKS
-from loadmaster.data.examples import Chat, Message
-from loadmaster.errors import InputError, first_line
+_SYSTEM_ROLES = ("system", "developer")
+_HERE = stand_in("here")
+_MOST_KEPT_SHAPES = 1024
 
-Span = tuple[int, int]
-_REFUSALS = (jinja2.TemplateError, TypeError, ValueError)
+FOLDED = "the chat template has no place for the system prompt, so it opens the next request"
+THINKS = "the responses have reasoning, so they are trained as with enable_thinking=True; pass that in use too"
 
-# For a model that has no template. It is saved with the result, so that inference matches training.
-PLAIN_TEMPLATE = (
-    "{{ bos_token or '' }}"
-    "{% for message in messages %}"
-    "{{ message.role | capitalize }}: {{ message.content }}"
-    "{{ eos_token or '' if message.role == 'assistant' }}{{ '\\n' }}"
-    "{% endfor %}"
-    "{{ 'Assistant:' if add_generation_prompt }}"
-)
-# For guessing lengths where the model's tokenizer is not at hand. Real templates write tools and calls as JSON.
-ROUGH_TEMPLATE = "{{ tools | tojson if tools }}" + PLAIN_TEMPLATE.replace(
-    "{{ message.content }}", "{{ message.content }}{{ message.tool_calls | tojson if message.tool_calls }}"
-)
+
+class Exchange(NamedTuple):
+    context: str
+    target: str  # Up to the stop token.
+    stop: str
+
+
+class Prepared(NamedTuple):
+    """A conversation in the form that its template can express."""
+
+    turns: list[Turn]
+    variables: Mapping[str, Any]
+    changes: tuple[str, ...]
+    unused: tuple[str, ...]
 
 
 class ChatRenderer:
-    """A response runs from where generation would start to the end of its turn, end marker included.
-
-    Both ends come from rendering the conversation so far, so a template needs no `generation` tags.
+    """A context is the template applied to the earlier turns, with the generation prompt. A target is what the
+    template writes for the response when it is the last turn, so a template needs no `generation` tags.
     """
 
-    def __init__(self, tokenizer: Any, typed_template: str | None = None) -> None:
-        """`typed_template` is a processor's, which takes each turn's content as a list of typed parts."""
-        self._tokenizer = tokenizer
-        self._typed_template = typed_template
-        self._markers = tuple(filter(str.strip, tokenizer.get_added_vocab()))
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template = template
+        self._substitution = Substitution(template, self._single_exchange)
+        self._fit = functools.lru_cache(_MOST_KEPT_SHAPES)(self._fit_shape)
+        self._kept = functools.lru_cache(_MOST_KEPT_SHAPES)(self._kept_of_response)
 
-    def render_all(self, chats: list[Chat]) -> list[tuple[str, Iterable[Span]]]:
-        """Each text with its spans. A span costs a rendering of all before it, so they come as they are asked for."""
-        firsts = [next(filter(None, chat.responses), 1) for chat in chats]
-        texts = self._apply_all(chats, [len(chat.messages) for chat in chats])
-        prompts = self._apply_all(chats, firsts, add_generation_prompt=True)
-        for chat, text in zip(chats, texts, strict=True):
-            self._check_tool_calls(chat, text)
-        return list(zip(texts, map(self._spans, chats, prompts, texts), strict=True))
-
-    def _spans(self, chat: Chat, first_prompt: str, text: str) -> Iterator[Span]:
-        end = 0
-        for number, turn in enumerate(filter(None, chat.responses)):  # An opening response answers nothing.
-            before = self._apply(chat, turn, add_generation_prompt=True) if number else first_prompt
-            start, end = self._span(chat, turn, text, before, end)
-            yield start, end
-
-    def _check_tool_calls(self, chat: Chat, text: str) -> None:
-        """A template that ignores them would teach the model to answer with nothing."""
-        if not any(message.get("tool_calls") for message in chat.messages):
-            return
-        bare = [{key: value for key, value in message.items() if key != "tool_calls"} for message in chat.messages]
+    def render(self, chat: Chat) -> tuple[Iterator[Exchange], tuple[str, ...], tuple[str, ...]]:
+        """An exchange for each trained response, what was changed to suit the template, and what it leaves
+        unused. An exchange costs two renderings of all before it, so they come as they are asked for.
+        """
         try:
-            ignored = self._apply(Chat(chat.where, bare, chat.tools), len(bare)) == text
-        except InputError:
-            return
-        if ignored:
-            raise InputError(
-                f"{chat.where}: this conversation has tool_calls, which the model's chat template leaves out.",
-                "use a model whose template writes tool calls, or write them into the turn's content.",
-            )
+            if not (chat.tools or chat.options or chat.attachments) and (done := self._substitution.render(chat.turns)):
+                return iter((Exchange(*done[0]),)), done[1], ()
+            prepared = self._prepare(chat)
+        except InexpressibleError as error:
+            raise _refusal(chat, error) from None
+        return self._exchanges(chat, prepared), prepared.changes, prepared.unused
 
-    def _span(self, chat: Chat, turn: int, text: str, before: str, earliest: int) -> Span:
-        through = text if turn == len(chat.messages) - 1 else self._apply(chat, turn + 1)
-        if text.startswith(before) and text.startswith(through):
-            return len(before), len(through)
-        # The template treats the end of a conversation specially: it drops earlier reasoning, moves the
-        # system prompt or closes the text. A stand-in for the response shows where it falls in the whole.
-        messages = list(chat.messages)
-        messages[turn] = {"role": "assistant", "content": "\0"}
-        head, found, tail = self._apply(Chat(chat.where, messages, chat.tools), len(messages)).partition("\0")
-        if not found:
-            raise InputError(
-                f"{chat.where}: the model's chat template leaves out the response in turn {turn + 1}.",
-                "use a tokenizer whose template renders assistant turns.",
-            )
-        start = len(before) if text.startswith(before) else max(earliest, _shared(head, text))
-        end = len(text) - _shared(tail[::-1], text[start:][::-1])
-        if through is text:
-            return start, len(text)
-        rest = re.sub(r"^\s+", "", text[end : end + 200])
-        marker = max((marker for marker in self._markers if rest.startswith(marker)), key=len, default=None)
-        return start, text.index(marker, end) + len(marker) if marker else end
+    def _single_exchange(self, turns: list[Turn]) -> tuple[Exchange, tuple[str, ...]]:
+        prepared = self._prepare(Chat("", turns))
+        messages = self.template.messages(prepared.turns)
+        return self._exchange(prepared, messages, len(messages) - 1), prepared.changes
 
-    def _apply_all(self, chats: list[Chat], turns: list[int], add_generation_prompt: bool = False) -> list[str]:
-        """In one call, which is faster, unless their tools differ or one of them must be named in an error."""
-        if not any(chat.tools for chat in chats):
-            with contextlib.suppress(*_REFUSALS):
-                openings = [chat.messages[:count] for chat, count in zip(chats, turns, strict=True)]
-                return self._through_template(openings, None, add_generation_prompt)
-        return [self._apply(chat, count, add_generation_prompt) for chat, count in zip(chats, turns, strict=True)]
+    def _exchanges(self, chat: Chat, prepared: Prepared) -> Iterator[Exchange]:
+        messages = self.template.messages(prepared.turns)
+        for number in [number for number, turn in enumerate(prepared.turns) if turn.trained]:
+            try:
+                yield self._exchange(prepared, messages, number)
+            except InexpressibleError as error:
+                raise _refusal(chat, error) from None
 
-    def _through_template(self, openings: list[list[Message]], tools: Any, add_generation_prompt: bool) -> list[str]:
-        return self._tokenizer.apply_chat_template(
-            [list(map(_typed, each)) for each in openings] if self._typed_template else openings,
-            tools=tools,
-            chat_template=self._typed_template or (None if self._tokenizer.chat_template else PLAIN_TEMPLATE),
-            add_generation_prompt=add_generation_prompt,
-            tokenize=False,
+    def _prepare(self, chat: Chat) -> Prepared:
+        variables, changes = dict(chat.options or {}), []
+        reasons = any(turn.reasoning and turn.trained for turn in chat.turns)
+        if reasons and self.template.closes_reasoning and THINKING.keys().isdisjoint(variables):
+            variables |= THINKING
+            changes.append(THINKS)
+        unused = [f"the template variable {name!r}" for name in chat.options or () if name not in self.template.source]
+        if chat.tools:
+            variables["tools"] = chat.tools
+        shape = tuple(map(_shape, chat.turns))
+        system_role, left_out = self._fit(shape, json.dumps(variables, default=str))
+        turns = _with_system_as(chat.turns, system_role)
+        if system_role == "user":
+            changes.append(FOLDED)
+        return Prepared(turns, variables, tuple(changes), (*unused, *left_out))
+
+    def _fit_shape(self, shape: tuple["_Shape", ...], variables: str) -> tuple[str | None, tuple[str, ...]]:
+        """The role under which system prompts reach the model, and what the template leaves unused."""
+        turns = _stand_ins(shape)
+        given = {each.role for each in shape}.intersection(_SYSTEM_ROLES)
+        refusals = []
+        for role in [None, *["system"] * ("developer" in given), *["user"] * bool(given)]:
+            try:
+                return role, self._check_contexts(_with_system_as(turns, role), turns, json.loads(variables))
+            except InexpressibleError as error:
+                refusals.append(error)
+        raise refusals[-1]
+
+    def _check_contexts(self, turns: list[Turn], original: list[Turn], variables: dict[str, Any]) -> tuple[str, ...]:
+        """Each piece that is not trained must be read by the last response, or by the first that follows it."""
+        messages = self.template.messages(turns)
+        responses = [number for number, turn in enumerate(turns) if turn.trained]
+
+        @functools.cache
+        def seen(response: int, prompt: bool = True) -> set[str]:
+            return set(re.findall(stand_in(r"\w+?"), self.template.apply(messages[:response], prompt, variables)))
+
+        def reaches(piece: str, response: int) -> bool:
+            return piece in seen(responses[-1]) or piece in seen(responses[response])
+
+        if variables.get("tools"):
+            first = messages[: responses[0]]
+            if self.template.apply(first, True, variables) == self.template.apply(
+                first, True, variables | {"tools": None}
+            ):
+                raise InexpressibleError("leaves out the tools")
+        unused, following = {}, 0
+        for number, turn in enumerate(original):
+            for key, value in (turn.extra or {}).items():
+                read = (
+                    value in seen(len(turns), False) or reaches(value, following)
+                    if value
+                    else key in self.template.source
+                )
+                unused[f"the key {key!r} of a turn"] = not read
+            if turn.trained:
+                following += 1
+                continue
+            if any(not reaches(call.arguments["key"], following) for call in turn.calls):
+                raise InexpressibleError(f"leaves out tool_calls of turn {number + 1}")
+            if turn.reasoning and not reaches(turn.reasoning, following):
+                unused["the reasoning of turns that are not trained, which the chat template drops"] = True
+            if turn.text and not reaches(MARK.sub("", turn.text), following):
+                if not turn.calls:
+                    raise InexpressibleError(f"leaves out turn {number + 1}, of the role {excerpt(turn.role)}")
+                unused["the text beside calls that are not trained, which the chat template drops"] = True
+        return tuple(name for name, left_out in unused.items() if left_out)
+
+    def _exchange(self, prepared: Prepared, messages: list[Message], number: int) -> Exchange:
+        template, turn = self.template, prepared.turns[number]
+        context = template.apply(messages[:number], True, prepared.variables)
+        switches = tuple((name, bool(prepared.variables[name])) for name in THINKING if name in prepared.variables)
+        keeps_reasoning = self._kept(
+            _shape(turn)._replace(keys=()), prepared.turns[number - 1].role == "tool", switches
         )
+        target, follows = self._response(prepared, messages[:number], messages[number], context)
+        opening = template.reasoning_tags[0].strip()
+        if turn.inline and context[-200:].rstrip().endswith(opening) and target.lstrip().startswith(opening):
+            follows = False  # It would open the reasoning twice.
+        if not follows or (turn.reasoning and not (keeps_reasoning and turn.reasoning in target)):
+            if turn.reasoning or turn.inline:
+                bare = [*prepared.turns[:number], turn._replace(reasoning="", inline="")]
+                target, _ = self._response(prepared, messages[:number], template.messages(bare)[-1], context)
+            target = self._with_reasoning(context, target, turn)
+        for piece in _pieces(turn):
+            if piece not in target:
+                raise InexpressibleError(f"leaves out {excerpt(piece)} of the response in turn {number + 1}")
+        return Exchange(context, *self._ended(target, turn))
 
-    def _apply(self, chat: Chat, turns: int, add_generation_prompt: bool = False) -> str:
-        try:
-            return self._through_template([chat.messages[:turns]], chat.tools, add_generation_prompt)[0]
-        except _REFUSALS as error:
-            roles = ", ".join(message["role"] for message in chat.messages[:12])
-            raise InputError(
-                f"{chat.where}: the model's chat template refuses this conversation ({first_line(error)}); "
-                f"found the roles {roles}.",
-                "change the turns to what the template asks for.",
-            ) from None
+    def _kept_of_response(self, shape: "_Shape", after_result: bool, switches: tuple[tuple[str, bool], ...]) -> bool:
+        """Refuses a response of this shape if its text or a call is dropped, and says whether its reasoning is kept."""
+        earlier = [_Shape("user"), *[_Shape("assistant", text=False, calls=1), _Shape("tool")] * after_result]
+        *_, response = turns = _stand_ins((*earlier, shape))
+        if not (text := self.template.trial(*turns, variables=dict(switches))):
+            return True  # The conversation itself will show why.
+        kept = sum(call.arguments["key"] in text for call in response.calls)
+        if kept < shape.calls:
+            raise InexpressibleError(
+                f"writes only {kept} of a response's {shape.calls} tool_calls" if kept else "leaves out tool_calls"
+            )
+        if response.text not in text:
+            raise InexpressibleError("leaves out the text of a response" + " that also has tool_calls" * bool(kept))
+        return response.reasoning in text
+
+    def _response(
+        self, prepared: Prepared, earlier: list[Message], response: Message, context: str
+    ) -> tuple[str, bool]:
+        """What the template writes for a response, and whether that follows the whole generation prompt."""
+        apply, variables = self.template.apply, prepared.variables
+        whole = apply([*earlier, response], False, variables)
+        if not whole.startswith(self._without_reasoning_tags(context)):
+            # It writes the earlier turns differently when a response follows, so compare from where they end.
+            marked = prepared.turns[: len(earlier)]
+            earlier = self.template.messages([*marked[:-1], marked[-1]._replace(text=marked[-1].text + _HERE)])
+            context = apply(earlier, True, variables).rpartition(_HERE)[2]
+            whole = apply([*earlier, response], False, variables).rpartition(_HERE)[2]
+        header = self._without_reasoning_tags(context)
+        if whole.startswith(context):
+            return whole[len(context) :], True
+        if whole.startswith(header):
+            return whole[len(header) :], False
+        start, text = shared_text(context, whole), prepared.turns[len(earlier)].text.strip()
+        overlap = whole.find(text, max(start - len(text) + 1, 0), start + len(text)) if text else -1
+        return whole[start if overlap < 0 else overlap :], False
+
+    def _without_reasoning_tags(self, context: str) -> str:
+        """A generation prompt may open the reasoning, or open and close it."""
+        for tag in reversed(self.template.reasoning_tags):
+            if context[-200:].rstrip().endswith(tag.strip()):
+                context = context[: context.rindex(tag.strip())]
+        return context
+
+    def _with_reasoning(self, context: str, bare: str, turn: Turn) -> str:
+        """Joins a response that was rendered with no reasoning to its generation prompt, and puts the reasoning in."""
+        opening, closing = self.template.reasoning_tags
+        end = context[-200:].rstrip()
+        is_open, is_closed = end.endswith(opening.strip()), end.endswith(closing.strip())
+        empty = re.match(rf"\s*(?:{re.escape(opening.strip())})?\s*({re.escape(closing.strip())}\s*)", bare)
+        answer = bare[empty.end() :] if empty else bare
+        if not turn.reasoning:
+            if is_open:
+                return (empty[1] if empty else closing) + answer
+            return answer if is_closed else bare
+        if is_closed:
+            raise InexpressibleError("closes the reasoning in its generation prompt, but this response has some")
+        if turn.inline and "</think>" in closing:
+            closing = turn.inline[
+                turn.inline.rindex(turn.reasoning, 0, turn.inline.rindex("</think>")) + len(turn.reasoning) :
+            ]
+        space = answer[: len(answer) - len(answer.lstrip())]
+        return ("" if is_open else space + opening) + turn.reasoning + closing + answer.lstrip()
+
+    def _ended(self, target: str, turn: Turn) -> tuple[str, str]:
+        """The target without what the template writes from its stop token on, and that token."""
+        template = self.template
+        endings = (template.call_ending, template.ending) if turn.calls else (template.ending,)
+        ending = next((each for each in endings if target.endswith(each.written)), None)
+        if ending:
+            target = target.removesuffix(ending.written)
+        else:
+            ending = endings[0]
+            target = target.rstrip().removesuffix(ending.stop)
+        for stop in filter(None, (template.eos, ending.stop)):
+            if turn.text.rstrip().endswith(stop) and target.rstrip().endswith(stop):  # The record ends it by hand.
+                target = target.rstrip().removesuffix(stop)
+        for stop in {each.stop for each in endings}:
+            if stop in target and stop not in repr(turn):
+                raise InexpressibleError(f"writes {stop} inside a response, where the model would stop")
+        return target + ending.gap, ending.stop
 
 
-def _typed(message: Message) -> Message:
-    kinds = {mark: {"type": kind} for kind, mark in MARKS.items()}
-    pieces = list(filter(None, MARK.split(message["content"]))) or [""]
-    return message | {"content": [kinds.get(piece) or {"type": "text", "text": piece} for piece in pieces]}
+class _Shape(NamedTuple):
+    """What a turn has, whatever it says."""
+
+    role: str
+    trained: bool = False
+    text: bool = True
+    marks: str = ""
+    reasoning: bool = False
+    inline: bool = False
+    calls: int = 0
+    keys: tuple[tuple[str, bool], ...] = ()  # With whether each holds text.
 
 
-def _shared(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (characters are meant, not paths)
+def _shape(turn: Turn) -> _Shape:
+    keys = tuple((key, isinstance(value, str)) for key, value in turn.extra.items()) if turn.extra else ()
+    marks = "" if turn.text.isascii() else "".join(MARK.findall(turn.text))
+    filled = bool(turn.text), marks, bool(turn.reasoning), bool(turn.inline)
+    return _Shape(turn.role, turn.trained, *filled, len(turn.calls), keys)
+
+
+def _stand_ins(shape: tuple[_Shape, ...]) -> list[Turn]:
+    """A conversation of this shape in which every piece is a word of its own."""
+    turns, count = [], 0
+    waiting: list[ToolCall] = []
+    for number, each in enumerate(shape):
+        reasoning = stand_in(f"r{number}") * each.reasoning
+        calls = [
+            ToolCall("tool", {"key": stand_in(f"c{at}")}, numbered_id(at)) for at in range(count, count + each.calls)
+        ]
+        count, waiting = count + each.calls, list(calls) or waiting
+        answered = waiting.pop(0) if each.role == "tool" and waiting else ToolCall("", {})
+        turns.append(
+            Turn(
+                each.role,
+                each.marks + stand_in(number) * each.text,
+                each.trained,
+                reasoning,
+                f"<think>{reasoning}</think>" * each.inline,
+                tuple(calls),
+                answered.id,
+                answered.name,
+                {key: stand_in(f"k{number}x{at}") if text else [] for at, (key, text) in enumerate(each.keys)},
+            )
+        )
+    return turns
+
+
+def _with_system_as(turns: list[Turn], role: str | None) -> list[Turn]:
+    """As a user's, a system prompt opens the request that follows it, or else ends the one before."""
+    if role is None:
+        return turns
+    if role == "system":
+        return [turn._replace(role=role) if turn.role in _SYSTEM_ROLES else turn for turn in turns]
+    folded: list[Turn] = []
+    joins = False
+    for turn in turns:
+        is_system = turn.role in _SYSTEM_ROLES
+        if is_system and not turn.text:
+            continue
+        if folded and folded[-1].role == "user" and (is_system or (joins and turn.role == "user")):
+            earlier = folded.pop()
+            extra = {**(earlier.extra or {}), **(turn.extra or {})}
+            folded.append(Turn("user", f"{earlier.text}\n\n{turn.text}", extra=extra))
+        else:
+            folded.append(turn._replace(role="user") if is_system else turn)
+        joins = is_system
+    return folded
+
+
+def _pieces(turn: Turn) -> Iterator[str]:
+    """What a target must hold. Templates quote arguments in many ways, so of those it is each word."""
+
+    def words(value: Any) -> Iterator[str]:
+        if isinstance(value, dict | list):
+            for each in [*value, *value.values()] if isinstance(value, dict) else value:
+                yield from words(each)
+        elif isinstance(value, str) or type(value) is int:
+            yield from re.findall(r"[A-Za-z0-9]+", str(value))
+
+    yield from (turn.reasoning, turn.text.strip())
+    for call in turn.calls:
+        yield call.name
+        yield from words(call.arguments)
+
+
+def _refusal(chat: Chat, error: InexpressibleError) -> InputError:
+    roles = ", ".join(turn.role for turn in chat.turns[:12]) + ", ..." * (len(chat.turns) > 12)
+    return InputError(
+        f"{chat.where}: the chat template {error}; found the roles {roles}.",
+        "give a template that can express it as --chat-template FILE or --chat-template MODEL, or change the record.",
+    )

@@ -1,41 +1,55 @@
 """Examples as token ids and labels."""
 
-import bisect
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import datetime
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.data.chat import ChatRenderer, Span
-from loadmaster.data.examples import Chat, Example, Pair, Text
+from loadmaster.data.chat import ChatRenderer, Exchange
+from loadmaster.data.examples import Chat, Example, Text, Turn
+from loadmaster.data.pieces import PieceTokenizer
 from loadmaster.data.records import MAX_TEXT_CHARACTERS
+from loadmaster.data.template import PLAIN_TEMPLATE, templates_by_use
+from loadmaster.errors import InputError
 
 IGNORED = -100  # The label of a position that has no loss, as in transformers.
+MAX_RESPONSES = 2000  # Each costs two renderings of the turns before it.
 Ids = NDArray[np.int32]
+NO_IDS: Ids = np.zeros(0, dtype=np.int32)
 
 _SETTLED_TOKENS = 256  # Where a text is broken off changes only its last few tokens.
 _CHARACTERS_A_TOKEN = 6  # A first guess.
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Encoded:
+    """One sequence. An example that has nothing to train on gives one with no ids."""
+
     where: str
     inputs: Ids
     labels: Ids  # For a causal model, the inputs with IGNORED outside responses; else the target.
-    cut: bool
+    cut: bool  # Of an example's sequences, only the first says so.
     reference: str = ""  # The target as written, to score generations against.
     media: bytes = b""  # The processor's call, if the example has an image or a clip.
     media_size: int = 0  # The numbers that the processor makes of them.
     media_digest: bytes = b""
     continues: bool = False  # It is a further sequence of the same example as the one before it.
+    # These four are of the whole example, and stand on its first sequence.
+    lost: int = 0  # The labelled tokens of a conversation or a pair that the cut took.
+    stop_ids: tuple[int, ...] = ()  # The one that ends a plain answer, then the others that its targets end on.
+    changes: tuple[str, ...] = ()  # What was done to suit the chat template.
+    unused: tuple[str, ...] = ()  # Names what the record holds and the model does not see.
 
 
 class Tokenized(NamedTuple):
     text: str  # Of a long one, only its opening.
     ids: list[int]
-    places: Any  # The tokenizers library's encoding. Tokenizers written in Python know no offsets.
 
 
 def tokenize_openings(tokenizer: Any, side: str, texts: list[str], tokens: int, **options: Any) -> list[Tokenized]:
@@ -46,75 +60,240 @@ def tokenize_openings(tokenizer: Any, side: str, texts: list[str], tokens: int, 
     while waiting := [number for number in range(len(texts)) if number not in done]:
         openings = [texts[number][:characters] for number in waiting]
         batch = tokenizer(**{side: openings}, return_attention_mask=False, verbose=False, **options)
-        encodings = batch.encodings or [None] * len(waiting)
-        for number, opening, ids, places in zip(waiting, openings, batch["input_ids"], encodings, strict=True):
+        for number, opening, ids in zip(waiting, openings, batch["input_ids"], strict=True):
             if len(texts[number]) <= characters or len(ids) > enough:
-                done[number] = Tokenized(opening, ids, places)
+                done[number] = Tokenized(opening, ids)
         characters *= 4
     return [done[number] for number in range(len(texts))]
 
 
-class CausalEncoder:
-    def __init__(self, tokenizer: Any, max_length: int) -> None:
-        self._tokenizer = tokenizer
-        self._max_length = max_length
-        self._renderer = ChatRenderer(tokenizer)
+class _Sequence(NamedTuple):
+    ids: list[int]
+    targets: list[tuple[int, int]]  # Where each starts and ends.
 
-    def encode(self, examples: Sequence[Example]) -> list[Encoded]:
-        """The examples are of one format, as those of one file are."""
-        templated = any(self._is_templated(example) for example in examples)
-        rendered = (
-            self._renderer.render_all(list(map(_as_chat, examples))) if templated else list(map(_plain, examples))
-        )
-        # A template writes the special tokens itself.
-        special, eos = not templated, self._tokenizer.eos_token_id
-        texts = [text for text, _ in rendered]
-        openings = tokenize_openings(self._tokenizer, "text", texts, self._max_length, add_special_tokens=special)
-        encoded = []
-        for example, (_, spans), opening in zip(examples, rendered, openings, strict=True):
-            ids = opening.ids + [eos] * (special and eos is not None and opening.ids[-1:] != [eos])
-            inputs = np.array(ids[: self._max_length], dtype=np.int32)
-            labels = np.full(len(inputs), IGNORED, dtype=np.int32)
-            for span in spans:  # Each is worked out only when it is reached.
-                start = max(self._tokens_before(span[0], opening, special), 1)  # Nothing predicts the first token.
-                end = self._tokens_before(span[1], opening, special) if templated else len(ids)
-                labels[start:end] = inputs[start:end]
-                if end >= self._max_length:
-                    break
-            encoded.append(Encoded(example.where, inputs, labels, cut=len(ids) > len(inputs)))
+
+class ConversationEncoder:
+    """Each response follows the very ids that the model will be given in use.
+
+    Responses share a sequence for as long as each context begins with the one before and its target.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        template: str | Mapping[str, str],
+        max_length: int,
+        today: datetime.datetime,
+        placeholders: Mapping[str, str] | None = None,
+    ) -> None:
+        self._max_length = max_length
+        self.template, for_tools = templates_by_use(template, tokenizer, today, placeholders)
+        self._renderers = ChatRenderer(self.template), ChatRenderer(for_tools)
+        self._pieces = PieceTokenizer(tokenizer, self.template.sample + for_tools.sample)
+        self._id_of = functools.cache(tokenizer.convert_tokens_to_ids)
+
+    def encode(self, chats: Sequence[Chat]) -> list[list[Encoded]]:
+        """The sequences of each conversation of text. Those with a single response are tokenized together."""
+        split, pieces, singles = self._pieces.split, [], {}
+        for number, chat in enumerate(chats):
+            if len(chat.turns) <= 3 and chat.turns[-1].trained and not any(turn.trained for turn in chat.turns[:-1]):
+                exchanges, changes, unused = self._render(chat)
+                (exchange,) = exchanges
+                context = split(exchange.context)
+                pieces += context
+                pieces.append(context[-1] + exchange.target)
+                singles[number] = exchange, context, changes, unused
+        self._pieces.learn(pieces)
+        encoded = [
+            self._single(chat, *singles[number]) if number in singles else [each for each, _ in self.sequences(chat)]
+            for number, chat in enumerate(chats)
+        ]
+        self._pieces.forget()
         return encoded
 
-    def _is_templated(self, example: Example) -> bool:
-        return isinstance(example, Chat) or (isinstance(example, Pair) and bool(self._tokenizer.chat_template))
+    def _render(self, chat: Chat) -> tuple[Iterator[Exchange], tuple[str, ...], tuple[str, ...]]:
+        return self._renderers[bool(chat.tools)].render(chat)
 
-    def _tokens_before(self, place: int, opening: Tokenized, special: bool) -> int:
-        """How many tokens lie wholly before a place in the text."""
-        if place == 0 or place >= len(opening.text):
-            return place and len(opening.ids)
-        if opening.places is None:
-            start = self._tokenizer.encode(opening.text[:place], add_special_tokens=special, verbose=False)
-            return shared_start(np.array(start), np.array(opening.ids))
+    def _single(
+        self, chat: Chat, exchange: Exchange, context: list[str], changes: tuple[str, ...], unused: tuple[str, ...]
+    ) -> list[Encoded]:
+        target = self._target(chat.turns[-1], exchange, context[-1])
+        encoded = join(chat.where, self._pieces.ids(context), target, self._max_length)
+        encoded.stop_ids, encoded.changes, encoded.unused = self._stop_ids([exchange.stop]), changes, unused
+        return [encoded]
 
-        def end_of(token: int) -> int:
-            """A token that the tokenizer added has no characters, and ends where the one before it does."""
-            while token >= 0 and (span := opening.places.token_to_chars(token)) is None:
-                token -= 1
-            return span[1] if token >= 0 else 0
+    def sequences(
+        self, chat: Chat, context_ids: Callable[[str, int], list[int]] | None = None
+    ) -> list[tuple[Encoded, tuple[str, int]]]:
+        """Each with its last context, and the turn that follows it. `context_ids` tokenizes such a pair."""
+        if not (responses := chat.responses):
+            return [(Encoded(chat.where, NO_IDS, NO_IDS, cut=False), ("", 0))]
+        self._check_size(chat, responses)
+        exchanges, changes, unused = self._render(chat)
+        sequences: list[_Sequence] = []
+        contexts: list[tuple[str, int]] = []
+        stops, lost = [], 0
+        shrinks = any(turn.reasoning for turn in chat.turns)  # A template may drop it when a request follows.
+        for done, (number, exchange) in enumerate(zip(responses, exchanges, strict=True), 1):
+            pieces = self._pieces.split(exchange.context)
+            context = context_ids(exchange.context, number) if context_ids else self._pieces.ids(pieces)
+            target = self._target(chat.turns[number], exchange, pieces[-1])
+            room = max(self._max_length - len(context), 0)
+            lost += max(len(target) - room, 0)
+            if not room:
+                if shrinks and chat.turns[number - 1].role != "user":
+                    continue
+                lost += sum(self._target_length(chat, later) for later in responses[done:])
+                break
+            targets = []
+            if sequences and context[: len(sequences[-1].ids)] == sequences[-1].ids:
+                targets, _ = sequences.pop().targets, contexts.pop()
+            ids = context + target[:room]
+            sequences.append(_Sequence(ids, [*targets, (len(context), len(ids))]))
+            contexts.append((exchange.context, number))
+            stops.append(exchange.stop)
+        encoded = [_labelled(chat.where, *each) for each in sequences] or [Encoded(chat.where, NO_IDS, NO_IDS, True)]
+        first = encoded[0]
+        first.cut, first.lost, first.changes, first.unused = lost > 0, lost, changes, unused
+        first.stop_ids = self._stop_ids(stops)
+        for later in encoded[1:]:
+            later.continues = True
+        return list(zip(encoded, contexts or [("", 0)], strict=True))
 
-        return bisect.bisect_right(range(len(opening.ids)), place, key=end_of)
+    def forget(self) -> None:
+        """Frees the ids of the texts seen so far."""
+        self._pieces.forget()
+
+    def _stop_ids(self, stops: list[str]) -> tuple[int, ...]:
+        return tuple(map(self._id_of, dict.fromkeys([self.template.ending.stop, *stops])))
+
+    def _target(self, turn: Turn, exchange: Exchange, last_piece: str) -> list[int]:
+        template = self.template
+        ids = self._pieces.after(last_piece, exchange.target)
+        stops = exchange.stop, template.ending.stop, template.eos
+        if quoted := [each for each in stops if each and each in exchange.target and each in repr(turn)]:
+            ids = _spelt_out(self._pieces, last_piece, exchange.target, quoted)
+        ids.append(self._id_of(exchange.stop))
+        return ids
+
+    def _target_length(self, chat: Chat, number: int) -> int:
+        """Of a response past the cut. It follows as little as it can, since only its length is wanted."""
+        start = number
+        while start > 1 and chat.turns[start - 1].role == "tool":
+            start -= 1
+        earlier = [turn._replace(trained=False) for turn in chat.turns[start - (start < number) : number]]
+        turns = [Turn("user", "."), *earlier, chat.turns[number]]
+        (exchange,) = self._render(replace(chat, turns=turns))[0]
+        return len(self._target(turns[-1], exchange, self._pieces.split(exchange.context)[-1]))
+
+    def _check_size(self, chat: Chat, responses: list[int]) -> None:
+        if len(responses) <= MAX_RESPONSES:
+            return
+        last = responses[MAX_RESPONSES]
+        turns = [turn._replace(trained=number == last) for number, turn in enumerate(chat.turns[: last + 1])]
+        if sum(len(turn.text) for turn in turns) > self._max_length * 8 * _CHARACTERS_A_TOKEN:
+            return
+        (exchange,) = self._render(replace(chat, turns=turns))[0]
+        if len(self._pieces.ids(self._pieces.split(exchange.context))) < self._max_length:
+            raise InputError(
+                f"{chat.where}: this conversation has {len(responses):,} responses to train; "
+                f"the limit is {MAX_RESPONSES:,} within --max-length.",
+                "divide it into several conversations.",
+            )
 
 
-def _as_chat(example: Example) -> Chat:
-    assert not isinstance(example, Text)
-    return example if isinstance(example, Chat) else example.as_chat()
+def _spelt_out(pieces: PieceTokenizer, last_piece: str, target: str, stops: list[str]) -> list[int]:
+    """A response that quotes a stop token writes it in ordinary tokens, or the model would learn to stop there."""
+    cuts = [found.start() + 1 for found in re.finditer("|".join(map(re.escape, stops)), target)]
+    first, *rest = (target[start:end] for start, end in itertools.pairwise([0, *cuts, len(target)]))
+    return pieces.after(last_piece, first) + [token for text in rest for token in pieces.after("\n", text)]
 
 
-def _plain(example: Example) -> tuple[str, Iterable[Span]]:
-    assert not isinstance(example, Chat)
-    if isinstance(example, Text):
-        return example.text, [(0, len(example.text))]
-    prompt = example.prompt + example.separator
-    return prompt + example.target, [(len(prompt), len(prompt) + len(example.target))]
+def join(where: str, context: list[int], target: list[int], max_length: int) -> Encoded:
+    """The sequence of a single response."""
+    ids = context + target
+    if len(ids) <= max_length:
+        return _labelled(where, ids, [(len(context), len(ids))])
+    encoded = _labelled(where, ids[:max_length] * (len(context) < max_length), [(len(context), max_length)])
+    encoded.cut, encoded.lost = True, min(len(ids) - max_length, len(target))
+    return encoded
+
+
+def _labelled(where: str, ids: list[int], targets: Iterable[tuple[int, int]]) -> Encoded:
+    inputs = np.array(ids, dtype=np.int32)
+    labels, end = inputs.copy(), 0
+    for start, next_end in targets:
+        labels[end : start or 1] = IGNORED  # Nothing predicts the first token.
+        end = next_end
+    return Encoded(where, inputs, labels, False)
+
+
+class CausalEncoder:
+    """Its results depend on nothing but its arguments and each example itself."""
+
+    def __init__(self, tokenizer: Any, max_length: int, today: datetime.datetime | None = None) -> None:
+        """Pairs go through the template that the tokenizer has now. Conversations get a plain one if it has none."""
+        self._tokenizer, self._max_length = tokenizer, max_length
+        self._template = tokenizer.chat_template
+        today = today or datetime.datetime.now()
+        self.conversations = ConversationEncoder(tokenizer, self._template or PLAIN_TEMPLATE, max_length, today)
+        self._pieces = PieceTokenizer(tokenizer)
+        self._eos: str | None = tokenizer.eos_token
+        bare, wrapped = (tokenizer.encode("a", add_special_tokens=each) for each in (False, True))
+        start = next((at for at in range(len(wrapped)) if wrapped[at : at + len(bare)] == bare), 0)
+        # What opens and ends a text where no template writes the special tokens.
+        self._opening: list[int] = wrapped[:start]
+        self._ending: list[int] = wrapped[start + len(bare) :] if self._eos is None else [tokenizer.eos_token_id]
+
+    def encode(self, examples: Sequence[Example]) -> list[Encoded]:
+        """One or more sequences for each example, in their order."""
+        encoded: list[Encoded] = []
+        for encode, run in itertools.groupby(examples, self._way):
+            encoded += encode(list(run))
+        return encoded
+
+    def _way(self, example: Example) -> Callable[[list[Any]], list[Encoded]]:
+        if isinstance(example, Text):
+            return self.encode_documents
+        return self._encode_templated if self._template or example.separator is None else self._encode_pairs
+
+    def encode_documents(self, documents: list[Text]) -> list[Encoded]:
+        texts = [document.text for document in documents]
+        openings = tokenize_openings(self._tokenizer, "text", texts, self._max_length, add_special_tokens=False)
+        encoded = []
+        for document, (_, ids) in zip(documents, openings, strict=True):
+            ids = self._ended(self._opened(ids))
+            encoded.append(_labelled(document.where, ids[: self._max_length], [(0, self._max_length)]))
+            encoded[-1].cut, encoded[-1].stop_ids = len(ids) > self._max_length, tuple(self._ending[-1:])
+        return encoded
+
+    def _encode_templated(self, chats: list[Chat]) -> list[Encoded]:
+        return list(itertools.chain.from_iterable(self.conversations.encode(chats)))
+
+    def _encode_pairs(self, pairs: list[Chat]) -> list[Encoded]:
+        """With no template, the target follows the source and its separator."""
+        pieces, eos = self._pieces, self._eos
+        texts = [(f"{pair.source}{pair.separator}", pair.target) for pair in pairs]
+        pieces.learn(text for source, target in texts for text in (source, source + target))
+        encoded = []
+        for pair, (source, target) in zip(pairs, texts, strict=True):
+            if eos and eos in target:
+                target = target.rstrip().removesuffix(eos) if target.rstrip().endswith(eos) else target
+                ids = _spelt_out(pieces, source, target, [eos])
+            else:
+                ids = pieces.after(source, target)
+            encoded.append(join(pair.where, self._opened(pieces.ids([source])), self._ended(ids), self._max_length))
+            encoded[-1].stop_ids = tuple(self._ending[-1:])
+            encoded[-1].unused = pair.left_out_as_pair() if len(pair.turns) > 2 or pair.options else ()
+        pieces.forget()
+        return encoded
+
+    def _opened(self, ids: list[int]) -> list[int]:
+        """A text that has its own start token gets no second."""
+        return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
+
+    def _ended(self, ids: list[int]) -> list[int]:
+        return ids if ids[-len(self._ending) :] == self._ending else ids + self._ending
 
 
 def shared_start(first: Ids, second: Ids) -> int:
@@ -129,31 +308,33 @@ class EncoderDecoderEncoder:
         self._max_length = max_length
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
-        pairs = [self._as_pair(example) for example in examples]
-        sources = self.side("text", [pair.prompt for pair in pairs])
-        targets = self.side("text_target", [pair.target for pair in pairs])
+        chats = [example for example in examples if isinstance(example, Chat)]
+        assert len(chats) == len(examples)  # `recognise` refuses plain text.
+        references = [chat.target if chat.turns[-1].trained else "" for chat in chats]
+        sources = self.side("text", [chat.source for chat in chats])
+        targets = self.side("text_target", references)
         return [
             Encoded(
-                pair.where,
+                chat.where,
                 source,
-                target if pair.target else target[:0],
+                target if reference else NO_IDS,
                 source_cut or target_cut,
-                pair.target,
+                reference,
+                lost=self._lost(reference) if target_cut else 0,
+                unused=chat.left_out_as_pair(),
             )
-            for pair, (source, source_cut), (target, target_cut) in zip(pairs, sources, targets, strict=True)
+            for chat, reference, (source, source_cut), (target, target_cut) in zip(
+                chats, references, sources, targets, strict=True
+            )
         ]
 
-    @staticmethod
-    def _as_pair(example: Example) -> Pair:
-        assert not isinstance(example, Text)  # `recognise` refuses those.
-        if isinstance(example, Pair):
-            return example
-        return example.as_pair() if example.responses else Pair(example.where, "", "")
+    def _lost(self, target: str) -> int:
+        return len(self._tokenizer(text_target=target, verbose=False)["input_ids"]) - self._max_length
 
     def side(self, side: str, texts: list[str]) -> list[tuple[Ids, bool]]:
         encoded = []
         kept = self._max_length if self._tokenizer.truncation_side == "right" else MAX_TEXT_CHARACTERS
-        for text, ids, _ in tokenize_openings(self._tokenizer, side, texts, kept):
+        for text, ids in tokenize_openings(self._tokenizer, side, texts, kept):
             cut = len(ids) > self._max_length
             if cut:  # The tokenizer's own cut keeps the end marker and the language code.
                 ids = self._tokenizer(**{side: text}, truncation=True, max_length=self._max_length)["input_ids"]

@@ -1,13 +1,16 @@
 """From a record to an example, given which columns hold what."""
 
-from dataclasses import dataclass, replace
+import functools
+from dataclasses import dataclass
 
 from loadmaster.data.attachments import MARK, MediaReader, kind_of_part, place, refusal
-from loadmaster.data.examples import Chat, Example, Message, Pair, Text, read_history, read_messages, structured
+from loadmaster.data.examples import Chat, Example, Text, Turn
+from loadmaster.data.messages import MessageReader, link_results, said
 from loadmaster.data.records import Record, column_key
-from loadmaster.errors import InputError, listing
+from loadmaster.errors import InputError, excerpt, listing
 
-_OPTIONAL = ("system", "system_prompt", "tools", "history", "translation")
+_OPTIONS = "chat_template_kwargs"
+_BESIDE_A_CHAT = ("system", "system_prompt", "history", "tools", "functions", _OPTIONS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +30,8 @@ class Format:
         context = [column for column in self.context if record.has(column)]
         attached = list(self.media.columns(record)) if self.media else []
         sources = " + ".join(filter(None, (*attached, self.source, *context)))
-        used = {column_key(name) for name in (self.source or "", self.target, *context, *attached, *_OPTIONAL)}
-        unused = [name for name in record.fields if column_key(name) not in used]
+        beside, others = self._other_columns(record)
+        unused = others if self.source or self.chat or attached else beside + others
         return (f"{sources} -> " if sources else "") + self.target + (f" (unused: {listing(unused)})" if unused else "")
 
     def suits(self, record: Record) -> bool:
@@ -36,73 +39,149 @@ class Format:
 
     def example(self, record: Record, source_prefix: str = "") -> Example | None:
         """None if a cell that the example needs is empty."""
-        example = self._text(record := flattened(record), source_prefix)
-        if isinstance(example, Chat):
-            return self._attach_to_chat(record, example)
-        if example is None or self.media is None or isinstance(example, Text):
-            return example
-        (source,), attachments = place(record, [example.source], 0, *self.media.read(record, []))
-        if self.captions and not attachments:
+        record = flattened(record)
+        if record.get("translation") is None and record.has("translation") and not self.suits(record):
             return None
-        return replace(example, source=source, attachments=attachments)
+        beside, others = self._other_columns(record)
+        target = record.value(self.target)
+        if self.source is None and not self.chat:
+            text = record.as_text(target, repr(self.target))
+            if not (self.captions or (self.media and self.media.read(record, [])[0])):
+                return Text(record.where, text, _filled(record, beside + others)) if text else None
+            chat = self._pair(record, source_prefix, text) if text else None
+        elif self.source is None or isinstance(target, list) or isinstance(record.value(self.source), list):
+            chat = self._conversation(record, source_prefix)
+        else:
+            request, text = self._request(record), record.as_text(target, repr(self.target))
+            chat = self._pair(record, source_prefix + request, text) if request and text else None
+        if chat is None:
+            return None
+        if beside:
+            _read_beside(record, chat, beside)
+        if others:
+            chat.unused += _filled(record, others)
+        if self.media or chat.separator is None:
+            self._attach(record, chat)
+            _settle(chat)
+        return None if self.captions and not chat.attachments else chat
 
-    def _attach_to_chat(self, record: Record, chat: Chat) -> Chat:
-        turns = chat.messages
+    def _other_columns(self, record: Record) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Those that a conversation takes in, and those that nothing does."""
+        attached = self.media.columns(record) if self.media else ()
+        return _other_columns(tuple(record.fields), (self.source or "", self.target, *self.context, *attached))
+
+    def _request(self, record: Record) -> str:
+        assert self.source is not None
+        request = record.as_text(record.value(self.source), repr(self.source))
+        for column in self.context:
+            if (value := record.get(column)) is not None and (text := record.as_text(value, repr(column))):
+                request = f"{request}\n\n{text}" if request else text
+        return request
+
+    def _pair(self, record: Record, request: str, response: str) -> Chat:
+        return Chat(record.where, [Turn("user", request), said("assistant", response, True)], self.separator)
+
+    def _conversation(self, record: Record, source_prefix: str) -> Chat | None:
+        reader, prompt = MessageReader(record), []
+        if self.source and isinstance(record.value(self.source), list):
+            prompt = reader.turns(self.source, trained=False)
+            reader.unused += _filled(record, self.context)
+        elif self.source and (request := self._request(record)):
+            prompt = [Turn("user", request)]
+        if self.source and not isinstance(target := record.value(self.target), list):
+            text = record.as_text(target, repr(self.target))
+            turns = [said("assistant", text, True)] if text else []
+        else:
+            turns = reader.turns(self.target, trained=True)
+        if not turns:
+            return None
+        if len(prompt) == 1 and any((turn.role, turn.text) == prompt[0][:2] for turn in turns):
+            prompt = []  # The target repeats it.
+        elif [turn[:2] for turn in turns[: len(prompt)]] == [turn[:2] for turn in prompt]:
+            turns = turns[len(prompt) :]
+        turns = link_results(prompt + turns)
+        if source_prefix and (first := _first_request(turns)) is not None:
+            turns[first] = turns[first]._replace(text=source_prefix + turns[first].text)
+        return Chat(record.where, turns, unused=tuple(reader.unused))
+
+    def _attach(self, record: Record, chat: Chat) -> None:
+        parts = [part for turn in chat.turns for part in turn.parts]
         if self.media is None:
-            for kind in filter(None, (kind_of_part(part) for turn in turns for part in turn.get("parts", ()))):
+            for kind in filter(None, map(kind_of_part, parts)):
                 raise refusal(record, kind)
-            return chat
-        request = next((number for number, turn in enumerate(turns) if turn["role"] == "user"), 0)
-        texts = [turn["content"] for turn in turns]
-        texts, attachments = place(record, texts, request, *self.media.read(record, turns))
-        turns = [
-            {key: value for key, value in turn.items() if key != "parts"} | {"content": text}
-            for turn, text in zip(turns, texts, strict=True)
-        ]
-        if any(turn["role"] == "assistant" and MARK.search(turn["content"]) for turn in turns):
+            return
+        first = len(chat.turns) - 2 if chat.separator is not None else _first_request(chat.turns) or 0
+        texts, chat.attachments = place(
+            record, [turn.text for turn in chat.turns], first, *self.media.read(record, parts)
+        )
+        chat.turns = [turn._replace(text=text, parts=()) for turn, text in zip(chat.turns, texts, strict=True)]
+        if any(turn.role == "assistant" and MARK.search(turn.text) for turn in chat.turns):
             raise InputError(
                 f"{record.where}: a response has an image or a clip, but the model writes only text.",
                 "move it to a user's turn.",
             )
-        return replace(chat, messages=turns, attachments=attachments)
-
-    def _text(self, record: Record, source_prefix: str) -> Example | None:
-        if not self.suits(record) and record.has("translation") and record.get("translation") is None:
-            return None
-        target = record.value(self.target)
-        if self.source is None and not self.chat:
-            text = record.as_text(target, repr(self.target))
-            if self.captions or (self.media and self.media.read(record, [])[0]):
-                return Pair(record.where, source_prefix, text) if text else None
-            return Text(record.where, text) if text else None
-        system = record.as_text(record.get("system") or record.get("system_prompt"), "'system'")
-        if self.source is None or isinstance(record.value(self.source), list):
-            return self._chat(record, system, source_prefix)
-        parts = [record.as_text(record.value(self.source), repr(self.source))]
-        parts += [record.as_text(record.get(column), repr(column)) for column in self.context]
-        source, target = "\n\n".join(filter(None, parts)), record.as_text(target, repr(self.target))
-        if not source or not target:
-            return None
-        return Pair(record.where, source_prefix + source, target, system, self.separator, read_history(record))
-
-    def _chat(self, record: Record, system: str, source_prefix: str) -> Chat | None:
-        prompt = read_messages(record, self.source) if self.source else []
-        turns: list[Message]
-        if self.source and not isinstance(target := record.value(self.target), list):
-            turns = [{"role": "assistant", "content": record.as_text(target, repr(self.target))}]
-        else:
-            turns = read_messages(record, self.target)
-        if not turns:
-            return None
-        if system and (prompt + turns)[0]["role"] != "system":
-            prompt.insert(0, {"role": "system", "content": system})
-        if request := next((turn for turn in prompt + turns if turn["role"] == "user"), None):
-            request["content"] = source_prefix + request["content"]
-        tools = structured(record, "tools", record.get("tools")) or None
-        return Chat(record.where, prompt + turns, tools, first_trained=len(prompt))
 
 
 def flattened(record: Record) -> Record:
     """The languages of a `translation` object count as columns."""
     translation = record.get("translation")
-    return Record(record.where, record.fields | translation) if isinstance(translation, dict) else record
+    if not isinstance(translation, dict):
+        return record
+    others = {name: value for name, value in record.fields.items() if value is not translation}
+    return Record(record.where, others | translation)
+
+
+@functools.lru_cache(maxsize=1024)
+def _other_columns(names: tuple[str, ...], used: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    others = [name for name in names if column_key(name) not in map(column_key, used)]
+    beside = tuple(name for name in others if column_key(name) in _BESIDE_A_CHAT)
+    return beside, tuple(name for name in others if name not in beside)
+
+
+def _filled(record: Record, columns: tuple[str, ...]) -> tuple[str, ...]:
+    """Names those of the columns that hold something in this record."""
+    return tuple([_column_name(name) for name in columns if record.get(name) not in (None, "", [], {})])
+
+
+@functools.lru_cache(maxsize=1024)
+def _column_name(name: str) -> str:
+    return f"the column {excerpt(name, 40)}"
+
+
+def _read_beside(record: Record, chat: Chat, columns: tuple[str, ...]) -> None:
+    """Adds the system prompt, the history, the tools and the template's variables that stand in other columns."""
+    reader, named = MessageReader(record), {column_key(name): name for name in columns}
+    if "history" in named and (history := reader.history()):
+        opening = chat.turns[0].role == "system"
+        chat.turns = link_results(chat.turns[:opening] + history + chat.turns[opening:])
+        if any(turn.calls or turn.parts for turn in history):
+            chat.separator = None
+    for column in filter(None, map(named.get, ("system", "system_prompt"))):
+        if not (system := reader.system(column)):
+            continue
+        if chat.turns[0].role != "system":
+            chat.turns.insert(0, Turn("system", system))
+        elif chat.turns[0].text != system:
+            reader.unused.append(f"{_column_name(column)}, beside another system prompt")
+    for column in filter(None, map(named.get, ("tools", "functions"))):
+        if tools := reader.tools(column):
+            chat.tools, chat.separator = (chat.tools or []) + tools, None
+    if _OPTIONS in named:
+        chat.options = reader.options(named[_OPTIONS])
+    chat.unused += tuple(reader.unused)
+
+
+def _settle(chat: Chat) -> None:
+    """Ends the conversation on its last trained response, and names what that leaves out."""
+    turns = chat.turns
+    if turns[0].trained:
+        turns[0] = turns[0]._replace(trained=False)
+        chat.unused += ("an opening response, which answers nothing and is only read",)
+    if (responses := chat.responses) and responses[-1] < len(turns) - 1:
+        chat.turns = turns[: responses[-1] + 1]
+        chat.attachments = chat.attachments[: chat.attachments_before(len(turns))]
+        chat.unused += ("turns after the last trained response",)
+
+
+def _first_request(turns: list[Turn]) -> int | None:
+    return next((number for number, turn in enumerate(turns) if turn.role == "user"), None)

@@ -1,6 +1,7 @@
 """Examples with images or clips as token ids and labels, by the model's own processor."""
 
 import contextlib
+import datetime
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -11,12 +12,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from loadmaster.data.attachments import MARK
-from loadmaster.data.chat import PLAIN_TEMPLATE, ChatRenderer
+from loadmaster.data.attachments import MARK, MARKS
 from loadmaster.data.decoding import Inspected, blank, inspect
-from loadmaster.data.encoding import IGNORED, Encoded, EncoderDecoderEncoder, Ids, shared_start
-from loadmaster.data.examples import Chat, Example, Pair, Text
+from loadmaster.data.encoding import IGNORED, NO_IDS, ConversationEncoder, Encoded, EncoderDecoderEncoder, Ids, join
+from loadmaster.data.examples import Chat
 from loadmaster.data.processing import Call, Tensors, audio_extractor, elements, process, sampling_rate
+from loadmaster.data.template import PLAIN_TEMPLATE
 from loadmaster.errors import InputError, first_line
 from loadmaster.models.source import ModelSource
 
@@ -26,7 +27,6 @@ _ELEMENTS_A_TOKEN = 3 * 16 * 16
 _DECODING_THREADS = 8
 _MOST_KEPT_SIZES = 4096
 _MOST_KEPT_ELEMENTS = 4096  # Smaller arrays are grids and sizes, whose values count.
-_NOTHING: Ids = np.zeros(0, dtype=np.int32)
 
 Media = Sequence[Inspected]
 
@@ -34,14 +34,16 @@ Media = Sequence[Inspected]
 class MediaEncoder:
     """Tokens depend on an attachment's size alone, so the processor is shown blanks, and each size only once."""
 
-    def __init__(self, processor: Any, source: ModelSource, max_length: int) -> None:
+    def __init__(self, processor: Any, source: ModelSource, max_length: int, today: datetime.datetime) -> None:
         self._processor, self._tokenizer = processor, processor.tokenizer
         self._source, self._max_length = source, max_length
         self._rate = sampling_rate(processor)
         self._window = getattr(audio_extractor(processor), "n_samples", None)  # It drops what comes after.
-        template = processor.chat_template
-        template = template.get("default") if isinstance(template, dict) else template
-        self._renderer = ChatRenderer(self._tokenizer, template) if template not in {None, PLAIN_TEMPLATE} else None
+        self._ending = [self._tokenizer.eos_token_id] * (self._tokenizer.eos_token_id is not None)
+        self.conversations: ConversationEncoder | None = None  # If it has a chat template.
+        if (template := processor.chat_template) and template != PLAIN_TEMPLATE and not source.encoder_decoder:
+            placeholders = {kind: str(getattr(processor, f"{kind}_token", "")) for kind in MARKS}
+            self.conversations = ConversationEncoder(self._tokenizer, template, max_length, today, placeholders)
         self._by_size: dict[Any, Any] = {}
         self._clip_elements = functools.cache(lambda size: elements(self._run("a clip", [size], {})))
         self.labels_itself = False  # Text that goes round such a processor would be read both ways, labels and all.
@@ -49,81 +51,80 @@ class MediaEncoder:
         self.longest_prompt = 0  # Of the examples that left no room for a response.
 
     @property
-    def templated(self) -> bool:
-        return self._renderer is not None
-
-    @property
     def window_seconds(self) -> float:
         return (self._window or math.inf) / self._rate
 
-    def encode(self, examples: Sequence[Example]) -> list[Encoded]:
-        def inspect_all(example: Example) -> Media:
-            return [inspect(example.where, each, self._rate) for each in example.attachments]
+    def encode(self, chats: Sequence[Chat]) -> list[list[Encoded]]:
+        """The sequences of each conversation."""
+
+        def inspect_all(chat: Chat) -> Media:
+            return [inspect(chat.where, each, self._rate) for each in chat.attachments]
 
         with ThreadPoolExecutor(_DECODING_THREADS) as threads, self._each_size_once():
-            return list(map(self._encode, examples, threads.map(inspect_all, examples)))
+            return list(map(self._encode, chats, threads.map(inspect_all, chats)))
 
-    def _encode(self, example: Example, media: Media) -> Encoded:
+    def _encode(self, chat: Chat, media: Media) -> list[Encoded]:
         if any(each.kind == "audio" and each.size[0] / self._rate > self.window_seconds for each in media):
             self.long_clips += 1  # Its transcript would teach the model to write what it did not hear.
-            return Encoded(example.where, _NOTHING, _NOTHING, cut=False)
-        assert not isinstance(example, Text)
-        if isinstance(example, Chat) and not example.responses:
-            return Encoded(example.where, _NOTHING, _NOTHING, cut=False)
-        if self._renderer and not self._source.encoder_decoder:
-            return self._conversation(example.as_chat() if isinstance(example, Pair) else example, media)
-        pair = example.as_pair() if isinstance(example, Chat) else example
-        media = media[: len(pair.attachments)]
-        return self._sides(pair, media) if self._source.encoder_decoder else self._continuation(pair, media)
+            return [Encoded(chat.where, NO_IDS, NO_IDS, cut=False)]
+        if not chat.responses:
+            return [Encoded(chat.where, NO_IDS, NO_IDS, cut=False)]
+        if self.conversations:
+            return self._conversation(self.conversations, chat, media)
+        unused = chat.left_out_as_pair()
+        encoded = self._sides(chat, media) if self._source.encoder_decoder else self._continuation(chat, media)
+        return [replace(encoded, unused=unused)]
 
-    def _conversation(self, chat: Chat, media: Media) -> Encoded:
-        assert self._renderer is not None
-        ((text, spans),) = self._renderer.render_all([chat])
-        turns = [turn for turn in chat.responses if turn]
-        # As the processor's own apply_chat_template has it.
-        options = {"text": text, "add_special_tokens": not text.startswith(self._tokenizer.bos_token or "\0")}
-        outputs = self._run(chat.where, media, options)
-        ids = self._ids(chat.where, outputs, media)
-        labels = np.full_like(ids, IGNORED)
-        for turn, span in zip(turns, spans, strict=True):
+    def _conversation(self, conversations: ConversationEncoder, chat: Chat, media: Media) -> list[Encoded]:
+        """The processor makes each context, so a cut never falls inside an image. A target is text alone."""
+        sizes, lengths = {}, []
+
+        def options(context: str) -> dict[str, Any]:
+            """As the processor's own apply_chat_template has them."""
+            return {"text": context, "add_special_tokens": not context.startswith(self._tokenizer.bos_token or "\0")}
+
+        def context_ids(context: str, turn: int) -> list[int]:
             seen = media[: chat.attachments_before(turn)]
-            so_far = (self._run(chat.where, seen, options | {"text": text[:place]}) for place in span)
-            start, end = (shared_start(each["input_ids"][0].numpy(), ids) for each in so_far)
-            if start >= self._max_length:
-                self.longest_prompt = max(self.longest_prompt, start * (turn == turns[0]))
-                break
-            labels[start:end], last = ids[start:end], turn
-        if (labels == IGNORED).all():
-            return Encoded(chat.where, _NOTHING, _NOTHING, cut=len(ids) > self._max_length)
-        if len(ids) > self._max_length and (count := chat.attachments_before(last)) < len(media):
-            # The cut might fall inside a later image, so the turns that nothing is learned from go whole.
-            shorter = replace(chat, messages=chat.messages[: last + 1], attachments=chat.attachments[:count])
-            return replace(self._conversation(shorter, media[:count]), cut=True)
-        return self._causal(chat, media, options, outputs, ids, labels)
+            outputs = self._run(chat.where, seen, options(context))
+            ids = self._ids(chat.where, outputs, seen)
+            sizes[turn] = elements(outputs)
+            lengths.append(len(ids))
+            return ids.tolist()
 
-    def _continuation(self, pair: Pair, media: Media) -> Encoded:
+        sequences = conversations.sequences(chat, context_ids)
+        conversations.forget()
+        if lengths[0] >= self._max_length:
+            self.longest_prompt = max(self.longest_prompt, lengths[0])
+        return [
+            _with_media(encoded, chat, media[: chat.attachments_before(turn)], options(context), sizes.get(turn, 0))
+            for encoded, (context, turn) in sequences
+        ]
+
+    def _continuation(self, pair: Chat, media: Media) -> Encoded:
         """With no template, the target follows what the processor makes of the prompt, as in generation."""
         options, outputs = self._prompt(pair, media)
         if "labels" in outputs:  # The prompt is read both ways, and only the processor can mark where it ends.
             options["suffix"], self.labels_itself = pair.target, True
             outputs = self._run(pair.where, media, options)
-            ids, labels = self._ids(pair.where, outputs, media), outputs["labels"][0].numpy().astype(np.int32)
+            ids = self._ids(pair.where, outputs, media).tolist()
+            start = int((outputs["labels"][0].numpy() != IGNORED).argmax())
+            prompt, target = ids[:start], ids[start:]
         else:
-            prompt = self._ids(pair.where, outputs, media)
-            target = self._tokenizer.encode(pair.target, add_special_tokens=False, verbose=False)
-            target += [self._tokenizer.eos_token_id] * (self._tokenizer.eos_token_id is not None)
-            ids = np.array([*prompt, *target], dtype=np.int32)
-            labels = np.array([IGNORED] * len(prompt) + target, dtype=np.int32)
-        if (start := int((labels != IGNORED).argmax())) >= self._max_length:
-            self.longest_prompt = max(self.longest_prompt, start)
-        return self._causal(pair, media, options, outputs, ids, labels)
+            prompt = self._ids(pair.where, outputs, media).tolist()
+            target = self._tokenizer.encode(pair.target, add_special_tokens=False, verbose=False) + self._ending
+        if len(prompt) >= self._max_length:
+            self.longest_prompt = max(self.longest_prompt, len(prompt))
+        encoded = replace(join(pair.where, prompt, target, self._max_length), stop_ids=tuple(self._ending))
+        return _with_media(encoded, pair, media, options, elements(outputs))
 
-    def _prompt(self, pair: Pair, media: Media) -> tuple[dict[str, Any], Tensors]:
+    def _prompt(self, pair: Chat, media: Media) -> tuple[dict[str, Any], Tensors]:
         """Some processors put in the tokens of an image themselves. The others need its place marked."""
         tokens = (getattr(self._processor, f"{each.kind}_token", "") for each in media)
-        marked = MARK.sub(lambda _: f"{next(tokens)}\n", pair.prompt) + pair.separator
+        marked = MARK.sub(lambda _: f"{next(tokens)}\n", pair.source) + (
+            "\n" if pair.separator is None else pair.separator
+        )
         refusals = []
-        for text in (MARK.sub("", pair.prompt), marked):
+        for text in (MARK.sub("", pair.source), marked):
             try:
                 outputs = self._run(pair.where, media, {"text": text})
                 self._ids(pair.where, outputs, media)
@@ -132,17 +133,8 @@ class MediaEncoder:
                 refusals.append(error)
         raise refusals[0]
 
-    def _causal(
-        self, example: Example, media: Media, options: dict[str, Any], outputs: Tensors, ids: Ids, labels: Ids
-    ) -> Encoded:
-        labels[:1] = IGNORED
-        encoded = Encoded(
-            example.where, ids[: self._max_length], labels[: self._max_length], len(ids) > self._max_length
-        )
-        return _with_media(encoded, example, media, options, elements(outputs))
-
-    def _sides(self, pair: Pair, media: Media) -> Encoded:
-        options = {"text": prompt} if (prompt := MARK.sub("", pair.prompt)) else {}
+    def _sides(self, pair: Chat, media: Media) -> Encoded:
+        options = {"text": prompt} if (prompt := MARK.sub("", pair.source)) else {}
         if media[0].kind == "audio" and len(media) == 1 and not options:
             samples = self._window or media[0].size[0]
             whole_seconds = math.ceil(samples / self._rate) * self._rate
@@ -228,8 +220,8 @@ def _without_body(value: Any) -> Any:
     return np.lib.stride_tricks.as_strided(np.ones(1, value.dtype), value.shape, (0,) * value.ndim)
 
 
-def _with_media(encoded: Encoded, example: Example, media: Media, options: dict[str, Any], size: int) -> Encoded:
+def _with_media(encoded: Encoded, chat: Chat, media: Media, options: dict[str, Any], size: int) -> Encoded:
     if not media:
         return encoded
-    call = Call(example.attachments, options).to_bytes()
+    call = Call(chat.attachments[: len(media)], options).to_bytes()
     return replace(encoded, media=call, media_size=size, media_digest=b"".join(each.digest for each in media))

@@ -46,7 +46,7 @@ def prepare_data(
             "--keep-best needs held-out data to compare epochs on.",
             "add --eval-split 0.05 or --eval-data FILE.",
         )
-    tokenizing = Tokenizing(job, source, tokenizer, tell)
+    tokenizing = Tokenizing(job, source, tokenizer, tell, today)
     tokens = held_out_tokens = folder / "train.tokens"
     rows, held_out_rows = tokenizing.write(train_parts, tokens), None
     if held_out_parts:

@@ -1,7 +1,12 @@
 """Streaming the parts of a split through the tokenizer into a token file."""
 
+import contextlib
+import datetime
+import functools
 import itertools
 import math
+import shlex
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,16 +16,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadmaster.data.attachments import MARK, MediaReader
-from loadmaster.data.chat import PLAIN_TEMPLATE, ROUGH_TEMPLATE
 from loadmaster.data.columns import recognise
 from loadmaster.data.encoding import IGNORED, CausalEncoder, Encoded, EncoderDecoderEncoder
-from loadmaster.data.examples import USUAL_ROLES, Chat, Example, Pair, Text
+from loadmaster.data.examples import Chat, Example
 from loadmaster.data.formats import Format
 from loadmaster.data.languages import set_languages, use_languages
 from loadmaster.data.mediaencoding import MediaEncoder
+from loadmaster.data.messages import USUAL_ROLES
 from loadmaster.data.records import Record
 from loadmaster.data.sources import Part
 from loadmaster.data.store import write_tokens
+from loadmaster.data.template import PLAIN_TEMPLATE, ChatTemplate, InexpressibleError, read_template
 from loadmaster.data.transcripts import set_spoken_language
 from loadmaster.errors import InputError, excerpt, listing
 from loadmaster.job import Job
@@ -33,6 +39,7 @@ _CHARACTERS_AT_ONCE = 2**21
 _EXAMPLES_BETWEEN_NOTICES = 250_000
 _MEDIA_EXAMPLES_BETWEEN_NOTICES = 10_000
 _MOST_ROLES_NAMED = 5
+_MOST_UNUSED_NAMED = 20
 _NOTABLE_UNKNOWN_SHARE = 0.02
 
 
@@ -49,16 +56,28 @@ class DataSummary:
     unlabelled: int = 0  # Left out: no labelled token remains.
     empty: int = 0  # Left out: a needed cell is empty.
     with_media: int = 0  # Of those that are used.
+    lost: int = 0  # The labelled tokens of conversations and pairs that were cut.
+    unused: dict[str, int] = field(default_factory=dict)  # How many records hold each thing that is not used.
 
 
 class Tokenizing:
     """The first file that is read sets the direction of the columns and the languages for all the others."""
 
-    def __init__(self, job: Job, source: ModelSource, tokenizer: Any, tell: Callable[[str], None]) -> None:
-        assert job.max_length is not None
+    def __init__(
+        self,
+        job: Job,
+        source: ModelSource,
+        tokenizer: Any,
+        tell: Callable[[str], None],
+        today: datetime.datetime | None = None,
+    ) -> None:
+        """`today` is the date that a chat template sees, by default the present."""
         self._job, self._source, self._tokenizer, self._tell = job, source, tokenizer, tell
-        encoder = EncoderDecoderEncoder if source.encoder_decoder else CausalEncoder
-        self._encoder = encoder(tokenizer, job.max_length)
+        self._today = today or datetime.datetime.now()
+        self._stop_ids: dict[tuple[int, ...], None] = {}
+        self._templated = False  # Whether a target of the training data went through a template.
+        if job.chat_template:
+            self._use_template(job.chat_template)
         self._limits = source.position_limit or math.inf, source.vocabulary or math.inf
         self._unknown_id = None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
         self._first_format: Format | None = None
@@ -78,8 +97,13 @@ class Tokenizing:
         self.summary = DataSummary(", ".join(part.name for part in parts[:3]) + ", ..." * (len(parts) > 3))
         self.summaries.append(self.summary)
         self._unknown = 0
+        self._changes: Counter[str] = Counter()
+        self._unused: Counter[str] = Counter()
+        if training := len(self.summaries) == 1:
+            self._choose_template(parts)
         rows = write_tokens(path, (example for part in parts for example in self._encode(part)))
         self._tell_of_media()
+        self._tell_of_records()
         if not len(rows):
             raise self._nothing_left()
         if self._media and self._media.labels_itself and (bare := self.summary.examples - self.summary.with_media):
@@ -89,6 +113,8 @@ class Tokenizing:
             )
         if languages := self.summaries[0].languages:
             use_languages(self._tokenizer, languages)
+        if training and self._templated:
+            self._save_ending()
         if (share := self._unknown / rows["labelled"].sum()) >= _NOTABLE_UNKNOWN_SHARE:
             self._tell(
                 f"{share:.0%} of the labelled tokens of {self.summary.name} are unknown to the tokenizer, "
@@ -96,28 +122,97 @@ class Tokenizing:
             )
         return rows
 
+    @property
+    def stop_ids(self) -> list[int]:
+        """Every id on which a target of the training data ends, the one that ends a plain answer first."""
+        first = [self._plain_stop()[1]] if self._templated else []
+        return list(dict.fromkeys(itertools.chain(first, *self._stop_ids)))
+
+    @functools.cached_property
+    def _encoder(self) -> CausalEncoder | EncoderDecoderEncoder:
+        assert self._job.max_length is not None
+        if self._source.encoder_decoder:
+            return EncoderDecoderEncoder(self._tokenizer, self._job.max_length)
+        return CausalEncoder(self._tokenizer, self._job.max_length, self._today)
+
+    def _use_template(self, name: str) -> None:
+        if self._source.encoder_decoder:
+            raise InputError(
+                f"--chat-template {name} is for a causal model, but {self._source.name} is an encoder-decoder.",
+                "leave it out; --source-prefix puts text before each source.",
+            )
+        given = self._tokenizer.chat_template = read_template(name)
+        template = ChatTemplate(given if isinstance(given, str) else given["default"], self._tokenizer, self._today)
+        try:
+            markers = template.markers
+        except InexpressibleError as error:
+            raise InputError(f"--chat-template {name} {error}.", "give another template.") from None
+        if markers and self._tokenizer.name_or_path != ROUGH:
+            ending = (
+                f", and responses end on {template.eos}"
+                if template.eos
+                and any(each in template.ending.written for each in markers)
+                and template.ending.stop == template.eos
+                else ""
+            )
+            self._tell(
+                f"{listing(markers)} of --chat-template {name} are not tokens of this tokenizer, so they are read as "
+                f"ordinary text{ending}. --add-tokens {shlex.quote(','.join(markers))} makes them tokens."
+            )
+
+    def _choose_template(self, parts: list[Part]) -> None:
+        """A model that has none gets a plain one if any file holds conversations, and its pairs then take it too."""
+        if self._tokenizer.chat_template or self._source.encoder_decoder or len(parts) == 1:
+            return
+        for part in parts:
+            with contextlib.suppress(InputError):  # It is raised again in its turn, if it stands.
+                for first in itertools.islice(part.read(), 1):
+                    columns = recognise(first, self._job, False, self._media_reader(part))
+                    if _is_conversation(columns.example(first)):
+                        self._tokenizer.chat_template = PLAIN_TEMPLATE
+                        return
+
+    def _plain_stop(self) -> tuple[ChatTemplate, int]:
+        """The template that responses went through, and the id on which it ends a plain answer."""
+        assert isinstance(self._encoder, CausalEncoder)
+        template = ((self._media and self._media.conversations) or self._encoder.conversations).template
+        return template, self._tokenizer.convert_tokens_to_ids(template.ending.stop)
+
+    def _save_ending(self) -> None:
+        """Leaves in the tokenizers the template that was used, and its stop token as their eos_token."""
+        template, _ = self._plain_stop()
+        if template.source == PLAIN_TEMPLATE:
+            self._tokenizer.chat_template = PLAIN_TEMPLATE
+        if template.ending.stop != template.eos and template.allows_eos(template.ending.stop):
+            for tokenizer in (self._tokenizer, *([self.processor.tokenizer] if self.processor else [])):
+                tokenizer.eos_token = template.ending.stop
+
     def _encode(self, part: Part) -> Iterator[Encoded]:
-        examples, training = self._examples(part), len(self.summaries) == 1
-        for some in _chunks(examples):
-            if (
-                training
-                and isinstance(some[0], Chat)
-                and not (self._tokenizer.chat_template or self._source.encoder_decoder)
-            ):
-                self._tokenizer.chat_template = ROUGH_TEMPLATE if self._guessing else PLAIN_TEMPLATE
+        for some in _chunks(self._examples(part)):
             self._tell_of_roles(some)
             encoded = self._encode_some(some)
-            kept = [each for each in encoded if len(each.inputs) and np.count_nonzero(each.labels != IGNORED)]
-            self._count(encoded, kept)
+            kept = [each for each in encoded if len(each.inputs) and len(each.labels) and each.labels[-1] != IGNORED]
+            self._count(some, encoded, kept)
             yield from kept
 
-    def _count(self, encoded: list[Encoded], kept: list[Encoded]) -> None:
-        summary = self.summary
-        summary.cut += sum(each.cut for each in encoded)
-        summary.unlabelled += len(encoded) - len(kept)
+    def _count(self, examples: list[Example], encoded: list[Encoded], kept: list[Encoded]) -> None:
+        summary, used = self.summary, sum([not each.continues for each in kept])
+        summary.cut += sum([each.cut for each in encoded])
+        summary.lost += sum([each.lost for each in encoded])
+        summary.unlabelled += len(examples) - used
+        self._changes.update([name for each in encoded for name in each.changes])
+        self._unused.update(
+            [name for each in (*examples, *encoded) if each.unused for name in dict.fromkeys(each.unused)]
+        )
         if not kept:
             return
-        summary.with_media += sum(bool(each.media) for each in kept)
+        if summary is self.summaries[0]:
+            self._stop_ids |= dict.fromkeys([each.stop_ids for each in kept])
+            self._templated = self._templated or any(map(self._is_templated, examples))
+        owners = itertools.accumulate(not each.continues for each in kept)
+        summary.with_media += (
+            len({owner for owner, each in zip(owners, kept, strict=True) if each.media}) if self._media else 0
+        )
         sides = [each.inputs for each in kept], [each.labels for each in kept]
         inputs, labels = map(np.concatenate, sides)
         positions, vocabulary = self._limits
@@ -126,31 +221,56 @@ class Tokenizing:
                 self._check(example)
         self._unknown += int(np.count_nonzero(labels == self._unknown_id)) if self._unknown_id is not None else 0
         between = _MEDIA_EXAMPLES_BETWEEN_NOTICES if self._media else _EXAMPLES_BETWEEN_NOTICES
-        earlier, summary.examples = summary.examples, summary.examples + len(kept)
+        earlier, summary.examples = summary.examples, summary.examples + used
         if summary.examples // between > earlier // between:
             self._tell(f"{summary.examples // between * between:,} examples of {summary.name} are tokenized.")
 
+    def _is_templated(self, example: Example) -> bool:
+        if not isinstance(example, Chat) or self._source.encoder_decoder or not example.responses:
+            return False
+        if self._goes_through_processor(example):
+            return bool(self._media and self._media.conversations)
+        return bool(self._tokenizer.chat_template) or example.separator is None
+
     def _tell_of_roles(self, examples: list[Example]) -> None:
         """A template may know other roles, but more often one is misspelt, and its turn would go untrained."""
-        for chat in (each for each in examples if isinstance(each, Chat)):
-            for role in sorted({turn["role"] for turn in chat.messages} - self._roles):
+        for chat in [each for each in examples if isinstance(each, Chat) and each.separator is None]:
+            for role in sorted({turn.role for turn in chat.turns} - self._roles):
                 self._roles.add(role)
                 if len(self._roles) <= len(USUAL_ROLES) + _MOST_ROLES_NAMED:
                     self._tell(f"{chat.where}: turns of the role {excerpt(role)} are read but never trained on.")
 
+    def _tell_of_records(self) -> None:
+        summary = self.summary
+        for change, count in self._changes.items():
+            self._tell(f"in {_records(count)} of {summary.name}, {change}.")
+        summary.unused = dict(self._unused.most_common(_MOST_UNUSED_NAMED))
+        if summary.unused:
+            named = "; ".join(f"{name} ({_records(count)})" for name, count in summary.unused.items())
+            more = len(self._unused) - len(summary.unused)
+            self._tell(f"not used from {summary.name}: {named}" + f"; and {more:,} more" * bool(more) + ".")
+
+    def _goes_through_processor(self, chat: Chat) -> bool:
+        """A model that is never used without its processor has its template there."""
+        typed = self._media and self._media.conversations and not self._source.takes_text_alone
+        return bool((chat.attachments and not self._guessing) or typed)
+
     def _encode_some(self, examples: list[Example]) -> list[Encoded]:
-        if self._guessing and any(example.attachments for example in examples):
-            self.summary.with_media += sum(bool(example.attachments) for example in examples)
-            examples = list(map(_as_text, examples))
-        # A model that is never used without its processor has its template there.
-        typed = self._media and self._media.templated and not self._source.takes_text_alone
-        processed = [bool(each.attachments or (typed and not isinstance(each, Text))) for each in examples]
-        if not any(processed):
+        if not (self._media or any(example.attachments for example in examples)):
             return self._encoder.encode(examples)
-        with_media = iter(self._media_encoder().encode(list(itertools.compress(examples, processed))))
+        if self._guessing:
+            self.summary.with_media += sum(bool(example.attachments) for example in examples)
+            return self._encoder.encode(list(map(_as_text, examples)))
+        chats = {
+            at: each
+            for at, each in enumerate(examples)
+            if isinstance(each, Chat) and self._goes_through_processor(each)
+        }
+        processed = dict(zip(chats, self._media_encoder().encode(list(chats.values())), strict=True))
         return [
-            next(with_media) if through else self._encoder.encode([example])[0]
-            for example, through in zip(examples, processed, strict=True)
+            sequence
+            for at, each in enumerate(examples)
+            for sequence in processed.get(at) or self._encoder.encode([each])
         ]
 
     def _media_encoder(self) -> MediaEncoder:
@@ -159,7 +279,9 @@ class Tokenizing:
             self.processor = read_processor(self._source, self._job.adapter)
             multilingual = self._source.generation_settings.get("is_multilingual", True)
             set_spoken_language(self.processor.tokenizer, self._job, multilingual, self._tell)
-            self._media = MediaEncoder(self.processor, self._source, self._job.max_length)
+            if self._job.chat_template:
+                self.processor.chat_template = self.processor.tokenizer.chat_template = self._tokenizer.chat_template
+            self._media = MediaEncoder(self.processor, self._source, self._job.max_length, self._today)
         return self._media
 
     def _tell_of_media(self) -> None:
@@ -187,7 +309,7 @@ class Tokenizing:
                         f"found the columns {listing(record.fields)}.",
                         f"put each file's path in a column named {self._kinds[0]}.",
                     )
-                for kind in {each.kind for each in example.attachments} - self._decodable:
+                for kind in {each.kind for each in example.attachments} - self._decodable if example.attachments else ():
                     require_decoders(kind)
                     self._decodable.add(kind)
                 yield example
@@ -197,8 +319,7 @@ class Tokenizing:
     def _format(self, first: Record, part: Part) -> Format:
         summary, earlier = self.summary, self._first_format
         reused = earlier if earlier and earlier.source and earlier.suits(first) else None
-        given = self._job.media_folder
-        media = MediaReader(self._kinds, (Path(given),) if given else (part.folder, Path())) if self._kinds else None
+        media = self._media_reader(part)
         if reused and reused.media and media:
             reused = replace(reused, media=replace(reused.media, folders=media.folders))
         columns = reused or recognise(first, self._job, self._source.encoder_decoder, media)
@@ -214,6 +335,10 @@ class Tokenizing:
                 "hold out data of the same target language.",
             )
         return columns
+
+    def _media_reader(self, part: Part) -> MediaReader | None:
+        given = self._job.media_folder
+        return MediaReader(self._kinds, (Path(given),) if given else (part.folder, Path())) if self._kinds else None
 
     def _check(self, example: Encoded) -> None:
         """On a GPU, either fault would be a bare device-side assert in the middle of the run."""
@@ -264,9 +389,16 @@ def _chunks(examples: Iterator[Example]) -> Iterator[list[Example]]:
 
 
 def _as_text(example: Example) -> Example:
-    if isinstance(example, Chat):
-        turns = [turn | {"content": MARK.sub(" ", turn["content"])} for turn in example.messages]
-        return replace(example, messages=turns, attachments=())
-    return (
-        replace(example, source=MARK.sub(" ", example.source), attachments=()) if isinstance(example, Pair) else example
+    if not isinstance(example, Chat):
+        return example
+    return replace(
+        example, turns=[turn._replace(text=MARK.sub(" ", turn.text)) for turn in example.turns], attachments=()
     )
+
+
+def _is_conversation(example: Example | None) -> bool:
+    return isinstance(example, Chat) and example.separator is None
+
+
+def _records(count: int) -> str:
+    return f"{count:,} record" + "s" * (count != 1)

@@ -1,0 +1,367 @@
+"""A chat template: reading it, applying it, and finding by trial how it spells calls, reasoning and a turn's end."""
+
+import contextlib
+import datetime
+import functools
+import itertools
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+from transformers.utils.chat_template_utils import _compile_jinja_template  # No public call can fix the date.
+
+from loadmaster.data.attachments import MARK, MARKS
+from loadmaster.data.examples import THINK_CLOSE, THINK_OPEN, ToolCall, Turn
+from loadmaster.data.messages import numbered_id
+from loadmaster.errors import InputError, first_line, listing
+from loadmaster.models.files import UnreachableError, fetch, fetch_first, locate, read_json
+
+Message = dict[str, Any]
+
+MAX_TEMPLATE_BYTES = 2**20
+# For a model that has no template. It is saved with the result, so that inference matches training.
+PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}"
+    "{% if tools %}Tools: {{ tools | tojson }}{{ '\\n' }}{% endif %}"
+    "{% for message in messages %}"
+    "{{ message.role | capitalize }}: {{ message.content or '' }}"
+    "{% for call in message.tool_calls or [] %}"
+    "<tool_call>{{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}</tool_call>"
+    "{% endfor %}"
+    "{{ eos_token or '' if message.role == 'assistant' }}{{ '\\n' }}"
+    "{% endfor %}"
+    "{{ 'Assistant:' if add_generation_prompt }}"
+)
+# The variables by which templates are asked to leave room for reasoning.
+THINKING = {"enable_thinking": True, "thinking": True}
+
+_TAG = r"(?:<[^<>\s]+>|\[/?[A-Z_]+\])"
+_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
+_TOOL_ROLES = ("tool", "ipython", "observation", "function")
+
+
+def stand_in(name: object) -> str:
+    """A word that no template holds or changes, to see where a piece of a conversation lands."""
+    return f"zQ{name}Qz"
+
+
+_ASKED, _ANSWER, _THOUGHT, _AGAIN, _VALUE, _RESULT = map(stand_in, "abcdef")
+_REQUEST, _RESPONSE = Turn("user", _ASKED), Turn("assistant", _ANSWER)
+_CALL = ToolCall("first", {"key": _VALUE}, numbered_id(0))
+_CALLING = Turn("assistant", "", calls=(_CALL,))
+_RETURNED = Turn("tool", _RESULT, call_id=_CALL.id, name=_CALL.name)
+
+
+class InexpressibleError(Exception):
+    """Says what a template does with a conversation, as in "leaves out the tools"."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The form in which a template wants its messages."""
+
+    typed: bool = False  # Content is a list of parts.
+    text_arguments: bool = False  # A call's arguments are JSON text.
+    omits_empty: bool = False  # A call with no text has no content.
+    short_ids: bool = False
+    tool_role: str = "tool"
+    reasoning_field: bool = False
+
+
+class Ending(NamedTuple):
+    written: str  # What the template puts after a last response, from where the target departs from it.
+    stop: str  # The token that takes its place.
+    gap: str = ""  # White space before that token.
+
+
+class ChatTemplate:
+    """Nothing here knows a template by name, and nothing depends on the conversations that it has seen."""
+
+    def __init__(
+        self, source: str, tokenizer: Any, today: datetime.datetime, placeholders: Mapping[str, str] | None = None
+    ) -> None:
+        """`placeholders` is for a processor's template: the text that stands for each kind of attachment."""
+        self.source = source
+        self.tokens = {token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
+        self.variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": today.strftime}
+        self.eos: str | None = tokenizer.eos_token
+        self._placeholders = placeholders
+        self._opening: list[Turn] = []
+
+    @functools.cached_property
+    def compiled(self) -> jinja2.Template:
+        try:
+            return _compile_jinja_template(self.source)
+        except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
+            raise InputError(
+                f"the chat template is not valid Jinja: {first_line(error)} (line {getattr(error, 'lineno', 1)}).",
+                "mend it, or give another as --chat-template.",
+            ) from None
+
+    def apply(self, messages: list[Message], prompt: bool, variables: Mapping[str, Any]) -> str:
+        """What `apply_chat_template` gives on the run's date. `prompt` adds the generation prompt."""
+        compiled = self.compiled
+        try:
+            return compiled.render(
+                {"tools": None, **self.variables, **variables, "messages": messages, "add_generation_prompt": prompt}
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise InexpressibleError(f"refuses this conversation ({first_line(error)[:300]})") from None
+
+    def messages(self, turns: Sequence[Turn], dialect: Dialect | None = None) -> list[Message]:
+        dialect = dialect or self.dialect
+        if dialect.short_ids:
+            turns = _with_short_ids(turns)
+        return [self._message(turn, dialect) for turn in turns]
+
+    def _message(self, turn: Turn, dialect: Dialect) -> Message:
+        text = turn.text if dialect.reasoning_field else turn.inline + turn.text
+        role = dialect.tool_role if turn.role == "tool" else turn.role
+        message = {**(turn.extra or {}), "role": role, "content": _typed(text) if dialect.typed else text}
+        if self._placeholders and not dialect.typed:
+            message["content"] = text.translate({ord(MARKS[kind]): each for kind, each in self._placeholders.items()})
+        if turn.reasoning and (dialect.reasoning_field or not turn.inline):
+            message |= dict.fromkeys(("reasoning_content", "thinking", "reasoning"), turn.reasoning)
+        if turn.calls:
+            message["tool_calls"] = [_call(each, dialect) for each in turn.calls]
+            if dialect.omits_empty and not text:
+                del message["content"]
+        if turn.call_id:
+            message["tool_call_id"] = turn.call_id
+        if turn.name:
+            message["name"] = turn.name
+        return message
+
+    def trial(self, *turns: Turn, prompt: bool = False, dialect: Dialect | None = None, variables: Mapping[str, Any] | None = None) -> str:
+        """The rendering of a made-up conversation, or nothing if the template refuses it."""
+        dialect = dialect or self.dialect
+        try:
+            return self.apply(self.messages([*self._opening, *turns], dialect), prompt, variables or {})
+        except InexpressibleError:
+            return ""
+
+    @functools.cached_property
+    def dialect(self) -> Dialect:
+        dialect = self._dialect_of_text()
+        for text_arguments, omits_empty in itertools.product((False, True), repeat=2):
+            tried = replace(dialect, text_arguments=text_arguments, omits_empty=omits_empty)
+            text = self.trial(_REQUEST, _CALLING, dialect=tried)
+            if _VALUE in text and repr(_CALL.arguments) not in text and f'\\"{_VALUE}' not in text:
+                dialect = self._dialect_of_calls(tried, text)
+                break
+        dialect = replace(dialect, reasoning_field=True)
+        return replace(dialect, reasoning_field=bool(self._with_reasoning(dialect)))
+
+    def _dialect_of_text(self) -> Dialect:
+        order = (True, False) if self._placeholders is not None else (False, True)
+        for self._opening, typed in itertools.product(([], [Turn("system", stand_in("g"))]), order):
+            text = self.trial(_REQUEST, _RESPONSE, dialect=Dialect(typed))
+            if _ASKED in text and _ANSWER in text and repr(_typed(_ASKED)) not in text:
+                return Dialect(typed)
+        self._opening = []
+        self.apply(self.messages([_REQUEST, _RESPONSE], Dialect()), False, {})  # It may say why.
+        raise InexpressibleError("leaves out the request or the response of a plain exchange")
+
+    def _dialect_of_calls(self, dialect: Dialect, calling: str) -> Dialect:
+        omitting = replace(dialect, omits_empty=True)
+        text = self.trial(_REQUEST, _CALLING, dialect=omitting)
+        if len(text) < len(calling) and text.partition(_VALUE)[1:] == calling.partition(_VALUE)[1:]:
+            dialect = omitting  # It would write an empty block of text.
+        long_id = _CALLING._replace(calls=(_CALL._replace(id="call_" + "a" * 24),))
+        dialect = replace(dialect, short_ids=not self.trial(_REQUEST, long_id, dialect=dialect))
+        roles = (replace(dialect, tool_role=role) for role in _TOOL_ROLES)
+        returned = _REQUEST, _CALLING, _RETURNED
+        return next((each for each in roles if _RESULT in self.trial(*returned, prompt=True, dialect=each)), dialect)
+
+    def _with_reasoning(self, dialect: Dialect) -> str:
+        """A rendering that holds reasoning which was given as a field, if any does."""
+        for variables, response in itertools.product(({}, THINKING), (_RESPONSE, _CALLING)):
+            if _THOUGHT in (
+                text := self.trial(_REQUEST, response._replace(reasoning=_THOUGHT), dialect=dialect, variables=variables)
+            ):
+                return text
+        return ""
+
+    @functools.cached_property
+    def reasoning_tags(self) -> tuple[str, str]:
+        """What opens and what closes reasoning: as the template writes it, or as its generation prompt does."""
+        text = self._with_reasoning(self.dialect) if self.dialect.reasoning_field else ""
+        if found := re.search(rf"({_TAG}\w*\s*){_THOUGHT}(\s*{_TAG}\s*)", text):
+            return found[1], found[2]
+        prompt, whole = self.trial(_REQUEST, prompt=True), self.trial(_REQUEST, _RESPONSE)
+        added = prompt[shared_text(prompt, whole) :] if _ASKED in prompt[: shared_text(prompt, whole)] else ""
+        if "<think>" not in added and (found := re.fullmatch(rf"({_TAG}\w*\s*)({_TAG}\s*)", added)):
+            return found[1], "\n" + found[2]
+        if "<think>" not in added and (found := re.fullmatch(r"<(\w[\w:]*)>\s*", added)):
+            return added, f"\n</{found[1]}>\n\n"
+        return THINK_OPEN, THINK_CLOSE
+
+    @functools.cached_property
+    def closes_reasoning(self) -> bool:
+        """Whether the generation prompt leaves no room for reasoning unless it is asked to."""
+        return self.trial(_REQUEST, prompt=True).rstrip().endswith(self.reasoning_tags[1].strip())
+
+    @functools.cached_property
+    def ending(self) -> Ending:
+        """How a plain answer ends."""
+        last = self.trial(_REQUEST, _RESPONSE).rpartition(_ANSWER)[2]
+        between = self._continued.partition(_ANSWER)[2].partition(_AGAIN)[0]
+        if not (found := self._find_tokens(last)):
+            return (not last.strip() and self._next_speaker(between.removeprefix(last))) or self._eos_for(last)
+        prompt = self.trial(_REQUEST, prompt=True)
+        if len(self._find_tokens(last[len(last) - shared_text(last[::-1], prompt[::-1]) :])) > 1:
+            found = found[:1]  # It adds the generation prompt unasked.
+        found = [each for each in found if between.startswith(last[: each.end()])] or found  # Others end the text.
+        stop = next((each for each in found if each[0] == self.eos), found[-1])
+        return Ending(last[stop.start() :], stop[0])
+
+    @functools.cached_property
+    def call_ending(self) -> Ending:
+        """How a response with tool calls ends."""
+        twice = _CALLING._replace(calls=(_CALL, ToolCall("second", _CALL.arguments, numbered_id(1))))
+        text = self.trial(_REQUEST, twice) or self.trial(_REQUEST, _CALLING)
+        last = text.rpartition(_VALUE)[2]
+        if not self._find_tokens(self.ending.written):
+            once, answered = self.trial(_REQUEST, _CALLING), self.trial(_REQUEST, _CALLING, _RETURNED, prompt=True)
+            between = answered.partition(_VALUE)[2].removeprefix(once.partition(_VALUE)[2])
+            return (not self.ending.written and self._next_speaker(between)) or self.ending
+        if self.ending.stop in last:
+            return Ending(last[last.index(self.ending.stop) :], self.ending.stop)
+        for stop in self._find_tokens(last)[-1:]:
+            if not last[stop.end() :].strip() and text.partition(_ASKED)[2].count(stop[0]) == 1:
+                return Ending(last[stop.start() :], stop[0])
+        return self.ending
+
+    def _next_speaker(self, between: str) -> Ending | None:
+        """A template that marks no end of a turn leaves it to the token that opens the next."""
+        first = next(iter(self._find_tokens(between)), None)
+        return (
+            Ending("", first[0], between[: first.start()]) if first and not between[: first.start()].strip() else None
+        )
+
+    def _eos_for(self, written: str) -> Ending:
+        if self.eos is None:
+            raise InexpressibleError("ends a response on no token of the tokenizer, which has no eos_token either")
+        return Ending(written, self.eos)
+
+    def _find_tokens(self, text: str) -> list[re.Match[str]]:
+        present = sorted((token for token in self.tokens if token in text), key=len, reverse=True)
+        return list(re.finditer("|".join(map(re.escape, present)), text)) if present else []
+
+    @functools.cached_property
+    def _continued(self) -> str:
+        return self.trial(_REQUEST, _RESPONSE, Turn("user", _AGAIN), prompt=True)
+
+    @property
+    def markers(self) -> list[str]:
+        """What looks like a control token in a plain conversation, whether or not the tokenizer has it."""
+        text = self._continued + self.trial(_REQUEST, _RESPONSE)
+        for token in self._find_tokens(text):
+            text = text.replace(token[0], " ")
+        return list(dict.fromkeys(re.findall(_TAG, text)))
+
+    @property
+    def sample(self) -> str:
+        """A rendering with the tokens that stand between turns."""
+        try:
+            return self._continued + self.trial(_REQUEST, _CALLING, _RETURNED, prompt=True)
+        except InexpressibleError:
+            return ""
+
+    def allows_eos(self, token: str) -> bool:
+        """Whether the tokenizer's eos_token can become `token` with no change to any context."""
+        conversations = (_REQUEST, _RESPONSE, Turn("user", _AGAIN)), (_REQUEST, _CALLING, _RETURNED)
+        return all(
+            self.trial(*turns, prompt=True) == self.trial(*turns, prompt=True, variables={"eos_token": token})
+            for turns in conversations
+        )
+
+
+def templates_by_use(
+    given: str | Mapping[str, str],
+    tokenizer: Any,
+    today: datetime.datetime,
+    placeholders: Mapping[str, str] | None = None,
+) -> tuple[ChatTemplate, ChatTemplate]:
+    """The template for conversations without tools, and that for those with some. Most models have one for both."""
+    named = {"default": given} if isinstance(given, str) else given
+    if "default" not in named:
+        raise InputError(
+            f"the model has the chat templates {listing(named)}, and none is its default.",
+            "give one as --chat-template FILE.",
+        )
+    default = ChatTemplate(named["default"], tokenizer, today, placeholders)
+    return default, ChatTemplate(named["tool_use"], tokenizer, today, placeholders) if "tool_use" in named else default
+
+
+def shared_text(first: str, second: str) -> int:
+    """How many characters the two begin with alike, short of a tag in which they part."""
+    shared = os.path.commonprefix([first, second])  # noqa: RUF071 (characters are meant, not paths)
+    parted = re.search(r"<[^<>\s]*\Z|\[/?[A-Z_]*\Z", shared[-80:])
+    return len(shared) - (len(parted[0]) if parted else 0)
+
+
+def read_template(name: str) -> str | dict[str, str]:
+    """The template in a file, or that of a model. A model may have several, by name."""
+    fix = "give a Jinja file, or the folder or hub id of a model that has a chat template."
+    template: Any
+    if (path := Path(name).expanduser()).is_file():
+        template = _template_in(path)
+    elif name.endswith((".jinja", ".jinja2", ".j2", ".json", ".txt")):
+        raise InputError(f"--chat-template {name} does not exist.", fix)
+    else:
+        template = _template_in(fetch_first(locate(name), _TEMPLATE_FILES))
+        with contextlib.suppress(UnreachableError):
+            if for_tools := _template_in(fetch(locate(name), "additional_chat_templates/tool_use.jinja")):
+                template = {"default": template, "tool_use": for_tools}
+    if isinstance(template, list) and all(isinstance(each, dict) for each in template):
+        template = {each.get("name"): each.get("template") for each in template}
+    default = template.get("default") if isinstance(template, dict) else template
+    if not (isinstance(default, str) and "messages" in default):
+        raise InputError(f"--chat-template {name} holds no chat template: found nothing that reads `messages`.", fix)
+    return template
+
+
+def _template_in(path: Path | None) -> Any:
+    if path is None:
+        return None
+    if path.suffix == ".json":
+        return read_json(path).get("chat_template")
+    if (size := path.stat().st_size) > MAX_TEMPLATE_BYTES:
+        raise InputError(
+            f"the chat template {path} has {size:,} bytes; the limit is {MAX_TEMPLATE_BYTES:,}.", "give a Jinja file."
+        )
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (UnicodeError, OSError) as error:
+        raise InputError(f"the chat template {path} cannot be read: {first_line(error)}", "save it as UTF-8.") from None
+
+
+def _typed(text: str) -> list[dict[str, str]]:
+    kinds = {mark: {"type": kind} for kind, mark in MARKS.items()}
+    pieces = list(filter(None, MARK.split(text))) or [""]
+    return [kinds.get(piece) or {"type": "text", "text": piece} for piece in pieces]
+
+
+def _call(call: ToolCall, dialect: Dialect) -> dict[str, Any]:
+    arguments: Any = call.arguments
+    if dialect.text_arguments:
+        arguments = call.written or json.dumps(arguments, ensure_ascii=False)
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _with_short_ids(turns: Sequence[Turn]) -> list[Turn]:
+    given = dict.fromkeys(call.id for turn in turns for call in turn.calls)
+    ids = {each: each if re.fullmatch(r"[A-Za-z0-9]{9}", each) else numbered_id(at) for at, each in enumerate(given)}
+    return [
+        turn._replace(
+            calls=tuple(call._replace(id=ids[call.id]) for call in turn.calls),
+            call_id=ids.get(turn.call_id, turn.call_id),
+        )
+        for turn in turns
+    ]
