@@ -21,29 +21,36 @@ def prepare(folder, rows, **options):
 @pytest.mark.parametrize(
     ("template", "trained"),
     [
-        (tiny.CHAT_TEMPLATE, "A1<|end|>\nA2<|end|>\n"),
+        (tiny.CHAT_TEMPLATE, ["A1<|end|>A2<|end|>"]),
         (
             "{% for m in messages %}<|start|>{{ m.role }}\n{{ '(think)' if loop.last and m.role == 'assistant' }}"
             "{{ m.content }}<|end|>\n{% endfor %}" + PROMPT,
-            "A1<|end|>(think)A2<|end|>\n",
+            ["(think)A1<|end|>", "(think)A2<|end|>"],
         ),
         (
             "{% for m in messages %}" + TURN + "{% endfor %}" + PROMPT + "{{ '</s>' if not add_generation_prompt }}",
-            "A1<|end|>A2<|end|>\n</s>",
+            ["A1<|end|>A2<|end|>"],
         ),
         (
             "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}"
             "{{ m.content }}]{% else %}{{ m.content }}</s>{% endif %}{% endfor %}",
-            "A1</s>A2</s>",
+            ["A1</s>", "A2</s>"],
         ),
-        (None, " A1</s>\n A2</s>\n"),
+        (
+            "{% for m in messages %}## {{ m.role }}\n{{ m.content }}\n\n{% endfor %}"
+            "{{ '## assistant\n' if add_generation_prompt }}",
+            ["A1</s>", "A2</s>"],
+        ),
+        (None, [" A1</s> A2</s>"]),
     ],
-    ids=["plain", "reasoning in the last turn", "closed at the end", "system prompt moves", "no template"],
+    ids=["plain", "last turn differs", "closed at the end", "system prompt moves", "no end marker", "no template"],
 )
 def test_only_responses_are_trained(template, trained, tmp_path):
     prepared = prepare(tmp_path, [CHAT], tokenizer=tiny.tokenizer(template))
-    whole = prepared.tokenizer.apply_chat_template(CHAT["messages"], tokenize=False)
-    assert prepared.texts() == [(whole, trained)]
+    texts = prepared.texts()
+    context = prepared.tokenizer.apply_chat_template(CHAT["messages"][:-1], tokenize=False, add_generation_prompt=True)
+    assert [labelled for _, labelled in texts] == trained and prepared.summary.examples == 1
+    assert texts[-1][0].startswith(context) and trained[-1].endswith(texts[-1][0].removeprefix(context))
 
 
 def test_a_tokenizer_without_offsets(tmp_path):

@@ -30,7 +30,7 @@ THREE_LANGUAGES = {"translation": {"en": "Yes", "ru": "Да", "sw": "Ndiyo"}}
 )
 def test_each_format_trains_on_the_response(row, tmp_path):
     texts = Prepared(write_jsonl(tmp_path / "d.jsonl", [row]), tmp_path).texts()
-    assert texts == [("<|start|>user\nQ<|end|>\n<|start|>assistant\nA<|end|>\n", "A<|end|>\n")]
+    assert texts == [("<|start|>user\nQ<|end|>\n<|start|>assistant\nA<|end|>", "A<|end|>")]
 
 
 @pytest.mark.parametrize(
@@ -86,12 +86,12 @@ def test_text_stays_text_and_unused_columns_are_named(tmp_path):
 def test_history_is_context(tmp_path):
     row = {"instruction": "Q", "output": "A", "history": [["q", "a"]]}
     ((read, trained),) = Prepared(write_jsonl(tmp_path / "d.jsonl", [row]), tmp_path).texts()
-    assert read.count("<|end|>") == 4 and trained == "A<|end|>\n"
+    assert read.count("<|end|>") == 4 and trained == "A<|end|>"
 
 
 def test_tool_calls_that_the_template_drops_are_refused(tmp_path):
     call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add"}}]}
-    with pytest.raises(InputError, match="line 1: this conversation has tool_calls"):
+    with pytest.raises(InputError, match="line 1: the chat template leaves out tool_calls"):
         Prepared(write_jsonl(tmp_path / "d.jsonl", [{"messages": [USER, call]}]), tmp_path)
 
 

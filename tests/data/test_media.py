@@ -63,7 +63,7 @@ def test_every_way_to_give_an_image_makes_the_same_example(prepare, tmp_path):
     address = "data:image/png;base64," + base64.b64encode(cat.read_bytes()).decode()
     clean = prepare([pair | {"image": "cat.png"}])
     request = f"<|start|>user\n{IMAGE}what?<|end|>\n<|start|>assistant\n"
-    assert prepare.texts(clean) == [request + "a cat<|end|>\n", "a cat<|end|>\n"]
+    assert prepare.texts(clean) == [request + "a cat<|end|>", "a cat<|end|>"]
     sharegpt = [{"from": "human", "value": "<image>\nwhat?"}, {"from": "gpt", "value": "a cat"}]
     records = [
         pair | {"Images": [str(cat)]},
@@ -99,7 +99,7 @@ def test_captions_in_a_folder_with_metadata(prepare, tmp_path):
         media.write_image(tmp_path / "set" / split / "0.png")
         (tmp_path / "set" / split / "metadata.csv").write_text("file_name,caption\n,no file\n0.png,a cat\n")
     examples = prepare(tmp_path / "set", source_prefix="Describe.")
-    assert prepare.texts(examples)[0] == f"<|start|>user\n{IMAGE}Describe.<|end|>\n<|start|>assistant\na cat<|end|>\n"
+    assert prepare.texts(examples)[0] == f"<|start|>user\n{IMAGE}Describe.<|end|>\n<|start|>assistant\na cat<|end|>"
     assert [(each.formats, each.with_media, each.empty) for each in prepare.data.summaries] == [
         (["file_name -> caption"], 1, 1)
     ] * 2
@@ -108,7 +108,7 @@ def test_captions_in_a_folder_with_metadata(prepare, tmp_path):
 def test_a_cut_never_falls_inside_an_image(prepare, tmp_path):
     record = chat("<image>one", "first", "and<image>two", "second") | {"images": ["cat.png", "dog.png"]}
     whole = prepare([record])
-    assert prepare.texts(whole)[1] == "first<|end|>\nsecond<|end|>\n"
+    assert prepare.texts(whole)[1] == "first<|end|>second<|end|>"
     token = prepare.data.processor.image_token_id
     counts = set()
     for limit in range(41, len(whole[0][0]), 9):

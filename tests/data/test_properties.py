@@ -17,7 +17,7 @@ from loadmaster.cli.flags import read_config, split_job
 from loadmaster.data.attachments import MediaReader
 from loadmaster.data.columns import recognise
 from loadmaster.data.encoding import CausalEncoder, EncoderDecoderEncoder
-from loadmaster.data.examples import Chat, Pair, Text
+from loadmaster.data.examples import Chat, Text, Turn
 from loadmaster.data.records import Record
 from loadmaster.data.sources import open_splits
 from tests.data.helpers import Prepared, pairs
@@ -123,25 +123,25 @@ def merging_tokenizer():
 def test_a_long_example_is_cut_as_if_all_of_it_were_tokenized(merging_tokenizer, seed, limit):
     random = np.random.default_rng(seed)
     texts = [" ".join(random.choice(["unloading", "é", "x"], size, p=[0.9, 0.05, 0.05])) for size in (9, 30, 2000, 9)]
-    turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, texts, strict=True)]
-    for example in (Text("", texts[2]), Pair("", texts[0], texts[2]), Chat("", turns)):
+    turns = [Turn(role, text, role != "user") for role, text in zip(["user", "assistant"] * 2, texts, strict=True)]
+    pair = Chat("", [turns[0], turns[1]._replace(text=texts[2])], "\n")
+    for example in (Text("", texts[2]), pair, Chat("", turns)):
         (cut,), (whole,) = (CausalEncoder(merging_tokenizer, each).encode([example]) for each in (limit, 10**6))
         assert cut.cut and not whole.cut
-        assert (cut.inputs.tolist(), cut.labels.tolist()) == (
-            whole.inputs[:limit].tolist(),
-            whole.labels[:limit].tolist(),
-        )
+        end = np.flatnonzero(whole.labels[:limit] != -100).max(initial=-1) + 1
+        assert (cut.inputs.tolist(), cut.labels.tolist()) == (whole.inputs[:end].tolist(), whole.labels[:end].tolist())
+        assert isinstance(example, Text) or cut.lost == np.count_nonzero(whole.labels[limit:] != -100)
     ((ids, _),) = EncoderDecoderEncoder(merging_tokenizer, limit).side("text", [texts[2]])
     assert ids.tolist() == merging_tokenizer(texts[2])["input_ids"][:limit]
 
 
 def test_the_work_on_a_long_chat_stops_at_the_cut(monkeypatch):
-    tokenizer, calls = tiny.tokenizer(), []
-    real = tokenizer.apply_chat_template
-    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda *a, **k: calls.append(1) or real(*a, **k))
-    turns = [{"role": role, "content": "some words"} for role in ("user", "assistant") * 1000]
-    CausalEncoder(tokenizer, 100).encode([Chat("", turns)])
-    assert len(calls) < 10
+    encoder, rendered = CausalEncoder(tiny.tokenizer(), 100), []
+    real = encoder.conversations.template.apply
+    monkeypatch.setattr(encoder.conversations.template, "apply", lambda *a: rendered.append(len(a[0])) or real(*a))
+    turns = [Turn(role, "some words", role == "assistant") for role in ("user", "assistant") * 1000]
+    assert encoder.encode([Chat("", turns)])[0].lost > 10_000
+    assert sum(rendered) < 3 * len(turns)
 
 
 def test_roles_as_people_type_them(tmp_path):

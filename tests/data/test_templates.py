@@ -67,7 +67,7 @@ RECORDS = {
     "call": {"messages": [ASK, calling(1), result(1), SAY], "tools": TOOLS},
     "calls": {"messages": [ASK, calling(1, 2), result(1), result(2), SAY, AGAIN, MORE]},
     "reasoned call": {"messages": [ASK, calling(1, **THINK), result(1), SAY]},
-    "call with text": {"messages": [ASK, calling(1, content="Say3 one moment.")]},
+    "call with text": {"messages": [ASK, calling(1, content="Aside1 one moment.")]},
 }
 
 
@@ -123,20 +123,25 @@ def spellings(messages):
             yield each
 
 
-def faithful_renderings(record):
-    """For each way to give the record that loses none of it: every response's context, and the text through it."""
+def faithful_renderings(record, restored=("Think",)):
+    """For each way to give the record that loses none of it: every response's context, and the text through it.
+
+    It may drop the `restored` kinds of words from a response, which can be put back in a target.
+    """
     tools, reasons = record.get("tools"), "Think" in json.dumps(record)
     for messages, thinks in itertools.product(spellings(record["messages"]), [False, *[True] * reasons]):
         options = {"tools": tools, "tokenize": False} | ({"enable_thinking": True, "thinking": True} if thinks else {})
         render = functools.partial(backend().apply_chat_template, **options)
         responses = [at for at, each in enumerate(messages) if each["role"] == "assistant" and each.get("weight", 1)]
         try:
-            texts = [(render(messages[:at], add_generation_prompt=True), render(messages[: at + 1])) for at in responses]
+            texts = [
+                (render(messages[:at], add_generation_prompt=True), render(messages[: at + 1])) for at in responses
+            ]
         except Exception:  # noqa: S112
             continue
         read = words([context for context, _ in texts])
         kept = all(
-            {word for word in words(messages[at]) if "Think" not in word} <= words(whole)
+            {word for word in words(messages[at]) if not word.startswith(restored)} <= words(whole)
             for at, (_, whole) in zip(responses, texts, strict=True)
         )
         others = [each for each in messages[: responses[-1]] if each["role"] != "assistant"]
@@ -172,7 +177,11 @@ def judge(encoder, record):
     targets, stops = targets_of(sequences), sequences[0].stop_ids
     contexts = [context for context, _, _ in targets]
     encode = functools.partial(tokenizer.encode, add_special_tokens=False)
-    matches = (each for each in faithful_renderings(record) if [encode(text) for text, _ in each] == contexts)
+    matches = (
+        each
+        for each in faithful_renderings(record, ("Think", "Aside"))
+        if [encode(text) for text, _ in each] == contexts
+    )
     texts = next(matches, None)
     assert texts, [tokenizer.decode(context) for context in contexts]
     responses = [each for each in record["messages"] if each["role"] == "assistant" and each.get("weight", 1)]
@@ -217,7 +226,9 @@ def random_record(draw):
         while calls and draw.random() < 0.5:
             called = list(itertools.islice(numbers, draw.choice([1, 1, 1, 2])))
             messages += [calling(*called, **thought()), *map(result, called)]
-        messages.append(turn("assistant", text("Say"), **({"weight": 0} if last and draw.random() < 0.3 else thought())))
+        messages.append(
+            turn("assistant", text("Say"), **({"weight": 0} if last and draw.random() < 0.3 else thought()))
+        )
     return {"messages": messages} | ({"tools": TOOLS} if calls and draw.random() < 0.5 else {})
 
 

@@ -204,6 +204,8 @@ def stock_inputs(processor, row, folder):
         options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
         prompt = processor.apply_chat_template(turns[:1], add_generation_prompt=True, **options)["input_ids"]
         inputs = dict(processor.apply_chat_template(turns, **options))
+        width = inputs["input_ids"].shape  # The line break after the stop token is never generated.
+        inputs = {name: each[:, :-1] if each.shape == width else each for name, each in inputs.items()}
     elif images:
         mend(processor)
         inputs = dict(processor(text=row["question"], images=images, return_tensors="pt"))

@@ -144,37 +144,39 @@ class ChatRenderer:
         template, turn = self.template, prepared.turns[number]
         context = template.apply(messages[:number], True, prepared.variables)
         switches = tuple((name, bool(prepared.variables[name])) for name in THINKING if name in prepared.variables)
-        keeps_reasoning = self._kept(
+        keeps_reasoning, keeps_text = self._kept(
             _shape(turn)._replace(keys=()), prepared.turns[number - 1].role == "tool", switches
         )
         target, follows = self._response(prepared, messages[:number], messages[number], context)
         opening = template.reasoning_tags[0].strip()
         if turn.inline and context[-200:].rstrip().endswith(opening) and target.lstrip().startswith(opening):
             follows = False  # It would open the reasoning twice.
-        if not follows or (turn.reasoning and not (keeps_reasoning and turn.reasoning in target)):
+        if not (follows and keeps_text) or (turn.reasoning and not (keeps_reasoning and turn.reasoning in target)):
             if turn.reasoning or turn.inline:
                 bare = [*prepared.turns[:number], turn._replace(reasoning="", inline="")]
                 target, _ = self._response(prepared, messages[:number], template.messages(bare)[-1], context)
+            if not keeps_text:
+                target = self._with_text(target, turn)
             target = self._with_reasoning(context, target, turn)
         for piece in _pieces(turn):
             if piece not in target:
                 raise InexpressibleError(f"leaves out {excerpt(piece)} of the response in turn {number + 1}")
         return Exchange(context, *self._ended(target, turn))
 
-    def _kept_of_response(self, shape: "_Shape", after_result: bool, switches: tuple[tuple[str, bool], ...]) -> bool:
-        """Refuses a response of this shape if its text or a call is dropped, and says whether its reasoning is kept."""
+    def _kept_of_response(
+        self, shape: "_Shape", after_result: bool, switches: tuple[tuple[str, bool], ...]
+    ) -> tuple[bool, bool]:
+        """Refuses a response of this shape if a call is dropped, and says whether its reasoning and its text are kept."""
         earlier = [_Shape("user"), *[_Shape("assistant", text=False, calls=1), _Shape("tool")] * after_result]
         *_, response = turns = _stand_ins((*earlier, shape))
         if not (text := self.template.trial(*turns, variables=dict(switches))):
-            return True  # The conversation itself will show why.
+            return True, True  # The conversation itself will show why.
         kept = sum(call.arguments["key"] in text for call in response.calls)
         if kept < shape.calls:
             raise InexpressibleError(
                 f"writes only {kept} of a response's {shape.calls} tool_calls" if kept else "leaves out tool_calls"
             )
-        if response.text not in text:
-            raise InexpressibleError("leaves out the text of a response" + " that also has tool_calls" * bool(kept))
-        return response.reasoning in text
+        return response.reasoning in text, response.text in text
 
     def _response(
         self, prepared: Prepared, earlier: list[Message], response: Message, context: str
@@ -196,6 +198,14 @@ class ChatRenderer:
         start, text = shared_text(context, whole), prepared.turns[len(earlier)].text.strip()
         overlap = whole.find(text, max(start - len(text) + 1, 0), start + len(text)) if text else -1
         return whole[start if overlap < 0 else overlap :], False
+
+    def _with_text(self, calls: str, turn: Turn) -> str:
+        """Puts the text that the template drops before the calls, if a token tells a parser where those begin."""
+        if not (turn.calls and calls.lstrip().startswith(tuple(self.template.tokens))):
+            raise InexpressibleError(
+                "leaves out the text of a response" + " that also has tool_calls" * bool(turn.calls)
+            )
+        return turn.text.strip() + calls
 
     def _without_reasoning_tags(self, context: str) -> str:
         """A generation prompt may open the reasoning, or open and close it."""

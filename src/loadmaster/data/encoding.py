@@ -91,12 +91,13 @@ class ConversationEncoder:
         self._renderers = ChatRenderer(self.template), ChatRenderer(for_tools)
         self._pieces = PieceTokenizer(tokenizer, self.template.sample + for_tools.sample)
         self._id_of = functools.cache(tokenizer.convert_tokens_to_ids)
+        self._stop_ids = functools.cache(self._ids_of_stops)
 
     def encode(self, chats: Sequence[Chat]) -> list[list[Encoded]]:
         """The sequences of each conversation of text. Those with a single response are tokenized together."""
         split, pieces, singles = self._pieces.split, [], {}
         for number, chat in enumerate(chats):
-            if len(chat.turns) <= 3 and chat.turns[-1].trained and not any(turn.trained for turn in chat.turns[:-1]):
+            if chat.responses == [len(chat.turns) - 1]:
                 exchanges, changes, unused = self._render(chat)
                 (exchange,) = exchanges
                 context = split(exchange.context)
@@ -119,7 +120,7 @@ class ConversationEncoder:
     ) -> list[Encoded]:
         target = self._target(chat.turns[-1], exchange, context[-1])
         encoded = join(chat.where, self._pieces.ids(context), target, self._max_length)
-        encoded.stop_ids, encoded.changes, encoded.unused = self._stop_ids([exchange.stop]), changes, unused
+        encoded.stop_ids, encoded.changes, encoded.unused = self._stop_ids(exchange.stop), changes, unused
         return [encoded]
 
     def sequences(
@@ -155,7 +156,7 @@ class ConversationEncoder:
         encoded = [_labelled(chat.where, *each) for each in sequences] or [Encoded(chat.where, NO_IDS, NO_IDS, True)]
         first = encoded[0]
         first.cut, first.lost, first.changes, first.unused = lost > 0, lost, changes, unused
-        first.stop_ids = self._stop_ids(stops)
+        first.stop_ids = self._stop_ids(*dict.fromkeys(stops))
         for later in encoded[1:]:
             later.continues = True
         return list(zip(encoded, contexts or [("", 0)], strict=True))
@@ -164,15 +165,16 @@ class ConversationEncoder:
         """Frees the ids of the texts seen so far."""
         self._pieces.forget()
 
-    def _stop_ids(self, stops: list[str]) -> tuple[int, ...]:
+    def _ids_of_stops(self, *stops: str) -> tuple[int, ...]:
         return tuple(map(self._id_of, dict.fromkeys([self.template.ending.stop, *stops])))
 
     def _target(self, turn: Turn, exchange: Exchange, last_piece: str) -> list[int]:
-        template = self.template
-        ids = self._pieces.after(last_piece, exchange.target)
-        stops = exchange.stop, template.ending.stop, template.eos
-        if quoted := [each for each in stops if each and each in exchange.target and each in repr(turn)]:
-            ids = _spelt_out(self._pieces, last_piece, exchange.target, quoted)
+        _, target, stop = exchange
+        quoted = []
+        for each in (stop, self.template.ending.stop, self.template.eos):
+            if each and each in target and each in repr(turn):
+                quoted.append(each)
+        ids = _spelt_out(self._pieces, last_piece, target, quoted) if quoted else self._pieces.after(last_piece, target)
         ids.append(self._id_of(exchange.stop))
         return ids
 

@@ -1,6 +1,5 @@
 """Tokenizing contexts piece by piece, so that what they share is tokenized once."""
 
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -41,11 +40,12 @@ class PieceTokenizer:
         self._ids.clear()
 
     def ids(self, pieces: list[str]) -> list[int]:
-        try:
-            return list(itertools.chain.from_iterable(map(self._ids.__getitem__, pieces)))
-        except KeyError:
-            self.learn(pieces)
-            return self.ids(pieces)
+        ids: list[int] = []
+        for piece in pieces:
+            if piece not in self._ids:
+                self.learn(pieces)
+            ids += self._ids[piece]
+        return ids
 
     def after(self, piece: str, text: str) -> list[int]:
         """The ids with which a model would write `text` once it has been given those of `piece`.

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from jinja2 import nodes
 
 from loadmaster.data.examples import Turn
-from loadmaster.data.template import ChatTemplate, InexpressibleError, stand_in
+from loadmaster.data.template import ChatTemplate, InexpressibleError, assigned_names, stand_in
 
 Rendered = tuple[tuple[str, str, str], tuple[str, ...]]  # A context, target and stop token, and what was changed.
 
@@ -95,7 +95,7 @@ class Substitution:
             if isinstance(node, nodes.Keyword):
                 assigned.setdefault(node.key, []).append(node.value)
             elif isinstance(node, nodes.Assign | nodes.For):
-                for name in _names(node.target):
+                for name in assigned_names(node.target):
                     assigned.setdefault(name, []).append(node.node if isinstance(node, nodes.Assign) else node.iter)
 
         def constants(node: nodes.Node, followed: set[str]) -> Iterator[str]:
@@ -136,9 +136,3 @@ class Substitution:
         changes_case = re.search(r"[.|]\s*(lower|upper|casefold)\b", template.source)
         pattern = re.compile("|".join(map(re.escape, sorted(inside - {""}))), re.IGNORECASE if changes_case else 0)
         return pattern.search, {each.strip().lower() for each in whole}
-
-
-def _names(target: nodes.Node) -> list[str]:
-    if isinstance(target, nodes.NSRef):
-        return [target.attr]
-    return [each.name for each in (target, *target.find_all(nodes.Name)) if isinstance(each, nodes.Name)]

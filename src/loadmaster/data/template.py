@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
+from jinja2 import nodes
 from transformers.utils.chat_template_utils import _compile_jinja_template  # No public call can fix the date.
 
 from loadmaster.data.attachments import MARK, MARKS
@@ -96,7 +97,7 @@ class ChatTemplate:
     @functools.cached_property
     def compiled(self) -> jinja2.Template:
         try:
-            return _compile_jinja_template(self.source)
+            return _compile(self.source)
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
             raise InputError(
                 f"the chat template is not valid Jinja: {first_line(error)} (line {getattr(error, 'lineno', 1)}).",
@@ -137,7 +138,13 @@ class ChatTemplate:
             message["name"] = turn.name
         return message
 
-    def trial(self, *turns: Turn, prompt: bool = False, dialect: Dialect | None = None, variables: Mapping[str, Any] | None = None) -> str:
+    def trial(
+        self,
+        *turns: Turn,
+        prompt: bool = False,
+        dialect: Dialect | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         """The rendering of a made-up conversation, or nothing if the template refuses it."""
         dialect = dialect or self.dialect
         try:
@@ -182,7 +189,9 @@ class ChatTemplate:
         """A rendering that holds reasoning which was given as a field, if any does."""
         for variables, response in itertools.product(({}, THINKING), (_RESPONSE, _CALLING)):
             if _THOUGHT in (
-                text := self.trial(_REQUEST, response._replace(reasoning=_THOUGHT), dialect=dialect, variables=variables)
+                text := self.trial(
+                    _REQUEST, response._replace(reasoning=_THOUGHT), dialect=dialect, variables=variables
+                )
             ):
                 return text
         return ""
@@ -280,6 +289,35 @@ class ChatTemplate:
             self.trial(*turns, prompt=True) == self.trial(*turns, prompt=True, variables={"eos_token": token})
             for turns in conversations
         )
+
+
+@functools.lru_cache(maxsize=8)
+def _compile(source: str) -> jinja2.Template:
+    """In transformers' own sandbox. Templates that were written without `break` search all turns for each turn, which
+    makes a long conversation take minutes. So a loop ends once it can do nothing more.
+    """
+    environment = _compile_jinja_template("").environment
+    tree = environment.parse(source)
+    for loop in tree.find_all(nodes.For):
+        if loop.else_ or loop.recursive or len(loop.body) != 1 or not isinstance(branch := loop.body[0], nodes.If):
+            continue
+        flag = branch.test.node if isinstance(branch.test, nodes.Not) else branch.test
+        if not (isinstance(flag, nodes.Getattr) and isinstance(flag.node, nodes.Name)):
+            continue
+        if flag.node.name in {"loop", *assigned_names(loop.target)}:
+            continue
+        if not branch.body:
+            branch.body = [nodes.Break(lineno=branch.lineno)]
+        elif not (branch.elif_ or branch.else_):
+            branch.else_ = [nodes.Break(lineno=branch.lineno)]
+    return environment.from_string(tree)
+
+
+def assigned_names(target: nodes.Node) -> list[str]:
+    """The variables, or the attribute of a namespace, that a `set` or a `for` gives a value."""
+    if isinstance(target, nodes.NSRef):
+        return [target.attr]
+    return [each.name for each in (target, *target.find_all(nodes.Name)) if isinstance(each, nodes.Name)]
 
 
 def templates_by_use(

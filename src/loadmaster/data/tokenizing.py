@@ -309,7 +309,9 @@ class Tokenizing:
                         f"found the columns {listing(record.fields)}.",
                         f"put each file's path in a column named {self._kinds[0]}.",
                     )
-                for kind in {each.kind for each in example.attachments} - self._decodable if example.attachments else ():
+                for kind in (
+                    {each.kind for each in example.attachments} - self._decodable if example.attachments else ()
+                ):
                     require_decoders(kind)
                     self._decodable.add(kind)
                 yield example
