@@ -165,7 +165,13 @@ def test_a_flagged_turn_is_read_and_not_trained(flag, prepare):
 
 @pytest.mark.parametrize(
     "history",
-    [[["q", "a"]], '[["q", "a"]]', [turn("user", "q"), turn("assistant", "a")], shared(("human", "q"), ("gpt", "a"))],
+    [
+        [["q", "a"]],
+        '[["q", "a"]]',
+        "[['q', 'a']]",
+        [turn("user", "q"), turn("assistant", "a")],
+        shared(("human", "q"), ("gpt", "a")),
+    ],
 )
 def test_history_and_tools_beside_a_pair(history, prepare):
     turns = [turn("system", "S"), turn("user", "q"), turn("assistant", "a", weight=0), USER, ASSISTANT]
@@ -196,6 +202,8 @@ def test_what_is_not_used_is_named_with_its_count(prepare):
         "a 'weight' other than 0 or 1, which counts as 1": 1,
     }
     assert "the column 'topic' (2 records)" in prepared.notices[-1]
+    other = prepare(PAIR | {"history": "Asthma since 2001.", "tools": ["hammer"]})
+    assert other.summary.unused == {"the column 'history'": 1, "the column 'tools'": 1}
     assert prepare({"text": "a"}, {"text": "b", "system": "S"}).summary.unused == {"the column 'system'": 1}
 
 
@@ -330,8 +338,8 @@ def test_the_saved_tokenizer_stops_where_the_targets_do(tmp_path):
     saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")
     assert (saved.convert_ids_to_tokens(stop_ids), saved.eos_token) == (["<|end|>", "<pad>"], "<|end|>")
 
-    assert tokenized(tmp_path, [{"text": "a"}], tokenizer := tiny.tokenizer()).stop_ids == [1]
-    assert tokenizer.eos_token == "</s>"
+    tokenizer = tiny.tokenizer()
+    assert (tokenized(tmp_path, [{"text": "a"}], tokenizer).stop_ids, tokenizer.eos_token) == ([1], "</s>")
     tokenizer = tiny.tokenizer("{{ eos_token }}" + tiny.CHAT_TEMPLATE)  # Another eos_token would change its contexts.
     assert (tokenized(tmp_path, [PAIR], tokenizer).stop_ids, tokenizer.eos_token) == ([4], "</s>")
 

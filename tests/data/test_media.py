@@ -111,7 +111,7 @@ def test_a_cut_never_falls_inside_an_image(prepare, tmp_path):
     assert prepare.texts(whole)[1] == "first<|end|>second<|end|>"
     token = prepare.data.processor.image_token_id
     counts = set()
-    for limit in range(41, len(whole[0][0]), 9):
+    for limit in range(41, len(whole[0][0]), 5):
         examples = prepare([record], max_length=limit)
         (inputs, _), (tensors,) = examples[0], examples.media([0])
         assert len(inputs) <= limit and prepare.data.summaries[0].cut == 1
@@ -237,3 +237,18 @@ def test_a_clip_longer_than_the_model_hears_is_left_out(prepare, tmp_path):
 def test_a_plan_needs_no_processor(config_folder, tmp_path):
     data, _ = media.write_data("whisper", tmp_path / "d.jsonl", [1])
     assert "a clip of full length" in loadmaster.plan(config_folder("whisper"), data=data, devices="A6000").notes[-1]
+
+
+def test_a_processors_template_may_rewrite_history(prepare, tmp_path):
+    template = media.template("<image>\n").replace("{{ part.text }}", "{{ part.text.split('</think>')[-1] }}")
+    (path := tmp_path / "t.jinja").write_text("{{ raise_exception('no') if messages[0].role == 'system' }}" + template)
+    record = chat("<image>one", "<think>R</think>first", "<image>two", "second")
+    examples = prepare([record | {"images": ["cat.png", "dog.png"], "system": "S"}], chat_template=str(path))
+    request = f"<|start|>user\nS\n\n{IMAGE}one<|end|>\n<|start|>assistant\n"
+    assert prepare.texts(examples) == [request + "<think>R</think>first<|end|>", "<think>R</think>first<|end|>"]
+    later = f"first<|end|>\n<|start|>user\n{IMAGE}two<|end|>\n<|start|>assistant\nsecond<|end|>"
+    assert prepare.texts(examples, 1) == [request + later, "second<|end|>"]
+    assert [len(each["pixel_values"]) for each in examples.media([0, 1])] == [1, 2]
+    summary, processor = prepare.data.summaries[0], prepare.data.processor
+    assert (summary.examples, summary.with_media) == (1, 1)
+    assert (processor.chat_template, processor.tokenizer.eos_token) == (path.read_text(), "<|end|>")

@@ -137,7 +137,7 @@ def faithful_renderings(record, restored=("Think",)):
             texts = [
                 (render(messages[:at], add_generation_prompt=True), render(messages[: at + 1])) for at in responses
             ]
-        except Exception:  # noqa: S112
+        except Exception:
             continue
         read = words([context for context, _ in texts])
         kept = all(

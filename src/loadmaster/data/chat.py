@@ -166,7 +166,7 @@ class ChatRenderer:
     def _kept_of_response(
         self, shape: "_Shape", after_result: bool, switches: tuple[tuple[str, bool], ...]
     ) -> tuple[bool, bool]:
-        """Refuses a response of this shape if a call is dropped, and says whether its reasoning and its text are kept."""
+        """Refuses a response of this shape if a call is dropped, and says whether its reasoning and text are kept."""
         earlier = [_Shape("user"), *[_Shape("assistant", text=False, calls=1), _Shape("tool")] * after_result]
         *_, response = turns = _stand_ins((*earlier, shape))
         if not (text := self.template.trial(*turns, variables=dict(switches))):
@@ -227,10 +227,9 @@ class ChatRenderer:
             return answer if is_closed else bare
         if is_closed:
             raise InexpressibleError("closes the reasoning in its generation prompt, but this response has some")
-        if turn.inline and "</think>" in closing:
-            closing = turn.inline[
-                turn.inline.rindex(turn.reasoning, 0, turn.inline.rindex("</think>")) + len(turn.reasoning) :
-            ]
+        if turn.inline and "</think>" in closing:  # Its white space stays as it was written.
+            start = turn.inline.rindex(turn.reasoning, 0, turn.inline.rindex("</think>"))
+            opening, closing = turn.inline[:start].lstrip() or opening, turn.inline[start + len(turn.reasoning) :]
         space = answer[: len(answer) - len(answer.lstrip())]
         return ("" if is_open else space + opening) + turn.reasoning + closing + answer.lstrip()
 

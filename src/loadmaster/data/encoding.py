@@ -40,6 +40,7 @@ class Encoded:
     media_size: int = 0  # The numbers that the processor makes of them.
     media_digest: bytes = b""
     continues: bool = False  # It is a further sequence of the same example as the one before it.
+    window: bool = False  # It is a document, or part of one.
     # These four are of the whole example, and stand on its first sequence.
     lost: int = 0  # The labelled tokens of a conversation or a pair that the cut took.
     stop_ids: tuple[int, ...] = ()  # The one that ends a plain answer, then the others that its targets end on.
@@ -95,16 +96,17 @@ class ConversationEncoder:
 
     def encode(self, chats: Sequence[Chat]) -> list[list[Encoded]]:
         """The sequences of each conversation of text. Those with a single response are tokenized together."""
-        split, pieces, singles = self._pieces.split, [], {}
+        split, pieces, continuations, singles = self._pieces.split, [], [], {}
         for number, chat in enumerate(chats):
             if chat.responses == [len(chat.turns) - 1]:
                 exchanges, changes, unused = self._render(chat)
                 (exchange,) = exchanges
                 context = split(exchange.context)
                 pieces += context
-                pieces.append(context[-1] + exchange.target)
+                continuations.append((context[-1], exchange.target))
                 singles[number] = exchange, context, changes, unused
         self._pieces.learn(pieces)
+        self._pieces.learn_continuations(continuations)
         encoded = [
             self._single(chat, *singles[number]) if number in singles else [each for each, _ in self.sequences(chat)]
             for number, chat in enumerate(chats)
@@ -276,7 +278,7 @@ class CausalEncoder:
         """With no template, the target follows the source and its separator."""
         pieces, eos = self._pieces, self._eos
         texts = [(f"{pair.source}{pair.separator}", pair.target) for pair in pairs]
-        pieces.learn(text for source, target in texts for text in (source, source + target))
+        pieces.learn_continuations(texts)
         encoded = []
         for pair, (source, target) in zip(pairs, texts, strict=True):
             if eos and eos in target:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from loadmaster.data.attachments import MARK, MediaReader, kind_of_part, place, refusal
 from loadmaster.data.examples import Chat, Example, Text, Turn
-from loadmaster.data.messages import MessageReader, link_results, said
+from loadmaster.data.messages import MessageReader, is_structured, link_results, said
 from loadmaster.data.records import Record, column_key
 from loadmaster.errors import InputError, excerpt, listing
 
@@ -151,6 +151,9 @@ def _column_name(name: str) -> str:
 def _read_beside(record: Record, chat: Chat, columns: tuple[str, ...]) -> None:
     """Adds the system prompt, the history, the tools and the template's variables that stand in other columns."""
     reader, named = MessageReader(record), {column_key(name): name for name in columns}
+    for key in ("history", "tools", "functions"):  # As plain text, they are about something else.
+        if key in named and not is_structured(record.get(named[key])):
+            reader.unused += _filled(record, (named.pop(key),))
     if "history" in named and (history := reader.history()):
         opening = chat.turns[0].role == "system"
         chat.turns = link_results(chat.turns[:opening] + history + chat.turns[opening:])

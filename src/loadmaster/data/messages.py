@@ -1,5 +1,7 @@
 """Reading a record's turns and tools, in the spellings of OpenAI, Anthropic, ShareGPT, Alpaca and other trainers."""
 
+import ast
+import contextlib
 import functools
 import json
 import re
@@ -37,6 +39,8 @@ _SPELT_FLAGS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _CALL_PARTS = {"tool_use", "tool_call", "function_call"}
 _RESULT_PARTS = {"tool_result", "tool_response"}
 _TEXT_PARTS = {None, "text", "input_text", "output_text", "refusal"}
+_STRUCTURED = re.compile(r"""\s*"?(\{|\[\s*([\[\](]|["']?\{))""")
+_PRINTED = re.compile(r"[\s\[({]+'")
 _INLINE_REASONING = re.compile(r"(?:\s*<think>|(?!.*<think>))(.*?)</think>\s*", re.DOTALL)
 
 
@@ -45,6 +49,13 @@ def said(role: str, text: str, trained: bool = False) -> Turn:
     if role == "assistant" and "</think>" in text and (found := _INLINE_REASONING.match(text)):
         return Turn(role, text[found.end() :], trained, found[1].strip(), found[0])
     return Turn(role, text, trained)
+
+
+def is_structured(value: Any) -> bool:
+    """Whether a cell holds an object, or a list of objects or of lists, also as text. An empty list counts."""
+    if isinstance(value, list):
+        return all(isinstance(each, list) or is_structured(each) for each in value)
+    return isinstance(value, dict) or (isinstance(value, str) and bool(_STRUCTURED.match(value)))
 
 
 class MessageReader:
@@ -115,8 +126,11 @@ class MessageReader:
         return self._without_nulls(options, []) or None
 
     def _structured(self, column: str) -> Any:
-        """A list or object, which a table holds as JSON text."""
+        """A list or object, which a table holds as JSON text, or as pandas prints it."""
         value = self._record.get(column)
+        if isinstance(value, str) and _PRINTED.match(value):
+            with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+                value = json.dumps(ast.literal_eval(value.strip()))
         return self._json(value, repr(column)) if value == value else None
 
     def _json(self, value: Any, what: str) -> Any:

@@ -36,6 +36,12 @@ class PieceTokenizer:
             ids = self._tokenizer(new, add_special_tokens=False, verbose=False)["input_ids"]
         self._ids.update(zip(new, ids, strict=True))
 
+    def learn_continuations(self, pairs: list[tuple[str, str]]) -> None:
+        """Tokenizes in few calls what `after` will need for these arguments."""
+        self.learn([each for piece, text in pairs for each in (piece, piece + text)])
+        ids = self._ids
+        self.learn([_ANCHORS[0] + text for piece, text in pairs if ids[piece + text][: len(ids[piece])] != ids[piece]])
+
     def forget(self) -> None:
         self._ids.clear()
 
@@ -53,7 +59,10 @@ class PieceTokenizer:
         Where a token would span the two, `text` follows something else: alone, it might gain a leading space.
         """
         for before in (piece, *_ANCHORS):
-            given, both = self.ids([before]), self.ids([before + text])
+            joined = before + text
+            if before not in self._ids or joined not in self._ids:
+                self.learn([before, joined])
+            given, both = self._ids[before], self._ids[joined]
             if both[: len(given)] == given:
                 return both[len(given) :]
         return self.ids([text])

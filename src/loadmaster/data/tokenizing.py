@@ -183,6 +183,7 @@ class Tokenizing:
         template, _ = self._plain_stop()
         if template.source == PLAIN_TEMPLATE:
             self._tokenizer.chat_template = PLAIN_TEMPLATE
+            del self._encoder  # So that held-out pairs take it too.
         if template.ending.stop != template.eos and template.allows_eos(template.ending.stop):
             for tokenizer in (self._tokenizer, *([self.processor.tokenizer] if self.processor else [])):
                 tokenizer.eos_token = template.ending.stop

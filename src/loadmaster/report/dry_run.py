@@ -19,6 +19,7 @@ from loadmaster.report.summaries import data_lines
 from loadmaster.report.wording import count
 
 _SHOWN_EXAMPLES = 3
+_SHOWN_SEQUENCES = 3  # Of one example.
 _MOST_CHARACTERS = 2000  # Of a stretch that is trained, or that is not.
 _LEAST_COUNTED_RUN = 8  # Of one token, such as an image's.
 _OPEN, _CLOSE = "⟦", "⟧"
@@ -38,17 +39,20 @@ def print_examples(model: str, data: str, job: Job) -> None:
         console.print("\n".join(line for summary in stored.summaries for line in data_lines(summary, job)))
         console.print(
             f"       {int(examples.labelled.sum()):,} trained tokens an epoch; "
-            f"the longest example has {int(examples.input_lengths.max()):,} tokens"
+            f"the longest sequence has {int(examples.input_lengths.max()):,} tokens"
         )
-        for index in range(min(_SHOWN_EXAMPLES, len(examples))):
-            console.print(_example(examples, index, tokenizer, source.encoder_decoder))
+        bounds = range(len(examples) + 1)
+        for number, (start, end) in enumerate(itertools.pairwise(bounds[: _SHOWN_EXAMPLES + 1]), 1):
+            for index in range(start, min(end, start + _SHOWN_SEQUENCES)):
+                place = f", sequence {index - start + 1} of {end - start}" if end - start > 1 else ""
+                console.print(_sequence(examples, index, f"example {number}{place}", tokenizer, source.encoder_decoder))
     console.print(f"\nTrained tokens stand between {_OPEN} and {_CLOSE}. Nothing was trained or saved.")
 
 
-def _example(examples: Examples, index: int, tokenizer: Any, encoder_decoder: bool) -> Text:
+def _sequence(examples: Examples, index: int, title: str, tokenizer: Any, encoder_decoder: bool) -> Text:
     (inputs, labels), call = examples[index], examples.call(index)
     tokens = len(inputs) + len(labels) * encoder_decoder
-    text = Text(f"\nexample {index + 1}: {count(tokens, 'token')}, {examples.labelled[index]:,} trained\n", "bold")
+    text = Text(f"\n{title}: {count(tokens, 'token')}, {examples.labelled[index]:,} trained\n", "bold")
     lines = [Text(_visible(f"{each.kind}: {each.path or 'embedded'}")) for each in call.attachments]
     if not encoder_decoder:
         lines.append(_marked(tokenizer, inputs, (labels != IGNORED).tolist()))
