@@ -37,7 +37,7 @@ def tokenize(tokenizer, row):
         return tokenizer(question)["input_ids"], tokenizer(text_target=answer)["input_ids"]
     turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
     prompt = tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True, return_dict=False)
-    ids = tokenizer.apply_chat_template(turns, return_dict=False)
+    ids = tokenizer.apply_chat_template(turns, return_dict=False)[:-1]  # A line break follows the stop token.
     return ids, [-100] * len(prompt) + ids[len(prompt) :]
 
 
