@@ -12,6 +12,8 @@ from tests.support.tuned import Case, Rank
 
 pytestmark = pytest.mark.xdist_group("engines")  # The ranks start once for the whole file.
 
+_IDS = list(range(5, 261, 9))
+_ROWS = {"embed_tokens": _IDS, "lm_head": _IDS[:1]}  # The second rank has no shard of one row.
 # name: (model, layout, method, the rest of the trial). Every pair of a layout, a method and a model meets.
 TWO = {
     f"{layout}-{method}-{model}": (model, layout, method, {})
@@ -29,6 +31,8 @@ TWO = {
         {"lora": {"target_modules": ["lm_head", "q_proj"]}},
     ),
     "staged adapter of the head": ("llama-untied", "pipeline", "lora", {"lora": {"target_modules": ["lm_head"]}}),
+    "sharded rows": ("llama-untied", "zero3", "qlora", {"lora": {"trainable_token_indices": _ROWS}}),
+    "tied rows across stages": ("gemma2-capped", "pipeline", "lora", {"lora": {"trainable_token_indices": _IDS}}),
     "tied across stages": ("gemma2-capped", "pipeline", "full", {"pins": {"recompute": "all"}}),
     "cut in the encoder": ("t5", "pipeline", "full", {"cuts": [1]}),
     "cut in the decoder": ("m2m100", "pipeline", "full", {"cuts": [3]}),
@@ -110,13 +114,15 @@ def test_low_precision_and_layerdrop(layout, model_folder, tmp_path):
     assert len({loss for loss, _ in results["layerdrop"][0]}) > 2
 
 
-def test_a_new_adapter_does_not_depend_on_the_layout(model_folder, tmp_path):
-    trials = {
-        each: matrix.trial(model_folder("llama-tied"), tmp_path / each, each, "lora") for each in ("zero3", "pipeline")
-    }
-    alone = _new_adapter(matrix.trial(model_folder("llama-tied"), tmp_path, "single", "lora"), 0, 1)
-    for results in on_ranks(2, _new_adapter, trials).values():
-        plain.assert_equal(results[0], alone)
+def test_new_adapters_and_rows_do_not_depend_on_the_layout(model_folder, tmp_path):
+    def trial(layout, model, method):
+        return matrix.trial(model_folder(model), tmp_path / layout / model, layout, method, add_tokens="<a>,</a>,<s>")
+
+    jobs = [("llama-tied", "lora"), ("llama-untied", "full")]
+    trials = {(layout, *job): trial(layout, *job) for layout in ("ddp", "zero3", "pipeline") for job in jobs}
+    alone = {job: _new_adapter(trial("single", *job), 0, 1) for job in jobs}
+    for name, results in on_ranks(2, _new_adapter, trials).items():
+        plain.assert_equal(results[0], alone[name[1:]])
 
 
 def _trained_names(trial, rank, ranks):

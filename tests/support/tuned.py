@@ -19,6 +19,7 @@ from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.layouts import LAYOUTS
 from loadmaster.models.lora import resolve_lora
 from loadmaster.models.source import ModelSource
+from loadmaster.models.vocabulary import token_rows
 from loadmaster.planning.defaults import default_plan
 from loadmaster.plans import Pins
 from loadmaster.step.stepper import Stepper
@@ -46,11 +47,13 @@ class Case:
 
     def examples(self):
         random = np.random.default_rng(0)
-        examples = []
+        examples, named = [], token_rows(ModelSource(str(self.model), self.config), self.job).trained
         # Padding reaches experts too, and its zero gradient makes the plain loop's Adam step them.
         shortest = 23 if self.config.model_type == "switch_transformers" else 3
         for _ in range(self.count):
             inputs, labels = (random.integers(5, tiny.VOCABULARY, random.integers(shortest, 24)) for _ in range(2))
+            for ids in (inputs, labels) if named else ():
+                ids[1::3] = random.choice(named, len(ids[1::3]))
             if not self.config.is_encoder_decoder:
                 labels = np.where(np.arange(len(inputs)) < random.integers(1, len(inputs)), -100, inputs)
             examples.append((inputs.astype(np.int32), labels.astype(np.int32)))

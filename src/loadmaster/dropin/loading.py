@@ -142,6 +142,8 @@ def _ask(model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any
         tell("USE_HUB_KERNELS turns hub kernels off, those of kernel_config too.")
     if wishes.job.adapter:
         tell(f"the job's adapter only sets the room for LoRA. loadmaster.load_adapter loads {wishes.job.adapter}.")
+    if wishes.job.add_tokens:
+        tell("the job's add_tokens only sets the room for their rows. Add them to the tokenizer and model yourself.")
     return question
 
 

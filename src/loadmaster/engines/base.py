@@ -110,7 +110,8 @@ class Engine:
 
     def export(self, wanted: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
         """Whole weights, one at a time, each on exactly one rank."""
-        raise NotImplementedError
+        weights = dict(self.model.named_parameters())
+        return ((name, weights[name].detach()) for name in wanted if self.site.rank == 0)
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:

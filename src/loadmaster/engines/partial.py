@@ -29,11 +29,14 @@ class PartialEngine(Engine):
         raise NotImplementedError
 
     def load(self) -> Any:
+        may_grow = bool(self.site.job.add_tokens or self.site.job.adapter)
+
         def take(model: Any, name: str) -> None:
             path, _, leaf = name.rpartition(".")
             module = model.get_submodule(path)
             # The embedding and the head stay whole until loading ends, since an adapter may bring its own.
             stays = is_tied(model, name) or module in (model.get_input_embeddings(), model.get_output_embeddings())
+            stays |= may_grow and isinstance(module, nn.Embedding)  # Gemma has a second table of tokens.
             if isinstance(weight := getattr(module, leaf, None), nn.Parameter) and not stays:
                 self.take(name, weight)
 

@@ -60,6 +60,21 @@ def loads_untied(config: Any) -> bool:
     return getattr(config, "scale_decoder_outputs", True) is False
 
 
+def resize_keeping_ties(model: Any, size: int) -> None:
+    """Resizing ties whatever the config says is tied, which would replace a head that the checkpoint brought."""
+    head = model.get_output_embeddings()
+    apart = head is not None and head.weight is not model.get_input_embeddings().weight
+    with mock.patch.object(model, "tie_weights") if apart else contextlib.nullcontext():
+        model.resize_token_embeddings(size, mean_resizing=False)  # Its mean would take two fp32 copies of each matrix.
+
+
+def all_linear(model: Any, config: Any) -> set[str]:
+    """The modules that peft means by a config's "all-linear"."""
+    from peft.tuners.tuners_utils import _maybe_include_all_linear_layers
+
+    return set(_maybe_include_all_linear_layers(config, model).target_modules)
+
+
 def refused_by_peft(config: Any) -> list[str] | None:
     """Mamba's fused kernel reads these weights directly, so an adapter on them would do nothing."""
     return ["out_proj"] if config.model_type in {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"} else None

@@ -1,17 +1,21 @@
 """LoRA settings: those of a new adapter, or those of the adapter that a job continues."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from loadmaster.errors import InputError, listing, suggestion
 from loadmaster.job import Job
-from loadmaster.models.adapters import check_adapter
-from loadmaster.models.compat import refused_by_peft
+from loadmaster.models.adapters import adapter_shapes, check_adapter, trained_rows
+from loadmaster.models.compat import all_linear, refused_by_peft
 from loadmaster.models.files import locate, read_json
 from loadmaster.models.skeleton import build_weightless
 from loadmaster.models.source import ModelSource
+from loadmaster.models.vocabulary import TokenRows, find_ends, token_rows
 from loadmaster.options import flag
 
 DEFAULT_RANK = 16
@@ -19,10 +23,12 @@ DEFAULT_RANK = 16
 
 def resolve_lora(job: Job, source: ModelSource) -> Job:
     """The job with its LoRA fields checked against the model and filled in."""
-    if job.method == "full":
-        return job
     if job.adapter:
-        return _continued(job, locate(job.adapter))
+        job = _continued(job, locate(job.adapter))
+    if job.add_tokens:
+        token_rows(source, job, guess=True)  # Refuses what cannot be added, and fetches the tokenizer for workers.
+    if job.method == "full" or job.adapter:
+        return job
     if job.lora_targets in {(), ("all-linear",)}:
         job = replace(job, lora_targets=None)
     if job.lora_targets:
@@ -31,7 +37,7 @@ def resolve_lora(job: Job, source: ModelSource) -> Job:
     return job.with_defaults(lora_rank=rank, lora_alpha=2 * rank, lora_dropout=0.0)
 
 
-def add_lora(model: Any, job: Job) -> Any:
+def add_lora(model: Any, job: Job, rows: TokenRows | None = None) -> Any:
     """Wrap `model` in a new adapter, or in one of the shape that the job continues. peft draws it on the CPU."""
     from peft import LoraConfig, PeftConfig, get_peft_model
 
@@ -51,8 +57,10 @@ def add_lora(model: Any, job: Job) -> Any:
             if model.main_input_name == "input_ids"
             else None,
         )
+    if rows and rows.trained:
+        _train_rows(model, config, job, rows)
     try:
-        return get_peft_model(model, config)
+        wrapped = get_peft_model(model, config)
     except ValueError as error:
         raise InputError(
             f"peft cannot add this adapter to {model.name_or_path}: {' '.join(str(error).split())[:300]}",
@@ -60,6 +68,74 @@ def add_lora(model: Any, job: Job) -> Any:
             if job.adapter
             else "change --lora-targets or --lora-dropout.",
         ) from None
+    _spare_copies(model)
+    return wrapped
+
+
+def _train_rows(model: Any, config: Any, job: Job, rows: TokenRows) -> None:
+    """Make the adapter's config train these tokens' rows, in the embedding and in the head."""
+    ends = find_ends(model)
+    names = [short_name(model, name) for name in ends]
+    matrices = len({id(end.weight) for end in ends.values()})
+    tied = getattr(model.config, "tie_word_embeddings", False)
+    if job.adapter:
+        leaves = {name.rpartition(".")[2] for name in ends}
+        keys = [key.split(".") for key in adapter_shapes(job.adapter) if ".trainable_tokens_" not in key]
+        held = {leaf for leaf in leaves if any(leaf in key for key in keys)}
+        if set(rows.trained) <= trained_rows(job.adapter) or (held == leaves and not rows.pieces):
+            return
+        if held or matrices != (1 if tied else len(ends)):
+            raise InputError(
+                f"--add-tokens cannot give new rows to {job.adapter}, "
+                + (f"which holds its own {listing(sorted(held))}." if held else "since peft would tie the head."),
+                "merge the adapter into the model first, and train on that.",
+            )
+    targeted = any(f".{name}".endswith(f".{target}") for name in ends for target in job.lora_targets or ())
+    if not job.adapter and (targeted or matrices != (1 if tied else len(ends))):
+        # peft has no rows for a layer that it adapts, nor for a head that only the config calls tied.
+        config.target_modules = {*(job.lora_targets or all_linear(model, config)), *names}
+        return
+    # A continued adapter's rows come first, so that its tensors fill the start of the new ones.
+    saved = config.trainable_token_indices or {}
+    if isinstance(saved, list):
+        saved = {names[0]: saved}
+    indices = {}
+    for path, name in zip(ends, names, strict=True):
+        before: Sequence[int] = next((ids for key, ids in saved.items() if path.endswith(key)), ())
+        indices[name] = list(dict.fromkeys([*before, *rows.trained]))
+    config.trainable_token_indices = indices[names[0]] if tied else indices
+
+
+def short_name(model: nn.Module, path: str) -> str:
+    """Find the shortest end of a module's path that no other path has. It is the same in each of a model's classes."""
+    parts, paths = path.split("."), [name for name, _ in model.named_modules(remove_duplicate=False)]
+    tails = (".".join(parts[start:]) for start in reversed(range(len(parts))))
+    return next((tail for tail in tails if sum(each.endswith(tail) for each in paths) == 1), path)
+
+
+def _spare_copies(model: nn.Module) -> None:
+    """peft copies the whole matrix to put a few rows in it, and takes the gradient of all of it, at every call."""
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
+
+    for layer in model.modules():
+        if isinstance(layer, TrainableTokensLayer):
+            ids = torch.tensor(layer.token_indices["default"], device=layer.base_layer.weight.device)
+            layer.register_buffer("ids", ids, persistent=False)
+            layer.forward = functools.partial(_with_rows, layer)
+
+
+def _with_rows(layer: Any, inputs: Tensor) -> Tensor:
+    """Run the frozen embedding or head, and replace what the trained rows decide."""
+    base, rows = layer.base_layer, layer.trainable_tokens_delta["default"]
+    frozen = base(inputs)
+    if layer.disable_adapters:
+        return frozen
+    if isinstance(base, nn.Embedding):
+        found, places = (inputs[..., None] == layer.ids).max(dim=-1)
+        own = nn.functional.embedding(places, rows).to(frozen.dtype)
+        return torch.where(found[..., None], (own * getattr(base, "embed_scale", 1)).to(frozen.dtype), frozen)
+    own = nn.functional.linear(inputs, rows.to(inputs.dtype), None if base.bias is None else base.bias[layer.ids])
+    return frozen.index_copy(-1, layer.ids, own.to(frozen.dtype))
 
 
 def cast_trainable(model: Any, dtype: torch.dtype) -> None:

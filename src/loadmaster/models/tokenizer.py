@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -17,9 +18,22 @@ from loadmaster.models.source import ModelSource
 ROUGH = "a rough tokenizer"
 # For each kind of input: the extra, and the modules that it brings.
 _EXTRAS = {"image": ("vision", ("PIL",)), "audio": ("speech", ("soundfile", "soxr", "jiwer"))}
+# Where mistral-common is installed, transformers prefers its tokenizer, which has no template, offsets or added tokens.
+_WITHOUT_MISTRAL_COMMON = {"mistral_format": False}
+
+
+class NoTokenizerError(InputError):
+    """The model's tokenizer is missing or cannot be read."""
 
 
 def read_tokenizer(source: ModelSource, job: Job | None = None) -> Any:
+    """Read the tokenizer that the job trains with: the stored one, with the tokens of --add-tokens."""
+    tokenizer = read_stored_tokenizer(source, job)
+    add_tokens(tokenizer, (job and job.add_tokens) or ())
+    return tokenizer
+
+
+def read_stored_tokenizer(source: ModelSource, job: Job | None) -> Any:
     """An adapter's own tokenizer comes first, since it has the template that the adapter was trained with."""
     adapter = job and job.adapter
     with contextlib.suppress(UnreachableError):
@@ -27,13 +41,33 @@ def read_tokenizer(source: ModelSource, job: Job | None = None) -> Any:
             source = replace(source, name=adapter)
     fix = "save the model's tokenizer beside it, with tokenizer.save_pretrained."
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.name, trust_remote_code=source.trust_remote_code)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source.name, trust_remote_code=source.trust_remote_code, **_WITHOUT_MISTRAL_COMMON
+        )
     except Exception as error:  # The tokenizers library raises plain Exception.
-        raise InputError(f"the tokenizer of {source.name} cannot be read: {first_line(error)}", fix) from None
+        raise NoTokenizerError(f"the tokenizer of {source.name} cannot be read: {first_line(error)}", fix) from None
     # Without its files, a tokenizer is built with little but its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
-        raise InputError(f"{source.name} has no tokenizer files.", fix)
+        raise NoTokenizerError(f"{source.name} has no tokenizer files.", fix)
     return tokenizer
+
+
+def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> dict[int, list[int]]:
+    """Make each of `tokens` one id. Returns, for each id that is new, the ids that spelt its text before."""
+    if not tokens:
+        return {}
+    known, added = tokenizer.get_vocab(), tokenizer.get_added_vocab()
+    pieces = {token: tokenizer.encode(token, add_special_tokens=False) for token in tokens if token not in added}
+    # Adding an ordinary piece again would cut it out of every word that contains it.
+    missing = [token for token, ids in pieces.items() if ids != [known.get(token)]]
+    tokenizer.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in missing])
+    for token in missing:
+        if (decoded := tokenizer.decode([tokenizer.convert_tokens_to_ids(token)])).strip() != token.strip():
+            raise InputError(
+                f"--add-tokens names {token!r}, but this tokenizer would write that token as {decoded!r}.",
+                "leave it out, or spell it in ASCII.",
+            )
+    return {tokenizer.convert_tokens_to_ids(token): pieces[token] for token in missing if token not in known}
 
 
 def require_decoders(kind: str) -> None:
@@ -45,8 +79,8 @@ def require_decoders(kind: str) -> None:
         )
 
 
-def read_processor(source: ModelSource, adapter: str | None = None) -> Any:
-    """An adapter's own comes first, as with the tokenizer."""
+def read_processor(source: ModelSource, adapter: str | None = None, tokens: Sequence[str] | None = None) -> Any:
+    """An adapter's own comes first, as with the tokenizer. `tokens` are those of --add-tokens."""
     require_decoders(source.media_kinds[0])
     with contextlib.suppress(UnreachableError):
         if adapter and fetch(adapter, "processor_config.json"):
@@ -61,11 +95,12 @@ def read_processor(source: ModelSource, adapter: str | None = None) -> Any:
         raise InputError(f"the processor of {source.name} cannot be loaded: {reason[:200]}", fix) from None
     if not isinstance(processor, transformers.ProcessorMixin):
         raise InputError(f"{source.name} has no processor for its {source.media_kinds[0]}.", fix)
+    add_tokens(processor.tokenizer, tokens or ())  # type: ignore[attr-defined]
     return processor
 
 
 def load_processor(name: str, trust_remote_code: bool) -> Any:
-    return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
+    return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=trust_remote_code, **_WITHOUT_MISTRAL_COMMON)
 
 
 def rough_tokenizer() -> Any:

@@ -15,8 +15,10 @@ from typing import Any
 import torch
 
 from loadmaster.errors import InputError, listing
-from loadmaster.models.adapters import check_adapter, inner_adapters
-from loadmaster.models.files import locate
+from loadmaster.models.adapters import check_adapter, inner_adapters, own_keys
+from loadmaster.models.files import UnreachableError, fetch, locate
+from loadmaster.models.results import GENERATION_CONFIG, stop_ids
+from loadmaster.models.vocabulary import grow, rows_of_adapter
 from loadmaster.placement.compat import peft_model_under_construction
 from loadmaster.placement.extension import base_of, extend
 
@@ -42,6 +44,8 @@ def load_adapter(model: Any, path: str, name: str | None, trainable: bool | None
         check_adapter(each)
     first = "default" if "default" in found else next(iter(found))
     if base_of(model) is model:
+        if size := rows_of_adapter(found[first], model):
+            grow(model, size)
         model = _wrap(model, found[first], name or first, trainable is not False)
         name = name or first
     else:
@@ -57,7 +61,18 @@ def load_adapter(model: Any, path: str, name: str | None, trainable: bool | None
     vars(model).setdefault("loadmaster_adapters", {})[name] = found.pop(first)
     for other, folder in found.items():
         model.load_adapter(folder, other)
+    _stop_as_trained(base_of(model), path)
     return model.train(was_training)
+
+
+def _stop_as_trained(model: Any, adapter: str) -> None:
+    """peft ignores an adapter's generation config, so the model would write on past the end of its turn."""
+    with contextlib.suppress(UnreachableError):
+        if (stops := stop_ids(fetch(adapter, GENERATION_CONFIG))) and model.can_generate():
+            own = model.generation_config.eos_token_id
+            own = [own] if isinstance(own, int) else list(own or ())
+            if more := [each for each in stops if each not in own]:
+                model.generation_config.eos_token_id = own + more
 
 
 def _name_for(model: Any, path: str, saved_as: str, config: Any) -> str:
@@ -133,11 +148,15 @@ def _load_at_home(
             warnings.filterwarnings("ignore", ".*(missing|unexpected) adapter keys")
             result = load()
         missing = [key for key in result.missing_keys if f".{adapter_name}." in f"{key}."]
-        if missing or result.unexpected_keys:
+        # A text adapter for a model with towers has each tensor under two names, of which the model knows one.
+        known = get_peft_model_state_dict(model, adapter_name=adapter_name, save_embedding_layers=False)
+        twins = own_keys(result.unexpected_keys, [*known, *model.state_dict()])
+        unexpected = [key for key in result.unexpected_keys if key not in twins]
+        if missing or unexpected:
             raise InputError(
-                f"the adapter in {model_id} does not fit the model: {len(result.unexpected_keys)} of its tensors have "
+                f"the adapter in {model_id} does not fit the model: {len(unexpected)} of its tensors have "
                 f"no layer, and {len(missing)} that the model needs are missing, "
-                f"such as {[*result.unexpected_keys, *missing][0]}.",
+                f"such as {[*unexpected, *missing][0]}.",
                 _FIX,
             )
     except InputError:

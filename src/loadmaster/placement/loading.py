@@ -7,11 +7,14 @@ import torch
 
 from loadmaster.errors import InputError, listing
 from loadmaster.job import Job
+from loadmaster.models.adapters import own_keys
 from loadmaster.models.dequantization import dequantizing
 from loadmaster.models.lora import add_lora, cast_trainable
 from loadmaster.models.precision import Precision
 from loadmaster.models.quantization import keep_trainable_format, kept_quantization, nf4_config
+from loadmaster.models.results import ResultFormat, adapter_format, saved_dtype
 from loadmaster.models.source import open_source
+from loadmaster.models.vocabulary import find_ends, grow, start_rows, token_rows
 from loadmaster.placement.splitting import DeviceMap, load_split
 
 
@@ -41,24 +44,43 @@ def load_for_training(
         tell(f"the checkpoint lacks {len(missing)} weights, which start at random: {listing(missing, 4)}.")
     if getattr(model, "is_loaded_in_4bit", False):
         keep_trainable_format(model)
-    if job.method != "full":
-        torch.manual_seed(job.seed)
-        model = _continue_adapter(model, job) if job.adapter else add_lora(model, job)
-        cast_trainable(model, precision.trainable)
+    rows = token_rows(source, job)
+    if rows.size > (source.vocabulary or 0) or rows.trained:
+        grow(model, rows.size)
+        start_rows(model, rows)
+    if job.method == "full":
+        dtype = saved_dtype(source, job, precision)
+        ResultFormat(dtype=None if dtype == precision.trainable else dtype).attach(model)
+        return model.train()
+    ends = {name: end.weight for name, end in find_ends(model).items()}
+    torch.manual_seed(job.seed)
+    model = add_lora(model, job, rows)
+    cast_trainable(model, precision.trainable)
+    brought = _continue_adapter(model, job.adapter) if job.adapter else []
+    adapter_format(model, ends, source, brought).attach(model)
     return model.train()
 
 
-def _continue_adapter(model: Any, job: Job) -> Any:
-    mismatch = f"--adapter {job.adapter} does not fit {model.name_or_path}"
+def _continue_adapter(model: Any, adapter: str) -> list[str]:
+    """Load the adapter's tensors into the wrapped model, and return their keys."""
+    from peft import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+
+    mismatch = f"--adapter {adapter} does not fit {model.name_or_path}"
     fix = "give the model that the adapter was trained on."
-    wrapped = add_lora(model, job)
+    stored = load_peft_weights(adapter, device="cpu")  # Else every rank would read it onto the first GPU.
+    fresh = get_peft_model_state_dict(model, save_embedding_layers=False)
+    names = own_keys(stored, [*fresh, *model.state_dict()])
+    tensors = {names.get(key, key): tensor for key, tensor in stored.items()}
     try:
-        # Without torch_device, every rank would read the adapter onto the first GPU.
-        loaded = wrapped.load_adapter(job.adapter, "default", is_trainable=True, torch_device="cpu")
+        for key, rows in fresh.items():
+            if key.endswith(".trainable_tokens_delta"):  # Tokens that this run adds come after the adapter's own.
+                own = tensors.get(key, rows[:0]).to(rows.device, torch.float32)
+                tensors[key] = torch.cat([own, rows[len(own) :].float()])
+        loaded = set_peft_model_state_dict(model, tensors)
     except torch.OutOfMemoryError:
         raise
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, RuntimeError, KeyError) as error:
         raise InputError(f"{mismatch}: {' '.join(str(error).split())[:300]}", fix) from None
-    if strays := [*loaded.missing_keys, *loaded.unexpected_keys]:
+    if strays := [*(key for key in loaded.missing_keys if ".lora_" in key), *loaded.unexpected_keys]:
         raise InputError(f"{mismatch}: {len(strays)} tensors have no partner, such as {strays[0]}.", fix)
-    return wrapped
+    return list(tensors)

@@ -1,5 +1,6 @@
 """What a profile is a profile of: everything that changes a trace, and nothing else about the machine."""
 
+import functools
 import hashlib
 import json
 import os
@@ -13,6 +14,7 @@ import torch
 from loadmaster.job import Job
 from loadmaster.models.files import fetch
 from loadmaster.models.source import ModelSource
+from loadmaster.models.vocabulary import TokenRows, token_rows
 from loadmaster.step.linear import blas_is_slow_here
 
 _TRACED_FIELDS = ("method", "optimizer", "lora_rank", "lora_dropout", "lora_targets", "max_grad_norm", "weight_decay")
@@ -63,6 +65,10 @@ class Subject:
     def device_kind(self) -> str:
         return "cpu" if self.capability is None else "cuda"
 
+    @functools.cached_property
+    def token_rows(self) -> TokenRows:
+        return token_rows(self.source, self.job, guess=True)
+
     def fingerprint(self) -> str | None:
         """None if a trace cannot be reused, because remote code may have changed."""
         if self.source.trust_remote_code:
@@ -72,6 +78,7 @@ class Subject:
         facts = [
             self.source.config.to_json_string(use_diff=False),
             [job[name] for name in _TRACED_FIELDS],
+            [self.token_rows.size, self.token_rows.trained],
             adapter and adapter.read_text(encoding="utf-8"),
             [self.precision, self.capability, self.stock, self.attention, self.media, self.text_is_given],
             [self.script, self.processed],

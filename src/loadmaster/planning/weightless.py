@@ -15,6 +15,7 @@ from loadmaster.models.lora import add_lora
 from loadmaster.models.precision import Precision
 from loadmaster.models.quantization import kept_quantization, stored_bits
 from loadmaster.models.skeleton import Slot, build_weightless, thin_out
+from loadmaster.models.vocabulary import grow
 from loadmaster.planning.subject import Subject
 from loadmaster.simulation.flash import flash_stand_in
 from loadmaster.simulation.hollow import hollow_like
@@ -39,6 +40,10 @@ def load_weightless(subject: Subject, precision: Precision, keep_all: bool) -> W
     model = build_weightless(subject.source, dtype, subject.media, **options)
     if subject.attention and not options:
         set_attention(model.config, flash_stand_in())
+    rows, copied_bytes = subject.token_rows, 0
+    if rows.size > (subject.source.vocabulary or 0) or rows.trained:
+        with torch.device("meta"):
+            copied_bytes = grow(model, rows.size)
     slots = thin_out(model, keep_all)
     stored = kept_quantization(subject.source)
     quantized = job.method == "qlora" or bool(stored_bits(stored))
@@ -52,9 +57,9 @@ def load_weightless(subject: Subject, precision: Precision, keep_all: bool) -> W
         for parameter in model.parameters():
             parameter.requires_grad = False
         with peft_without_bitsandbytes(), torch.device("meta"):
-            model = add_lora(model, job)
+            model = add_lora(model, job, rows)
         _fill_hollow(model, [], only_trainable=precision.trainable)
-    return Weightless(model.train(), slots, owners, staging_bytes, quantized)
+    return Weightless(model.train(), slots, owners, max(staging_bytes, copied_bytes), quantized)
 
 
 def _quantize(model: Any, compute: torch.dtype, settings: dict[str, Any]) -> int:

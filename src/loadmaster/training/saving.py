@@ -1,35 +1,43 @@
 """Saving a model or adapter in the stock format, with its tokenizer."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from loadmaster.engines.base import Engine
 from loadmaster.engines.peers import gather
 from loadmaster.launching.heartbeat import tick
 from loadmaster.layouts.host import SHARD_BYTES
+from loadmaster.models.compat import kept_in_fp32
+from loadmaster.models.results import GENERATION_CONFIG, ResultFormat, complete_adapter, complete_configs, stop_ids
 
 
 def save_from(engine: Engine, tokenizer: Path, destination: Path, scratch: Path) -> None:
     """Every rank calls it. Parts meet in files that are then mapped, so no memory ever holds the whole model."""
     first, model = engine.site.rank == 0, engine.model
-    if engine.holds_whole_model:
+    dtype = ResultFormat.of(model).dtype
+    if engine.holds_whole_model and not dtype:
         if first:
             save_model(model, tokenizer, destination)
         return
     wanted = _wanted(engine)
+    in_fp32 = kept_in_fp32(model, dtype) if dtype else []
     (parts := scratch / "parts").mkdir(exist_ok=True)
     for name, weight in engine.export(wanted):
+        if dtype and weight.is_floating_point() and not any(re.search(each, name) for each in in_fp32):
+            weight = weight.cpu().to(dtype)
         save_file({name: weight.contiguous()}, parts / f"{wanted.index(name)}.safetensors")
+        tick()
     gather(None)
     if first:
         whole = {name: load_file(parts / f"{place}.safetensors")[name] for place, name in enumerate(wanted)}
-        names = {id(weight): name for name, weight in model.named_parameters()}
-        weights = {alias: names[id(weight)] for alias, weight in model.named_parameters(remove_duplicate=False)}
+        weights = _first_names(model)
         state = {alias: whole[name] for alias, name in weights.items() if name in whole}
         if engine.site.job.method == "full":
             state |= {name: buffer for name, buffer in model.state_dict().items() if name not in weights}
@@ -39,27 +47,36 @@ def save_from(engine: Engine, tokenizer: Path, destination: Path, scratch: Path)
     gather(None)
 
 
+def _first_names(model: Any) -> dict[str, str]:
+    """For each name of a weight, the one that `named_parameters` gives it. A tied weight has several."""
+    names = {id(weight): name for name, weight in model.named_parameters()}
+    return {alias: names[id(weight)] for alias, weight in model.named_parameters(remove_duplicate=False)}
+
+
 def _wanted(engine: Engine) -> list[str]:
-    """Beside an adapter, peft also saves the embedding and the head if it adapts them."""
-    model = engine.model
+    model, names = engine.model, _first_names(engine.model)
     if engine.site.job.method == "full":
         return [name for name, _ in model.named_parameters()]
-    ends = [end for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end is not None]
-    adapted = any(next(end.children(), None) is not None for end in ends)
-    beside = {id(weight) for end in ends for weight in end.parameters()} if adapted else set()
-    trained = {name for names in gather(list(engine.parameters)) for name in names}
-    return [name for name, weight in model.named_parameters() if name in trained or id(weight) in beside]
+    wanted = {name for trained in gather(list(engine.parameters)) for name in trained}
+    wanted |= {names[alias] for alias in ResultFormat.of(model).frozen}
+    return [name for name, _ in model.named_parameters() if name in wanted]
 
 
 def save_model(model: Any, tokenizer: Path, destination: Path, state: dict[str, Tensor] | None = None) -> None:
-    """The destination appears whole or not at all, and one that was there lasts until then."""
+    """The destination appears whole or not at all, and one that was there lasts until then.
+
+    It stops at the ids that a `generation_config.json` in the folder `tokenizer` lists.
+    """
     partial, replaced = (destination.with_name(f".{destination.name}.{stage}") for stage in ("partial", "old"))
     try:
         shutil.copytree(tokenizer, partial, dirs_exist_ok=True)
-        model.save_pretrained(partial, state_dict=state, max_shard_size=SHARD_BYTES)
-        (partial / "README.md").unlink(missing_ok=True)  # peft's blank card would replace the user's own.
-        if model.config.is_encoder_decoder:
-            model.generation_config.to_json_file(partial / "generation_config.json")  # An adapter's too.
+        if isinstance(model, PreTrainedModel):
+            model.save_pretrained(partial, state_dict=state, max_shard_size=SHARD_BYTES)
+        else:
+            model.save_pretrained(partial, state_dict=state, save_embedding_layers=False)
+            complete_adapter(model, partial, state or model.state_dict())
+            (partial / "README.md").unlink(missing_ok=True)  # peft's blank card would replace the user's own.
+        complete_configs(model, partial, stop_ids(tokenizer / GENERATION_CONFIG))
         flush_folder(partial)
         if destination.exists():
             destination.replace(replaced)

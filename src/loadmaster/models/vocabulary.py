@@ -1,0 +1,177 @@
+"""The rows of the embedding and the head: growing them for added tokens, and finding those that were never trained."""
+
+import zipfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor, nn
+
+from loadmaster.errors import InputError, first_line
+from loadmaster.job import Job
+from loadmaster.models.adapters import adapter_shapes, trained_rows
+from loadmaster.models.compat import resize_keeping_ties
+from loadmaster.models.miniature import undisturbing
+from loadmaster.models.skeleton import build_weightless
+from loadmaster.models.source import ModelSource
+from loadmaster.models.tokenizer import NoTokenizerError, add_tokens, read_stored_tokenizer
+
+_CHUNK_ROWS = 4096
+# A row counts as untrained if it lies this close to zero, the mean or another row, as a share of the rows' spread.
+_UNTRAINED_DISTANCE = 0.03
+_MEDIA_TOKENS = [f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index")]
+
+
+@dataclass(frozen=True)
+class TokenRows:
+    """What a job needs of the embedding and the head."""
+
+    size: int  # Ids from this one up have no row. 0 if the config does not say.
+    trained: tuple[int, ...] = ()  # The ids of --add-tokens.
+    pieces: Mapping[int, Sequence[int]] = field(default_factory=dict)  # For each new one, the ids that spelt it.
+
+
+def token_rows(source: ModelSource, job: Job, guess: bool = False) -> TokenRows:
+    """Work out the job's rows. With `guess`, a model without a tokenizer is taken to need a new row for each token."""
+    size = source.vocabulary or 0
+    if job.adapter:
+        size = max(size, rows_of_adapter(job.adapter, source))
+    if not job.add_tokens:
+        return TokenRows(size)
+    try:
+        tokenizer = read_stored_tokenizer(source, job)
+    except NoTokenizerError:
+        if not guess:
+            raise
+        return TokenRows(size + len(job.add_tokens), tuple(range(size, size + len(job.add_tokens))))
+    pieces = add_tokens(tokenizer, job.add_tokens)
+    trained = tuple(sorted(set(tokenizer.convert_tokens_to_ids(list(job.add_tokens)))))
+    # peft grows a model to its tokenizer's length, so that is the size at which the result will open.
+    return TokenRows(size if trained[-1] < size else max(trained[-1] + 1, len(tokenizer)), trained, pieces)
+
+
+def rows_of_adapter(adapter: str, model: Any) -> int:
+    """Count the rows that an adapter needs of `model`, which may be a ModelSource. 0 if it touches none."""
+    whole = {name: shape for name, shape in adapter_shapes(adapter).items() if not _is_low_rank_or_rows(name)}
+    sizes = [max(trained_rows(adapter), default=-1) + 1]
+    if whole:
+        model = build_weightless(model, torch.float32, media=True) if isinstance(model, ModelSource) else model
+        leaves = {name.rpartition(".")[2] for name in find_ends(model)}
+        sizes += [shape[0] for name, shape in whole.items() if leaves & set(name.split("."))]
+    return max(sizes)
+
+
+def _is_low_rank_or_rows(name: str) -> bool:
+    return ".lora_" in name or ".trainable_tokens_" in name
+
+
+def find_ends(model: Any) -> dict[str, Any]:
+    """The token embeddings and the head, by name. An encoder-decoder has several embeddings."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+
+    def is_end(name: str, module: nn.Module) -> bool:
+        if not isinstance(getattr(module, "weight", None), Tensor):
+            return False
+        alike = isinstance(module, nn.Embedding) and module.weight.shape == embedding.weight.shape
+        return module in (embedding, head) or (alike and model.config.is_encoder_decoder and "position" not in name)
+
+    return {name: module for name, module in model.named_modules(remove_duplicate=False) if is_end(name, module)}
+
+
+def grow(model: Any, size: int) -> int:
+    """Give the model `size` rows, and return the bytes of the largest matrix that had to be copied for it.
+
+    Each new row is the mean of the old ones, as when stock code opens an adapter.
+    """
+    lengths = sorted({len(end.weight) for end in find_ends(model).values()})
+    if size <= lengths[0]:
+        return 0
+    refusal = f"{model.name_or_path} has rows for {lengths[0]:,} tokens and cannot grow to {size:,}"
+    fix = "give --add-tokens tokens that the tokenizer has already, such as its reserved ones."
+    if len(lengths) > 1:
+        raise InputError(f"{refusal}: its embedding and head differ in length, so peft could not open it.", fix)
+    before = {name: len(weight) for name, weight in model.named_parameters() if weight.ndim}
+    try:
+        with undisturbing():
+            resize_keeping_ties(model, size)
+    except (TypeError, NotImplementedError, ValueError) as error:
+        raise InputError(f"{refusal}: {first_line(error)}", fix) from None
+    grown = {name: each.data for name, each in model.named_parameters() if name in before and len(each) > before[name]}
+    for name, weight in grown.items():
+        weight[before[name] :] = _mean(weight[: before[name]])
+    return max(weight.nbytes for weight in grown.values())
+
+
+def start_rows(model: Any, rows: TokenRows) -> None:
+    """Start each new token at the mean of the pieces that spelt it, and a named one that is all zeros at the mean.
+
+    A norm after a row of zeros has a gradient hundreds of times the usual.
+    """
+    if not rows.trained:
+        return
+    for weight in {id(end.weight): end.weight.data for end in find_ends(model).values()}.values():
+        mean = _mean(weight).to(weight.dtype)
+        for token in rows.trained:
+            if token not in rows.pieces:
+                weight[token] = torch.where(weight[token].abs().max() > 1e-8, weight[token], mean)
+            else:
+                weight[token] = _mean(weight[list(rows.pieces[token])]) if rows.pieces[token] else mean
+
+
+def _mean(weight: Tensor) -> Tensor:
+    return torch.stack([chunk.float().sum(0) for chunk in weight.split(_CHUNK_ROWS)]).sum(0) / len(weight)
+
+
+def untrained_tokens(
+    source: ModelSource, tokenizer: Any, weights: Sequence[Path], read: Collection[int], written: Collection[int]
+) -> tuple[str, ...]:
+    """Find the added tokens whose rows were never trained, among those that the data has in its inputs or targets.
+
+    Resizing leaves a row at the mean. Pretraining without a token decays its row to zero, or moves it exactly as it
+    moves every other unseen token's. An adapter on the blocks cannot tell such tokens apart.
+    """
+    added = {number: token for token, number in tokenizer.get_added_vocab().items()}
+    placeholders = {getattr(source.config, name, None) for name in _MEDIA_TOKENS}  # Their rows are never read.
+    used = (added.keys() & {*read, *written}) - placeholders
+    if not (used and weights and source.takes_text_alone):
+        return ()
+    ends = find_ends(build_weightless(source, torch.float32))
+    found: set[int] = set()
+    for name, matrix in _stored_matrices(weights, {tuple(end.weight.shape) for end in ends.values()}):
+        owners = [end for path, end in ends.items() if path.rpartition(".")[2] == name.split(".")[-2]]
+        if owners:
+            asked = used if isinstance(owners[0], nn.Embedding) else used & set(written)
+            found |= _untrained(matrix, asked, [*added, *range(len(tokenizer), len(matrix))])
+    return tuple(added[number] for number in sorted(found))
+
+
+def _stored_matrices(weights: Sequence[Path], shapes: Collection[tuple[int, ...]]) -> Iterator[tuple[str, Tensor]]:
+    """The checkpoint's weights of the given shapes, mapped."""
+    for path in weights:
+        if path.suffix == ".safetensors":
+            with safetensors.safe_open(path, "pt") as file:
+                names = [name for name in file.keys() if tuple(file.get_slice(name).get_shape()) in shapes]  # noqa: SIM118
+                found = {name: file.get_tensor(name) for name in names}
+        else:
+            found = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        for name, tensor in found.items():
+            if name.endswith(".weight") and tuple(tensor.shape) in shapes and tensor.itemsize > 1:
+                yield name, tensor
+
+
+def _untrained(matrix: Tensor, asked: Collection[int], unseen: Sequence[int]) -> set[int]:
+    """`unseen` are the rows that pretraining may never have met: added tokens, and the spare rows after them."""
+    ids = torch.tensor([each for each in asked if each < len(matrix)], dtype=torch.long)
+    others = torch.tensor([each for each in unseen if each < len(matrix)], dtype=torch.long)
+    mean = _mean(matrix)
+    spread = (matrix[:: -(-len(matrix) // _CHUNK_ROWS)].float() - mean).norm(dim=1).median()
+    marks = torch.cat([matrix[others].float() - mean, torch.stack([-mean, torch.zeros_like(mean)])])
+    found = set()
+    for chunk in ids.split(256):
+        distances = torch.cdist(matrix[chunk].float() - mean, marks)
+        distances[:, : len(others)].masked_fill_(chunk[:, None] == others, torch.inf)
+        found |= set(chunk[distances.amin(dim=1) < _UNTRAINED_DISTANCE * spread].tolist())
+    return found
