@@ -15,6 +15,9 @@ from loadmaster.models.files import fetch_weights
 from loadmaster.models.source import open_source
 from loadmaster.models.tokenizer import read_processor, read_tokenizer
 from loadmaster.models.vocabulary import find_ends, untrained_tokens
+from loadmaster.planning.inquiry import open_job
+from loadmaster.planning.profiler import Profiler
+from loadmaster.planning.subject import Lengths, Subject
 from loadmaster.training.evaluation import Evaluator
 from loadmaster.training.saving import save_from
 from tests.support import media, plain, tiny
@@ -162,6 +165,23 @@ def test_rows_that_were_never_trained_are_found(model_folder, tmp_path):
     source, written = open_source(str(tmp_path)), {4, 50, resized, zero, twin}
     found = untrained_tokens(source, tokenizer, fetch_weights(source.name), {3, prompt} | written, written)
     assert found == ("<resized>", "<zero>", "<twin>")
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+def test_the_planner_counts_added_rows(method, has_tokenizer, tmp_path):
+    model = tiny.save_model("llama-untied", tmp_path)
+    for path in () if has_tokenizer else model.glob("tokenizer*"):
+        path.unlink()
+
+    def trainable(tokens):
+        source, job = open_job(str(model), Job(method=method, add_tokens=tokens))
+        settings = {"capability": None, "stock": False, "attention": None, "media": False, "text_is_given": True}
+        subject = Subject(source=source, job=job, precision="fp32", **settings)
+        return Profiler(subject).structure([Lengths(8, 8, 4)]).weights.trainable.sum()
+
+    rows = 2 if method == "full" and has_tokenizer else 3
+    assert trainable(TOKENS) - trainable(None) == 2 * rows * 32
 
 
 _TEXT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 8}

@@ -120,22 +120,24 @@ def _spare_copies(model: nn.Module) -> None:
     for layer in model.modules():
         if isinstance(layer, TrainableTokensLayer):
             ids = torch.tensor(layer.token_indices["default"], device=layer.base_layer.weight.device)
-            layer.register_buffer("ids", ids, persistent=False)
+            for name, buffer in zip(("sorted_ids", "places"), ids.sort(), strict=True):
+                layer.register_buffer(name, buffer, persistent=False)
             layer.forward = functools.partial(_with_rows, layer)
 
 
 def _with_rows(layer: Any, inputs: Tensor) -> Tensor:
     """Run the frozen embedding or head, and replace what the trained rows decide."""
-    base, rows = layer.base_layer, layer.trainable_tokens_delta["default"]
+    base, ids = layer.base_layer, layer.sorted_ids
     frozen = base(inputs)
     if layer.disable_adapters:
         return frozen
+    rows = layer.trainable_tokens_delta["default"][layer.places]
     if isinstance(base, nn.Embedding):
-        found, places = (inputs[..., None] == layer.ids).max(dim=-1)
-        own = nn.functional.embedding(places, rows).to(frozen.dtype)
-        return torch.where(found[..., None], (own * getattr(base, "embed_scale", 1)).to(frozen.dtype), frozen)
-    own = nn.functional.linear(inputs, rows.to(inputs.dtype), None if base.bias is None else base.bias[layer.ids])
-    return frozen.index_copy(-1, layer.ids, own.to(frozen.dtype))
+        nearest = torch.searchsorted(ids, inputs.contiguous()).clamp(max=len(ids) - 1)
+        own = nn.functional.embedding(nearest, rows).to(frozen.dtype) * getattr(base, "embed_scale", 1)
+        return torch.where((ids[nearest] == inputs)[..., None], own.to(frozen.dtype), frozen)
+    own = nn.functional.linear(inputs, rows.to(inputs.dtype), None if base.bias is None else base.bias[ids])
+    return frozen.index_copy(-1, ids, own.to(frozen.dtype))
 
 
 def cast_trainable(model: Any, dtype: torch.dtype) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import tokenizers
 import transformers
+from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from loadmaster.errors import InputError, first_line
 from loadmaster.job import Job
@@ -44,6 +45,10 @@ def read_stored_tokenizer(source: ModelSource, job: Job | None) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             source.name, trust_remote_code=source.trust_remote_code, **_WITHOUT_MISTRAL_COMMON
         )
+        with contextlib.suppress(UnreachableError):
+            # Alone, Mistral's own file is read without its special tokens or a template.
+            if tokenizer.eos_token is None and (tekken := fetch(source.name, "tekken.json")):
+                tokenizer = convert_tekken_tokenizer(str(tekken))
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise NoTokenizerError(f"the tokenizer of {source.name} cannot be read: {first_line(error)}", fix) from None
     # Without its files, a tokenizer is built with little but its special tokens.
@@ -95,12 +100,16 @@ def read_processor(source: ModelSource, adapter: str | None = None, tokens: Sequ
         raise InputError(f"the processor of {source.name} cannot be loaded: {reason[:200]}", fix) from None
     if not isinstance(processor, transformers.ProcessorMixin):
         raise InputError(f"{source.name} has no processor for its {source.media_kinds[0]}.", fix)
-    add_tokens(processor.tokenizer, tokens or ())  # type: ignore[attr-defined]
+    tokenizer: Any = processor.tokenizer  # type: ignore[attr-defined]
+    tokenizer.init_kwargs.pop("mistral_format", None)  # Else it would be saved as one of the tokenizer's settings.
+    add_tokens(tokenizer, tokens or ())
     return processor
 
 
 def load_processor(name: str, trust_remote_code: bool) -> Any:
-    return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=trust_remote_code, **_WITHOUT_MISTRAL_COMMON)
+    return transformers.AutoProcessor.from_pretrained(
+        name, trust_remote_code=trust_remote_code, **_WITHOUT_MISTRAL_COMMON
+    )
 
 
 def rough_tokenizer() -> Any:

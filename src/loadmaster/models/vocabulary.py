@@ -21,7 +21,8 @@ from loadmaster.models.tokenizer import NoTokenizerError, add_tokens, read_store
 
 _CHUNK_ROWS = 4096
 # A row counts as untrained if it lies this close to zero, the mean or another row, as a share of the rows' spread.
-_UNTRAINED_DISTANCE = 0.03
+# In SmolLM2 and Flan-T5, unseen tokens lie within 0.04 of each other, and tuned chat markers at least 0.17 apart.
+_UNTRAINED_DISTANCE = 0.08
 _MEDIA_TOKENS = [f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index")]
 
 

@@ -12,7 +12,7 @@ from loadmaster.models.dequantization import dequantizing
 from loadmaster.models.lora import add_lora, cast_trainable
 from loadmaster.models.precision import Precision
 from loadmaster.models.quantization import keep_trainable_format, kept_quantization, nf4_config
-from loadmaster.models.results import ResultFormat, adapter_format, saved_dtype
+from loadmaster.models.results import adapter_format, full_format
 from loadmaster.models.source import open_source
 from loadmaster.models.vocabulary import find_ends, grow, start_rows, token_rows
 from loadmaster.placement.splitting import DeviceMap, load_split
@@ -49,8 +49,7 @@ def load_for_training(
         grow(model, rows.size)
         start_rows(model, rows)
     if job.method == "full":
-        dtype = saved_dtype(source, job, precision)
-        ResultFormat(dtype=None if dtype == precision.trainable else dtype).attach(model)
+        full_format(source, job, precision).attach(model)
         return model.train()
     ends = {name: end.weight for name, end in find_ends(model).items()}
     torch.manual_seed(job.seed)

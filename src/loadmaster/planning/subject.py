@@ -78,7 +78,7 @@ class Subject:
         facts = [
             self.source.config.to_json_string(use_diff=False),
             [job[name] for name in _TRACED_FIELDS],
-            [self.token_rows.size, self.token_rows.trained],
+            [self.token_rows.size, self.token_rows.trained, self.job.precision == "fp32"],
             adapter and adapter.read_text(encoding="utf-8"),
             [self.precision, self.capability, self.stock, self.attention, self.media, self.text_is_given],
             [self.script, self.processed],

@@ -3,25 +3,35 @@
 import functools
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from loadmaster.models.adapters import adapter_shapes
 from loadmaster.models.compat import kept_in_fp32, peft_without_bitsandbytes, unquantized_modules
 from loadmaster.models.dequantization import dequantizing_bytes, is_dequantized
 from loadmaster.models.lora import add_lora
 from loadmaster.models.precision import Precision
 from loadmaster.models.quantization import kept_quantization, stored_bits
+from loadmaster.models.results import adapter_format, full_format, stored_dtypes
 from loadmaster.models.skeleton import Slot, build_weightless, thin_out
-from loadmaster.models.vocabulary import grow
+from loadmaster.models.vocabulary import find_ends, grow
 from loadmaster.planning.subject import Subject
 from loadmaster.simulation.flash import flash_stand_in
 from loadmaster.simulation.hollow import hollow_like
 from loadmaster.simulation.int8 import Linear8bit
 from loadmaster.simulation.nf4 import Linear4bit
 from loadmaster.step.compat import set_attention
+
+
+class ResultSize(NamedTuple):
+    """The saved result takes `fixed_bytes`, and `copies` times the bytes of the trained weights."""
+
+    fixed_bytes: int
+    copies: int
+    narrowed: bool  # Its weights are cast one at a time, and meet in files.
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,7 @@ class Weightless:
     owners: dict[str, list[torch.Tensor]]  # The tensors outside the blocks, by their names in a device map.
     staging_bytes: int
     quantized: bool
+    result: ResultSize
 
 
 def load_weightless(subject: Subject, precision: Precision, keep_all: bool) -> Weightless:
@@ -44,6 +55,7 @@ def load_weightless(subject: Subject, precision: Precision, keep_all: bool) -> W
     if rows.size > (subject.source.vocabulary or 0) or rows.trained:
         with torch.device("meta"):
             copied_bytes = grow(model, rows.size)
+    result = _size_of_model(model, full_format(subject.source, job, precision).dtype) if job.method == "full" else None
     slots = thin_out(model, keep_all)
     stored = kept_quantization(subject.source)
     quantized = job.method == "qlora" or bool(stored_bits(stored))
@@ -53,13 +65,24 @@ def load_weightless(subject: Subject, precision: Precision, keep_all: bool) -> W
     upcast = quantized and (subject.script.upcast if subject.script else subject.stock)
     _fill_hollow(model, [""] if upcast else kept_in_fp32(model, dtype))
     owners = _owners(model, slots)
-    if job.method != "full":
+    if result is None:
+        ends = {name: end.weight for name, end in find_ends(model).items()}
         for parameter in model.parameters():
             parameter.requires_grad = False
         with peft_without_bitsandbytes(), torch.device("meta"):
             model = add_lora(model, job, rows)
         _fill_hollow(model, [], only_trainable=precision.trainable)
-    return Weightless(model.train(), slots, owners, max(staging_bytes, copied_bytes), quantized)
+        form = adapter_format(model, ends, subject.source, adapter_shapes(job.adapter) if job.adapter else ())
+        copies = 2 if form.aliases else 1
+        result = ResultSize(copies * sum(model.get_parameter(name).nbytes for name in form.frozen), copies, False)
+    return Weightless(model.train(), slots, owners, max(staging_bytes, copied_bytes), quantized, result)
+
+
+def _size_of_model(model: Any, dtype: torch.dtype | None) -> ResultSize:
+    if dtype is None:
+        return ResultSize(0, 1, False)
+    dtypes = stored_dtypes(model, dtype)
+    return ResultSize(sum(each.numel() * dtypes[name].itemsize for name, each in model.named_parameters()), 0, True)
 
 
 def _quantize(model: Any, compute: torch.dtype, settings: dict[str, Any]) -> int:

@@ -1,7 +1,6 @@
 """Saving a model or adapter in the stock format, with its tokenizer."""
 
 import os
-import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,14 @@ from loadmaster.engines.base import Engine
 from loadmaster.engines.peers import gather
 from loadmaster.launching.heartbeat import tick
 from loadmaster.layouts.host import SHARD_BYTES
-from loadmaster.models.compat import kept_in_fp32
-from loadmaster.models.results import GENERATION_CONFIG, ResultFormat, complete_adapter, complete_configs, stop_ids
+from loadmaster.models.results import (
+    GENERATION_CONFIG,
+    ResultFormat,
+    complete_adapter,
+    complete_configs,
+    stop_ids,
+    stored_dtypes,
+)
 
 
 def save_from(engine: Engine, tokenizer: Path, destination: Path, scratch: Path) -> None:
@@ -27,12 +32,10 @@ def save_from(engine: Engine, tokenizer: Path, destination: Path, scratch: Path)
             save_model(model, tokenizer, destination)
         return
     wanted = _wanted(engine)
-    in_fp32 = kept_in_fp32(model, dtype) if dtype else []
+    dtypes = stored_dtypes(model, dtype)
     (parts := scratch / "parts").mkdir(exist_ok=True)
     for name, weight in engine.export(wanted):
-        if dtype and weight.is_floating_point() and not any(re.search(each, name) for each in in_fp32):
-            weight = weight.cpu().to(dtype)
-        save_file({name: weight.contiguous()}, parts / f"{wanted.index(name)}.safetensors")
+        save_file({name: weight.cpu().to(dtypes[name]).contiguous()}, parts / f"{wanted.index(name)}.safetensors")
         tick()
     gather(None)
     if first:
