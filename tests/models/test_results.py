@@ -12,9 +12,10 @@ import loadmaster
 from loadmaster import Job
 from loadmaster.errors import InputError
 from loadmaster.models.files import fetch_weights
+from loadmaster.models.lora import add_lora
 from loadmaster.models.source import open_source
 from loadmaster.models.tokenizer import read_processor, read_tokenizer
-from loadmaster.models.vocabulary import find_ends, untrained_tokens
+from loadmaster.models.vocabulary import TokenRows, find_ends, untrained_tokens
 from loadmaster.planning.inquiry import open_job
 from loadmaster.planning.profiler import Profiler
 from loadmaster.planning.subject import Lengths, Subject
@@ -104,6 +105,11 @@ def test_a_continued_adapter_keeps_its_rows_and_gains_more(name, model_folder, t
     plain.assert_equal(Rank(case).train(), plain.train(stock, [examples[:5], examples[5:10], examples[10:]], 1e-3))
     assert loss(loadmaster.load_adapter(plain.load(model), adapter), examples) == own_loss(first)
 
+    narrower = plain.load(model_folder(name, intermediate_size=48))
+    with pytest.raises(InputError, match="does not fit"):
+        loadmaster.load_adapter(narrower, adapter)
+    assert {len(end.weight) for end in find_ends(narrower).values()} == {tiny.VOCABULARY}
+
     more, examples, result = train(model, tmp_path / "more", adapter=adapter, add_tokens="<more>", lr=0)
     check_opens_and_merges(more, examples, result)
     old, new = (load_file(each / "adapter_model.safetensors") for each in (adapter, result))
@@ -151,6 +157,17 @@ def test_tokens_are_added_only_where_they_read_and_write_as_named(model_folder, 
     llava = open_source(str(media.save_model("llava", tmp_path)))
     ids = read_tokenizer(llava, Job(add_tokens="<x>")).encode("<x>")
     assert len(ids) == 1 and read_processor(llava, None, ["<x>"]).tokenizer.encode("<x>") == ids
+
+
+def test_an_embedding_that_peft_would_get_wrong_is_refused(model_folder):
+    class Normed(torch.nn.Embedding):
+        def forward(self, ids):
+            return torch.nn.functional.normalize(super().forward(ids), dim=-1)
+
+    model = plain.load(model_folder("llama-untied"))
+    model.get_input_embeddings().__class__ = Normed
+    with pytest.raises(InputError, match="no plain matrix: 'Normed'"):
+        add_lora(model, Job(lora_rank=2, lora_alpha=2, lora_dropout=0), TokenRows(tiny.VOCABULARY, (4,)))
 
 
 def test_rows_that_were_never_trained_are_found(model_folder, tmp_path):
@@ -256,7 +273,7 @@ def test_a_full_fine_tune_is_saved_in_the_dtype_of_its_base(base, precision, sav
 @pytest.mark.parametrize("method", ["full", "lora"])
 def test_the_result_stops_at_the_trained_ids_and_keeps_other_settings(method, tmp_path):
     model = tiny.save_model("llama-tied", tmp_path / "model")
-    transformers.GenerationConfig(eos_token_id=1, do_sample=True, top_k=7).save_pretrained(model)
+    (model / "generation_config.json").write_text('{"eos_token_id": 1, "top_k": 7}')  # transformers would not save it.
     _, _, result = train(model, tmp_path, stops=[4, 1], method=method)
     settings = transformers.GenerationConfig.from_pretrained(result)
     assert (settings.eos_token_id, settings.top_k) == ([4, 1], 7)

@@ -15,7 +15,7 @@ from loadmaster.models.compat import all_linear, refused_by_peft
 from loadmaster.models.files import locate, read_json
 from loadmaster.models.skeleton import build_weightless
 from loadmaster.models.source import ModelSource
-from loadmaster.models.vocabulary import TokenRows, find_ends, token_rows
+from loadmaster.models.vocabulary import TokenRows, are_plain, find_ends, token_rows
 from loadmaster.options import flag
 
 DEFAULT_RANK = 16
@@ -40,6 +40,7 @@ def resolve_lora(job: Job, source: ModelSource) -> Job:
 def add_lora(model: Any, job: Job, rows: TokenRows | None = None) -> Any:
     """Wrap `model` in a new adapter, or in one of the shape that the job continues. peft draws it on the CPU."""
     from peft import LoraConfig, PeftConfig, get_peft_model
+    from peft.utils.other import TrainableTokensWrapper
 
     if job.adapter:
         config = PeftConfig.from_pretrained(job.adapter)
@@ -69,12 +70,20 @@ def add_lora(model: Any, job: Job, rows: TokenRows | None = None) -> Any:
             else "change --lora-targets or --lora-dropout.",
         ) from None
     _spare_copies(model)
+    if isinstance(head := model.get_output_embeddings(), TrainableTokensWrapper):
+        head.out_features = len(head.original_module.weight)  # Some models' losses ask for it.
     return wrapped
 
 
 def _train_rows(model: Any, config: Any, job: Job, rows: TokenRows) -> None:
     """Make the adapter's config train these tokens' rows, in the embedding and in the head."""
     ends = find_ends(model)
+    if not are_plain(ends):
+        raise InputError(
+            f"peft cannot train single rows of {model.name_or_path}, whose embedding or head is no plain matrix: "
+            f"{listing(type(end).__name__ for end in ends.values())}.",
+            "use --method full, or leave --add-tokens out.",
+        )
     names = [short_name(model, name) for name in ends]
     matrices = len({id(end.weight) for end in ends.values()})
     tied = getattr(model.config, "tie_word_embeddings", False)

@@ -48,7 +48,7 @@ def _saved_dtype(source: ModelSource, job: Job, precision: Precision) -> torch.d
     An fp16 base that computes in bf16 is saved in bf16, since nothing has kept its activations in fp16's range.
     """
     stored = source.config.dtype or source.config.get_text_config(decoder=True).dtype
-    if job.precision == "fp32" or stored not in {torch.float16, torch.bfloat16}:
+    if job.precision == "fp32" or stored not in (torch.float16, torch.bfloat16):
         return precision.trainable
     return torch.bfloat16 if precision.compute == torch.bfloat16 else stored
 

@@ -23,6 +23,7 @@ _CHUNK_ROWS = 4096
 # A row counts as untrained if it lies this close to zero, the mean or another row, as a share of the rows' spread.
 # In SmolLM2 and Flan-T5, unseen tokens lie within 0.04 of each other, and tuned chat markers at least 0.17 apart.
 _UNTRAINED_DISTANCE = 0.08
+_USE_KNOWN = "give --add-tokens tokens that the tokenizer has already, such as its reserved ones."
 _MEDIA_TOKENS = [f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index")]
 
 
@@ -33,25 +34,33 @@ class TokenRows:
     size: int  # Ids from this one up have no row. 0 if the config does not say.
     trained: tuple[int, ...] = ()  # The ids of --add-tokens.
     pieces: Mapping[int, Sequence[int]] = field(default_factory=dict)  # For each new one, the ids that spelt it.
+    needed: int = 0  # The embedding and the head must each have this many rows.
 
 
 def token_rows(source: ModelSource, job: Job, guess: bool = False) -> TokenRows:
     """Work out the job's rows. With `guess`, a model without a tokenizer is taken to need a new row for each token."""
     size = source.vocabulary or 0
-    if job.adapter:
-        size = max(size, rows_of_adapter(job.adapter, source))
+    brought = rows_of_adapter(job.adapter, source) if job.adapter else 0
+    size, needed = (brought, brought) if brought > size else (size, 0)
     if not job.add_tokens:
-        return TokenRows(size)
+        return TokenRows(size, needed=needed)
     try:
         tokenizer = read_stored_tokenizer(source, job)
     except NoTokenizerError:
         if not guess:
             raise
-        return TokenRows(size + len(job.add_tokens), tuple(range(size, size + len(job.add_tokens))))
+        needed = size + len(job.add_tokens)
+        return TokenRows(needed, tuple(range(size, needed)), needed=needed)
     pieces = add_tokens(tokenizer, job.add_tokens)
     trained = tuple(sorted(set(tokenizer.convert_tokens_to_ids(list(job.add_tokens)))))
+    limit = getattr(source.config.get_text_config(decoder=True), "unpadded_vocab_size", None)
+    if limit and trained[-1] >= limit:
+        raise InputError(
+            f"--add-tokens needs id {trained[-1]:,}, but {source.name} drops the logits from {limit:,} up.", _USE_KNOWN
+        )
     # peft grows a model to its tokenizer's length, so that is the size at which the result will open.
-    return TokenRows(size if trained[-1] < size else max(trained[-1] + 1, len(tokenizer)), trained, pieces)
+    needed = max(needed, trained[-1] + 1, len(tokenizer) if trained[-1] >= size else 0)
+    return TokenRows(max(size, needed), trained, pieces, needed)
 
 
 def rows_of_adapter(adapter: str, model: Any) -> int:
@@ -61,7 +70,7 @@ def rows_of_adapter(adapter: str, model: Any) -> int:
     if whole:
         model = build_weightless(model, torch.float32, media=True) if isinstance(model, ModelSource) else model
         leaves = {name.rpartition(".")[2] for name in find_ends(model)}
-        sizes += [shape[0] for name, shape in whole.items() if leaves & set(name.split("."))]
+        sizes += [shape[0] for name, shape in whole.items() if shape and leaves & set(name.split("."))]
     return max(sizes)
 
 
@@ -82,28 +91,33 @@ def find_ends(model: Any) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules(remove_duplicate=False) if is_end(name, module)}
 
 
+def are_plain(ends: Mapping[str, Any]) -> bool:
+    """Whether each is a plain lookup, perhaps scaled, or a plain product. peft's rows would skip anything more."""
+    plain = (nn.Embedding.forward, nn.Linear.forward)
+    return all(type(end).forward in plain or hasattr(end, "embed_scale") for end in ends.values())
+
+
 def grow(model: Any, size: int) -> int:
     """Give the model `size` rows, and return the bytes of the largest matrix that had to be copied for it.
 
     Each new row is the mean of the old ones, as when stock code opens an adapter.
     """
-    lengths = sorted({len(end.weight) for end in find_ends(model).values()})
-    if size <= lengths[0]:
+    lengths = sorted({len(end.weight) for end in find_ends(model).values()}) if size else []
+    if not lengths or size <= lengths[0]:
         return 0
     refusal = f"{model.name_or_path} has rows for {lengths[0]:,} tokens and cannot grow to {size:,}"
-    fix = "give --add-tokens tokens that the tokenizer has already, such as its reserved ones."
     if len(lengths) > 1:
-        raise InputError(f"{refusal}: its embedding and head differ in length, so peft could not open it.", fix)
+        raise InputError(f"{refusal}: its embedding and head differ in length, so peft could not open it.", _USE_KNOWN)
     before = {name: len(weight) for name, weight in model.named_parameters() if weight.ndim}
     try:
         with undisturbing():
             resize_keeping_ties(model, size)
     except (TypeError, NotImplementedError, ValueError) as error:
-        raise InputError(f"{refusal}: {first_line(error)}", fix) from None
+        raise InputError(f"{refusal}: {first_line(error)}", _USE_KNOWN) from None
     grown = {name: each.data for name, each in model.named_parameters() if name in before and len(each) > before[name]}
     for name, weight in grown.items():
         weight[before[name] :] = _mean(weight[: before[name]])
-    return max(weight.nbytes for weight in grown.values())
+    return max((weight.nbytes for weight in grown.values()), default=0)
 
 
 def start_rows(model: Any, rows: TokenRows) -> None:
@@ -140,6 +154,8 @@ def untrained_tokens(
     if not (used and weights and source.takes_text_alone):
         return ()
     ends = find_ends(build_weightless(source, torch.float32))
+    if not are_plain(ends):
+        return ()
     found: set[int] = set()
     for name, matrix in _stored_matrices(weights, {tuple(end.weight.shape) for end in ends.values()}):
         owners = [end for path, end in ends.items() if path.rpartition(".")[2] == name.split(".")[-2]]

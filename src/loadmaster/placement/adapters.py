@@ -16,11 +16,14 @@ import torch
 
 from loadmaster.errors import InputError, listing
 from loadmaster.models.adapters import check_adapter, inner_adapters, own_keys
+from loadmaster.models.compat import resize_keeping_ties
 from loadmaster.models.files import UnreachableError, fetch, locate
 from loadmaster.models.results import GENERATION_CONFIG, stop_ids
 from loadmaster.models.vocabulary import grow, rows_of_adapter
 from loadmaster.placement.compat import peft_model_under_construction
+from loadmaster.placement.crossing import cards_of
 from loadmaster.placement.extension import base_of, extend
+from loadmaster.placement.splitting import split_model
 
 # Two adapters of one shape that differ in these compute different things from the same tensors.
 _DEFINING = ("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
@@ -44,9 +47,8 @@ def load_adapter(model: Any, path: str, name: str | None, trainable: bool | None
         check_adapter(each)
     first = "default" if "default" in found else next(iter(found))
     if base_of(model) is model:
-        if size := rows_of_adapter(found[first], model):
-            grow(model, size)
-        model = _wrap(model, found[first], name or first, trainable is not False)
+        with _grown_for(model, found[first]):
+            model = _wrap(model, found[first], name or first, trainable is not False)
         name = name or first
     else:
         keep_adapters_home(model)
@@ -63,6 +65,24 @@ def load_adapter(model: Any, path: str, name: str | None, trainable: bool | None
         model.load_adapter(folder, other)
     _stop_as_trained(base_of(model), path)
     return model.train(was_training)
+
+
+@contextlib.contextmanager
+def _grown_for(model: Any, adapter: str) -> Iterator[None]:
+    """Give the model the rows of the adapter's added tokens, and take them back if the adapter does not fit."""
+    size = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+    if not size or (needed := rows_of_adapter(adapter, model)) <= size:
+        yield
+        return
+    grow(model, needed)
+    try:
+        yield
+    except InputError:
+        resize_keeping_ties(model, size)
+        raise
+    finally:
+        if cards_of(model):
+            split_model(model)  # The head is a new module.
 
 
 def _stop_as_trained(model: Any, adapter: str) -> None:

@@ -45,9 +45,8 @@ def load_for_training(
     if getattr(model, "is_loaded_in_4bit", False):
         keep_trainable_format(model)
     rows = token_rows(source, job)
-    if rows.size > (source.vocabulary or 0) or rows.trained:
-        grow(model, rows.size)
-        start_rows(model, rows)
+    grow(model, rows.needed)
+    start_rows(model, rows)
     if job.method == "full":
         full_format(source, job, precision).attach(model)
         return model.train()

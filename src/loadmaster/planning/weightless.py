@@ -51,10 +51,9 @@ def load_weightless(subject: Subject, precision: Precision, keep_all: bool) -> W
     model = build_weightless(subject.source, dtype, subject.media, **options)
     if subject.attention and not options:
         set_attention(model.config, flash_stand_in())
-    rows, copied_bytes = subject.token_rows, 0
-    if rows.size > (subject.source.vocabulary or 0) or rows.trained:
-        with torch.device("meta"):
-            copied_bytes = grow(model, rows.size)
+    rows = subject.token_rows
+    with torch.device("meta"):
+        copied_bytes = grow(model, rows.needed)
     result = _size_of_model(model, full_format(subject.source, job, precision).dtype) if job.method == "full" else None
     slots = thin_out(model, keep_all)
     stored = kept_quantization(subject.source)

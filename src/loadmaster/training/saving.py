@@ -1,13 +1,15 @@
 """Saving a model or adapter in the stock format, with its tokenizer."""
 
+import contextlib
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from loadmaster.engines.base import Engine
 from loadmaster.engines.peers import gather
@@ -74,7 +76,8 @@ def save_model(model: Any, tokenizer: Path, destination: Path, state: dict[str, 
     try:
         shutil.copytree(tokenizer, partial, dirs_exist_ok=True)
         if isinstance(model, PreTrainedModel):
-            model.save_pretrained(partial, state_dict=state, max_shard_size=SHARD_BYTES)
+            with _without_generation_settings(model):
+                model.save_pretrained(partial, state_dict=state, max_shard_size=SHARD_BYTES)
         else:
             model.save_pretrained(partial, state_dict=state, save_embedding_layers=False)
             complete_adapter(model, partial, state or model.state_dict())
@@ -87,6 +90,16 @@ def save_model(model: Any, tokenizer: Path, destination: Path, state: dict[str, 
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     shutil.rmtree(replaced, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _without_generation_settings(model: Any) -> Iterator[None]:
+    """transformers refuses to save some settings that it loads, such as a temperature without sampling."""
+    settings, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        yield
+    finally:
+        model.generation_config = settings
 
 
 def flush_folder(folder: Path) -> None:
