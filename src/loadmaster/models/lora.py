@@ -85,23 +85,24 @@ def _train_rows(model: Any, config: Any, job: Job, rows: TokenRows) -> None:
             "use --method full, or leave --add-tokens out.",
         )
     names = [short_name(model, name) for name in ends]
-    matrices = len({id(end.weight) for end in ends.values()})
     tied = getattr(model.config, "tie_word_embeddings", False)
+    # peft ties the rows if the config says tied, whatever the weights are, and peft 0.20 drops the head's bias.
+    takes_rows = len({id(end.weight) for end in ends.values()}) == (1 if tied else len(ends))
+    takes_rows &= all(getattr(end, "bias", None) is None for end in ends.values())
     if job.adapter:
         leaves = {name.rpartition(".")[2] for name in ends}
         keys = [key.split(".") for key in adapter_shapes(job.adapter) if ".trainable_tokens_" not in key]
         held = {leaf for leaf in leaves if any(leaf in key for key in keys)}
         if set(rows.trained) <= trained_rows(job.adapter) or (held == leaves and not rows.pieces):
             return
-        if held or matrices != (1 if tied else len(ends)):
+        if held or not takes_rows:
             raise InputError(
                 f"--add-tokens cannot give new rows to {job.adapter}, "
-                + (f"which holds its own {listing(sorted(held))}." if held else "since peft would tie the head."),
+                + (f"which holds its own {listing(sorted(held))}." if held else "whose head takes none."),
                 "merge the adapter into the model first, and train on that.",
             )
-    targeted = any(f".{name}".endswith(f".{target}") for name in ends for target in job.lora_targets or ())
-    if not job.adapter and (targeted or matrices != (1 if tied else len(ends))):
-        # peft has no rows for a layer that it adapts, nor for a head that only the config calls tied.
+    elif not takes_rows or any(f".{name}".endswith(f".{each}") for name in ends for each in job.lora_targets or ()):
+        # LoRA on the embedding and the head has a factor for each token, and peft gives such layers no rows.
         config.target_modules = {*(job.lora_targets or all_linear(model, config)), *names}
         return
     # A continued adapter's rows come first, so that its tensors fill the start of the new ones.

@@ -100,7 +100,7 @@ def read_processor(source: ModelSource, adapter: str | None = None, tokens: Sequ
         raise InputError(f"the processor of {source.name} cannot be loaded: {reason[:200]}", fix) from None
     if not isinstance(processor, transformers.ProcessorMixin):
         raise InputError(f"{source.name} has no processor for its {source.media_kinds[0]}.", fix)
-    tokenizer: Any = processor.tokenizer  # type: ignore[attr-defined]
+    tokenizer: Any = processor.tokenizer
     tokenizer.init_kwargs.pop("mistral_format", None)  # Else it would be saved as one of the tokenizer's settings.
     add_tokens(tokenizer, tokens or ())
     return processor
