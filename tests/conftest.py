@@ -10,6 +10,7 @@ import torch
 from hypothesis import settings
 
 from tests.support import configs, tiny
+from tests.support.hub import serving
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -50,6 +51,12 @@ def config_folder(tmp_path_factory):
         return folder
 
     return build
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with serving(tmp_path / "hub-cache") as served:
+        yield served
 
 
 @pytest.fixture

@@ -3,13 +3,16 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from loadmaster.diagnosis.findings import Finding
 from loadmaster.dropin.loading import choose_map, load_model, mend_model
+from loadmaster.errors import explaining_full_disk
 from loadmaster.hardware.selection import Hardware
 from loadmaster.job import Job
+from loadmaster.models.files import at_revision
 from loadmaster.options import sort_into
 from loadmaster.placement import adapters, mending
 from loadmaster.planning.inquiry import inquire
@@ -41,7 +44,10 @@ def plan(
     is false and its `advice` says what would.
     """
     hardware, pins, loop = sort_into(options, Hardware, Pins, Loop)
-    return inquire(os.fspath(model), None if data is None else os.fspath(data), job or Job(), hardware, pins, loop, out)
+    job = job or Job()
+    with explaining_full_disk(), at_revision(os.fspath(model), job.revision) as name:
+        found = inquire(name, None if data is None else os.fspath(data), job, hardware, pins, loop, out)
+    return replace(found, model=os.fspath(model)) if job.revision else found
 
 
 def show(plan: Plan) -> None:
@@ -136,7 +142,9 @@ def rehearse(
     `host_memory`.
     """
     (hardware,) = sort_into(options, Hardware)
-    return conduct_rehearsal(os.fspath(script), list(map(str, arguments)), hardware, compute, processes, steps, module)
+    words = list(map(str, arguments))
+    with explaining_full_disk():
+        return conduct_rehearsal(os.fspath(script), words, hardware, compute, processes, steps, module)
 
 
 @contextlib.contextmanager

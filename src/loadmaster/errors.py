@@ -1,8 +1,16 @@
 """The errors that users see, and the phrases they share. Each gives the values, the cause and the fix."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import errno
+import os
+import re
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# numpy, tempfile and the Rust libraries report a full disk with no error number.
+_NO_ROOM = re.compile(r"No space left|quota exceeded|\d+ requested and \d+ written|No usable temporary directory")
 
 
 class LoadmasterError(Exception):
@@ -16,7 +24,7 @@ class LoadmasterError(Exception):
         self.fix = fix
 
     def __str__(self) -> str:
-        return f"{self.problem}\nfix: {self.fix}"
+        return visible(f"{self.problem}\nfix: {self.fix}")
 
 
 class InputError(LoadmasterError):
@@ -27,6 +35,30 @@ class InputError(LoadmasterError):
 
 class RunError(LoadmasterError):
     """Training started and did not finish."""
+
+
+def visible(text: str) -> str:
+    """Spell out the characters that a terminal would obey or hide. Line breaks and tabs stay."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def is_full_disk(error: BaseException | str) -> bool:
+    return getattr(error, "errno", None) in {errno.ENOSPC, errno.EDQUOT} or bool(_NO_ROOM.search(str(error)))
+
+
+@contextlib.contextmanager
+def explaining_full_disk() -> Iterator[None]:
+    """Name a full disk as the cause, in work that writes only temporary files and caches."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, LoadmasterError) or not is_full_disk(error):
+            raise
+        where = getattr(error, "filename", None) or f"a temporary file in {os.environ.get('TMPDIR', '/tmp')}"
+        raise RunError(
+            f"the disk is full: {where} cannot be written ({first_line(error)}).",
+            "free some space there, or set TMPDIR to a folder that has room.",
+        ) from None
 
 
 def excerpt(value: object, limit: int = 80) -> str:

@@ -34,7 +34,7 @@ def flag(name: str) -> str:
 def convert(name: str, value: Any, kind: Kind) -> Any:
     try:
         return kind.convert(value)
-    except (ValueError, TypeError, LookupError):
+    except (ValueError, TypeError, LookupError, OverflowError):
         raise InputError(f"{flag(name)} cannot be {excerpt(value)}.", f"give {kind.expected}.") from None
 
 

@@ -1,6 +1,5 @@
 """The plan: how devices carry out a job. Plain data, and it never changes the result."""
 
-import json
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from loadmaster.errors import InputError, first_line
 from loadmaster.hardware.devices import Device
 from loadmaster.hardware.overhead import MARGIN
 from loadmaster.options import choice, convert_fields, either, flag, option, whole
+from loadmaster.settings import load_json
 
 VERSION = 1
 
@@ -159,7 +159,7 @@ def read_plan(path: Path) -> Plan:
     """From the output of `plan --json`, or from a run's `run.json`."""
     fix = "save one with `loadmaster plan MODEL --json > plan.json`."
     try:
-        fields = json.loads(path.read_bytes())
+        fields = load_json(path)
         fields = fields.get("plan", fields)
         if fields["version"] > VERSION:
             raise InputError(f"{path} is a plan of version {fields['version']}, not {VERSION}.", "upgrade loadmaster.")

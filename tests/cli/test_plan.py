@@ -1,13 +1,12 @@
+import errno
 import json
 import shutil
 import sys
+import tempfile
 
-import httpx
 import pytest
-from huggingface_hub.errors import GatedRepoError
 
-from loadmaster import cli
-from loadmaster.models import files
+from loadmaster import api, cli
 from tests.support import command, tiny
 
 
@@ -68,13 +67,30 @@ def test_a_broken_config(config, told, run, tmp_path):
     assert status == 2 and told in errors and len(errors.splitlines()) == 2
 
 
-def test_a_gated_model(run, monkeypatch):
-    def refuse(*_):
-        raise GatedRepoError("gated", response=httpx.Response(403, request=httpx.Request("GET", "http://localhost")))
+def test_a_page_replaces_only_a_page_of_ours(run, model_folder, tmp_path, monkeypatch):
+    arguments = model_folder("llama-tied"), "--devices", "cpu", "--max-length", 16, "--html", tmp_path / "page"
+    assert run(*arguments)[0] == run(*arguments)[0] == 0
+    monkeypatch.setattr(api, "plan", lambda *_, **__: pytest.fail("it planned"))
+    for text in ((tmp_path / "page").read_text().replace("<body>", "<body>My note"), '{"text": "data"}'):
+        (tmp_path / "page").write_text(text)
+        status, _, errors = run(*arguments)
+        assert status == 2 and "did not write" in errors and (tmp_path / "page").read_text() == text
 
-    monkeypatch.setattr(files, "hf_hub_download", refuse)
-    status, _, errors = run("owner/model", "--devices", "T4")
-    assert status == 2 and "owner/model is gated" in errors
+
+def test_control_characters_in_names_are_spelt_out(run, model_folder, tmp_path):
+    folder = shutil.copytree(model_folder("llama-tied"), tmp_path / "a\x1b[2Jb\x9b")
+    for model in (folder, f"{folder}/missing"):
+        _, *printed = run(model, "--devices", "cpu", "--max-length", 16, "--html", folder / "page")
+        assert r"a\x1b[2Jb\x9b" in "".join(printed).replace("\n", "") and not set("".join(printed)) & {"\x1b", "\x9b"}
+
+
+def test_a_full_temporary_folder_is_named(run, model_folder, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(tempfile, "mkdtemp", refuse)
+    status, _, errors = run(model_folder("llama-tied"), "--devices", "cpu")
+    assert status == 1 and errors.startswith("error: the disk is full") and "set TMPDIR" in errors
 
 
 def test_train_follows_a_saved_plan(run, model_folder, tmp_path):

@@ -19,7 +19,7 @@ import loadmaster
 from loadmaster import InputError, Job
 from loadmaster.models.skeleton import build_weightless
 from loadmaster.models.source import open_source
-from loadmaster.report.emission import emit
+from loadmaster.report.emission import check_folder, emit
 from tests.support import plain
 
 pytestmark = pytest.mark.xdist_group("emission")  # DeepSpeed compiles its CPU collectives on first use.
@@ -137,6 +137,13 @@ def test_only_our_own_files_are_replaced(model_folder, tmp_path):
     model = model_folder("llama-untied")
     emitted(model, tmp_path, layout="split")
     assert not (emitted(model, tmp_path, layout="ddp") / "device_map.json").exists()
-    (tmp_path / "launch.sh").write_text("mine")
-    with pytest.raises(InputError, match="not written by us"):
-        emitted(model, tmp_path, layout="ddp")
+    for name in ("deepspeed.json", "device_map.json"):
+        (tmp_path / name).write_text("mine")
+    emitted(model, tmp_path, layout="ddp")
+    with pytest.raises(InputError, match=r"holds 'device_map\.json', which loadmaster did not write"):
+        emitted(model, tmp_path, layout="split")
+    (tmp_path / "settings.json").write_text("mine")
+    with pytest.raises(InputError, match=r"holds 'settings\.json', which"):
+        check_folder(tmp_path, on_deepspeed=False)
+    for name in ("deepspeed.json", "device_map.json", "settings.json"):
+        assert (tmp_path / name).read_text() == "mine"

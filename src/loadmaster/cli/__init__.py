@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from loadmaster.errors import LoadmasterError
+from loadmaster.errors import LoadmasterError, explaining_full_disk
 
 _RUNS_A_SCRIPT = {"allow_interspersed_args": False}  # What follows the script's name is its own.
 # Each is the function of that name in the module of that name, with how its arguments are parsed.
@@ -60,7 +60,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale cannot spell must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _app(asked)(prog_name="loadmaster")
+        with explaining_full_disk():
+            _app(asked)(prog_name="loadmaster")
     except LoadmasterError as error:
         print(f"error: {error}", file=sys.stderr)
         if error.status == 1 and "--json" in sys.argv:  # Status 1 always comes with a JSON value.

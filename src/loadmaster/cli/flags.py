@@ -11,6 +11,7 @@ import typer
 from loadmaster.errors import InputError, excerpt, suggestion
 from loadmaster.job import Job
 from loadmaster.options import SWITCH, convert, flag
+from loadmaster.settings import LimitError, parse_yaml
 
 MAX_CONFIG_BYTES = 2**20
 _NULLS = ("~", "null", "Null", "NULL")
@@ -72,13 +73,14 @@ def _entries(path: Path) -> list[tuple[str, Any]]:
             content = file.read(MAX_CONFIG_BYTES + 1)
         if len(content) > MAX_CONFIG_BYTES:
             raise InputError(f"--config {path} is larger than the limit of {MAX_CONFIG_BYTES:,} bytes.", example)
-        document = yaml.load(content, Loader=yaml.BaseLoader) or {}
-        tree: Any = yaml.compose(content, Loader=yaml.BaseLoader)
+        document, tree = parse_yaml(content)
+    except LimitError as reason:
+        raise InputError(f"--config {path} {reason}.", example) from None
     except OSError as error:
         raise InputError(f"--config {path} cannot be read: {error.strerror}.", "check the path.") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}", example) from None
-    if not isinstance(document, dict):
+    if document and not isinstance(document, dict):
         raise InputError(f"{path} should hold names with values; found {excerpt(document)}.", example)
     return [
         (key.value, None if node.value == "" or (node.value in _NULLS and not node.style) else document[key.value])
@@ -103,11 +105,3 @@ def read_config(path: Path, names: Iterable[str]) -> dict[str, Any]:
             raise InputError(f"{path} sets {name} twice.", "keep one of the two lines.")
         settings[name] = value
     return settings
-
-
-def write_file(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.", "give another path.") from None

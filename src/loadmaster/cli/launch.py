@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from loadmaster.errors import visible
+
 
 def launch(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python training script.")],
@@ -27,10 +29,10 @@ def launch(
     from loadmaster.launching.scripts import Order, prepare
     from loadmaster.launching.supervision import supervise
     from loadmaster.report.diagnosis_view import print_explanation
-    from loadmaster.report.findings_view import plain_console, print_findings
+    from loadmaster.report.findings_view import PlainConsole, print_findings
 
     def tell(text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
+        print(visible(text), file=sys.stderr, flush=True)
 
     order = Order(
         script=script,
@@ -43,12 +45,12 @@ def launch(
         rendezvous=rendezvous,
     )
     with prepare(order, os.environ, tell) as start:
-        print_findings(plain_console(stderr=True), start.check.findings)
+        print_findings(PlainConsole(stderr=True), start.check.findings)
         if not start.check.ok:
             tell("Nothing was started.")
             raise typer.Exit(1)
         if dry_run:
-            print(start.command_line())
+            print(visible(start.command_line()))
             return
         tell(f"Starting {script} on {', '.join(map(str, start.devices))}.")
         status, explanation = supervise(start)

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from loadmaster.cli.flags import ConfigFile, Model, settings_of, split_job, with_flags, write_file
-from loadmaster.errors import InputError
+from loadmaster.cli.flags import ConfigFile, Model, settings_of, split_job, with_flags
+from loadmaster.cli.reports import ReportFile
+from loadmaster.errors import InputError, visible
 from loadmaster.hardware.selection import Hardware
 from loadmaster.imports import without_collecting
 from loadmaster.job import Job
@@ -39,6 +40,11 @@ def plan(
         from loadmaster import api
     from loadmaster.report import emission, page
 
+    page_file = ReportFile("--html", html, page.is_our_page) if html else None
+    if page_file:
+        page_file.check()
+    if emit:
+        emission.check_folder(emit, on_deepspeed=options.get("engine") == "deepspeed")
     options |= {"stock": True} if emit else {}
     found = api.plan(model, job, data=data, **options)
     written = []
@@ -46,16 +52,21 @@ def plan(
         if emit and found.fits:
             written += emission.emit(found, emit)
     except OSError as error:
-        raise InputError(f"{error.filename} cannot be written: {error.strerror}.", "give another path.") from None
-    if html:
-        write_file(html, page.render_plan(found))
-        written.append(html)
+        raise InputError(
+            f"{error.filename or emit} cannot be written: {error.strerror}.", "give another path."
+        ) from None
+    if page_file:
+        page_file.write(page.render_plan(found))
+        written.append(page_file.path)
     if as_json:
         print(json.dumps(found.to_dict()))
     else:
         api.show(found)
     for path in written:
-        print(f"wrote {path}", file=sys.stderr if as_json else sys.stdout)
+        print(visible(f"wrote {path}"), file=sys.stderr if as_json else sys.stdout)
     if emit and not found.fits:
-        print(f"nothing fits, so nothing was written to {emit}; anything there is of an earlier plan", file=sys.stderr)
+        print(
+            visible(f"nothing fits, so nothing was written to {emit}; anything there is of an earlier plan"),
+            file=sys.stderr,
+        )
     raise typer.Exit(0 if found.fits else 1)

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from loadmaster.cli.flags import write_file
+from loadmaster.cli.reports import ReportFile
+from loadmaster.errors import InputError
 from loadmaster.hardware.selection import Hardware
 
 
@@ -34,13 +35,20 @@ def rehearse(
 ) -> None:
     """Run a script on virtual GPUs, and say whether it will work."""
     from loadmaster.rehearsal.conductor import conduct_rehearsal
-    from loadmaster.report.rehearsal_view import print_rehearsal, render_rehearsal
+    from loadmaster.report.page import is_our_page
+    from loadmaster.report.rehearsal_view import is_our_report, print_rehearsal, render_rehearsal
 
+    if report and html and report.resolve() == html.resolve():
+        raise InputError(f"--report and --html are both {html}.", "give each a file of its own.")
+    report_file = ReportFile("--report", report, is_our_report) if report else None
+    page_file = ReportFile("--html", html, is_our_page) if html else None
+    for each in filter(None, (report_file, page_file)):
+        each.check()
     hardware = Hardware(devices=devices, reserve=reserve, host_memory=host_memory)  # type: ignore[arg-type]
     rehearsal = conduct_rehearsal(script, arguments or (), hardware, compute, processes, steps, module)
     print_rehearsal(rehearsal)
-    if report:
-        write_file(report, rehearsal.to_json())
-    if html:
-        write_file(html, render_rehearsal(rehearsal))
+    if report_file:
+        report_file.write(rehearsal.to_json())
+    if page_file:
+        page_file.write(render_rehearsal(rehearsal))
     raise typer.Exit(0 if rehearsal.ok else 1)

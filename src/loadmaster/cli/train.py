@@ -30,9 +30,11 @@ def train(
     options |= {name: convert(name, options[name], PATH) for name in ("out", "plan") if name in options}
 
     if dry_run:
+        from loadmaster.models.files import at_revision
         from loadmaster.report.dry_run import print_examples
 
-        print_examples(model, data, job)
+        with at_revision(model, job.revision) as name:
+            print_examples(name, data, job)
         return
 
     with without_collecting():

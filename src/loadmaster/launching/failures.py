@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from loadmaster.errors import InputError, LoadmasterError, RunError
+from loadmaster.errors import InputError, LoadmasterError, RunError, is_full_disk
 from loadmaster.hardware.devices import Device
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|MemoryError|ALLOC_FAILED", re.IGNORECASE)
@@ -107,7 +107,7 @@ def _reported(report: _Report, device: Device, see_log: str) -> LoadmasterError:
         return from_plain(report.kind, report.problem, report.fix)
     if _OUT_OF_MEMORY.search(report.problem):
         return OutOfMemoryError(f"{device} ran out of memory: {report.problem}", _LESS_MEMORY)
-    if "No space left on device" in report.problem:
+    if is_full_disk(report.problem):
         return full_disk(report.problem)
     return (LostPeerError if _LOST_PEER.search(report.problem) else RunError)(
         f"{device} failed: {report.problem}", see_log

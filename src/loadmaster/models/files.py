@@ -1,22 +1,35 @@
 """Files of a model or an adapter, from a folder or the hub, fetched once before any worker starts."""
 
 import contextlib
-import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import safetensors
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import (
-    EntryNotFoundError,
+from huggingface_hub import HfApi, constants, hf_hub_download
+from huggingface_hub.errors import (  # type: ignore[attr-defined]  # HTTPError is that of its HTTP client.
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
+    HTTPError,
     LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RevisionNotFoundError,
+    XetDownloadError,
 )
 
-from loadmaster.errors import InputError, excerpt, first_line
+from loadmaster.errors import InputError, LoadmasterError, excerpt, first_line, is_full_disk
+from loadmaster.settings import LimitError, load_json
 
+# All that a config, a tokenizer, a processor or remote code is read from.
+_SMALL_FILE = re.compile(
+    r".+\.py|((\w*(tokenizer|processor)|additional_chat_templates)/)?"
+    r"[^/]+\.(json|jinja|txt|model(\.v\w+)?|spm|codes|tokenizer|tiktoken|vocab)"
+)
+_HUB_ERRORS = (OSError, HTTPError, HFValidationError, XetDownloadError, RuntimeError)  # hf_xet raises the last.
 _WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -35,42 +48,145 @@ def locate(name: str) -> str:
     return str(path.resolve()) if path.is_dir() else name
 
 
-def fetch(name: str, filename: str) -> Path | None:
-    """The local path of one of the files of `name`, or None if it has no such file."""
+@dataclass(frozen=True)
+class Pinned:
+    """A model whose files stay the same, whatever is pushed to its repository.
+
+    Everything reads it from `folder`, which for a hub model is one commit's folder in the hub's cache. So no call of
+    `from_pretrained` has a revision to pass on.
+    """
+
+    name: str  # A hub id or an absolute path.
+    commit: str | None  # None for a folder.
+    folder: str
+
+    @contextlib.contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        """Give the hub id in place of the cache's folder. The paths of single files stay."""
+        try:
+            yield
+        except LoadmasterError as error:
+            folder = re.compile(f"{re.escape(self.folder)}(?!/)")
+            error.args = error.problem, error.fix = tuple(folder.sub(lambda _: self.name, each) for each in error.args)
+            raise
+
+
+def find_commit(model: str, revision: str | None) -> Pinned:
+    """Resolve a branch or a tag, and fetch only the config. A commit that is in the cache needs no connection."""
+    name = locate(model)
     if Path(name).is_dir():
-        path = Path(name, filename)
-        return path if path.is_file() else None
-    check = "check the spelling; for a private or gated model, run `hf auth login`."
+        if revision:
+            raise InputError(
+                f"--revision {revision} chooses a commit on the hub, but {model} is a folder.",
+                "give the model's hub id, or leave --revision out.",
+            )
+        return Pinned(name, None, name)
+    folder = fetch_config(name, revision).parent
+    return Pinned(name, folder.name, str(folder))
+
+
+def pin(model: str, revision: str | None) -> Pinned:
+    """Resolve the revision, and fetch all of that commit but its weights."""
+    pinned = find_commit(model, revision)
+    if pinned.commit is None:
+        return pinned
     try:
-        return Path(hf_hub_download(name, filename))
-    except GatedRepoError:
-        raise InputError(
-            f"{name} is gated, and this account has no access to it.",
-            f"accept its terms at https://huggingface.co/{name}, then run `hf auth login`.",
-        ) from None
-    except HFValidationError:
-        raise InputError(f"{name} does not exist as a folder, and is not a hub id.", "check the path.") from None
-    except LocalEntryNotFoundError:
-        raise UnreachableError(
-            f"{name} is not a folder, its {filename} is not in the cache, and the hub did not give it.",
-            "check the spelling and the connection, or give a folder.",
-        ) from None
-    except EntryNotFoundError:
-        return None
-    except HfHubHTTPError as error:
-        raise InputError(f"{name} was not found as a folder or on the hub: {first_line(error)}", check) from None
+        listed = HfApi().model_info(pinned.name, revision=pinned.commit, timeout=constants.HF_HUB_ETAG_TIMEOUT).siblings
+    except _HUB_ERRORS as error:
+        if isinstance(error, HfHubHTTPError) and not any(Path(pinned.folder).glob("tokenizer*")):
+            raise _hub_failure(error, pinned.name, "list of files", pinned.commit) from None
+        return pinned  # As with `from_pretrained`, the cache serves when the hub does not.
+    # The tokenizer's come last, so that a download that breaks off never leaves it without its template.
+    for name in sorted((each.rfilename for each in listed or ()), key=lambda name: name.startswith("tokenizer")):
+        if _SMALL_FILE.fullmatch(name):
+            fetch(pinned.name, name, pinned.commit)
+    return pinned
+
+
+@contextlib.contextmanager
+def at_revision(model: str, revision: str | None) -> Iterator[str]:
+    """Give the name to read `model` by, for work that is over at once. With no revision, nothing is fetched."""
+    if revision is None:
+        yield model
+        return
+    pinned = pin(model, revision)
+    with pinned.named_in_errors():
+        yield pinned.folder
 
 
 class UnreachableError(InputError):
-    """Offline, so it is unknown whether the file exists."""
+    """The hub gave no answer, so it is unknown whether the file exists."""
 
 
-def fetch_first(name: str, filenames: tuple[str, ...]) -> Path | None:
-    """The first of `filenames` that `name` has. Offline, the first that is in the cache."""
-    unreachable = []
+def fetch(name: str, filename: str, revision: str | None = None, cached_only: bool = False) -> Path | None:
+    """Return the local path of one of the files of `name`, or None if it has no such file."""
+    if Path(name).is_dir():
+        path = Path(name, filename)
+        return path if path.is_file() else None
+    try:
+        return Path(hf_hub_download(name, filename, revision=revision, local_files_only=cached_only))
+    except RemoteEntryNotFoundError:
+        return None
+    except NotImplementedError:  # A rehearsal's refusal to download weights.
+        raise
+    except _HUB_ERRORS as error:
+        raise _hub_failure(error, name, filename, revision) from None
+
+
+def _hub_failure(error: Exception, name: str, wanted: str, revision: str | None) -> InputError:
+    uncached = isinstance(error, LocalEntryNotFoundError)
+    cause = error.__cause__ if uncached else error  # The client wraps most answers as a miss in its cache.
+    if isinstance(cause, HFValidationError):
+        return InputError(f"{name} does not exist as a folder, and is not a hub id.", "check the path.")
+    if isinstance(cause, GatedRepoError):
+        return InputError(
+            f"{name} is gated, and this account has no access to it.",
+            f"accept its terms at https://huggingface.co/{name}, then run `hf auth login`.",
+        )
+    if isinstance(cause, RevisionNotFoundError):
+        return InputError(
+            f"{name} has no branch, tag or commit {excerpt(revision)}.",
+            f"give one of those at https://huggingface.co/{name} as --revision.",
+        )
+    if isinstance(cause, HfHubHTTPError):
+        status = cause.response.status_code
+        if status in {HTTPStatus.UNAUTHORIZED, HTTPStatus.NOT_FOUND}:
+            return InputError(
+                f"{name} was not found as a folder or on the hub: {first_line(cause)}",
+                "check the spelling; for a private or gated model, run `hf auth login`.",
+            )
+        reason, fix = _refusal(status)
+        return UnreachableError(f"the hub did not give the {wanted} of {name}: {reason} (HTTP {status}).", fix)
+    if uncached:
+        return UnreachableError(
+            f"{name} is not a folder, its {wanted} is not in the cache, and the hub did not give it.",
+            "check the spelling and the connection, or give a folder.",
+        )
+    if is_full_disk(error) or isinstance(error, PermissionError):
+        return InputError(
+            f"the {wanted} of {name} cannot be saved in {constants.HF_HUB_CACHE}: {first_line(error)}",
+            "set HF_HUB_CACHE to a folder that has room and may be written.",
+        )
+    return InputError(
+        f"the download of the {wanted} of {name} broke off: {first_line(error)}",
+        "check the connection, and run the same command again. Whole files are not fetched twice.",
+    )
+
+
+def _refusal(status: int) -> tuple[str, str]:
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return "it has had too many requests", "wait a few minutes. After `hf auth login` the rate limit is higher."
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        return "the server is unavailable", "try again later, or give a folder."
+    return "access is forbidden", "check that your token has permission to read it, and that no proxy blocks the hub."
+
+
+def fetch_first(name: str, filenames: tuple[str, ...], revision: str | None = None) -> Path | None:
+    """Return the first of `filenames` that `name` has. Offline, the first that is in the cache."""
+    unreachable: list[UnreachableError] = []
     for filename in filenames:
         try:
-            if path := fetch(name, filename):
+            if path := fetch(name, filename, revision, cached_only=bool(unreachable)):
                 return path
         except UnreachableError as error:
             unreachable.append(error)
@@ -79,34 +195,51 @@ def fetch_first(name: str, filenames: tuple[str, ...]) -> Path | None:
     return None
 
 
+def fetch_config(name: str, revision: str | None = None) -> Path:
+    found = fetch_first(name, ("config.json", "adapter_config.json"), revision)
+    if found is None:
+        raise InputError(f"{name} has no config.json.", "give a model that was saved with save_pretrained.")
+    if found.name != "config.json":
+        raise InputError(f"{name} is an adapter, not a model.", f"give its base model, and --adapter {name}.")
+    return found
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        settings = json.loads(path.read_bytes())
+        settings = load_json(path)
+    except LimitError as reason:
+        raise InputError(f"{path} {reason}.", "mend the file.") from None
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {first_line(error)}", "mend the file.") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.", "check its permissions.") from None
     if not isinstance(settings, dict):
         raise InputError(f"{path} should hold a JSON object; found {excerpt(settings)}.", "mend the file.")
     return settings
 
 
-def fetch_weights(name: str) -> list[Path]:
-    found = fetch_first(name, _WEIGHT_FILES)
+def fetch_weights(name: str, revision: str | None = None) -> list[Path]:
+    found = fetch_first(name, _WEIGHT_FILES, revision)
     if found is None:
         raise InputError(
             f"{name} has a config but no weights: looked for {', '.join(_WEIGHT_FILES)}.",
             "give a model that was saved with save_pretrained.",
         )
-    shards = set(read_json(found)["weight_map"].values()) if found.suffix == ".json" else {found.name}
     paths = []
-    for shard in sorted(shards):
-        path = fetch(name, shard)
+    for shard in _shards(found) if found.suffix == ".json" else [found.name]:
+        path = fetch(name, shard, revision)
         if path is None:
             raise InputError(f"{name} lacks {shard}, which {found.name} lists.", "copy the model again.")
         check_whole(path)
         paths.append(path)
-    with contextlib.suppress(UnreachableError):
-        fetch(name, "generation_config.json")
     return paths
+
+
+def _shards(index: Path) -> list[str]:
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(each, str) for each in files.values()):
+        raise InputError(f"{index} has no weight_map from tensors to files.", "copy the model again.")
+    return sorted(set(files.values()))
 
 
 def check_whole(weights: Path) -> None:

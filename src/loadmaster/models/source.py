@@ -1,17 +1,30 @@
 """A model's config, and what follows from it."""
 
 import contextlib
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import transformers
 from transformers.models.auto import modeling_auto
 
-from loadmaster.errors import InputError, first_line, suggestion
-from loadmaster.models.files import UnreachableError, fetch, fetch_first, locate, read_json
+from loadmaster.errors import InputError, excerpt, first_line, suggestion
+from loadmaster.models.files import UnreachableError, fetch, fetch_config, locate, read_json
 
 _LONGEST_DEFAULT = 2048
 _USUAL_ENCODER_DECODER_LENGTH = 512
+_LAYERS = r"(?!max_)(\w+_)?(layers|n_layer|num_layer|num_blocks|n_blocks|depths?|block_sizes)"
+_EXPERTS = r"(\w+_)?(experts|num_expert)"
+_MAX_EXPERTS_IN_ALL = 2**17
+# The largest value of a config's sizes, by their names. The first that matches holds.
+_MAX_SIZES = {
+    _LAYERS: 512,
+    _EXPERTS: 2**13,
+    r"(\w+_)?(heads|n_head|groups)": 2**12,
+    r"(\w+_)?(hidden_size|d_model|n_embd|embed_dim|head_dim|d_kv|num_labels)": 2**17,
+    r"(\w+_)?(vocab_size|intermediate_size|ffn_dim|d_ff|n_inner)": 2**22,
+    r"(num|n|d)_\w+|\w+_(size|dim|rank|positions|position_embeddings|window|kernel|channels)": 2**31,
+}
 
 
 @dataclass(frozen=True)
@@ -116,18 +129,39 @@ def _auto_class(config: Any, media: bool) -> Any:
 
 def open_source(model: str, trust_remote_code: bool = False) -> ModelSource:
     name = locate(model)
-    found = fetch_first(name, ("config.json", "adapter_config.json"))
-    if found is None:
-        raise InputError(f"{name} has no config.json.", "give a model that was saved with save_pretrained.")
-    if found.name != "config.json":
-        raise InputError(f"{name} is an adapter, not a model.", f"give its base model, and --adapter {name}.")
-    _check_known(name, read_json(found), trust_remote_code)
+    settings = read_json(fetch_config(name))
+    _check_known(name, settings, trust_remote_code)
+    _check_sizes(name, settings)
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:  # Each architecture validates its config with errors of its own.
         reason = " ".join(str(error).split())[:300] or first_line(error)
         raise InputError(f"the config.json of {name} cannot be used: {reason}", "mend the file.") from None
     return ModelSource(name, config, trust_remote_code)
+
+
+def _check_sizes(name: str, settings: dict[str, Any], prefix: str = "") -> None:
+    """Refuse sizes that no model has, before transformers builds a list or a module for each layer."""
+    most: dict[str, float] = {_LAYERS: 1, _EXPERTS: 1}
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            _check_sizes(name, value, f"{prefix}{key}.")
+        elif kind := next((names for names in _MAX_SIZES if re.fullmatch(names, key)), None):
+            numbers = value if isinstance(value, list) else [value]
+            size = max((each for each in numbers if isinstance(each, int | float)), default=0)
+            if size > _MAX_SIZES[kind]:
+                raise InputError(
+                    f"the config.json of {name} sets {prefix}{key} to {excerpt(size)}; "
+                    f"the limit is {_MAX_SIZES[kind]:,}.",
+                    "mend the file.",
+                )
+            most[kind] = max(most.get(kind, 1), size)
+    if most[_LAYERS] * most[_EXPERTS] > _MAX_EXPERTS_IN_ALL:
+        raise InputError(
+            f"the config.json of {name} has {most[_LAYERS]:,} layers of {most[_EXPERTS]:,} experts; "
+            f"the limit is {_MAX_EXPERTS_IN_ALL:,} experts in all.",
+            "mend the file.",
+        )
 
 
 def _check_known(name: str, settings: dict[str, Any], trust_remote_code: bool) -> None:

@@ -35,7 +35,7 @@ from loadmaster.rehearsal.patching import Patches
 from loadmaster.rehearsal.results import LAUNCH, Request
 from loadmaster.selftest import driver
 from loadmaster.selftest import machine as selftest_machine
-from loadmaster.training import conductor, nodes
+from loadmaster.training import conductor, nodes, publishing, resumption
 from loadmaster.training.events import Listener, Notice
 from loadmaster.training.run import Run
 
@@ -104,15 +104,12 @@ def rehearse_train(
     patches.set(claims, "_claim", lambda name: socket.socket(socket.AF_UNIX))  # Other rehearsals have these names too.
     for module in (conductor, inquiry):
         patches.set(module, "room_for", lambda *_: None)  # Nothing large is written, and not where it seems to be.
+    patches.set(publishing, "set_aside", lambda path, _: path.unlink())  # Moving a real file would copy it.
     if not request.compute:
-        patches.set(conductor, "fetch_weights", lambda name: [])
-        patches.wrap(conductor, "identify", _without_the_model)
+        # With no weights to compare, an unfinished run in `--out` is taken to be of this model.
+        patches.set(conductor, "identify_weights", lambda *_: {})
+        patches.set(resumption, "verify_checksums", lambda _: None)  # A rehearsal's own checkpoints are holes.
         patches.wrap(conductor, "read_tokenizer", any_tokenizer)
-
-
-def _without_the_model(real: Any, *args: Any) -> Any:
-    """With no weights to compare, an unfinished run in `--out` is taken to be of this model."""
-    return {name: value for name, value in real(*args).items() if name != "the model"}
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ from loadmaster.rehearsal.results import Request
 from loadmaster.rehearsal.setup import rehearsing, result_of
 from loadmaster.step.objective import PLAIN_ROUTE
 from loadmaster.step.stepper import Stepper, Update
-from loadmaster.training import group, loop, rank, worker
+from loadmaster.training import checkpoints, group, loop, rank, worker
 from loadmaster.training.assignment import Assignment
 from loadmaster.training.checkpoints import Checkpoints
 from loadmaster.training.evaluation import Evaluator, Translator
@@ -59,6 +59,7 @@ def perform_rank(
     out_of_memory = False
     with rehearsing(request, folder / f"rendezvous-{launch}", overlay) as (gpus, patches):
         patches.set(group, "_open_store", lambda *_: None)  # The ranks meet at the rehearsal's own.
+        patches.set(checkpoints, "room_for", lambda _: None)  # Nothing large is really written.
         _watch(patches, gpus, waits, steps)
         _pace(patches, request, notes)
         if not request.compute:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from loadmaster.report.findings_view import plain_console, print_findings, say
+from loadmaster.report.findings_view import PlainConsole, print_findings, say
 from loadmaster.report.wording import count
 
 if TYPE_CHECKING:
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def print_check(check: "Check") -> None:
-    console = plain_console()
+    console = PlainConsole()
     for line in check.machine:
         say(console, line)
     if check.machine:
@@ -25,7 +25,7 @@ def print_check(check: "Check") -> None:
 
 
 def print_explanation(explanation: "Explanation", stderr: bool = False) -> None:
-    console = plain_console(stderr)
+    console = PlainConsole(stderr=stderr)
     print_findings(console, explanation.findings)
     if explanation.ok and explanation.first_error:
         say(console, "No known fault explains this log. Its first error is:")

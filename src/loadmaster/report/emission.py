@@ -1,22 +1,25 @@
 """The files that make a stock script run as planned."""
 
 import json
+import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from loadmaster.errors import InputError, listing
+from loadmaster.errors import InputError
 from loadmaster.hardware.devices import Device
 from loadmaster.hardware.visibility import is_mig
 from loadmaster.layouts import deepspeed
 from loadmaster.plans import Plan
+from loadmaster.training.ownership import refuse_to_replace, unchanged_files, write_record, write_whole
 
 _MARK = "# Written by loadmaster plan."
 _LAUNCHER = "launch.sh"
-_FILES = (_LAUNCHER, "accelerate.yaml", "deepspeed.json", "device_map.json", "settings.json")
+_RECORD = ".loadmaster-emitted.json"
+_ALWAYS = (_LAUNCHER, "accelerate.yaml", "settings.json")
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "bf16-mixed": "bfloat16", "fp16-mixed": "float16"}
 _TRAINER_OPTIMIZERS = {
     "adamw": "adamw_torch_fused",
@@ -27,8 +30,19 @@ _TRAINER_OPTIMIZERS = {
 }
 
 
+def check_folder(folder: Path, on_deepspeed: bool) -> None:
+    """Refuse, before anything is planned, a folder that holds the user's own files under the names to come."""
+    _refuse_collisions(folder, [*_ALWAYS, "deepspeed.json"] if on_deepspeed else _ALWAYS)
+
+
+def _refuse_collisions(folder: Path, names: Iterable[str]) -> None:
+    own = unchanged_files(folder / _RECORD)
+    there = (folder / name for name in names if os.path.lexists(folder / name))
+    refuse_to_replace("--emit", folder, (path for path in there if path not in own))
+
+
 def emit(plan: Plan, folder: Path) -> list[Path]:
-    """An earlier emission in `folder` is replaced whole. A user's own files of the same names never are."""
+    """Write the files, in place of those of an earlier plan. One that the user wrote or edited is never touched."""
     if _is_sharded(plan) and not _on_deepspeed(plan) and plan.devices[0].kind == "cpu":
         raise InputError(
             f"the plan is {plan.layout}, but accelerate runs FSDP only on GPUs.", "add --engine deepspeed."
@@ -36,9 +50,6 @@ def emit(plan: Plan, folder: Path) -> list[Path]:
     if isinstance(plan.recompute, int):
         raise InputError(f"--recompute {plan.recompute}: gradient checkpointing is all or nothing.", "pin none or all.")
     folder = folder.absolute()
-    there = [name for name in _FILES if (folder / name).exists()]
-    if there and not (_LAUNCHER in there and _MARK.encode() in (folder / _LAUNCHER).read_bytes()):
-        raise InputError(f"--emit {folder} already holds {listing(there)}, not written by us.", "give another folder.")
     files = {
         _LAUNCHER: _launcher(plan),
         "accelerate.yaml": yaml.safe_dump(_accelerate(plan, folder), sort_keys=False),
@@ -49,13 +60,17 @@ def emit(plan: Plan, folder: Path) -> list[Path]:
     if plan.device_map:
         on_cpu = plan.devices[0].kind == "cpu"
         files["device_map.json"] = _json({name: "cpu" if on_cpu else place for name, place in plan.device_map.items()})
+    _refuse_collisions(folder, files)
     folder.mkdir(parents=True, exist_ok=True)
-    for name in set(there) - set(files):
-        (folder / name).unlink()
+    for path in unchanged_files(folder / _RECORD):
+        path.unlink()
+    written = {}
     for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8")
+        write_whole(folder / name, text)
+        written[name] = folder / name
+        write_record(folder / _RECORD, written)
     (folder / _LAUNCHER).chmod(0o755)
-    return [folder / name for name in files]
+    return list(written.values())
 
 
 def _json(value: Any) -> str:

@@ -2,16 +2,25 @@
 
 import textwrap
 from collections.abc import Iterable
+from typing import Any
 
 from rich.console import Console
+from rich.segment import Segment
 from rich.text import Text
 
 from loadmaster.diagnosis.findings import Finding
+from loadmaster.errors import visible
 
 
-def plain_console(stderr: bool = False) -> Console:
-    """What it prints is the user's text, so nothing in it is markup. rich itself honours NO_COLOR."""
-    return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
+class PlainConsole(Console):
+    """What it prints is the user's text, so nothing in it is markup, and no character in it steers the terminal."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(markup=False, highlight=False, emoji=False, **options)  # rich itself honours NO_COLOR.
+
+    def render(self, *arguments: Any, **options: Any) -> Iterable[Segment]:
+        for segment in super().render(*arguments, **options):
+            yield segment if segment.control else segment._replace(text=visible(segment.text))
 
 
 def location(finding: Finding) -> str:

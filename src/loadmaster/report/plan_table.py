@@ -9,6 +9,7 @@ from rich.text import Text
 
 from loadmaster.plans import DevicePlan, Plan
 from loadmaster.report import wording
+from loadmaster.report.findings_view import PlainConsole
 
 # Each part has a mark of its own, so the bars read without colour.
 _MARKS = {
@@ -23,7 +24,7 @@ _FIGURE_COLUMNS = 24
 
 
 def print_plan(plan: Plan, console: Console | None = None) -> None:
-    console = console or Console(markup=False, highlight=False, emoji=False)
+    console = console or PlainConsole()
     console.print(f"{plan.model}\n{wording.job(plan)}\n")
     console.print(f"{plan.name} on {wording.machine(plan)}: {wording.verdict(plan, plan)}", style="bold")
     console.print(f"micro-batches of {wording.micro_batches(plan)}; recompute {wording.recomputed(plan)}\n")

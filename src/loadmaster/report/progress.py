@@ -7,16 +7,16 @@ from datetime import timedelta
 from importlib.util import find_spec
 from types import TracebackType
 
-from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from loadmaster.report import summaries
+from loadmaster.report.findings_view import PlainConsole
 from loadmaster.training.events import Activity, Evaluation, Event, Finished, Loaded, Notice, Prepared, Replanned, Step
 
 _PLAIN_LINE_SECONDS = 10
 
 
-class _Console(Console):
+class _Console(PlainConsole):
     def on_broken_pipe(self) -> None:
         """Ctrl-C also ends a `tee`, and the run must live to save its checkpoint."""
         self.quiet = True
@@ -25,8 +25,7 @@ class _Console(Console):
 
 class ProgressView:
     def __init__(self) -> None:
-        # File and column names are the user's text, never markup.
-        self._console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = _Console(soft_wrap=True)
         self._animated = bool(find_spec("ipywidgets")) if self._console.is_jupyter else self._console.is_terminal
         self._bar = Progress(
             TextColumn("{task.description}"),

@@ -1,11 +1,13 @@
 """A rehearsal's report, on the terminal and as a page."""
 
+import json
+
 from rich.table import Table
 from rich.text import Text
 
 from loadmaster.rehearsal.results import HostReport, Rehearsal
 from loadmaster.report import wording
-from loadmaster.report.findings_view import location, plain_console, print_findings
+from loadmaster.report.findings_view import PlainConsole, location, print_findings
 from loadmaster.report.page import render
 
 _BAR_WIDTH = 20
@@ -26,8 +28,17 @@ def host_line(host: HostReport) -> str:
     )
 
 
+def is_our_report(text: str) -> bool:
+    """Say whether `text` is the JSON of a rehearsal, of this release or an earlier one."""
+    try:
+        names = json.loads(text).keys()
+    except (ValueError, AttributeError, RecursionError):
+        return False
+    return {"version", "ok", "script", "compute", "findings"} <= names <= {"version", *Rehearsal.__annotations__}
+
+
 def print_rehearsal(rehearsal: Rehearsal) -> None:
-    console = plain_console()
+    console = PlainConsole()
     console.print(f"\n{headline(rehearsal)}\n", style="bold" if rehearsal.ok else "bold red", soft_wrap=True)
     planned = ["Planned"] * bool(rehearsal.plan)
     table = Table("GPU", "", "Allocated", *planned, "Peak in", "Headroom", box=None, pad_edge=False)

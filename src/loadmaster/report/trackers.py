@@ -65,7 +65,7 @@ class Trackers(ExitStack):
             case Evaluation():
                 self._log(event.step, event.metrics())
             case Finished():
-                self.close()  # Their files are about to be moved.
+                self.close()
 
     def _log(self, step: int, metrics: dict[str, float]) -> None:
         for log in self._logs:

@@ -24,8 +24,8 @@ from loadmaster.selftest.models import Size, build_model, write_job
 from loadmaster.selftest.results import FAIL, PASS, SKIP, WARN, Result
 from loadmaster.training.conductor import conduct
 from loadmaster.training.events import Event, Step
-from loadmaster.training.output import LOGS
 from loadmaster.training.planning import NoFitError
+from loadmaster.training.results import LOGS
 from loadmaster.training.run import Run
 
 _STEPS, _STOP_AFTER, _TIMED_STEPS = 4, 2, 8

@@ -14,7 +14,7 @@ _FILE = "assignment.json"
 
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
-    model: str
+    model: str  # A folder, or a hub id whose commit is the job's `revision`.
     job: Job  # With every default filled in.
     plan: Plan
     steps: int

@@ -19,9 +19,9 @@ from loadmaster.planning.planner import Question
 from loadmaster.training.assignment import Assignment
 from loadmaster.training.events import Activity, Inbox, Listener, Loaded, Notice, Prepared, Replanned, Step
 from loadmaster.training.nodes import Alone
-from loadmaster.training.output import LOGS, Output
+from loadmaster.training.output import Output
 from loadmaster.training.planning import same_job_plan, smaller_plan, wider_plan
-from loadmaster.training.resumption import Progress, checkpoints_in
+from loadmaster.training.resumption import checkpoints_in, latest_checkpoint
 from loadmaster.training.run import Recorder, Run
 
 _MAX_SMALLER_PLANS = 4
@@ -56,7 +56,7 @@ def train_to_the_end(
             if isinstance(error, AllocatorError):
                 question = replace(question, machine=replace(question.machine, fixed_segments=True))
                 plan = same_job_plan(question, plan)
-        prepared = replace(prepared, plan=plan)
+        prepared = replace(prepared, plan=replace(plan, model=prepared.model))
     raise AssertionError
 
 
@@ -68,16 +68,19 @@ def _attempt(
     environment: dict[str, str],
     listen: Listener,
 ) -> Run:
-    progress = Progress()
-    if found := checkpoints_in(Path(assignment.checkpoints)):
-        assignment, progress = replace(assignment, resume=str(found[-1])), Progress.read(found[-1])
-        listen(Notice(f"resuming after step {progress.step} of {assignment.steps}."))
+    def tell(message: str) -> None:
+        listen(Notice(message))
+
+    checkpoint, progress = latest_checkpoint(Path(assignment.checkpoints), assignment.job.overwrite, tell)
+    if checkpoint:
+        assignment = replace(assignment, resume=str(checkpoint))
+        tell(f"resuming after step {progress.step} of {assignment.steps}.")
     for report in output.scratch.glob("failure-*.json"):
         report.unlink()
     assignment.write(output.scratch)
-    recorder, inbox = Recorder(prepared, progress.history), Inbox(output.scratch)
+    recorder, inbox = Recorder(prepared, output.live, progress.history), Inbox(output.scratch)
     plan = prepared.plan
-    watchdog = Watchdog(output.scratch, plan.devices[: plan.processes], lambda message: listen(Notice(message)))
+    watchdog = Watchdog(output.scratch, plan.devices[: plan.processes], tell)
     recent_seconds, on_disk = collections.deque[float](maxlen=_RECENT_STEPS), True
 
     def relay() -> None:
@@ -95,7 +98,8 @@ def _attempt(
         watchdog.poll(max([plan.step_seconds, *recent_seconds]), on_disk)
 
     try:
-        nodes.work(output.scratch, output.live / LOGS, environment, poll)
+        with output.logging() as logs:
+            nodes.work(output.scratch, logs, environment, poll)
         relay()
         if recorder.finished is None:  # The scheduler signalled the workers alone.
             raise StoppedError("training was stopped by SIGTERM.", "run the same command again.")
@@ -103,6 +107,6 @@ def _attempt(
         relay()
         if recorder.finished is None:  # Else it was done by then.
             if found := checkpoints_in(Path(assignment.checkpoints)):
-                listen(Notice(f"the same command will go on from {found[-1]}."))
+                tell(f"the same command will go on from {found[-1]}.")
             raise
     return recorder.run(output.folder)

@@ -1,10 +1,12 @@
 """Trainable weights and optimizer state on `torch.distributed.checkpoint`, by name, so any layout can read them."""
 
 import contextlib
+import io
 import os
 import pickle
 import shutil
 import warnings
+import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -16,18 +18,28 @@ from torch import Tensor
 
 from loadmaster.engines.base import Engine
 from loadmaster.engines.peers import anywhere, gather
-from loadmaster.errors import RunError, first_line
+from loadmaster.errors import first_line
 from loadmaster.hardware.devices import size
 from loadmaster.launching.claims import turn
-from loadmaster.launching.failures import full_disk
 from loadmaster.launching.heartbeat import tick
+from loadmaster.planning.disk import room_for
 from loadmaster.training.compat import INDEX_CLASSES, stored_at
-from loadmaster.training.resumption import STEP_PREFIX, Progress, checkpoints_in, damaged
+from loadmaster.training.resumption import (
+    STEP_PREFIX,
+    Checksum,
+    Progress,
+    checkpoint_bytes,
+    checkpoints_in,
+    damaged,
+    discard,
+    write_checksums,
+)
 from loadmaster.training.saving import flush_folder
 
 _WEIGHT, _STATE = "weight/", "optimizer/"
 _LARGE_BYTES = 2**27
 _TURN_SECONDS = 240
+_ENTRY_BYTES = 2**11  # What a tensor takes beside its values.
 _FLUSHED_BYTES = 2**30  # At a time. One flush of everything could take so long as to look like a hang.
 
 
@@ -42,41 +54,57 @@ class Checkpoints:
         extremes = [extreme for each in self._engine.parameters.values() for extreme in torch.aminmax(each.detach())]
         return not anywhere([not all(each.isfinite() for each in extremes)])[0]
 
-    def save(self, progress: Progress) -> None:
+    def weight_bytes(self) -> int:
+        """Count the trainable weights of all ranks, which are what a saved model holds."""
+        return _whole_bytes(self._weights())
+
+    def lack_of_room(self, needed_bytes: int, spare_bytes: int) -> str | None:
+        """Say so if writing `needed_bytes` would not leave `spare_bytes` for the result."""
+        free_bytes = gather(room_for(self._folder))[0]
+        if free_bytes is None or free_bytes >= needed_bytes + spare_bytes:
+            return None
+        kept = f", of which {size(spare_bytes)} are kept for the result" if spare_bytes else ""
+        return f"it needs {size(needed_bytes)}, and the disk has {size(free_bytes)} free{kept}"
+
+    def save(self, progress: Progress, spare_bytes: int = 0) -> str | None:
+        """Save a checkpoint beside the latest one, or return why it could not be. `spare_bytes` stay free."""
         import torch.distributed.checkpoint as dcp
 
         class Writer(dcp.FileSystemWriter):
             def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
-                return _write_one_by_one(partial / f"__{rank}_0.distcp", plan.items, planner)
+                with _SummedFile((partial / own_file).open("wb", buffering=0)) as file:
+                    written = _write_one_by_one(file, own_file, plan.items, planner)
+                    checksums[own_file] = file.tell(), file.crc
+                return written
 
-        tensors, rank = self._weights(), self._engine.site.rank
+        tensors, own_file = self._weights(), f"__{self._engine.site.rank}_0.distcp"
         for name, weight in self._engine.parameters.items():
             for key, value in self._optimizer.state.get(weight, {}).items():
                 tensors[f"{_STATE}{name}/{key}"] = self._engine.placed(name, torch.as_tensor(value))
+        self._keep_only_latest()  # A step has followed it, so its weights gave a finite loss.
+        if lack := self.lack_of_room(_whole_bytes(tensors) + _ENTRY_BYTES * len(tensors), spare_bytes):
+            return lack
         checkpoint = self._folder / f"{STEP_PREFIX}{progress.step}"
         partial = checkpoint.with_name(f".{checkpoint.name}.partial")
-        failure = None
+        checksums: dict[str, Checksum] = {}
+        problem = None
         try:
             with _quiet():
                 dcp.save(tensors, storage_writer=Writer(partial), no_dist=not dist.is_initialized())
+            known = {name: checksum for each in gather(checksums) for name, checksum in each.items()}
             if self._first:
                 progress.write(partial)
+                write_checksums(partial, known)
                 flush_folder(partial)
-                shutil.rmtree(checkpoint, ignore_errors=True)
                 partial.replace(checkpoint)
         except (dcp.CheckpointException, OSError) as error:
             failure = _cause(error)
-        if not self._first or failure is None:
-            gather(None)
-            return
-        free_bytes = shutil.disk_usage(self._folder).free
-        shutil.rmtree(partial, ignore_errors=True)
-        if isinstance(failure, torch.OutOfMemoryError):
-            raise failure
-        problem = f"the checkpoint of step {progress.step} could not be written ({first_line(failure)})."
-        if free_bytes < max(each.nbytes for each in tensors.values()) + 2**20:
-            raise full_disk(f"{size(free_bytes)} were left in {self._folder}, so {problem}")
-        raise RunError(problem, f"check the quota and the permissions of {self._folder}, and run the same command.")
+            if self._first:
+                shutil.rmtree(partial, ignore_errors=True)
+            if isinstance(failure, torch.OutOfMemoryError):
+                raise failure from None
+            problem = f"it could not be written to {self._folder} ({first_line(failure)})"
+        return gather(problem)[0]
 
     def load(self, checkpoint: Path) -> None:
         import torch.distributed.checkpoint as dcp
@@ -123,17 +151,24 @@ class Checkpoints:
                 value.item() if counts else value.cpu() if key == "step" and not fused else value
             )
 
-    def confirm(self) -> None:
-        """The latest checkpoint's weights gave a finite loss, so the earlier ones can go."""
-        if self._first:
-            for earlier in checkpoints_in(self._folder)[:-1]:
-                _discard(earlier)
+    def make_room(self, result_bytes: int) -> None:
+        """Delete all but the latest checkpoint, and that too if only then the result fits."""
+        self._keep_only_latest()
+        free_bytes = room_for(self._folder) if self._first else None
+        if free_bytes is not None and free_bytes < result_bytes <= free_bytes + checkpoint_bytes(self._folder):
+            discard(checkpoints_in(self._folder)[0])
+        gather(None)
 
     def retract(self) -> None:
-        """They did not, so the one before it is the good one."""
+        """Delete the latest checkpoint, whose weights gave no finite loss, if there is one before it."""
         if self._first and len(found := checkpoints_in(self._folder)) > 1:
-            _discard(found[-1])
+            discard(found[-1])
         gather(None)
+
+    def _keep_only_latest(self) -> None:
+        if self._first:
+            for earlier in checkpoints_in(self._folder)[:-1]:
+                discard(earlier)
 
     def _weights(self) -> dict[str, Tensor]:
         engine = self._engine
@@ -146,7 +181,21 @@ class Checkpoints:
         return torch.empty(shape, dtype=dtype, device=weight.device)
 
 
-def _write_one_by_one(path: Path, items: list[Any], planner: Any) -> torch.futures.Future[list[Any]]:
+def _whole_bytes(tensors: dict[str, Tensor]) -> int:
+    """Count each tensor of any rank once, at its unsharded size."""
+    sizes = {name: tensor.numel() * tensor.dtype.itemsize for name, tensor in tensors.items()}
+    return sum({name: count for each in gather(sizes) for name, count in each.items()}.values())
+
+
+class _SummedFile(io.BufferedWriter):
+    crc = 0
+
+    def write(self, block: Any) -> int:
+        self.crc = zlib.crc32(block, self.crc)
+        return super().write(block)
+
+
+def _write_one_by_one(file: _SummedFile, name: str, items: list[Any], planner: Any) -> torch.futures.Future[list[Any]]:
     """Write a rank's file as torch does, with one tensor in host RAM at a time.
 
     torch's own writer keeps a pinned copy of every tensor until the file is closed.
@@ -154,18 +203,17 @@ def _write_one_by_one(path: Path, items: list[Any], planner: Any) -> torch.futur
     from torch.distributed.checkpoint.storage import WriteResult
 
     results, flushed = [], 0
-    with path.open("wb") as file:
-        for item in items:
-            part, start = planner.resolve_data(item).detach(), file.tell()
-            # Saving a view would write all that it is a view of.
-            torch.save(part.to("cpu", copy=part.nbytes != part.untyped_storage().nbytes()), file)
-            length = file.tell() - start
-            results.append(WriteResult(item.index, length, stored_at(path.name, start, length)))
-            if item is items[-1] or file.tell() - flushed >= _FLUSHED_BYTES:
-                file.flush()
-                os.fsync(file.fileno())
-                flushed = file.tell()
-                tick()
+    for item in items:
+        part, start = planner.resolve_data(item).detach(), file.tell()
+        # Saving a view would write all that it is a view of.
+        torch.save(part.to("cpu", copy=part.nbytes != part.untyped_storage().nbytes()), file)
+        length = file.tell() - start
+        results.append(WriteResult(item.index, length, stored_at(name, start, length)))
+        if item is items[-1] or file.tell() - flushed >= _FLUSHED_BYTES:
+            file.flush()
+            os.fsync(file.fileno())
+            flushed = file.tell()
+            tick()
     written: torch.futures.Future[list[Any]] = torch.futures.Future()
     written.set_result(results)
     return written
@@ -189,13 +237,9 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 def _cause(error: Any) -> BaseException:
-    """torch wraps each rank's error, with its stack."""
-    return error if isinstance(error, OSError) else next(iter(error.failures.values()))[0]
-
-
-def _discard(checkpoint: Path) -> None:
-    """Renamed first, so that half of one is never taken for a whole one."""
-    shutil.rmtree(checkpoint.replace(checkpoint.with_name(f".{checkpoint.name}.partial")))
+    """Unwrap a rank's error from torch's. A write that fails also makes `torch.save` fail to close its archive."""
+    cause = error if isinstance(error, OSError) else next(iter(error.failures.values()))[0]
+    return cause.__context__ if isinstance(cause.__context__, OSError) else cause
 
 
 @contextlib.contextmanager

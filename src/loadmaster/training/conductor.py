@@ -1,21 +1,25 @@
 """The parent's part of a run: check everything, start the workers, publish the result."""
 
 import contextlib
-import errno
 import functools
 import os
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
 
 from loadmaster.data.order import count_steps
-from loadmaster.data.preparation import prepare_data
-from loadmaster.errors import require_package
+from loadmaster.data.preparation import PreparedData, prepare_data
+from loadmaster.errors import InputError, LoadmasterError, is_full_disk, require_package
 from loadmaster.hardware.selection import Hardware
 from loadmaster.job import Job
 from loadmaster.launching.claims import RunClaims
 from loadmaster.launching.cluster import Cluster
 from loadmaster.launching.failures import full_disk
 from loadmaster.launching.meeting import find_meeting
-from loadmaster.models.files import fetch_weights
+from loadmaster.models.files import Pinned, pin
+from loadmaster.models.source import ModelSource
 from loadmaster.models.tokenizer import read_tokenizer
 from loadmaster.planning.disk import room_for
 from loadmaster.planning.inquiry import find_machine, open_job
@@ -25,11 +29,20 @@ from loadmaster.training.assignment import Assignment
 from loadmaster.training.attempts import train_to_the_end
 from loadmaster.training.events import Activity, Listener, Notice, Prepared
 from loadmaster.training.nodes import Alone, Together
-from loadmaster.training.output import SNAPSHOTS, claim_output
+from loadmaster.training.output import Output, already_holds, claim_output
 from loadmaster.training.planning import check_runnable, plan_run, require_disk
 from loadmaster.training.replay import as_saved
-from loadmaster.training.resumption import CHECKPOINTS, checkpoint_bytes, identify
-from loadmaster.training.run import Run
+from loadmaster.training.results import BEST, SNAPSHOTS
+from loadmaster.training.resumption import (
+    CHECKPOINTS,
+    Identity,
+    Origin,
+    checkpoint_bytes,
+    differences,
+    identify,
+    identify_weights,
+)
+from loadmaster.training.run import RUN_FILE, Run
 
 
 def conduct(
@@ -75,10 +88,11 @@ def conduct(
             held.callback(cluster.leave)
             nodes = Together(cluster, machine, job, tell)
             return nodes.follow() if meeting.node else nodes.lead(lambda: lead(nodes))
-    except OSError as error:
-        if error.errno not in {errno.ENOSPC, errno.EDQUOT}:
+    except Exception as error:
+        if isinstance(error, LoadmasterError) or not is_full_disk(error):
             raise
-        raise full_disk(f"{error.filename or out} cannot be written.") from None
+        where = getattr(error, "filename", None) or f"a file in {out} or in TMPDIR"
+        raise full_disk(f"{where} cannot be written.") from None
 
 
 def _lead(
@@ -95,54 +109,143 @@ def _lead(
     def tell(message: str) -> None:
         listen(Notice(message))
 
-    with claim_output(out, job.overwrite, model, keeps_base=job.method != "full") as output:
+    with claim_output(out, job, model) as output:
         listen(Activity("reading the model and the data"))
-        source, job = open_job(model, job)
-        source.auto_class(media=True)
-        tokenizer = read_tokenizer(source, job)
-        stored = prepare_data(data, job, source, tokenizer, output.scratch, tell)
-        machine = replace(nodes.machine, disk_bytes=room_for(output.folder, checkpoint_bytes(*output.lives())))
-        question = Question(source=source, job=job, machine=machine, pins=pins, loop=Loop(), data=stored)
-        question = as_saved(question, saved) if saved else question
-        plan = plan_run(question, tell)
-        question = replace(question, machine=nodes.keep_only(plan.devices, question.machine))
-        weights = fetch_weights(source.name)  # Last, since it is the one slow download.
-        identity = identify(job, source.name, weights, stored)
-        output = output.continuing(identity, job.overwrite)
-        # The weights may have gone to the same disk, and only this job's own checkpoints will be replaced.
-        require_disk(plan, room_for(output.folder, checkpoint_bytes(output.live)))
-        (stored.processor or tokenizer).save_pretrained(output.scratch / "tokenizer")
+        read = functools.partial(_read_inputs, model, data, job, output.scratch, tell)
+        if output.published:
+            tell(f"the run that was stopped while its result moved into {output.folder} is now finished.")
+            with contextlib.suppress(_AnotherJob):
+                read(_without_own_adapter(output.published, job, output.folder))
+                return Run.from_json((output.folder / RUN_FILE).read_text(encoding="utf-8"), output.folder)
+            if not job.overwrite:
+                raise already_holds(output.folder)
+        output, inputs = _resume_or_begin(output, job, read)
+        with inputs.model.named_in_errors():
+            return _train(inputs, output, pins, listen, saved, stop_after, nodes)
 
-        snapshots = output.live / SNAPSHOTS
-        result = snapshots / "best" if job.keep_best else output.scratch / "result"
-        assignment = Assignment(
-            model=source.name,
-            job=job,
-            plan=plan,
-            steps=count_steps(stored.train.examples, job),
-            train=stored.train,
-            held_out=stored.held_out,
-            pad_id=tokenizer.pad_token_id or 0,  # Any id serves, since padding is masked.
-            languages=stored.summaries[0].languages,
-            target_lang=job.target_lang or stored.summaries[0].target_column,
-            tokenizer=str(output.scratch / "tokenizer"),
-            snapshots=str(snapshots),
-            result=str(result),
-            checkpoints=str(output.live / CHECKPOINTS),
-            stop_after=stop_after,
-        )
-        prepared = Prepared(
-            model=source.name,
-            job=job,
-            plan=plan,
-            data=stored.summaries,
-            examples=stored.train.examples,
-            held_out_examples=stored.held_out.examples if stored.held_out else 0,
-            steps=assignment.steps,
-            folder=output.live,
-        )
-        with output.resumable(identity):
-            listen(prepared)
-            run = train_to_the_end(assignment, prepared, question, output, nodes, listen)
-        output.publish(result, run)
-        return run
+
+@dataclass(frozen=True)
+class _Inputs:
+    model: Pinned
+    source: ModelSource
+    job: Job  # With every default filled in.
+    tokenizer: Any
+    data: PreparedData
+    origin: Origin  # Its identity lacks the weights, which are downloaded last.
+
+
+class _AnotherJob(Exception):
+    """Its arguments are the differences."""
+
+
+def _resume_or_begin(output: Output, job: Job, read: Callable[[Origin | None], _Inputs]) -> tuple[Output, _Inputs]:
+    """Go on with an unfinished run of this very job, if there is one."""
+    for live, origin in output.unfinished(job.overwrite):
+        try:
+            return replace(output, live=live), read(origin)
+        except _AnotherJob as changes:
+            if not job.overwrite:
+                raise InputError(
+                    f"{output.folder} holds an unfinished run of another job: {'; '.join(changes.args)}.",
+                    "change that back to resume it, give another --out, or add --overwrite to start again.",
+                ) from None
+    return output, read(None)
+
+
+def _read_inputs(
+    name: str, data: str, given: Job, scratch: Path, tell: Callable[[str], None], earlier: Origin | None
+) -> _Inputs:
+    """Read the model and the data, as the `earlier` run did if there is one. Raises as soon as they differ from its."""
+
+    def compare(identify_part: Callable[[], Identity]) -> None:
+        if earlier and (changes := earlier.differences(identify_part())):
+            raise _AnotherJob(*changes)
+
+    job = earlier.resuming(given, name) if earlier else given
+    date = earlier.date if earlier else datetime.now().isoformat()
+    model = pin(name, job.revision)
+    with model.named_in_errors():
+        source, job = open_job(model.folder, replace(job, revision=model.commit))
+        source.auto_class(media=True)
+        compare(lambda: identify(job))
+        tokenizer = read_tokenizer(source, job)
+        stored = prepare_data(data, job, source, tokenizer, scratch, tell, datetime.fromisoformat(date))
+    identity = identify(job, stored)
+    compare(lambda: identity)
+    compare(lambda: identify_weights(job, model))
+    if earlier and earlier.version == 1:
+        note = f"an earlier release began this run, so it goes on with --max-length {job.max_length} --line-by-line"
+        note += " --truncate."
+        if differences(earlier.identity, identity):
+            note += " Its data is labelled slightly otherwise now, so only the count of examples could be compared."
+        tell(note)
+    implied = earlier.implied if earlier else {} if given.max_length else {"max_length": job.max_length}
+    origin = Origin(
+        identity=identity, date=date, model=name, revision=given.revision, commit=model.commit, implied=implied
+    )
+    return _Inputs(model, source, job, tokenizer, stored, origin)
+
+
+def _without_own_adapter(published: Origin, job: Job, folder: Path) -> Origin:
+    """Leave out an adapter that was continued in place, since the result has replaced it."""
+    if not job.adapter or not Path(job.adapter).resolve().is_relative_to(folder.resolve()):
+        return published
+    return replace(
+        published, identity={name: each for name, each in published.identity.items() if name != "the adapter"}
+    )
+
+
+def _train(
+    inputs: _Inputs,
+    output: Output,
+    pins: Pins,
+    listen: Listener,
+    saved: Plan | None,
+    stop_after: int | None,
+    nodes: Alone,
+) -> Run:
+    model, job, tokenizer, stored = inputs.model, inputs.job, inputs.tokenizer, inputs.data
+    (stored.processor or tokenizer).save_pretrained(output.scratch / "tokenizer")
+    output.refuse_collisions(output.scratch / "tokenizer")
+    checkpoints, snapshots = output.live / CHECKPOINTS, output.live / SNAPSHOTS
+    machine = replace(nodes.machine, disk_bytes=room_for(output.folder, checkpoint_bytes(checkpoints)))
+    question = Question(source=inputs.source, job=job, machine=machine, pins=pins, loop=Loop(), data=stored)
+    question = as_saved(question, saved) if saved else question
+    plan = replace(plan_run(question, lambda message: listen(Notice(message))), model=model.name)
+    question = replace(question, machine=nodes.keep_only(plan.devices, question.machine))
+    # Last, since it is the one slow download. The weights may go to the same disk.
+    origin = replace(inputs.origin, identity=inputs.origin.identity | identify_weights(job, model))
+    require_disk(plan, room_for(output.folder, checkpoint_bytes(checkpoints)))
+
+    result = snapshots / BEST if job.keep_best else output.scratch / "result"
+    assignment = Assignment(
+        model=model.name,
+        job=job,
+        plan=plan,
+        steps=count_steps(stored.train.examples, job),
+        train=stored.train,
+        held_out=stored.held_out,
+        pad_id=tokenizer.pad_token_id or 0,  # Any id serves, since padding is masked.
+        languages=stored.summaries[0].languages,
+        target_lang=job.target_lang or stored.summaries[0].target_column,
+        tokenizer=str(output.scratch / "tokenizer"),
+        snapshots=str(snapshots),
+        result=str(result),
+        checkpoints=str(checkpoints),
+        stop_after=stop_after,
+    )
+    prepared = Prepared(
+        model=model.name,
+        job=job,
+        plan=plan,
+        data=stored.summaries,
+        examples=stored.train.examples,
+        held_out_examples=stored.held_out.examples if stored.held_out else 0,
+        steps=assignment.steps,
+        folder=output.folder,
+    )
+    with output.resumable(origin):
+        listen(prepared)
+        run = train_to_the_end(assignment, prepared, question, output, nodes, listen)
+        output.publish(result, run, origin)
+    return run

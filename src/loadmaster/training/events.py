@@ -37,7 +37,7 @@ class Prepared:
     examples: int
     held_out_examples: int
     steps: int
-    folder: Path  # Where files go while the run lasts.
+    folder: Path  # `--out`.
 
 
 @dataclass(frozen=True)

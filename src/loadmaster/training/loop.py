@@ -9,23 +9,25 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 
 from loadmaster.data.feed import Feed, Share
 from loadmaster.data.order import StepExamples, order_steps
-from loadmaster.engines.peers import anywhere
-from loadmaster.errors import RunError
+from loadmaster.engines.peers import anywhere, gather
+from loadmaster.errors import RunError, first_line
 from loadmaster.launching.failures import Fp16OverflowError
 from loadmaster.models.precision import PRECISIONS
 from loadmaster.step.stepper import LossScale, Outcome, Stepper
 from loadmaster.training.assignment import Assignment
 from loadmaster.training.checkpoints import Checkpoints
 from loadmaster.training.evaluation import Evaluator
-from loadmaster.training.events import Activity, Evaluation, Step, WorkerEvent
+from loadmaster.training.events import Activity, Evaluation, Notice, Step, WorkerEvent
 from loadmaster.training.meter import PeakMeter
 from loadmaster.training.resumption import Progress
 
 _MOST_RETRIES = 32  # Each halves the loss scale.
 _LEAST_CHECKPOINT_SECONDS = 60
+_SMALL_FILES_BYTES = 2**16  # Of a result: its config, its headers and run.json.
 _CHECKPOINT_SHARE = 0.02  # Of the run's time, at most.
 
 
@@ -44,10 +46,12 @@ class Loop:
     meter: PeakMeter
     save: Callable[[Path], None]
     emit: Callable[[WorkerEvent], None]
+    holds_whole_model: bool
     stop_asked: bool = False
     progress: Progress = field(default_factory=Progress)
     _checkpointed_step: int = 0
     _checkpoint_due: float = 0.0
+    _skipping: set[str] = field(default_factory=set)  # Kinds of save whose last try failed, which is told once.
 
     def run(self) -> bool:
         """Whether it came to the end. Asked to stop, it saves a checkpoint first."""
@@ -62,7 +66,7 @@ class Loop:
         try:
             self._train()
         except _Stopping:
-            self._checkpoint()
+            self._checkpoint(stopping=True)
             return False
         except Fp16OverflowError:  # The step that overflowed changed no weight, so none is lost.
             self._checkpoint()
@@ -70,6 +74,7 @@ class Loop:
         if not self.assignment.job.keep_best:
             self.progress.saved_step = self.assignment.steps
             self._require_finite_weights()
+            self.checkpoints.make_room(self._result_bytes())
             self.save(Path(self.assignment.result))
         return True
 
@@ -84,8 +89,6 @@ class Loop:
             outcome, following = self._attempt(share, step), next(steps, None)
             following_share = following and self.feed.share(following.indices)  # While the device is still busy.
             outcome = self._settled(outcome, share, step)
-            if self._checkpointed_step == step.number - 1:
-                self.checkpoints.confirm()
             self.progress.step = step.number
             self._record(
                 Step(
@@ -114,7 +117,7 @@ class Loop:
             self._checkpoint()
         snapshot = Path(self.assignment.snapshots, f"step-{number}")
         if numbered and not anywhere([snapshot.exists()])[0]:
-            self.save(snapshot)
+            self._note_skipped("snapshot", self._snapshot(snapshot))
         history = self.progress.history
         if (step is None or step.ends_epoch or last) and not (history and isinstance(history[-1], Evaluation)):
             self._evaluate()
@@ -123,7 +126,7 @@ class Loop:
         if anywhere([self.stop_asked])[0]:
             raise _Stopping
 
-    def _checkpoint(self) -> None:
+    def _checkpoint(self, stopping: bool = False) -> None:
         if self.progress.step == self._checkpointed_step:
             return
         self._require_finite_weights()
@@ -131,9 +134,41 @@ class Loop:
         started = time.monotonic()
         self.progress.loss_scale = asdict(self.stepper.update.scaler) if self._scales_loss else {}
         with self.meter.transient():
-            self.checkpoints.save(self.progress)
-        self._checkpointed_step, now = self.progress.step, time.monotonic()
+            failure = self.checkpoints.save(self.progress, spare_bytes=0 if stopping else self._result_bytes())
+        if stopping:  # The user must hear that these steps are lost.
+            self._skipping.clear()
+        self._note_skipped("checkpoint", failure)
+        if failure is None:
+            self._checkpointed_step = self.progress.step
+        now = time.monotonic()
         self._checkpoint_due = now + max(_LEAST_CHECKPOINT_SECONDS, (now - started) / _CHECKPOINT_SHARE)
+
+    def _snapshot(self, destination: Path) -> str | None:
+        """Save a snapshot, or return why it could not be."""
+        failure = self.checkpoints.lack_of_room(self._model_bytes(), self._result_bytes())
+        if failure is None:
+            try:
+                self.save(destination)
+            except (OSError, SafetensorError) as error:
+                if not self.holds_whole_model:  # The other ranks are in the middle of gathering it.
+                    raise
+                failure = f"it could not be written to {destination.parent} ({first_line(error)})"
+        return gather(failure)[0]
+
+    def _model_bytes(self) -> int:
+        tokenizer = sum(path.stat().st_size for path in Path(self.assignment.tokenizer).iterdir())
+        return self.checkpoints.weight_bytes() + tokenizer + _SMALL_FILES_BYTES
+
+    def _result_bytes(self) -> int:
+        """Count the room that saving takes. The parts of a sharded model meet in files."""
+        return self._model_bytes() * (1 if self.holds_whole_model else 2)
+
+    def _note_skipped(self, kind: str, failure: str | None) -> None:
+        if failure is None:
+            self._skipping.discard(kind)
+        elif kind not in self._skipping:
+            self._skipping.add(kind)
+            self.emit(Notice(f"the {kind} of step {self.progress.step} is skipped, since {failure}."))
 
     def _attempt(self, share: Share, step: StepExamples) -> Outcome:
         torch.manual_seed(_dropout_seed(self.assignment.job.seed, step.number, self.rank))

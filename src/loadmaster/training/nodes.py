@@ -13,7 +13,7 @@ from loadmaster.launching.claims import RunClaims
 from loadmaster.launching.cluster import Cluster
 from loadmaster.launching.failures import LostPeerError, StoppedError, as_plain, from_plain
 from loadmaster.launching.workers import run_workers
-from loadmaster.models.files import fetch_weights
+from loadmaster.models.files import fetch_weights, pin
 from loadmaster.models.lora import resolve_lora
 from loadmaster.models.source import open_source
 from loadmaster.options import flag
@@ -150,5 +150,7 @@ def _fetch(scratch: Path, node: int) -> None:
             f"node {node} cannot see {scratch.parent}, where the data and the checkpoints are.",
             "give an --out on a file system that all nodes have at the same path.",
         ) from None
-    resolve_lora(assignment.job, open_source(assignment.model, assignment.job.trust_remote_code))
-    fetch_weights(assignment.model)
+    model = pin(assignment.model, assignment.job.revision)
+    with model.named_in_errors():
+        resolve_lora(assignment.job, open_source(model.folder, assignment.job.trust_remote_code))
+    fetch_weights(model.name, model.commit)

@@ -3,51 +3,51 @@
 import contextlib
 import itertools
 import os
+import re
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
 
 from loadmaster.errors import InputError, listing
+from loadmaster.job import Job
+from loadmaster.training.ownership import (
+    RECORD,
+    are_alike,
+    by_name,
+    files_in,
+    refuse_to_replace,
+    unchanged_files,
+    write_record,
+)
+from loadmaster.training.publishing import FinishedRun
+from loadmaster.training.results import (
+    BEST,
+    LOGS,
+    SNAPSHOTS,
+    model_files,
+    saved_files,
+    snapshots_in,
+    tidy_snapshots,
+    unrecorded_models,
+)
 from loadmaster.training.resumption import (
     CHECKPOINTS,
-    IDENTITY_FILE,
-    STEP_PREFIX,
-    Identity,
-    differences,
-    read_identity,
-    write_identity,
+    ORIGIN_FILE,
+    Origin,
+    checkpoints_in,
+    forget_resumption,
+    read_origin,
+    tidy_checkpoints,
 )
-from loadmaster.training.run import METRICS_FILE, RUN_FILE, Run
+from loadmaster.training.run import METRICS_FILE, RUN_FILE, Run, holds_our_metrics
 
-SNAPSHOTS = "snapshots"
-LOGS = "logs"
+_RANK_LOGS = "rank-*.log"
 _INCOMING = "incoming"
 _SCRATCH = ".loadmaster"
-# A folder opens as a model only when it has its config, and counts as finished only when it has its record.
-_SEALS = ("config.json", "adapter_config.json", RUN_FILE)
-# What a saved model consists of. Only these are ever replaced; a user's other files stay.
-_MODEL_FILES = (
-    *_SEALS,
-    "model.safetensors",
-    "model-*-of-*.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model*.bin",
-    "pytorch_model.bin.index.json",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    f"{SNAPSHOTS}/step-[0-9]*",
-    f"{SNAPSHOTS}/best",
-    f"{CHECKPOINTS}/{STEP_PREFIX}[0-9]*",
-)
+_SCRATCH_MARKS = ("loadmaster-scratch", "train.tokens")  # The first format left no mark, but began with the second.
 
 
 @dataclass(frozen=True)
@@ -55,76 +55,83 @@ class Output:
     folder: Path
     live: Path  # For metrics and snapshots: the folder itself, unless an earlier run is still in it.
     scratch: Path  # Gone when the run ends.
+    published: Origin | None = None  # Of a run that was stopped while it published, which the claim has finished.
 
-    def continuing(self, identity: Identity, overwrite: bool) -> "Output":
-        """Where an unfinished run of this very job lies, if there is one; else where a new one starts."""
-        own, *incoming = self.lives()
-        for live in [own] * _is_unfinished(own) + incoming * overwrite:
-            if (saved := read_identity(live)) and not differences(saved, identity):
-                return replace(self, live=live)
-        if self.live != self.folder and not overwrite:
-            raise InputError(
-                f"{self.folder} holds an unfinished run of another job: "
-                f"{'; '.join(differences(read_identity(self.folder) or {}, identity))}.",
-                "change that back to resume it, give another --out, or add --overwrite to start again.",
-            )
-        return self
+    def unfinished(self, overwrite: bool) -> list[tuple[Path, Origin]]:
+        """List the runs that a job may go on from, each with its live folder."""
+        lives = [self.folder, *sorted(self.folder.glob(f"{_INCOMING}-*"))] if overwrite else [self.folder]
+        origins = ((live, read_origin(live)) for live in lives if _holds_work(live) and not (live / RUN_FILE).exists())
+        return [(live, origin) for live, origin in origins if origin]
 
-    def lives(self) -> list[Path]:
-        """List the folders that may hold an unfinished run."""
-        return [self.folder, *sorted(self.folder.glob(f"{_INCOMING}-*"))]
+    def refuse_collisions(self, tokenizer: Path) -> None:
+        """Raise if a file of the saved `tokenizer`, whose names were not known before, would replace the user's."""
+        own = saved_files(self.folder)
+        there = {self.folder / name: path for name, path in files_in(tokenizer).items()}
+        taken = (path for path in there if os.path.lexists(path) and path not in own)
+        refuse_to_replace("--out", self.folder, (path for path in taken if not are_alike(there[path], path)))
 
     @contextlib.contextmanager
-    def resumable(self, identity: Identity) -> Iterator[None]:
+    def resumable(self, origin: Origin) -> Iterator[None]:
         """Mark the live folder as this job's, for as long as it has anything to resume from."""
-        best = self.live / SNAPSHOTS / "best"
-        if not best.exists() and (replaced := best.with_name(".best.old")).exists():
-            replaced.replace(best)  # Killed between two renames.
-        for pattern in (f"{SNAPSHOTS}/.*.partial", f"{SNAPSHOTS}/.*.old", f"{CHECKPOINTS}/.*.partial"):
-            for path in self.live.glob(pattern):
-                _remove(path)
-        write_identity(self.live, identity)
+        tidy_snapshots(self.live)
+        tidy_checkpoints(self.live)
+        for model, paths in unrecorded_models(self.live).items():
+            write_record(model / RECORD, by_name(model, paths))
+        origin.write(self.live)
         try:
             yield
         finally:
-            if not _saved_files(self.live):
-                _forget_resumption(self.live)
+            if not _holds_work(self.live):
+                forget_resumption(self.live)
 
-    def publish(self, model: Path, run: Run) -> None:
-        """Move a saved model in. At no moment does the folder open as half of one, or a mix of two."""
-        (model / RUN_FILE).write_text(run.to_json(), encoding="utf-8")
-        if model.parent.name == SNAPSHOTS:  # The best so far, which a checkpoint would expect to find there.
-            _forget_resumption(self.live)
-        # Out of the scratch folder first, so that an interruption from here on deletes none of it.
-        waiting = model.replace(_fresh_incoming(self.folder))
-        if self.live != self.folder:
-            for path in _saved_files(self.folder):
-                _remove(path)
-            for path in sorted(self.live.glob("*/*")):  # Snapshots, and trackers' files.
-                (self.folder / path.parent.name).mkdir(exist_ok=True)
-                _move(path, self.folder / path.parent.name)
-            _move(self.live / METRICS_FILE, self.folder)
-            shutil.rmtree(self.live)
-        for path in sorted(waiting.iterdir(), key=lambda path: _SEALS.index(path.name) if path.name in _SEALS else -1):
-            _move(path, self.folder)
-        waiting.rmdir()
-        _forget_resumption(self.folder)
-        for path in self.folder.glob(f"{LOGS}/rank-[0-9]*.log"):  # Of a failure that the run has got over.
-            path.unlink()
-        for name in (SNAPSHOTS, LOGS):
-            _remove_if_empty(self.folder / name)
+    @contextlib.contextmanager
+    def logging(self) -> Iterator[Path]:
+        """Give a folder for the logs of workers that fail, in which they replace none of the user's."""
+        names = itertools.chain([LOGS], (f"{LOGS}-{number}" for number in itertools.count(2)))
+        logs = next(filter(_is_free_for_logs, (self.live / name for name in names)))
+        try:
+            yield logs
+        except BaseException:
+            if written := by_name(logs, logs.glob(_RANK_LOGS)):
+                with contextlib.suppress(OSError):  # A full disk must not hide the cause.
+                    write_record(logs / RECORD, written)
+            raise
+
+    def publish(self, model: Path, run: Run, origin: Origin) -> None:
+        """Move a saved model in, and the earlier run's files out."""
+        result, live = (str(path.relative_to(self.folder)) for path in (model, self.live))
+        finished = FinishedRun(result, live, run.to_json(), origin)
+        finished.write(self.scratch)
+        finished.publish(self.folder, self.scratch)
 
 
 @contextlib.contextmanager
-def claim_output(
-    out: str | os.PathLike[str], overwrite: bool, model: str, keeps_base: bool = False
-) -> Iterator[Output]:
-    """`keeps_base` says that the result is an adapter, which opens only while `model` lasts."""
+def claim_output(out: str | os.PathLike[str], job: Job, model: str) -> Iterator[Output]:
+    """Lock the folder, and refuse it if the job would replace anything that it may not."""
     folder, base = Path(out).expanduser().absolute(), Path(model).expanduser().resolve()
-    if base == folder.resolve() or (keeps_base and base.parent == folder.resolve() / SNAPSHOTS):
+    # An adapter opens only while its base lasts.
+    if base == folder.resolve() or (job.method != "full" and base.parent == folder.resolve() / SNAPSHOTS):
         raise InputError(f"--out {out} holds the model itself, which the result would destroy.", "give another --out.")
+    with _locked(folder, out), _scratch_in(folder) as (scratch, published):
+        _refuse_collisions(folder, job)
+        taken = _holds_work(folder)
+        finished = (folder / RUN_FILE).exists()
+        if taken and not (job.overwrite or published) and (finished or read_origin(folder) is None):
+            raise already_holds(folder)
+        yield Output(folder, _free_incoming(folder) if taken else folder, scratch, published)
+
+
+def already_holds(folder: Path) -> InputError:
+    what = "a finished run" if (folder / RUN_FILE).exists() else "a saved model"
+    return InputError(
+        f"{folder} already holds {what}: {listing(by_name(folder, saved_files(folder)), 3)}.",
+        "give another --out, or add --overwrite to replace it.",
+    )
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, out: str | os.PathLike[str]) -> Iterator[None]:
     created = not folder.exists()
-    scratch = folder / _SCRATCH
     lock = filelock.FileLock(folder / f"{_SCRATCH}.lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -136,58 +143,79 @@ def claim_output(
             f"--out {out} cannot be written as a folder: {error.strerror}.", "give another --out."
         ) from None
     try:
-        earlier = _saved_files(folder)
-        if earlier and not overwrite and not _is_unfinished(folder):
-            what = "a finished run" if (folder / RUN_FILE).exists() else "a saved model"
-            raise InputError(
-                f"{out} already holds {what}: {listing((str(path.relative_to(folder)) for path in earlier), 3)}.",
-                "give another --out, or add --overwrite to replace it.",
-            )
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir(exist_ok=True)
-        yield Output(folder, _fresh_incoming(folder) if earlier else folder, scratch)
+        yield
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)  # NFS keeps a file for as long as it is mapped.
-        Path(lock.lock_file).unlink(missing_ok=True)
-        lock.release()
+        try:
+            Path(lock.lock_file).unlink(missing_ok=True)
+        finally:
+            lock.release()
         if created:
-            _remove_if_empty(folder)
+            with contextlib.suppress(OSError):  # It is not empty.
+                folder.rmdir()
 
 
-def _is_unfinished(folder: Path) -> bool:
-    return (folder / CHECKPOINTS / IDENTITY_FILE).exists() and not (folder / RUN_FILE).exists()
+@contextlib.contextmanager
+def _scratch_in(folder: Path) -> Iterator[tuple[Path, Origin | None]]:
+    """Give an empty scratch folder, once a result that waits in it has been published."""
+    scratch = folder / _SCRATCH
+    if os.path.lexists(scratch):
+        ours = scratch.is_dir() and (not any(scratch.iterdir()) or any((scratch / n).exists() for n in _SCRATCH_MARKS))
+        refuse_to_replace("--out", folder, [] if ours else [scratch])
+    if finished := FinishedRun.read(scratch):
+        finished.publish(folder, scratch)
+    scratch.mkdir(exist_ok=True)
+    mark = scratch / _SCRATCH_MARKS[0]
+    mark.touch()
+    _empty_but_for(mark)
+    try:
+        yield scratch, finished.origin if finished else None
+    finally:
+        if FinishedRun.read(scratch) is None:
+            _empty_but_for(mark)
+            if list(scratch.iterdir()) == [mark]:  # NFS keeps a file for as long as it is mapped.
+                mark.unlink()
+                scratch.rmdir()
 
 
-def _forget_resumption(folder: Path) -> None:
-    for path in (*folder.glob(f"{CHECKPOINTS}/{STEP_PREFIX}[0-9]*"), folder / CHECKPOINTS / IDENTITY_FILE):
-        _remove(path)
-    _remove_if_empty(folder / CHECKPOINTS)
+def _empty_but_for(mark: Path) -> None:
+    for path in set(mark.parent.iterdir()) - {mark}:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
-def _fresh_incoming(folder: Path) -> Path:
-    """A name not yet taken, since a failed run's snapshots may be what this one continues from."""
+def _refuse_collisions(folder: Path, job: Job) -> None:
+    own, origin = set(saved_files(folder)), read_origin(folder)
+    foreign = [path for path in model_files(folder) if path not in own]
+    if os.path.lexists(metrics := folder / METRICS_FILE) and not holds_our_metrics(metrics):
+        foreign.append(metrics)
+    if origin is None:
+        foreign += [*folder.glob(f"{CHECKPOINTS}/{ORIGIN_FILE}"), *checkpoints_in(folder / CHECKPOINTS)]
+    written = [CHECKPOINTS, SNAPSHOTS] if job.save_every or job.keep_best else [CHECKPOINTS]
+    foreign += [folder / name for name in written if os.path.lexists(folder / name) and not (folder / name).is_dir()]
+    for snapshot in snapshots_in(folder):
+        step = re.sub(r"\D", "", snapshot.name)
+        if job.keep_best if snapshot.name == BEST else job.save_every and int(step) % job.save_every == 0:
+            if not any(path.parent == snapshot for path in own):
+                foreign.append(snapshot)
+            elif job.overwrite or snapshot.name == BEST:  # A resumed run leaves its earlier snapshots alone.
+                foreign += [path for path in model_files(snapshot) if path not in own]
+    refuse_to_replace("--out", folder, foreign)
+
+
+def _holds_work(folder: Path) -> bool:
+    return bool(saved_files(folder) or checkpoints_in(folder / CHECKPOINTS))
+
+
+def _free_incoming(folder: Path) -> Path:
+    """Find a name that no work has taken, since a failed run's snapshots may be what this one continues from."""
     names = (folder / f"{_INCOMING}-{number}" for number in itertools.count(1))
-    return next(path for path in names if not path.exists())
+    return next(path for path in names if not os.path.lexists(path) or (read_origin(path) and not _holds_work(path)))
 
 
-def _saved_files(folder: Path) -> list[Path]:
-    """Seals first, so that removing them in order starts by making the folder unopenable."""
-    return [path for pattern in _MODEL_FILES for path in sorted(folder.glob(pattern))]
-
-
-def _move(path: Path, folder: Path) -> None:
-    if path.is_dir():
-        _remove(folder / path.name)
-    path.replace(folder / path.name)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rmdir()
+def _is_free_for_logs(logs: Path) -> bool:
+    if not logs.is_dir():
+        return not os.path.lexists(logs)
+    return set(logs.glob(_RANK_LOGS)) <= set(unchanged_files(logs / RECORD))

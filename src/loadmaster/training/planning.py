@@ -45,7 +45,10 @@ def plan_run(question: Question, tell: Callable[[str], None]) -> Plan:
         return plan
     if plan.shortage == "disk" and _min_disk_bytes(plan) <= (free := plan.disk_free_bytes or 0):
         snapshots = size(plan.disk_breakdown["snapshots"])
-        tell(f"all snapshots would take {snapshots}, and {size(free)} are free. Delete some as the run goes.")
+        tell(
+            f"all snapshots would take {snapshots}, and {size(free)} are free. Delete some as the run goes, "
+            "or the later ones are skipped."
+        )
         return plan
     pinned = pins.layout and pins.recompute is not None and (pins.micro_batch or pins.micro_batch_tokens)
     if pinned and plan.shortage != "disk":
@@ -60,7 +63,7 @@ def require_disk(plan: Plan, free_bytes: int | None) -> None:
 
 
 def _min_disk_bytes(plan: Plan) -> int:
-    """Snapshots that fill the disk stop the run with a checkpoint to go on from, so they are no ground to refuse."""
+    """Snapshots that have no room are skipped, so they are no ground to refuse."""
     return plan.disk_bytes - plan.disk_breakdown.get("snapshots", 0)
 
 

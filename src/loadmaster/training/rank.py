@@ -15,6 +15,7 @@ from loadmaster.engines.peers import gather
 from loadmaster.errors import RunError
 from loadmaster.launching.heartbeat import tick
 from loadmaster.layouts import LAYOUTS
+from loadmaster.models.files import find_commit
 from loadmaster.step.stepper import Stepper
 from loadmaster.training.assignment import Assignment
 from loadmaster.training.checkpoints import Checkpoints
@@ -23,6 +24,7 @@ from loadmaster.training.events import Activity, Finished, Loaded, Notice, Worke
 from loadmaster.training.group import check_links, join
 from loadmaster.training.loop import Loop
 from loadmaster.training.meter import PeakMeter
+from loadmaster.training.results import name_base, put_in_place, staging_for
 from loadmaster.training.saving import save_from
 
 
@@ -40,12 +42,17 @@ def train_rank(folder: Path, rank: int) -> None:
 
     def save(destination: Path) -> None:
         emit(Activity("saving", on_disk=True))
-        save_from(engine, Path(assignment.tokenizer), destination, folder)
+        save_from(engine, Path(assignment.tokenizer), staging_for(destination), folder)
+        if rank == 0:
+            if job.method != "full":
+                name_base(staging_for(destination), model.name, model.commit)
+            put_in_place(destination)
 
+    model = find_commit(assignment.model, job.revision)
     device = join(plan, rank, assignment.store)
     check_links(plan, rank, device)
     site = Site(
-        model=assignment.model,
+        model=model.folder,
         job=job,
         plan=plan,
         pad_id=assignment.pad_id,
@@ -74,7 +81,8 @@ def train_rank(folder: Path, rank: int) -> None:
     stepper = Stepper(engine.objective, engine, job, assignment.steps, after_pass)
     checkpoints = Checkpoints(Path(assignment.checkpoints), engine, stepper.update.optimizer)
     feed = engine.feed(Examples(assignment.train))
-    loop = Loop(assignment, rank, feed, stepper, evaluator, checkpoints, meter, meter.transient()(save), emit)
+    saving = meter.transient()(save)
+    loop = Loop(assignment, rank, feed, stepper, evaluator, checkpoints, meter, saving, emit, engine.holds_whole_model)
     signal.signal(signal.SIGTERM, lambda *_: setattr(loop, "stop_asked", True))
     emit(Loaded(trainable_parameters=trainable, packed=route.packed, chunked=route.chunked))
     if loop.run():

@@ -1,8 +1,14 @@
 """What a stopped run leaves to go on from, and whether it is of the job at hand."""
 
-import hashlib
+import contextlib
 import json
-from dataclasses import asdict, dataclass, field
+import re
+import shutil
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +17,17 @@ from loadmaster.data.store import Examples
 from loadmaster.errors import InputError, excerpt, first_line
 from loadmaster.job import Job
 from loadmaster.models.adapters import ADAPTER_WEIGHTS
-from loadmaster.models.files import fetch, fetch_first
+from loadmaster.models.files import Pinned, fetch_first, fetch_weights
 from loadmaster.options import flag
+from loadmaster.settings import load_json
 from loadmaster.training.events import Evaluation, Step, decode, encode
+from loadmaster.training.ownership import sampled_digest, write_whole
 
-VERSION = 1
+VERSION = 2
 CHECKPOINTS = "checkpoints"
-IDENTITY_FILE = "job.json"
+ORIGIN_FILE = "job.json"
 STEP_PREFIX = "at-step-"
+_CHECKSUMS_FILE = "checksums.json"
 _PROGRESS_FILE = "progress.json"
 # These change no weight, or show in a digest.
 _INCIDENTAL = {
@@ -30,35 +39,36 @@ _INCIDENTAL = {
     "adapter",
     "delimiter",
     "encoding",
+    "media_folder",
+    "chat_template",
+    "revision",
 }
-_SAMPLES, _SAMPLE_BYTES = 64, 4096
+_TRAINING_DATA, _HELD_OUT_DATA = "the training data", "the held-out data"
+_READ_BYTES = 2**22
+_READING_THREADS = 8
 
 Identity = dict[str, Any]
+Checksum = tuple[int, int]  # A file's size and its CRC-32.
 
 
-def identify(job: Job, model: str, weights: list[Path], data: PreparedData) -> Identity:
-    """By content, so that files may move, and a run may go on on another machine."""
-    adapter = job.adapter and fetch_first(job.adapter, ADAPTER_WEIGHTS)
-    identity = {flag(name): value for name, value in asdict(job).items() if name not in _INCIDENTAL} | {
-        "the model": _sampled([*filter(None, [fetch(model, "config.json")]), *weights]),
-        "the adapter": _sampled([adapter]) if adapter else None,
-        "the training data": [data.train.examples, Examples(data.train).digest],
-        "the held-out data": data.held_out and [data.held_out.examples, Examples(data.held_out).digest],
-    }
+def identify(job: Job, data: PreparedData | None = None) -> Identity:
+    """Describe a job's flags and data. Files count by content, so they may move, and a run may change machines."""
+    identity = {flag(name): value for name, value in asdict(job).items() if name not in _INCIDENTAL}
+    identity["the chat template"] = job.chat_template is not None  # Which one, the data shows.
+    if data:
+        identity[_TRAINING_DATA] = [data.train.examples, Examples(data.train).digest]
+        identity[_HELD_OUT_DATA] = data.held_out and [data.held_out.examples, Examples(data.held_out).digest]
     return json.loads(json.dumps(identity))
 
 
-def _sampled(paths: list[Path]) -> str:
-    """Reading all of a large model would take minutes."""
-    digest = hashlib.sha256()
-    for path in paths:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                file.seek(start)
-                digest.update(file.read(_SAMPLE_BYTES))
-        digest.update(str(size).encode())
-    return digest.hexdigest()
+def identify_weights(job: Job, model: Pinned) -> Identity:
+    """Describe the model and the adapter that a job starts from. It downloads their weights."""
+    weights = fetch_weights(model.name, model.commit)
+    adapter = job.adapter and fetch_first(job.adapter, ADAPTER_WEIGHTS)
+    return {
+        "the model": sampled_digest(Path(model.folder, "config.json"), *weights),
+        "the adapter": sampled_digest(adapter) if adapter else None,
+    }
 
 
 def differences(saved: Identity, given: Identity) -> list[str]:
@@ -77,17 +87,85 @@ def differences(saved: Identity, given: Identity) -> list[str]:
     return [told(name) for name in given if name in saved and saved[name] != given[name]]
 
 
-def write_identity(live: Path, identity: Identity) -> None:
-    (folder := live / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
-    (partial := folder / f".{IDENTITY_FILE}.partial").write_text(
-        json.dumps({"version": VERSION, "job": identity}, indent=1)
-    )
-    partial.replace(folder / IDENTITY_FILE)
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """What was fixed when a run began, so that it is the same run on any later day."""
+
+    identity: Identity = field(default_factory=dict)
+    date: str  # That the chat template sees.
+    model: str | None = None
+    revision: str | None = None  # As the user gave it.
+    commit: str | None = None  # That it stood for.
+    implied: dict[str, Any] = field(default_factory=dict)  # Fields of the job that the command did not give.
+    version: int = VERSION
+
+    def resuming(self, job: Job, model: str) -> Job:
+        """Fill in what the command leaves open as this run had it."""
+        kept = dict(self.implied)
+        if job.max_length is not None:
+            kept.pop("max_length", None)
+        elif not job.overwrite:  # With it, leaving out a --max-length that was given asks for another job.
+            kept["max_length"] = self.identity.get("--max-length")
+        if self.commit and (self.model, self.revision) == (model, job.revision):
+            kept["revision"] = self.commit
+        return replace(job, **kept)
+
+    def differences(self, given: Identity) -> list[str]:
+        """Say how a job differs from this run's. The first format labelled otherwise, so its data is only counted."""
+        saved = self.identity
+        if self.version == 1:
+            saved = {"--add-tokens": None, "the chat template": False} | saved
+            was, now = saved.get(_TRAINING_DATA), given.get(_TRAINING_DATA)
+            if was and now and was[0] == now[0]:
+                del saved[_TRAINING_DATA]
+            if saved.get(_HELD_OUT_DATA) and given.get(_HELD_OUT_DATA):  # Repeats of training data are now left out.
+                del saved[_HELD_OUT_DATA]
+        return differences(saved, given)
+
+    def write(self, live: Path) -> None:
+        (folder := live / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
+        fields = asdict(self)
+        write_whole(folder / ORIGIN_FILE, json.dumps({"job": fields.pop("identity"), **fields}, indent=1))
 
 
-def read_identity(live: Path) -> Identity | None:
-    path = live / CHECKPOINTS / IDENTITY_FILE
-    return _read(path, "job")["job"] if path.exists() else None
+def read_origin(live: Path) -> Origin | None:
+    """Read the job.json of the run in `live`. None if there is none, or if the file is no such thing."""
+    path = live / CHECKPOINTS / ORIGIN_FILE
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        fields = load_json(path)
+        identity = fields.pop("job")
+        if identity.keys() >= {"--method", "--max-length", _TRAINING_DATA}:
+            _check_version(path, fields["version"])
+            if fields["version"] > 1:
+                return Origin(identity=identity, **fields)
+            implied = {"max_length": identity["--max-length"], "line_by_line": True, "truncate": True}
+            date = datetime.fromtimestamp(path.stat().st_mtime).isoformat()
+            return Origin(identity=identity, date=date, implied=implied, version=1)
+    return None
+
+
+def forget_resumption(live: Path) -> None:
+    """Delete the checkpoints of the run in `live`, and last the file that shows them to be ours."""
+    folder = live / CHECKPOINTS
+    if read_origin(live):
+        for checkpoint in checkpoints_in(folder):
+            discard(checkpoint)
+        tidy_checkpoints(live)
+        (folder / ORIGIN_FILE).unlink()
+    with contextlib.suppress(OSError):  # It holds something else.
+        folder.rmdir()
+
+
+def tidy_checkpoints(live: Path) -> None:
+    """Clear away what a kill left of a checkpoint."""
+    for path in live.glob(f"{CHECKPOINTS}/.*"):
+        if re.fullmatch(rf"\.{STEP_PREFIX}\d+\.partial", path.name):
+            shutil.rmtree(path)
+
+
+def discard(checkpoint: Path) -> None:
+    """Delete a checkpoint. It is renamed first, so that half of one is never taken for a whole one."""
+    shutil.rmtree(checkpoint.replace(checkpoint.with_name(f".{checkpoint.name}.partial")))
 
 
 @dataclass
@@ -105,11 +183,59 @@ class Progress:
         (checkpoint / _PROGRESS_FILE).write_text(json.dumps(fields))
 
     @classmethod
-    def read(cls, checkpoint: Path) -> "Progress":
-        fields = _read(checkpoint / _PROGRESS_FILE, "history")
-        del fields["version"]
-        fields["history"] = [decode(*each) for each in fields["history"]]
-        return cls(**fields)
+    def read(cls, checkpoint: Path, verify: bool = False) -> "Progress":
+        """Read a checkpoint's progress, and with `verify` check all its files. Raises `DamagedError`."""
+        try:
+            fields = json.loads((checkpoint / _PROGRESS_FILE).read_bytes())
+            _check_version(checkpoint, version := fields.pop("version"))
+            if verify and version > 1:  # The first format has no checksums.
+                verify_checksums(checkpoint)
+            return cls(**fields | {"history": [decode(*each) for each in fields["history"]]})
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise damaged(checkpoint, error) from None
+
+
+def write_checksums(checkpoint: Path, known: dict[str, Checksum]) -> None:
+    """List each file's checksum. Those that are `known` from when they were written are not read again."""
+    checksums = {path.name: known.get(path.name) or _checksum(path) for path in sorted(checkpoint.iterdir())}
+    (checkpoint / _CHECKSUMS_FILE).write_text(json.dumps(checksums))
+
+
+def verify_checksums(checkpoint: Path) -> None:
+    listed = json.loads((checkpoint / _CHECKSUMS_FILE).read_bytes())
+    with ThreadPoolExecutor(_READING_THREADS) as threads:
+        for name, found in zip(listed, threads.map(_checksum, (checkpoint / name for name in listed)), strict=True):
+            if list(found) != listed[name]:
+                raise ValueError(f"{name} does not match its checksum")
+
+
+def _checksum(path: Path) -> Checksum:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(_READ_BYTES):
+            crc = zlib.crc32(block, crc)
+        return file.tell(), crc
+
+
+def latest_checkpoint(folder: Path, overwrite: bool, tell: Callable[[str], None]) -> tuple[Path | None, Progress]:
+    """Find the latest checkpoint that is whole, and delete the damaged ones after it.
+
+    If all are damaged they stay and the run is refused, unless `overwrite` lets it start again.
+    """
+    failures: dict[Path, DamagedError] = {}
+    latest, progress = None, Progress()
+    for checkpoint in reversed(checkpoints_in(folder)):
+        try:
+            latest, progress = checkpoint, Progress.read(checkpoint, verify=True)
+            break
+        except DamagedError as error:
+            failures[checkpoint] = error
+    if failures and not (latest or overwrite):
+        raise next(iter(failures.values()))
+    for checkpoint, failure in failures.items():
+        tell(f"{failure.problem} Going back to {f'step {progress.step}' if latest else 'the start'}.")
+        discard(checkpoint)
+    return latest, progress
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -118,27 +244,22 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return [numbered[step] for step in sorted(filter(str.isdecimal, numbered), key=int)]
 
 
-def checkpoint_bytes(*lives: Path) -> int:
-    """Measure the checkpoints that a resumed run's own would replace."""
-    found = (checkpoint for live in lives for checkpoint in checkpoints_in(live / CHECKPOINTS))
+def checkpoint_bytes(*folders: Path) -> int:
+    found = (checkpoint for folder in folders for checkpoint in checkpoints_in(folder))
     return sum(path.stat().st_size for checkpoint in found for path in checkpoint.iterdir())
 
 
-def damaged(path: Path, error: BaseException) -> InputError:
-    return InputError(
-        f"{path} is damaged, so the run cannot go on from it: {first_line(error)}",
+class DamagedError(InputError):
+    pass
+
+
+def damaged(path: Path, error: BaseException) -> DamagedError:
+    return DamagedError(
+        f"{path} is damaged, so the run cannot go on from it: {first_line(error).rstrip('.')}.",
         "copy it again; or delete that checkpoint, to go on from an earlier one or from the start.",
     )
 
 
-def _read(path: Path, needed: str) -> dict[str, Any]:
-    try:
-        fields = json.loads(path.read_bytes())
-        if fields["version"] > VERSION:
-            raise InputError(
-                f"{path} is of checkpoint format {fields['version']}, not {VERSION}.", "upgrade loadmaster."
-            )
-        fields[needed]
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise damaged(path, error) from None
-    return fields
+def _check_version(path: Path, version: int) -> None:
+    if version > VERSION:
+        raise InputError(f"{path} is of checkpoint format {version}, not {VERSION}.", "upgrade loadmaster.")

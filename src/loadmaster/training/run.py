@@ -61,14 +61,27 @@ class Run:
         return cls(out=out, **fields)
 
 
+def holds_our_metrics(path: Path) -> bool:
+    """Say whether a `Recorder` wrote this file. It grows until a run is killed, so its lines are its only record."""
+    names = Step.__annotations__.keys()
+    scores = Evaluation(step=0, loss=0, bleu=0, chrf=0, wer=0).metrics().keys()
+    try:
+        with path.open("rb") as file:
+            # A full disk may have cut the last line short.
+            whole = (line for number, line in enumerate(file) if line.endswith(b"\n") or not number)
+            return all(json.loads(line).keys() - scores == names for line in whole)
+    except (OSError, ValueError, AttributeError, RecursionError):
+        return False
+
+
 class Recorder:
     """Listens to a run, and writes a line of metrics for each step."""
 
-    def __init__(self, prepared: Prepared, history: Sequence[Event]) -> None:
+    def __init__(self, prepared: Prepared, live: Path, history: Sequence[Event]) -> None:
         """`history` is that of the checkpoint that the run goes on from."""
         self.finished: Finished | None = None
         self._prepared = prepared
-        self._path = prepared.folder / METRICS_FILE
+        self._path = live / METRICS_FILE
         self._path.write_bytes(b"")
         self._line: dict[str, Any] = {}
         self._line_start = 0

@@ -8,6 +8,7 @@ from typing import Any
 
 from loadmaster.diagnosis.commands.words import shown
 from loadmaster.diagnosis.files import Unreadable, read_text
+from loadmaster.settings import LimitError, parse_yaml
 
 _JSON_COMMENT = r'("(?:[^"\\\n]|\\.)*+")|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)'
 
@@ -23,13 +24,13 @@ def read_config(name: str, folder: Path, gaps: list[str]) -> dict[str, Any] | No
             # DeepSpeed takes comments and trailing commas. Without the comments, that is YAML.
             text = re.sub(_JSON_COMMENT, lambda part: part[1] or "", text, flags=re.DOTALL)
         # Values stay text, so that `gpu_ids: 0,1` and `mixed_precision: no` are as they were written.
-        document = yaml.load(text, Loader=yaml.BaseLoader)
+        document, _ = parse_yaml(text)
         if not isinstance(document, dict):
             raise Unreadable("holds no settings")
         return document
-    except Unreadable as reason:
+    except (Unreadable, LimitError) as reason:
         gaps.append(f"The config {shown(name)} {reason}.")
-    except (yaml.YAMLError, RecursionError) as error:
+    except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         gaps.append(f"The config {shown(name)} is not valid YAML or JSON{f' at line {mark.line + 1}' if mark else ''}.")
     return None

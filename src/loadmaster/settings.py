@@ -1,0 +1,70 @@
+"""Parsing YAML and JSON settings, within limits that keep a small file from taking minutes or all memory."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+MAX_DEPTH = 64
+MAX_YAML_VALUES = 50_000  # With each alias counted as all that it stands for.
+MAX_JSON_BYTES = 2**26  # The index of a mixture with a trillion weights has 13 MB.
+
+
+class LimitError(ValueError):
+    """Its text completes a sentence that starts with the file's name."""
+
+
+def parse_yaml(content: str | bytes) -> tuple[Any, Any]:
+    """Return the document, in which all values are text, and its syntax tree. Raises `LimitError` or `YAMLError`."""
+    import yaml
+
+    # The count before each open collection, and the size of each anchored value.
+    count, opened, sizes = 0, list[tuple[str | None, int]](), dict[str | None, int]()
+    for event in yaml.parse(content, Loader=yaml.BaseLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+            count += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = count - before
+        elif isinstance(event, yaml.NodeEvent):
+            count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > MAX_DEPTH:
+            raise _too_deep()
+        if count > MAX_YAML_VALUES:
+            raise LimitError(f"has more than the limit of {MAX_YAML_VALUES:,} values, with its aliases written out")
+    loader = yaml.BaseLoader(content)
+    tree = loader.get_single_node()
+    document = tree and loader.construct_document(tree)
+    _check_depth(document)  # Aliases nest too.
+    return document, tree
+
+
+def load_json(path: Path) -> Any:
+    """Read a JSON file. Raises `LimitError`, another `ValueError` or `OSError`."""
+    with path.open("rb") as file:
+        content = file.read(MAX_JSON_BYTES + 1)
+    if len(content) > MAX_JSON_BYTES:
+        raise LimitError(f"is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
+    try:
+        document = json.loads(content)
+    except RecursionError:
+        raise _too_deep() from None
+    _check_depth(document)
+    return document
+
+
+def _check_depth(document: Any) -> None:
+    level = [document]
+    for _ in range(MAX_DEPTH + 1):
+        level = [inner for each in level for inner in _values(each)]
+    if level:
+        raise _too_deep()
+
+
+def _values(value: Any) -> Iterator[Any]:
+    return iter(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())
+
+
+def _too_deep() -> LimitError:
+    return LimitError(f"is nested deeper than the limit of {MAX_DEPTH} levels")

@@ -1,0 +1,57 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from loadmaster import InputError
+from loadmaster.models.files import fetch_weights, pin
+from loadmaster.models.source import open_source
+from tests.support.hub import NAME
+
+
+@pytest.mark.parametrize(
+    ("failure", "told"),
+    [
+        ((429, {}), r"too many requests \(HTTP 429\)"),
+        ((503, {}), r"the server is unavailable \(HTTP 503\)"),
+        ((403, {}), r"access is forbidden \(HTTP 403\)"),
+        ((403, {"X-Error-Code": "GatedRepo"}), "owner/model is gated"),
+    ],
+)
+def test_a_refusal_of_the_hub_gets_its_cause(failure, told, hub):
+    hub.failure = failure
+    with pytest.raises(InputError, match=told) as raised:
+        open_source(NAME)
+    assert "spelling" not in raised.value.fix
+
+
+def test_what_the_hub_lacks_is_named(hub, model_folder):
+    hub.push(model_folder("llama-tied"))
+    with pytest.raises(InputError, match="check the spelling"):
+        pin("owner/other", None)
+    with pytest.raises(InputError, match="has no branch, tag or commit 'v9'"):
+        pin(NAME, "v9")
+    with pytest.raises(InputError, match="is a folder"):
+        pin(str(model_folder("llama-tied")), "v9")
+
+
+def test_a_cut_download_can_be_tried_again(hub, model_folder):
+    hub.push(model_folder("llama-tied"))
+    hub.cut = "model.safetensors"
+    with pytest.raises(InputError, match=r"the download of the model\.safetensors of owner/model broke off"):
+        fetch_weights(NAME)
+    hub.cut = None
+    assert fetch_weights(NAME)[0].read_bytes() == (model_folder("llama-tied") / "model.safetensors").read_bytes()
+
+
+def test_pinning_fetches_no_weights_and_then_needs_no_hub(hub, model_folder, tmp_path):
+    folder = shutil.copytree(model_folder("llama-tied"), tmp_path / "pushed")
+    small = {path.name for path in folder.iterdir()} - {"model.safetensors"}
+    (folder / "optimizer.pt").write_text("large")
+    commit = hub.push(folder)
+    pinned = pin(NAME, None)
+    assert pinned.commit == commit and {path.name for path in Path(pinned.folder).iterdir()} == small
+    hub.failure = 503, {}
+    assert pin(NAME, None) == pin(NAME, commit) == pinned
+    with pytest.raises(InputError, match=r"^owner/model has a config but no weights"), pinned.named_in_errors():
+        fetch_weights(pinned.folder)
