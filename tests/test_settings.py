@@ -52,7 +52,7 @@ def test_deep_json(depth, tmp_path):
         ({"model_type": "gpt2", "n_embd": 10**30}, "n_embd to 1000.*the limit is 131,072"),
         ({"model_type": "llama", "num_labels": 10**9}, "num_labels"),
         ({"model_type": "llava", "text_config": {"vocab_size": 1e12}}, r"text_config\.vocab_size"),
-        ({"model_type": "switch_transformers", "num_layers": 500, "num_experts": 8000}, "131,072 experts in all"),
+        ({"model_type": "switch_transformers", "num_layers": 500, "num_experts": 8000}, "524,288 experts in all"),
     ],
 )
 def test_absurd_sizes(config, told, tmp_path):

@@ -102,20 +102,18 @@ def assert_same(out, reference, exactly):
 
 
 def fill_a_disk(model, data, folder, reference):
-    """The disk has room for one checkpoint and not for two, and is then made larger."""
+    """The disk has room for one checkpoint and not for two, so the later ones are skipped."""
     (disk := folder / "disk").mkdir()
     train = " ".join([*command.COMMAND, "train", str(model), str(data), f"--out={disk}/out", "--devices=2xcpu"])
     train += f" --layout=zero3 --method=full --steps={STEPS} --batch-size=4 --lr=1e-3 --warmup=2 --save-every=3"
-    script = (
-        f"mount -t tmpfs -o size=1100k disk {disk} || exit 77; {train}; "
-        f"mount -o remount,size=50m {disk} && {train} && cp -r {disk}/out {folder}/refilled"
-    )
+    script = f"mount -t tmpfs -o size=900k disk {disk} || exit 77; {train} && cp {disk}/out/*.* {folder}/filled"
+    (folder / "filled").mkdir()
     finished = subprocess.run(["unshare", "-rm", "sh", "-c", script], capture_output=True, text=True)
     if finished.returncode == 77 or "unshare" in finished.stderr:
         return "not tried, since no disk can be mounted"
-    assert "error: the disk is full" in finished.stderr and "resuming after step" in finished.stdout, finished
-    assert_same(folder / "refilled", reference, exactly=False)
-    return "ended with its cause, and resumed"
+    assert finished.returncode == 0 and "is skipped" in finished.stdout, finished
+    assert plain.distance(*(plain.trainable(plain.load(each)) for each in (folder / "filled", reference))) <= 1e-5
+    return "skipped what had no room, and finished"
 
 
 def main():

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import loadmaster
 from loadmaster import InputError, Job
 from loadmaster.hardware.selection import Hardware
-from loadmaster.launching.failures import StoppedError
+from loadmaster.launching.failures import SnapshotError, StoppedError
 from loadmaster.plans import Pins, read_plan
 from loadmaster.training import conductor, loop, nodes, publishing
 from loadmaster.training.compat import stop_recording_allocations
@@ -177,6 +177,15 @@ def test_saves_that_fail_are_skipped(data, tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert printed.count("of step 2 is skipped, since it could not be written") == 2 and "File too large" in printed
     assert sorted(path.name for path in (out / "snapshots").iterdir()) == ["step-4", "step-6"]
+
+
+def test_a_snapshot_that_breaks_off_among_ranks_costs_only_the_snapshots(data, tmp_path, monkeypatch, capsys):
+    def break_off(*_):
+        raise SnapshotError("a rank had no room.", "")
+
+    monkeypatch.setattr(loop.Loop, "_snapshot", break_off)
+    assert train(MODEL, data, job(save_every=2), tmp_path / "out").steps == 6
+    assert "Going on without snapshots.\nnote: resuming after step 2" in capsys.readouterr().out
 
 
 def test_the_same_command_finishes_publishing_and_trains_no_more(data, tmp_path, monkeypatch):

@@ -196,7 +196,7 @@ def test_after_running_out_of_memory_an_older_card_stays_out(config_folder):
     assert smaller.devices[0].peak_total_bytes < failed.devices[0].peak_total_bytes
 
 
-def test_a_run_that_the_disk_cannot_hold_never_starts(model_folder, data, tmp_path, monkeypatch, capsys):
+def test_a_run_starts_only_if_the_disk_can_hold_its_result(model_folder, data, tmp_path, monkeypatch, capsys):
     def train(free_bytes, **job):
         usage = shutil.disk_usage(tmp_path)
         with monkeypatch.context() as patch:
@@ -207,10 +207,10 @@ def test_a_run_that_the_disk_cannot_hold_never_starts(model_folder, data, tmp_pa
     checkpoint = 3 * (model / "model.safetensors").stat().st_size
     monkeypatch.setattr(nodes, "run_workers", lambda *_: signal.default_int_handler(0, None))
     with pytest.raises(RunError, match=r"of disk\.\nfix: an --out with 1 GiB free"):
-        train(int(1.8 * checkpoint))
+        train(checkpoint // 6)
     with pytest.raises(KeyboardInterrupt):
-        train(3 * checkpoint, save_every=1)
-    assert "Delete some as the run goes" in capsys.readouterr().out
+        train(checkpoint // 2, save_every=1)
+    assert "Those that have no room are skipped" in capsys.readouterr().out
 
 
 def test_threads_do_not_spin_on_cores_that_others_use(monkeypatch):

@@ -36,6 +36,10 @@ class Fp16OverflowError(RunError):
     """No loss scale makes a step finite."""
 
 
+class SnapshotError(RunError):
+    """A rank could not write its part of a snapshot, and the others cannot be told in the middle of one."""
+
+
 class LostPeerError(RunError):
     """What follows from a failure on another node."""
 
@@ -48,7 +52,7 @@ KINDS = {
     kind.__name__: kind
     for kind in (
         *(InputError, RunError, OutOfMemoryError, BrokenLinkError),
-        *(AllocatorError, Fp16OverflowError, LostPeerError, StoppedError),
+        *(AllocatorError, Fp16OverflowError, SnapshotError, LostPeerError, StoppedError),
     )
 }
 

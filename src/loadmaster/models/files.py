@@ -81,7 +81,7 @@ def find_commit(model: str, revision: str | None) -> Pinned:
                 "give the model's hub id, or leave --revision out.",
             )
         return Pinned(name, None, name)
-    folder = fetch_config(name, revision).parent
+    folder = fetch_config(name, revision).parent.resolve()
     return Pinned(name, folder.name, str(folder))
 
 

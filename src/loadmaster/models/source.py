@@ -13,17 +13,17 @@ from loadmaster.models.files import UnreachableError, fetch, fetch_config, locat
 
 _LONGEST_DEFAULT = 2048
 _USUAL_ENCODER_DECODER_LENGTH = 512
-_LAYERS = r"(?!max_)(\w+_)?(layers|n_layer|num_layer|num_blocks|n_blocks|depths?|block_sizes)"
-_EXPERTS = r"(\w+_)?(experts|num_expert)"
-_MAX_EXPERTS_IN_ALL = 2**17
+_LAYERS = r"(?!max_)(\w+_)?(layers(_per_\w+)?|n_layer|num_layer|blocks|depths?|block_sizes)"
+_EXPERTS = r"(\w+_)?(experts(_per_tok)?|num_expert|expert_num)"
+_MAX_EXPERTS_IN_ALL = 2**19
 # The largest value of a config's sizes, by their names. The first that matches holds.
 _MAX_SIZES = {
     _LAYERS: 512,
-    _EXPERTS: 2**13,
+    _EXPERTS: 2**14,
     r"(\w+_)?(heads|n_head|groups)": 2**12,
     r"(\w+_)?(hidden_size|d_model|n_embd|embed_dim|head_dim|d_kv|num_labels)": 2**17,
     r"(\w+_)?(vocab_size|intermediate_size|ffn_dim|d_ff|n_inner)": 2**22,
-    r"(num|n|d)_\w+|\w+_(size|dim|rank|positions|position_embeddings|window|kernel|channels)": 2**31,
+    r"(\w+_)?(num|n|d|size|dim|width|rank|positions?|window|kernel|channels)(_\w+)?": 2**31,
 }
 
 

@@ -24,7 +24,7 @@ class Assignment:
     languages: Sequence[str] | None  # The source's and target's codes, if the tokenizer uses codes.
     target_lang: str | None  # As far as it is known, for BLEU's tokenizer.
     tokenizer: str  # A folder whose files go into every saved model.
-    snapshots: str
+    snapshots: str | None  # None once one has failed.
     result: str  # Where the finished model goes, for the parent to publish.
     checkpoints: str
     resume: str | None = None  # The checkpoint to go on from.

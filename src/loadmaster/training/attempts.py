@@ -12,6 +12,7 @@ from loadmaster.launching.failures import (
     BrokenLinkError,
     Fp16OverflowError,
     OutOfMemoryError,
+    SnapshotError,
     StoppedError,
 )
 from loadmaster.launching.heartbeat import Watchdog
@@ -47,6 +48,9 @@ def train_to_the_end(
         except Fp16OverflowError as error:
             plan = wider_plan(question, prepared.plan, error.problem)
             listen(Replanned(error.problem, f"{plan.precision} in place of fp16, from that step", plan))
+        except SnapshotError as error:
+            listen(Notice(f"{error.problem} Going on without snapshots."))
+            assignment = replace(assignment, snapshots=None)
         except (BrokenLinkError, AllocatorError) as error:
             way = way_round(error, {**os.environ, **environment})
             if way is None or (isinstance(error, BrokenLinkError) and plan.layout == "split"):

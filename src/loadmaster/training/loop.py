@@ -13,9 +13,9 @@ from safetensors import SafetensorError
 
 from loadmaster.data.feed import Feed, Share
 from loadmaster.data.order import StepExamples, order_steps
-from loadmaster.engines.peers import anywhere, gather
+from loadmaster.engines.peers import anywhere
 from loadmaster.errors import RunError, first_line
-from loadmaster.launching.failures import Fp16OverflowError
+from loadmaster.launching.failures import Fp16OverflowError, SnapshotError
 from loadmaster.models.precision import PRECISIONS
 from loadmaster.step.stepper import LossScale, Outcome, Stepper
 from loadmaster.training.assignment import Assignment
@@ -115,9 +115,8 @@ class Loop:
             raise _Stopping
         if numbered or (due and not last):
             self._checkpoint()
-        snapshot = Path(self.assignment.snapshots, f"step-{number}")
-        if numbered and not anywhere([snapshot.exists()])[0]:
-            self._note_skipped("snapshot", self._snapshot(snapshot))
+        if numbered and self.assignment.snapshots:
+            self._snapshot(Path(self.assignment.snapshots, f"step-{number}"))
         history = self.progress.history
         if (step is None or step.ends_epoch or last) and not (history and isinstance(history[-1], Evaluation)):
             self._evaluate()
@@ -143,17 +142,18 @@ class Loop:
         now = time.monotonic()
         self._checkpoint_due = now + max(_LEAST_CHECKPOINT_SECONDS, (now - started) / _CHECKPOINT_SHARE)
 
-    def _snapshot(self, destination: Path) -> str | None:
-        """Save a snapshot, or return why it could not be."""
+    def _snapshot(self, destination: Path) -> None:
+        if anywhere([destination.exists()])[0]:
+            return
         failure = self.checkpoints.lack_of_room(self._model_bytes(), self._result_bytes())
         if failure is None:
             try:
                 self.save(destination)
             except (OSError, SafetensorError) as error:
-                if not self.holds_whole_model:  # The other ranks are in the middle of gathering it.
-                    raise
                 failure = f"it could not be written to {destination.parent} ({first_line(error)})"
-        return gather(failure)[0]
+                if self.assignment.plan.processes > 1:
+                    raise SnapshotError(self._skipped("snapshot", failure), "free some space there.") from None
+        self._note_skipped("snapshot", failure)
 
     def _model_bytes(self) -> int:
         tokenizer = sum(path.stat().st_size for path in Path(self.assignment.tokenizer).iterdir())
@@ -168,7 +168,10 @@ class Loop:
             self._skipping.discard(kind)
         elif kind not in self._skipping:
             self._skipping.add(kind)
-            self.emit(Notice(f"the {kind} of step {self.progress.step} is skipped, since {failure}."))
+            self.emit(Notice(self._skipped(kind, failure)))
+
+    def _skipped(self, kind: str, failure: str) -> str:
+        return f"the {kind} of step {self.progress.step} is skipped, since {failure}."
 
     def _attempt(self, share: Share, step: StepExamples) -> Outcome:
         torch.manual_seed(_dropout_seed(self.assignment.job.seed, step.number, self.rank))

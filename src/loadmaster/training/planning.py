@@ -44,10 +44,9 @@ def plan_run(question: Question, tell: Callable[[str], None]) -> Plan:
     if plan.fits:
         return plan
     if plan.shortage == "disk" and _min_disk_bytes(plan) <= (free := plan.disk_free_bytes or 0):
-        snapshots = size(plan.disk_breakdown["snapshots"])
         tell(
-            f"all snapshots would take {snapshots}, and {size(free)} are free. Delete some as the run goes, "
-            "or the later ones are skipped."
+            f"with checkpoints and snapshots the run would take {size(plan.disk_bytes)}, and {size(free)} are free. "
+            "Those that have no room are skipped, and a run that stops without a checkpoint starts again."
         )
         return plan
     pinned = pins.layout and pins.recompute is not None and (pins.micro_batch or pins.micro_batch_tokens)
@@ -63,8 +62,8 @@ def require_disk(plan: Plan, free_bytes: int | None) -> None:
 
 
 def _min_disk_bytes(plan: Plan) -> int:
-    """Snapshots that have no room are skipped, so they are no ground to refuse."""
-    return plan.disk_bytes - plan.disk_breakdown.get("snapshots", 0)
+    """Count the result alone, since checkpoints and snapshots that have no room are skipped."""
+    return plan.disk_breakdown.get("result", plan.disk_bytes // 2)  # Left out, it is smaller than one checkpoint.
 
 
 def wider_plan(question: Question, failed: Plan, problem: str) -> Plan:
