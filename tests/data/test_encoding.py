@@ -41,9 +41,28 @@ def prepare(folder, rows, **options):
             "{{ '## assistant\n' if add_generation_prompt }}",
             ["A1</s>", "A2</s>"],
         ),
+        (
+            "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}{{ '<pad>' if m.role == 'assistant' }}<|end|>"
+            "{% endfor %}<|start|>assistant\n{{ '' }}",
+            ["A1<pad><|end|>A2<pad><|end|>"],
+        ),
+        (
+            "{% for m in messages %}{{ '<s>' if m.role == 'assistant' else '<|start|>' }}{{ m.content }}"
+            "{% endfor %}<s>",
+            ["A1<|start|>A2<|start|>"],
+        ),
         (None, [" A1</s> A2</s>"]),
     ],
-    ids=["plain", "last turn differs", "closed at the end", "system prompt moves", "no end marker", "no template"],
+    ids=[
+        "plain",
+        "last turn differs",
+        "closed at the end",
+        "system prompt moves",
+        "no end marker",
+        "always prompts",
+        "next role ends it",
+        "no template",
+    ],
 )
 def test_only_responses_are_trained(template, trained, tmp_path):
     prepared = prepare(tmp_path, [CHAT], tokenizer=tiny.tokenizer(template))

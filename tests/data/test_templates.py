@@ -145,7 +145,7 @@ def faithful_renderings(record, restored=("Think",)):
             for at, (_, whole) in zip(responses, texts, strict=True)
         )
         others = [each for each in messages[: responses[-1]] if each["role"] != "assistant"]
-        garbled = re.search(r"\{'(berth|type)': |\\\"berth", texts[-1][1])
+        garbled = re.search(r"\{'berth': 'Berth|\{'type': 'text'|\\\"berth", texts[-1][1])
         if kept and words(others, tools) <= read and not garbled:
             yield texts
 

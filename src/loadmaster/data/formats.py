@@ -140,7 +140,8 @@ def _other_columns(names: tuple[str, ...], used: tuple[str, ...]) -> tuple[tuple
 
 def _filled(record: Record, columns: tuple[str, ...]) -> tuple[str, ...]:
     """Names those of the columns that hold something in this record."""
-    return tuple([_column_name(name) for name in columns if record.get(name) not in (None, "", [], {})])
+    cells = ((name, record.get(name)) for name in columns)
+    return tuple([_column_name(name) for name, cell in cells if cell not in (None, "", [], {}) and cell == cell])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -27,6 +27,7 @@ _ROLES = {
 }
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _CONTENT = ("content", "value", "text", "parts")
+_SAID = {*_CONTENT, *_REASONING, "tool_calls", "function_call"}  # A turn has one of these keys at least.
 # Whether a true value of the key means that the turn is trained. They are OpenAI's, axolotl's, ms-swift's,
 # LLaMA-Factory's and torchtune's, and their near spellings.
 _FLAGS = {
@@ -153,9 +154,7 @@ class MessageReader:
         keys = {column_key(name): value for name, value in message.items() if value is not None}
         role = keys.pop("from", None) or keys.get("role")
         keys.pop("role", None)
-        if not (isinstance(role, str) and (role := _role(role))) or {
-            *(*_CONTENT, *_REASONING, "tool_calls", "function_call")
-        }.isdisjoint(map(column_key, message)):
+        if not (isinstance(role, str) and (role := _role(role))) or _SAID.isdisjoint(map(column_key, message)):
             raise self._not_messages(column, message)
         content = next((keys.pop(name) for name in _CONTENT if keys.get(name, "") != ""), None)
         if not keys and role != _CALL and isinstance(content, str):
@@ -356,16 +355,10 @@ def _role(written: str) -> str:
 
 def _is_parts(content: list[Any] | dict[str, Any]) -> bool:
     """Whether a result is a list of typed parts, and not the tool's own JSON."""
-    return (
-        isinstance(content, list)
-        and bool(content)
-        and all(
-            isinstance(part, dict)
-            and (part.get("type") in ("text", "input_text", "tool_result") or kind_of_part(part))
-            and "type" in part
-            for part in content
-        )
-    )
+    if not (isinstance(content, list) and content and all(isinstance(part, dict) for part in content)):
+        return False
+    kinds = ("text", "input_text", "tool_result")
+    return all("type" in part and (part["type"] in kinds or kind_of_part(part)) for part in content)
 
 
 def _as_function(tool: dict[str, Any]) -> dict[str, Any]:

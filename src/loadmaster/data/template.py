@@ -41,7 +41,7 @@ PLAIN_TEMPLATE = (
 # The variables by which templates are asked to leave room for reasoning.
 THINKING = {"enable_thinking": True, "thinking": True}
 
-_TAG = r"(?:<[^<>\s]+>|\[/?[A-Z_]+\])"
+_TAG = r"(?:<[^<>\s]+>|\[/?[A-Z_]+\]|\[\|\w+\|\])"
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
 _TOOL_ROLES = ("tool", "ipython", "observation", "function")
 
@@ -220,14 +220,24 @@ class ChatTemplate:
         """How a plain answer ends."""
         last = self.trial(_REQUEST, _RESPONSE).rpartition(_ANSWER)[2]
         between = self._continued.partition(_ANSWER)[2].partition(_AGAIN)[0]
-        if not (found := self._find_tokens(last)):
-            return (not last.strip() and self._next_speaker(between.removeprefix(last))) or self._eos_for(last)
-        prompt = self.trial(_REQUEST, prompt=True)
-        if len(self._find_tokens(last[len(last) - shared_text(last[::-1], prompt[::-1]) :])) > 1:
-            found = found[:1]  # It adds the generation prompt unasked.
+        own = last.removesuffix(self._unasked_prompt(last, between))
+        if not (found := self._find_tokens(own)):
+            following = None if own.strip() else self._next_speaker(between.removeprefix(own))
+            return following._replace(written=last[len(own) :]) if following else self._eos_for(last)
         found = [each for each in found if between.startswith(last[: each.end()])] or found  # Others end the text.
         stop = next((each for each in found if each[0] == self.eos), found[-1])
         return Ending(last[stop.start() :], stop[0])
+
+    def _unasked_prompt(self, last: str, between: str) -> str:
+        """Some templates open another response after whatever turn is last. This is that part of `last`."""
+        asked = self.trial(_REQUEST).rpartition(_ASKED)[2]
+        if between.startswith(last) or _ASKED + asked not in self.trial(_REQUEST, _RESPONSE):
+            return ""
+        shared = last[len(last) - len(os.path.commonprefix([last[::-1], asked[::-1]])) :]  # noqa: RUF071
+        if not (tokens := self._find_tokens(shared)):
+            return ""
+        ends_both = len(tokens) > 1 and tokens[0][0] == self._find_tokens(asked)[0][0]
+        return shared[tokens[0].end() if ends_both else tokens[0].start() :]
 
     @functools.cached_property
     def call_ending(self) -> Ending:

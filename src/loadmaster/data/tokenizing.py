@@ -144,21 +144,17 @@ class Tokenizing:
         given = self._tokenizer.chat_template = read_template(name)
         template = ChatTemplate(given if isinstance(given, str) else given["default"], self._tokenizer, self._today)
         try:
-            markers = template.markers
+            markers, (written, stop, _) = template.markers, template.ending
         except InexpressibleError as error:
             raise InputError(f"--chat-template {name} {error}.", "give another template.") from None
-        if markers and self._tokenizer.name_or_path != ROUGH:
-            ending = (
-                f", and responses end on {template.eos}"
-                if template.eos
-                and any(each in template.ending.written for each in markers)
-                and template.ending.stop == template.eos
-                else ""
-            )
-            self._tell(
-                f"{listing(markers)} of --chat-template {name} are not tokens of this tokenizer, so they are read as "
-                f"ordinary text{ending}. --add-tokens {shlex.quote(','.join(markers))} makes them tokens."
-            )
+        if not markers or self._tokenizer.name_or_path == ROUGH:
+            return
+        replaced = stop == template.eos and any(marker in written for marker in markers)
+        self._tell(
+            f"{listing(markers)} of --chat-template {name} are not tokens of this tokenizer, so they are read as "
+            f"ordinary text{f', and responses end on {stop}' if replaced else ''}. "
+            f"--add-tokens {shlex.quote(','.join(markers))} makes them tokens."
+        )
 
     def _choose_template(self, parts: list[Part]) -> None:
         """A model that has none gets a plain one if any file holds conversations, and its pairs then take it too."""
@@ -210,10 +206,9 @@ class Tokenizing:
         if summary is self.summaries[0]:
             self._stop_ids |= dict.fromkeys([each.stop_ids for each in kept])
             self._templated = self._templated or any(map(self._is_templated, examples))
-        owners = itertools.accumulate(not each.continues for each in kept)
-        summary.with_media += (
-            len({owner for owner, each in zip(owners, kept, strict=True) if each.media}) if self._media else 0
-        )
+        if self._media:
+            owners = itertools.accumulate(not each.continues for each in kept)
+            summary.with_media += len({owner for owner, each in zip(owners, kept, strict=True) if each.media})
         sides = [each.inputs for each in kept], [each.labels for each in kept]
         inputs, labels = map(np.concatenate, sides)
         positions, vocabulary = self._limits
