@@ -52,7 +52,7 @@ def test_the_command_equals_a_plain_loop(devices, model_folder, tmp_path):
     assert run["plan"]["layout"] == ("ddp" if devices == "2xcpu" else "single")
     weight_bytes = sum(each.nbytes for each in before.values())
     assert all(device["peak_bytes"] > 4 * weight_bytes for device in run["devices"])  # With gradients and Adam.
-    assert not [name for name in command.names(out) if name.startswith(".") or "/" in name]
+    assert [name for name in command.names(out) if name.startswith(".") or "/" in name] == [".loadmaster-files.json"]
 
 
 @pytest.mark.parametrize("method", ["lora", "qlora"])
