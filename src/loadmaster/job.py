@@ -32,7 +32,9 @@ class Job:
     method: str = option(_Default("lora"), choice(*_METHOD_DEFAULTS), "Train all weights, or an adapter.")
     batch_size: int = option(16, whole(1, 2**20), "Examples per optimizer step, over all devices.")
     max_length: int | None = option(
-        None, whole(2, MAX_LENGTH_LIMIT), "Cut longer examples. Default: 2048, or the model's limit if lower."
+        None,
+        whole(2, MAX_LENGTH_LIMIT),
+        "Cut conversations and pairs here, and divide text. Default: keep them whole; 2048 for text.",
     )
     epochs: float = option(1.0, kinds.POSITIVE, "Passes over the data.")
     steps: int | None = option(None, whole(1), "Optimizer steps. Overrides --epochs.")

@@ -48,6 +48,14 @@ class Encoded:
     unused: tuple[str, ...] = ()  # Names what the record holds and the model does not see.
 
 
+class Limits(NamedTuple):
+    """How long sequences may be, in tokens."""
+
+    max_length: int  # A conversation or a pair is cut here.
+    window: int  # A document is divided into windows of this length.
+    truncate: bool = False  # Only a document's first window is kept.
+
+
 class Tokenized(NamedTuple):
     text: str  # Of a long one, only its opening.
     ids: list[int]
@@ -235,12 +243,12 @@ def _labelled(where: str, ids: list[int], targets: Iterable[tuple[int, int]]) ->
 class CausalEncoder:
     """Its results depend on nothing but its arguments and each example itself."""
 
-    def __init__(self, tokenizer: Any, max_length: int, today: datetime.datetime | None = None) -> None:
+    def __init__(self, tokenizer: Any, limits: Limits, today: datetime.datetime | None = None) -> None:
         """Pairs go through the template that the tokenizer has now. Conversations get a plain one if it has none."""
-        self._tokenizer, self._max_length = tokenizer, max_length
+        self._tokenizer, self._limits, self._max_length = tokenizer, limits, limits.max_length
         self._template = tokenizer.chat_template
         today = today or datetime.datetime.now()
-        self.conversations = ConversationEncoder(tokenizer, self._template or PLAIN_TEMPLATE, max_length, today)
+        self.conversations = ConversationEncoder(tokenizer, self._template or PLAIN_TEMPLATE, limits.max_length, today)
         self._pieces = PieceTokenizer(tokenizer)
         self._eos: str | None = tokenizer.eos_token
         bare, wrapped = (tokenizer.encode("a", add_special_tokens=each) for each in (False, True))
@@ -258,18 +266,39 @@ class CausalEncoder:
 
     def _way(self, example: Example) -> Callable[[list[Any]], list[Encoded]]:
         if isinstance(example, Text):
-            return self.encode_documents
+            return self._encode_documents
         return self._encode_templated if self._template or example.separator is None else self._encode_pairs
 
-    def encode_documents(self, documents: list[Text]) -> list[Encoded]:
-        texts = [document.text for document in documents]
-        openings = tokenize_openings(self._tokenizer, "text", texts, self._max_length, add_special_tokens=False)
+    def _encode_documents(self, documents: list[Text]) -> list[Encoded]:
+        texts, length = [document.text for document in documents], self._limits.window
+        if self._limits.truncate:
+            openings = tokenize_openings(self._tokenizer, "text", texts, length, add_special_tokens=False)
+            tokenized = [opening.ids for opening in openings]
+        else:
+            self._pieces.learn(texts)
+            tokenized = [self._pieces.ids([text]) for text in texts]
+            self._pieces.forget()
         encoded = []
-        for document, (_, ids) in zip(documents, openings, strict=True):
-            ids = self._ended(self._opened(ids))
-            encoded.append(_labelled(document.where, ids[: self._max_length], [(0, self._max_length)]))
-            encoded[-1].cut, encoded[-1].stop_ids = len(ids) > self._max_length, tuple(self._ending[-1:])
+        for document, bare in zip(documents, tokenized, strict=True):
+            ids = self._ended(self._opened(bare))
+            first = _labelled(document.where, ids[:length], [(0, length)])
+            first.stop_ids, first.cut = tuple(self._ending[-1:]), self._limits.truncate and len(ids) > length
+            encoded += [first] if self._limits.truncate else [first, *self._later_windows(document.where, ids)]
+        for each in encoded:
+            each.window = True
         return encoded
+
+    def _later_windows(self, where: str, ids: list[int]) -> Iterator[Encoded]:
+        """Divide the rest of a document so that each token is trained once, and only the last window ends it.
+
+        Nothing predicts a sequence's first token, so a window opens with the token before it, unlabelled. The
+        tokenizer's start token stands before that, since some models fail without it.
+        """
+        length = self._limits.window
+        opening = self._opening[: length - 2]
+        stride = length - len(opening) - 1
+        for start in range(length, len(ids), stride):
+            yield _labelled(where, opening + ids[start - 1 : start + stride], [(len(opening) + 1, length)])
 
     def _encode_templated(self, chats: list[Chat]) -> list[Encoded]:
         return list(itertools.chain.from_iterable(self.conversations.encode(chats)))

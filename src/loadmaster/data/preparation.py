@@ -1,29 +1,40 @@
 """Read, check and tokenize all of a job's data, once, before any worker starts."""
 
 import datetime
+import json
 import math
+import re
+import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from loadmaster.data import cache
+from loadmaster.data.sources import Part
 from loadmaster.data.splits import choose_parts
-from loadmaster.data.store import StoredSplit
-from loadmaster.data.tokenizing import DataSummary, Tokenizing
+from loadmaster.data.store import Rows, StoredSplit, count_examples, example_digests, select_examples
+from loadmaster.data.tokenizing import DataSummary, Tokenizing, split_name
 from loadmaster.errors import InputError
 from loadmaster.job import Job
+from loadmaster.models.results import GENERATION_CONFIG
 from loadmaster.models.source import ModelSource
+
+Tell = Callable[[str], None]
+
+_SPLITS = ("train", "held-out")
+_RECORD = "record.json"
 
 
 @dataclass(frozen=True)
 class PreparedData:
+    job: Job  # With its length filled in.
     train: StoredSplit
     held_out: StoredSplit | None
     summaries: list[DataSummary]
-    processor: Any = None  # To be saved with the result in place of the tokenizer, which it holds.
+    tokenizer: Path  # To be saved with the result: the tokenizer or the processor, its template and its stop tokens.
 
     @property
     def has_media(self) -> bool:
@@ -36,46 +47,117 @@ def prepare_data(
     source: ModelSource,
     tokenizer: Any,
     folder: Path,
-    tell: Callable[[str], None],
+    tell: Tell,
     today: datetime.datetime | None = None,
 ) -> PreparedData:
-    """Tokenize the data into `folder`. `today` is the date that a chat template sees, by default the present."""
-    train_parts, held_out_parts = choose_parts(data, job, tell)
-    if job.keep_best and not (held_out_parts or job.eval_split):
-        raise InputError(
-            "--keep-best needs held-out data to compare epochs on.",
-            "add --eval-split 0.05 or --eval-data FILE.",
-        )
-    tokenizing = Tokenizing(job, source, tokenizer, tell, today)
-    tokens = held_out_tokens = folder / "train.tokens"
-    rows, held_out_rows = tokenizing.write(train_parts, tokens), None
-    if held_out_parts:
-        held_out_tokens = folder / "held-out.tokens"
-        held_out_rows = tokenizing.write(held_out_parts, held_out_tokens)
-    elif isinstance(job.eval_split, float) and job.eval_split:
-        rows, held_out_rows = _hold_out(rows, job.eval_split, job.seed)
+    """Tokenize the data into `folder`, or copy it from the cache. `today` is the date that a chat template sees."""
+    today, notices = today or datetime.datetime.now(), []
+
+    def note(message: str) -> None:
+        notices.append(message)
+        tell(message)
+
+    splits = list(filter(None, choose_parts(data, job, note)))
+    if job.keep_best and not (splits[1:] or job.eval_split):
+        raise _nothing_to_compare("there is none")
+    if warning := source.past_its_context(job.max_length):
+        tell(warning)
+    names = [part.name for parts in splits for part in parts]
+    key = cache.key(splits, job, source, tokenizer, today, folder)
+    shutil.rmtree(folder := folder / "data", ignore_errors=True)
+    if cache.restore(key, folder):
+        record = json.loads((folder / _RECORD).read_bytes())
+        for notice in record["notices"]:
+            tell(_renamed(notice, dict(zip(record["names"], names, strict=True))))
+    else:
+        notices.clear()  # Those of choosing the parts are given anew each time.
+        record = _tokenize(Tokenizing(job, source, tokenizer, note, today, tell), splits, tokenizer, folder)
+        (folder / _RECORD).write_text(json.dumps(record | {"names": names, "notices": notices}))
+        if not (record["processor"] or any(summary["with_media"] for summary in record["summaries"])):
+            cache.keep(key, folder)  # The key knows nothing of the files that records point to.
+    summaries = [
+        DataSummary(**fields | {"name": split_name(parts), "languages": tuple(fields["languages"] or ()) or None})
+        for fields, parts in zip(record["summaries"], splits, strict=True)
+    ]
+    return _stored(folder, job, source, summaries, record["processor"], tell)
+
+
+def _tokenize(tokenizing: Tokenizing, splits: list[list[Part]], tokenizer: Any, folder: Path) -> dict[str, Any]:
+    folder.mkdir()
+    for name, parts in zip(_SPLITS, splits, strict=False):
+        np.save(folder / f"{name}.npy", tokenizing.write(parts, folder / f"{name}.tokens"))
     if processor := tokenizing.processor:
         processor.tokenizer.chat_template = processor.tokenizer.chat_template or tokenizer.chat_template
-        processor.save_pretrained(folder / "processor")
+    (processor or tokenizer).save_pretrained(folder / "tokenizer")
+    if stop_ids := tokenizing.stop_ids:
+        (folder / "tokenizer" / GENERATION_CONFIG).write_text(json.dumps({"eos_token_id": stop_ids}))
+    return {"summaries": list(map(asdict, tokenizing.summaries)), "processor": processor is not None}
 
-    def store(tokens: Path, name: str, rows: NDArray[np.void]) -> StoredSplit:
-        np.save(folder / name, rows)
-        saved = str(folder / "processor") if processor else None
+
+def _renamed(notice: str, names: dict[str, str]) -> str:
+    """Files may have moved since they were tokenized."""
+    pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    return re.sub(pattern, lambda found: names[found[0]], notice)
+
+
+def _stored(
+    folder: Path, job: Job, source: ModelSource, summaries: list[DataSummary], processor: bool, tell: Tell
+) -> PreparedData:
+    """Choose the rows of each split, and fill in the job's length."""
+    train, *apart = (np.load(folder / f"{name}.npy") for name in _SPLITS[: len(summaries)])
+    longest = max(int(rows[side].max()) for rows in (train, *apart) for side in ("inputs", "labels"))
+    held_out = apart[0] if apart else train[:0]
+    if not apart and isinstance(job.eval_split, float) and job.eval_split:
+        train, held_out = _hold_out(train, job.eval_split, job.seed)
+    if len(held_out):
+        held_out = _without_repeats(held_out, train, job, tell)
+
+    def store(name: str, tokens: str, rows: Rows) -> StoredSplit:
+        np.save(path := folder / f"{name}.npy", rows)
         return StoredSplit(
-            str(tokens), str(folder / name), len(rows), saved, job.trust_remote_code, source.position_limit
+            tokens=str(folder / f"{tokens}.tokens"),
+            rows=str(path),
+            examples=count_examples(rows),
+            processor=str(folder / "tokenizer") if processor else None,
+            trust_remote_code=job.trust_remote_code,
+            positions=source.position_limit,
         )
 
-    held_out = None if held_out_rows is None else store(held_out_tokens, "held-out.npy", held_out_rows)
-    return PreparedData(store(tokens, "train.npy", rows), held_out, tokenizing.summaries, processor)
+    return PreparedData(
+        job=job.with_defaults(max_length=max(source.default_max_length, longest)),
+        train=store("train", "train", train),
+        held_out=store("held-out", _SPLITS[len(apart)], held_out) if len(held_out) else None,
+        summaries=summaries,
+        tokenizer=folder / "tokenizer",
+    )
 
 
-def _hold_out(rows: NDArray[np.void], amount: float, seed: int) -> tuple[NDArray[np.void], NDArray[np.void]]:
-    count = math.ceil(round(amount * len(rows), 6)) if amount < 1 else int(amount)
-    if count >= len(rows):
+def _hold_out(rows: Rows, amount: float, seed: int) -> tuple[Rows, Rows]:
+    examples = count_examples(rows)
+    count = math.ceil(round(amount * examples, 6)) if amount < 1 else int(amount)
+    if count >= examples:
         raise InputError(
-            f"--eval-split {amount:g} holds out {count} of {len(rows)} examples, which leaves none to train on.",
+            f"--eval-split {amount:g} holds out {count} of {examples} examples, which leaves none to train on.",
             "hold out fewer.",
         )
-    chosen = np.zeros(len(rows), dtype=bool)
-    chosen[np.random.default_rng(seed).choice(len(rows), count, replace=False)] = True
-    return rows[~chosen], rows[chosen]
+    chosen = np.zeros(examples, dtype=bool)
+    chosen[np.random.default_rng(seed).choice(examples, count, replace=False)] = True
+    return select_examples(rows, ~chosen), select_examples(rows, chosen)
+
+
+def _without_repeats(held_out: Rows, train: Rows, job: Job, tell: Tell) -> Rows:
+    """Leave out the held-out examples that are trained on, since their score would measure memory."""
+    repeated = np.isin(example_digests(held_out), example_digests(train))
+    if repeated.all() and job.keep_best:
+        raise _nothing_to_compare(f"all {len(repeated):,} held-out examples are in the training data too")
+    if count := int(repeated.sum()):
+        outcome = "nothing is scored" if repeated.all() else "they are left out of the score"
+        tell(f"{count:,} of {len(repeated):,} held-out examples are in the training data too, so {outcome}.")
+    return select_examples(held_out, ~repeated)
+
+
+def _nothing_to_compare(cause: str) -> InputError:
+    return InputError(
+        f"--keep-best needs held-out data to compare epochs on, but {cause}.",
+        "hold out examples that are not trained on, with --eval-split 0.05 or --eval-data FILE.",
+    )

@@ -63,6 +63,10 @@ def example_bounds(rows: Rows) -> Indices:
     return np.append(np.flatnonzero(~rows["continues"]), len(rows))
 
 
+def count_examples(rows: Rows) -> int:
+    return int(np.count_nonzero(~rows["continues"]))
+
+
 def example_digests(rows: Rows) -> Indices:
     """Hash each example's tokens and labels."""
     return np.add.reduceat(rows["digest"], example_bounds(rows)[:-1])
@@ -108,7 +112,7 @@ class Examples:
     def lost_share(self, length: int, windows_too: bool) -> float:
         """Compute the share of the labelled tokens past `length`. A document's windows would only be shorter."""
         cut = (self.label_lengths > length) & (windows_too | ~self._rows["window"])
-        lost = sum(np.count_nonzero(self[index][1][length:] != IGNORED) for index in np.flatnonzero(cut))
+        lost = sum(int((self[index][1][length:] != IGNORED).sum()) for index in np.flatnonzero(cut).tolist())
         return float(lost / self.labelled.sum())
 
     @functools.cached_property
@@ -143,7 +147,7 @@ class Examples:
 
     def media(self, indices: Iterable[int]) -> list[Tensors]:
         """For each example, what the processor makes of its images or clips."""
-        processor = self._processor
+        processor = self.processor
         with ThreadPoolExecutor(_PROCESSING_THREADS) as threads:
             return list(threads.map(functools.partial(self._media, processor), indices))
 
@@ -153,7 +157,7 @@ class Examples:
         return Call.from_bytes(self._bytes[start : start + size].tobytes()) if size else Call((), {})
 
     @functools.cached_property
-    def _processor(self) -> Any:
+    def processor(self) -> Any:
         assert self.split.processor is not None
         return load_processor(self.split.processor, self.split.trust_remote_code)
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from loadmaster.data.attachments import MARK, MediaReader
 from loadmaster.data.columns import recognise
-from loadmaster.data.encoding import IGNORED, CausalEncoder, Encoded, EncoderDecoderEncoder
+from loadmaster.data.encoding import IGNORED, CausalEncoder, Encoded, EncoderDecoderEncoder, Limits
 from loadmaster.data.examples import Chat, Example
 from loadmaster.data.formats import Format
 from loadmaster.data.languages import set_languages, use_languages
@@ -29,9 +29,10 @@ from loadmaster.data.store import write_tokens
 from loadmaster.data.template import PLAIN_TEMPLATE, ChatTemplate, InexpressibleError, read_template
 from loadmaster.data.transcripts import set_spoken_language
 from loadmaster.errors import InputError, excerpt, listing
-from loadmaster.job import Job
+from loadmaster.job import MAX_LENGTH_LIMIT, Job
 from loadmaster.models.source import ModelSource
 from loadmaster.models.tokenizer import ROUGH, read_processor, require_decoders
+from loadmaster.models.vocabulary import token_rows
 
 _EXAMPLES_AT_ONCE = 512
 _MEDIA_EXAMPLES_AT_ONCE = 32
@@ -69,16 +70,22 @@ class Tokenizing:
         source: ModelSource,
         tokenizer: Any,
         tell: Callable[[str], None],
-        today: datetime.datetime | None = None,
+        today: datetime.datetime,
+        progress: Callable[[str], None],
     ) -> None:
-        """`today` is the date that a chat template sees, by default the present."""
+        """`today` is the date that a chat template sees. `tell` hears of the data, and `progress` of the work."""
         self._job, self._source, self._tokenizer, self._tell = job, source, tokenizer, tell
-        self._today = today or datetime.datetime.now()
+        self._today, self._progress = today, progress
+        self._lengths = Limits(
+            max_length=job.max_length or source.context_length or MAX_LENGTH_LIMIT,
+            window=job.max_length or source.default_max_length,
+            truncate=job.truncate,
+        )
         self._stop_ids: dict[tuple[int, ...], None] = {}
         self._templated = False  # Whether a target of the training data went through a template.
         if job.chat_template:
             self._use_template(job.chat_template)
-        self._limits = source.position_limit or math.inf, source.vocabulary or math.inf
+        self._limits = source.position_limit or math.inf, token_rows(source, job, guess=True).size or math.inf
         self._unknown_id = None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
         self._first_format: Format | None = None
         self.summaries: list[DataSummary] = []
@@ -94,7 +101,7 @@ class Tokenizing:
 
     def write(self, parts: list[Part], path: Path) -> NDArray[np.void]:
         """Returns the rows of the token file. The split to train on comes first."""
-        self.summary = DataSummary(", ".join(part.name for part in parts[:3]) + ", ..." * (len(parts) > 3))
+        self.summary = DataSummary(split_name(parts))
         self.summaries.append(self.summary)
         self._unknown = 0
         self._changes: Counter[str] = Counter()
@@ -130,10 +137,9 @@ class Tokenizing:
 
     @functools.cached_property
     def _encoder(self) -> CausalEncoder | EncoderDecoderEncoder:
-        assert self._job.max_length is not None
         if self._source.encoder_decoder:
-            return EncoderDecoderEncoder(self._tokenizer, self._job.max_length)
-        return CausalEncoder(self._tokenizer, self._job.max_length, self._today)
+            return EncoderDecoderEncoder(self._tokenizer, self._lengths.max_length)
+        return CausalEncoder(self._tokenizer, self._lengths, self._today)
 
     def _use_template(self, name: str) -> None:
         if self._source.encoder_decoder:
@@ -196,7 +202,7 @@ class Tokenizing:
         summary, used = self.summary, sum([not each.continues for each in kept])
         summary.cut += sum([each.cut for each in encoded])
         summary.lost += sum([each.lost for each in encoded])
-        summary.unlabelled += len(examples) - used
+        summary.unlabelled += sum([not each.continues for each in encoded]) - used
         self._changes.update([name for each in encoded for name in each.changes])
         self._unused.update(
             [name for each in (*examples, *encoded) if each.unused for name in dict.fromkeys(each.unused)]
@@ -219,7 +225,7 @@ class Tokenizing:
         between = _MEDIA_EXAMPLES_BETWEEN_NOTICES if self._media else _EXAMPLES_BETWEEN_NOTICES
         earlier, summary.examples = summary.examples, summary.examples + used
         if summary.examples // between > earlier // between:
-            self._tell(f"{summary.examples // between * between:,} examples of {summary.name} are tokenized.")
+            self._progress(f"{summary.examples // between * between:,} examples of {summary.name} are tokenized.")
 
     def _is_templated(self, example: Example) -> bool:
         if not isinstance(example, Chat) or self._source.encoder_decoder or not example.responses:
@@ -271,13 +277,12 @@ class Tokenizing:
 
     def _media_encoder(self) -> MediaEncoder:
         if self._media is None:
-            assert self._job.max_length is not None
             self.processor = read_processor(self._source, self._job.adapter)
             multilingual = self._source.generation_settings.get("is_multilingual", True)
             set_spoken_language(self.processor.tokenizer, self._job, multilingual, self._tell)
             if self._job.chat_template:
                 self.processor.chat_template = self.processor.tokenizer.chat_template = self._tokenizer.chat_template
-            self._media = MediaEncoder(self.processor, self._source, self._job.max_length, self._today)
+            self._media = MediaEncoder(self.processor, self._source, self._lengths.max_length, self._today)
         return self._media
 
     def _tell_of_media(self) -> None:
@@ -359,7 +364,7 @@ class Tokenizing:
         if summary.unlabelled and summary.cut:
             return InputError(
                 f"{summary.name}: none of the {summary.unlabelled} examples has a labelled token "
-                f"within --max-length {self._job.max_length}.",
+                f"within --max-length {self._lengths.max_length}.",
                 "raise --max-length, so that the responses fit after their prompts.",
             )
         if summary.unlabelled or summary.empty:
@@ -369,6 +374,10 @@ class Tokenizing:
                 "fill them in, or name other columns with --source-column and --target-column.",
             )
         return InputError(f"{summary.name} is empty: found no records.", "give a file with at least one example.")
+
+
+def split_name(parts: list[Part]) -> str:
+    return ", ".join(part.name for part in parts[:3]) + ", ..." * (len(parts) > 3)
 
 
 def _chunks(examples: Iterator[Example]) -> Iterator[list[Example]]:

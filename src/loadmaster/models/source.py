@@ -46,12 +46,12 @@ class ModelSource:
     @property
     def default_max_length(self) -> int:
         usual = _USUAL_ENCODER_DECODER_LENGTH if self.encoder_decoder else _LONGEST_DEFAULT
-        return min(self._positions or usual, _LONGEST_DEFAULT)
+        return min(self.context_length or usual, _LONGEST_DEFAULT)
 
     @property
     def position_limit(self) -> int | None:
         """The length past which the model cannot run. Rotary and relative positions have none."""
-        return None if getattr(self._text_config, "rope_parameters", None) else self._positions
+        return None if getattr(self._text_config, "rope_parameters", None) else self.context_length
 
     @property
     def quantization(self) -> dict[str, Any]:
@@ -88,6 +88,12 @@ class ModelSource:
     def takes_text_alone(self) -> bool:
         return _auto_class(self.config, media=False) is not None
 
+    def past_its_context(self, max_length: int | None) -> str | None:
+        """Word a warning, if that length is more than the model was made for."""
+        if not (max_length and self.context_length and max_length > self.context_length):
+            return None
+        return f"--max-length {max_length} is past the {self.context_length:,} positions that the model was made for."
+
     def auto_class(self, media: bool = False) -> Any:
         """The class that trains this model on text, or with `media` on its images or audio too."""
         found = _auto_class(self.config, media)
@@ -101,7 +107,8 @@ class ModelSource:
         return found
 
     @property
-    def _positions(self) -> int | None:
+    def context_length(self) -> int | None:
+        """The most tokens that the model was made for, if its config says."""
         sizes = (getattr(self._text_config, name, None) for name in ("max_position_embeddings", "max_target_positions"))
         return next((size for size in sizes if size and size > 0), None)
 

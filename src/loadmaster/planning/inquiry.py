@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from loadmaster.data.preparation import prepare_data
-from loadmaster.errors import InputError
 from loadmaster.hardware.compatibility import torch_problem, usable_gpus
 from loadmaster.hardware.devices import Machine
 from loadmaster.hardware.measured import with_measured_rates
@@ -17,7 +16,7 @@ from loadmaster.launching.environment import ALLOCATOR_SETTINGS, expands_segment
 from loadmaster.models.lora import resolve_lora
 from loadmaster.models.quantization import check_stored_format
 from loadmaster.models.source import ModelSource, open_source
-from loadmaster.models.tokenizer import read_tokenizer, rough_tokenizer
+from loadmaster.models.tokenizer import NoTokenizerError, read_tokenizer, rough_tokenizer
 from loadmaster.planning.advice import plan_with_advice
 from loadmaster.planning.disk import room_for
 from loadmaster.planning.planner import Question
@@ -36,10 +35,10 @@ def find_machine(hardware: Hardware, tell: Tell) -> Machine:
 
 
 def open_job(model: str, job: Job) -> tuple[ModelSource, Job]:
-    """The model's config, and the job with the defaults that follow from it."""
+    """The model's config, and the job with the defaults that follow from it. Its length waits for the data."""
     source = open_source(model, job.trust_remote_code)
     check_stored_format(source, job)
-    return source, resolve_lora(job.with_defaults(max_length=source.default_max_length), source)
+    return source, resolve_lora(job.with_defaults(), source)
 
 
 def inquire(
@@ -51,14 +50,18 @@ def inquire(
         notes.append(f"{problem.problem} Before training, {problem.fix}")
     machine = machine if machine.described else replace(machine, disk_bytes=room_for(out))
     source, job = open_job(model, job)
-    question = Question(source=source, job=job, machine=machine, pins=pins, loop=loop)
     with tempfile.TemporaryDirectory(prefix="loadmaster-") as folder:
-        if data is not None:
+        if data is None:
+            notes += filter(None, [source.past_its_context(job.max_length)])
+            job, stored = job.with_defaults(max_length=source.default_max_length), None
+        else:
             try:
                 tokenizer = read_tokenizer(source, job)
-            except InputError:
+            except NoTokenizerError:
                 tokenizer = rough_tokenizer()
                 notes.append("The model has no tokenizer here, so lengths are guessed at four characters a token.")
-            question = replace(question, data=prepare_data(data, job, source, tokenizer, Path(folder), notes.append))
+            stored = prepare_data(data, job, source, tokenizer, Path(folder), notes.append)
+            job = stored.job
+        question = Question(source=source, job=job, machine=machine, pins=pins, loop=loop, data=stored)
         plan = plan_with_advice(question)
     return replace(plan, notes=(*notes, *plan.notes))

@@ -67,7 +67,7 @@ class Planner:
             attention=loop.attention,
             media=question.data is None or question.data.has_media or not question.source.takes_text_alone,
             text_is_given=question.data is not None,
-            processed=bool(question.data and question.data.processor),
+            processed=bool(question.data and question.data.train.processor),
         )
         self._workload = workload = _workload(question)
         self._sizes = self._micro_batch_sizes()

@@ -34,14 +34,14 @@ def print_examples(model: str, data: str, job: Job) -> None:
     tokenizer = read_tokenizer(source, job)
     with tempfile.TemporaryDirectory(prefix="loadmaster-") as folder:
         stored = prepare_data(data, job, source, tokenizer, Path(folder), lambda note: console.print(f"note: {note}"))
-        tokenizer = stored.processor.tokenizer if stored.processor else tokenizer
         examples = Examples(stored.train)
-        console.print("\n".join(line for summary in stored.summaries for line in data_lines(summary, job)))
+        tokenizer = examples.processor.tokenizer if stored.train.processor else tokenizer
+        console.print("\n".join(line for summary in stored.summaries for line in data_lines(summary, stored.job)))
         console.print(
             f"       {int(examples.labelled.sum()):,} trained tokens an epoch; "
             f"the longest sequence has {int(examples.input_lengths.max()):,} tokens"
         )
-        bounds = range(len(examples) + 1)
+        bounds = examples.bounds
         for number, (start, end) in enumerate(itertools.pairwise(bounds[: _SHOWN_EXAMPLES + 1]), 1):
             for index in range(start, min(end, start + _SHOWN_SEQUENCES)):
                 place = f", sequence {index - start + 1} of {end - start}" if end - start > 1 else ""

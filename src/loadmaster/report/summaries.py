@@ -57,10 +57,11 @@ def _method(job: Job) -> str:
 def data_lines(summary: DataSummary, job: Job) -> list[str]:
     languages = " as {} -> {}".format(*summary.languages) if summary.languages else ""
     media = f" ({summary.with_media:,} with images or clips)" if summary.with_media else ""
+    lost = f", which loses {count(summary.lost, 'labelled token')}" if summary.lost else ""
     empty = f"; {summary.empty:,} left out for an empty cell" if summary.empty else ""
     return [
         f"data   {summary.name}: {count(summary.examples, 'example')}{media}, {'; '.join(summary.formats)}{languages}",
-        f"       {summary.cut:,} cut at --max-length {job.max_length}; "
+        f"       {summary.cut:,} cut at --max-length {job.max_length}{lost}; "
         f"{summary.unlabelled:,} left out with no labelled token{empty}",
     ]
 

@@ -170,6 +170,7 @@ def _read_inputs(
         compare(lambda: identify(job))
         tokenizer = read_tokenizer(source, job)
         stored = prepare_data(data, job, source, tokenizer, scratch, tell, datetime.fromisoformat(date))
+    job = stored.job
     identity = identify(job, stored)
     compare(lambda: identity)
     compare(lambda: identify_weights(job, model))
@@ -179,7 +180,7 @@ def _read_inputs(
         if differences(earlier.identity, identity):
             note += " Its data is labelled slightly otherwise now, so only the count of examples could be compared."
         tell(note)
-    implied = earlier.implied if earlier else {} if given.max_length else {"max_length": job.max_length}
+    implied = earlier.implied if earlier else {} if given.max_length else {"max_length": None}
     origin = Origin(
         identity=identity, date=date, model=name, revision=given.revision, commit=model.commit, implied=implied
     )
@@ -205,8 +206,7 @@ def _train(
     nodes: Alone,
 ) -> Run:
     model, job, tokenizer, stored = inputs.model, inputs.job, inputs.tokenizer, inputs.data
-    (stored.processor or tokenizer).save_pretrained(output.scratch / "tokenizer")
-    output.refuse_collisions(output.scratch / "tokenizer")
+    output.refuse_collisions(stored.tokenizer)
     checkpoints, snapshots = output.live / CHECKPOINTS, output.live / SNAPSHOTS
     machine = replace(nodes.machine, disk_bytes=room_for(output.folder, checkpoint_bytes(checkpoints)))
     question = Question(source=inputs.source, job=job, machine=machine, pins=pins, loop=Loop(), data=stored)
@@ -228,7 +228,7 @@ def _train(
         pad_id=tokenizer.pad_token_id or 0,  # Any id serves, since padding is masked.
         languages=stored.summaries[0].languages,
         target_lang=job.target_lang or stored.summaries[0].target_column,
-        tokenizer=str(output.scratch / "tokenizer"),
+        tokenizer=str(stored.tokenizer),
         snapshots=str(snapshots),
         result=str(result),
         checkpoints=str(checkpoints),

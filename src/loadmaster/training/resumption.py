@@ -55,6 +55,8 @@ def identify(job: Job, data: PreparedData | None = None) -> Identity:
     """Describe a job's flags and data. Files count by content, so they may move, and a run may change machines."""
     identity = {flag(name): value for name, value in asdict(job).items() if name not in _INCIDENTAL}
     identity["the chat template"] = job.chat_template is not None  # Which one, the data shows.
+    if job.max_length is None:  # The data has yet to decide it.
+        del identity["--max-length"]
     if data:
         identity[_TRAINING_DATA] = [data.train.examples, Examples(data.train).digest]
         identity[_HELD_OUT_DATA] = data.held_out and [data.held_out.examples, Examples(data.held_out).digest]
@@ -105,7 +107,7 @@ class Origin:
         if job.max_length is not None:
             kept.pop("max_length", None)
         elif not job.overwrite:  # With it, leaving out a --max-length that was given asks for another job.
-            kept["max_length"] = self.identity.get("--max-length")
+            kept.setdefault("max_length", self.identity.get("--max-length"))
         if self.commit and (self.model, self.revision) == (model, job.revision):
             kept["revision"] = self.commit
         return replace(job, **kept)
@@ -118,7 +120,7 @@ class Origin:
             was, now = saved.get(_TRAINING_DATA), given.get(_TRAINING_DATA)
             if was and now and was[0] == now[0]:
                 del saved[_TRAINING_DATA]
-            if saved.get(_HELD_OUT_DATA) and given.get(_HELD_OUT_DATA):  # Repeats of training data are now left out.
+            if saved.get(_HELD_OUT_DATA) and _HELD_OUT_DATA in given:  # Repeats of training data are now left out.
                 del saved[_HELD_OUT_DATA]
         return differences(saved, given)
 
