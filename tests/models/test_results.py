@@ -77,7 +77,7 @@ def check_opens_and_merges(worker, examples, result):
         ("phi-biased-head", {}, {"method": "lora"}),
         ("gpt2", {}, {"method": "lora"}),
         ("bart", {}, {"method": "lora"}),
-        ("t5", {}, {"method": "lora"}),
+        ("bart", {"model_type": "marian", "decoder_vocab_size": tiny.VOCABULARY}, {"method": "lora"}),
         ("llama-tied", {}, {"method": "lora", "lora_targets": "q_proj,lm_head"}),
     ],
 )
@@ -93,7 +93,11 @@ def test_added_tokens_train_and_survive_merging(name, changes, job, model_folder
         before, after = (getattr(each, side)().weight for each in (start, merged))
         torch.testing.assert_close(before[IDS[1]], before[tiny.tokenizer().encode("<call>")].mean(0))
         moved = (after != before).any(dim=1).nonzero().flatten().tolist()
-        assert moved == IDS if job == {"method": "lora"} and name != "phi-biased-head" else set(IDS) < set(moved)
+        assert (
+            moved == IDS
+            if job == {"method": "lora"} and merged.config.model_type not in {"phi", "marian"}
+            else set(IDS) < set(moved)
+        )
 
 
 @pytest.mark.parametrize("name", ["llama-untied", "gemma2-capped"])
@@ -231,7 +235,7 @@ def test_a_text_adapter_opens_on_both_classes_of_a_model_with_towers(kind, tmp_p
     config = transformers.AutoConfig.for_model(kind, text_config=_TEXT | text, vision_config=vision)
     own_class.from_config(config).save_pretrained(model)
     tiny.tokenizer().save_pretrained(model)
-    job = {"method": "lora", "lora_targets": "q_proj,v_proj", "add_tokens": TOKENS}
+    job = {"method": "lora", "add_tokens": TOKENS}
     worker, examples, result = train(model, tmp_path, **job)
     trained = own_loss(worker)
     keys = load_file(result / "adapter_model.safetensors")

@@ -6,8 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+from torch import nn
+
 # Trained in bf16 to activations beyond fp16's range, though transformers keeps none of their weights in fp32.
 _OVERFLOWING_FAMILIES = {"gemma2", "gemma3", "gemma3n", "gemma4", "glm4", "gpt_oss", "plamo2"}
+_MAMBA_FAMILIES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 
 
 def unquantized_modules(model: Any, named: list[str] | None = None) -> list[str]:
@@ -68,6 +71,15 @@ def resize_keeping_ties(model: Any, size: int) -> None:
         model.resize_token_embeddings(size, mean_resizing=False)  # Its mean would take two fp32 copies of each matrix.
 
 
+def tied_by_peft(model: Any) -> set[Any]:
+    """The modules that peft gives the input embedding's trained rows. For Marian it misses those that run."""
+    from peft.utils.other import _get_module_names_tied_with_embedding
+
+    names = tuple(_get_module_names_tied_with_embedding(model))
+    tied = {module for name, module in model.named_modules(remove_duplicate=False) if name.endswith(names)}
+    return {model.get_input_embeddings(), *tied}
+
+
 def all_linear(model: Any, config: Any) -> set[str]:
     """The modules that peft means by a config's "all-linear"."""
     from peft.tuners.tuners_utils import _maybe_include_all_linear_layers
@@ -75,9 +87,17 @@ def all_linear(model: Any, config: Any) -> set[str]:
     return set(_maybe_include_all_linear_layers(config, model).target_modules)
 
 
-def refused_by_peft(config: Any) -> list[str] | None:
-    """Mamba's fused kernel reads these weights directly, so an adapter on them would do nothing."""
-    return ["out_proj"] if config.model_type in {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"} else None
+def refused_by_peft(model: Any) -> list[str] | None:
+    """The linear layers that cannot take an adapter.
+
+    Mamba's fused kernel reads `out_proj` directly, so one would do nothing. A router that extends Linear, as
+    Llama 4's does, answers with a tuple.
+    """
+    routers = (
+        name for name, each in model.named_modules() if isinstance(each, nn.Linear) and "Router" in type(each).__name__
+    )
+    fused = ["out_proj"] if model.config.model_type in _MAMBA_FAMILIES else []
+    return [*fused, *sorted({name.rpartition(".")[2] for name in routers})] or None
 
 
 @contextlib.contextmanager

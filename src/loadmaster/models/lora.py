@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from loadmaster.errors import InputError, listing, suggestion
 from loadmaster.job import Job
 from loadmaster.models.adapters import adapter_shapes, check_adapter, trained_rows
-from loadmaster.models.compat import all_linear, refused_by_peft
+from loadmaster.models.compat import all_linear, refused_by_peft, tied_by_peft
 from loadmaster.models.files import locate, read_json
 from loadmaster.models.skeleton import build_weightless
 from loadmaster.models.source import ModelSource
@@ -53,7 +53,7 @@ def add_lora(model: Any, job: Job, rows: TokenRows | None = None) -> Any:
             lora_alpha=int(job.lora_alpha) if job.lora_alpha.is_integer() else job.lora_alpha,
             lora_dropout=job.lora_dropout,
             target_modules=list(job.lora_targets) if job.lora_targets else "all-linear",
-            exclude_modules=None if job.lora_targets else refused_by_peft(model.config),
+            exclude_modules=None if job.lora_targets else refused_by_peft(model),
             task_type=("SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM")
             if model.main_input_name == "input_ids"
             else None,
@@ -88,6 +88,7 @@ def _train_rows(model: Any, config: Any, job: Job, rows: TokenRows) -> None:
     tied = getattr(model.config, "tie_word_embeddings", False)
     # peft ties the rows if the config says tied, whatever the weights are, and peft 0.20 drops the head's bias.
     takes_rows = len({id(end.weight) for end in ends.values()}) == (1 if tied else len(ends))
+    takes_rows &= not tied or set(ends.values()) <= tied_by_peft(model)
     takes_rows &= all(getattr(end, "bias", None) is None for end in ends.values())
     if job.adapter:
         leaves = {name.rpartition(".")[2] for name in ends}

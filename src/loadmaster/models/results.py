@@ -124,15 +124,32 @@ def complete_adapter(model: Any, folder: Path, state: Mapping[str, Tensor]) -> N
         config["modules_to_save"] = [*(config["modules_to_save"] or ()), short]
     # peft ignores keys that it has no layer for, and so does vLLM. With both names, neither loads an empty adapter.
     for key, tensor in list(tensors.items()):
-        for name, own in form.aliases.items():
-            if name != own and key.startswith(prefix := f"{PEFT_PREFIX}{name}."):
-                tensors[f"{PEFT_PREFIX}{own}.{key.removeprefix(prefix)}"] = tensor.clone()
-    if form.aliases and not config["exclude_modules"]:  # A tower's layers may be called what the decoder's are.
-        paths = sorted({*form.aliases, *form.aliases.values()})
-        config["exclude_modules"] = rf"(?!({'|'.join(map(re.escape, paths))})(\.|$)).*"
+        tensors |= {PEFT_PREFIX + own: tensor.clone() for own in _renamed(key.removeprefix(PEFT_PREFIX), form.aliases)}
+    if form.aliases:
+        _target_both_classes(config, form.aliases)
     save_file(tensors, rewritten := path.with_suffix(".rewritten"), metadata={"format": "pt"})
     rewritten.replace(path)  # The old file is still mapped.
     _write_json(folder / ADAPTER_CONFIG, config)
+
+
+def _renamed(path: str, aliases: Mapping[str, str]) -> list[str]:
+    """The path's other name in the base's own class, if it has one."""
+    return [
+        own + path.removeprefix(name)
+        for name, own in aliases.items()
+        if name != own and f"{path}.".startswith(f"{name}.")
+    ]
+
+
+def _target_both_classes(config: dict[str, Any], aliases: Mapping[str, str]) -> None:
+    """Make an adapter's config find the same layers in both classes. A tower's may be called what the decoder's are."""
+    for setting in ("target_modules", "target_parameters"):
+        if isinstance(names := config.get(setting), list):
+            config[setting] = sorted({*names, *(own for name in names for own in _renamed(name, aliases))})
+    if not isinstance(excluded := config["exclude_modules"] or [], str):
+        paths = "|".join(map(re.escape, sorted({*aliases, *aliases.values()})))
+        patterns = [rf"(?!({paths})(\.|$)).*", *(rf"(.*\.)?{re.escape(name)}" for name in excluded)]
+        config["exclude_modules"] = "|".join(patterns)
 
 
 def _fold(tensors: dict[str, Tensor], prefix: str, module: Any) -> None:

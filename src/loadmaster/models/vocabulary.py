@@ -8,6 +8,7 @@ from typing import Any
 
 import safetensors
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor, nn
 
 from loadmaster.errors import InputError, first_line
@@ -112,8 +113,12 @@ def grow(model: Any, size: int) -> int:
     try:
         with undisturbing():
             resize_keeping_ties(model, size)
-    except (TypeError, NotImplementedError, ValueError) as error:
+            with torch.device("meta"):  # As the result will be built when it is opened.
+                rebuilt = type(model)(type(model.config).from_dict(model.config.to_dict()))
+    except (TypeError, NotImplementedError, ValueError, StrictDataclassError) as error:
         raise InputError(f"{refusal}: {first_line(error)}", _USE_KNOWN) from None
+    if {len(end.weight) for each in (model, rebuilt) for end in find_ends(each).values()} != {size}:
+        raise InputError(f"{refusal}: transformers resizes only part of it or of its config.", _USE_KNOWN)
     grown = {name: each.data for name, each in model.named_parameters() if name in before and len(each) > before[name]}
     for name, weight in grown.items():
         weight[before[name] :] = _mean(weight[: before[name]])

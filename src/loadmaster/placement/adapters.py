@@ -74,8 +74,8 @@ def _grown_for(model: Any, adapter: str) -> Iterator[None]:
     if not size or (needed := rows_of_adapter(adapter, model)) <= size:
         yield
         return
-    grow(model, needed)
     try:
+        grow(model, needed)
         yield
     except InputError:
         resize_keeping_ties(model, size)
