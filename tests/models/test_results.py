@@ -93,11 +93,7 @@ def test_added_tokens_train_and_survive_merging(name, changes, job, model_folder
         before, after = (getattr(each, side)().weight for each in (start, merged))
         torch.testing.assert_close(before[IDS[1]], before[tiny.tokenizer().encode("<call>")].mean(0))
         moved = (after != before).any(dim=1).nonzero().flatten().tolist()
-        assert (
-            moved == IDS
-            if job == {"method": "lora"} and merged.config.model_type not in {"phi", "marian"}
-            else set(IDS) < set(moved)
-        )
+        assert moved == IDS if job == {"method": "lora"} and name != "phi-biased-head" else set(IDS) < set(moved)
 
 
 @pytest.mark.parametrize("name", ["llama-untied", "gemma2-capped"])

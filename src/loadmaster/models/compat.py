@@ -71,15 +71,6 @@ def resize_keeping_ties(model: Any, size: int) -> None:
         model.resize_token_embeddings(size, mean_resizing=False)  # Its mean would take two fp32 copies of each matrix.
 
 
-def tied_by_peft(model: Any) -> set[Any]:
-    """The modules that peft gives the input embedding's trained rows. For Marian it misses those that run."""
-    from peft.utils.other import _get_module_names_tied_with_embedding
-
-    names = tuple(_get_module_names_tied_with_embedding(model))
-    tied = {module for name, module in model.named_modules(remove_duplicate=False) if name.endswith(names)}
-    return {model.get_input_embeddings(), *tied}
-
-
 def all_linear(model: Any, config: Any) -> set[str]:
     """The modules that peft means by a config's "all-linear"."""
     from peft.tuners.tuners_utils import _maybe_include_all_linear_layers

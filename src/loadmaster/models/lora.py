@@ -1,17 +1,18 @@
 """LoRA settings: those of a new adapter, or those of the adapter that a job continues."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from loadmaster.errors import InputError, listing, suggestion
 from loadmaster.job import Job
 from loadmaster.models.adapters import adapter_shapes, check_adapter, trained_rows
-from loadmaster.models.compat import all_linear, refused_by_peft, tied_by_peft
+from loadmaster.models.compat import all_linear, refused_by_peft
 from loadmaster.models.files import locate, read_json
 from loadmaster.models.skeleton import build_weightless
 from loadmaster.models.source import ModelSource
@@ -69,6 +70,8 @@ def add_lora(model: Any, job: Job, rows: TokenRows | None = None) -> Any:
             if job.adapter
             else "change --lora-targets or --lora-dropout.",
         ) from None
+    if rows and rows.trained:
+        _check_rows_are_used(model)
     _spare_copies(model)
     if isinstance(head := model.get_output_embeddings(), TrainableTokensWrapper):
         head.out_features = len(head.original_module.weight)  # Some models' losses ask for it.
@@ -88,7 +91,6 @@ def _train_rows(model: Any, config: Any, job: Job, rows: TokenRows) -> None:
     tied = getattr(model.config, "tie_word_embeddings", False)
     # peft ties the rows if the config says tied, whatever the weights are, and peft 0.20 drops the head's bias.
     takes_rows = len({id(end.weight) for end in ends.values()}) == (1 if tied else len(ends))
-    takes_rows &= not tied or set(ends.values()) <= tied_by_peft(model)
     takes_rows &= all(getattr(end, "bias", None) is None for end in ends.values())
     if job.adapter:
         leaves = {name.rpartition(".")[2] for name in ends}
@@ -108,13 +110,47 @@ def _train_rows(model: Any, config: Any, job: Job, rows: TokenRows) -> None:
         return
     # A continued adapter's rows come first, so that its tensors fill the start of the new ones.
     saved = config.trainable_token_indices or {}
+    first = short_name(model, _path_of_embedding(model, ends))
     if isinstance(saved, list):
-        saved = {names[0]: saved}
+        saved = {first: saved}
     indices = {}
     for path, name in zip(ends, names, strict=True):
         before: Sequence[int] = next((ids for key, ids in saved.items() if path.endswith(key)), ())
         indices[name] = list(dict.fromkeys([*before, *rows.trained]))
-    config.trainable_token_indices = indices[names[0]] if tied else indices
+    config.trainable_token_indices = {first: indices[first]} if tied else indices
+
+
+def _path_of_embedding(model: Any, ends: Mapping[str, Any]) -> str:
+    """Find the path that `get_input_embeddings` follows. peft ties the other ends only to rows that are put there.
+
+    Resizing leaves an encoder-decoder with one module under several paths.
+    """
+    for path, end in ends.items():
+        model.set_submodule(path, mark := nn.Identity())
+        followed = model.get_input_embeddings() is mark
+        model.set_submodule(path, end)
+        if followed:
+            return path
+    return next(iter(ends))
+
+
+def _check_rows_are_used(model: Any) -> None:
+    """Refuse a model in which peft has left an embedding or the head without the trained rows."""
+    stacks = [model]
+    if model.config.is_encoder_decoder:
+        stacks = [model.get_decoder()]
+        if model.main_input_name == "input_ids":  # Else its encoder reads audio or images.
+            stacks.append(model.get_encoder())
+    used = [each.get_input_embeddings() for each in stacks if isinstance(each, PreTrainedModel)]
+    if not all(
+        any(weight.requires_grad for weight in end.parameters())
+        for end in (*used, model.get_output_embeddings())
+        if end is not None
+    ):
+        raise InputError(
+            f"peft cannot train added tokens in every embedding and head of {model.name_or_path}.",
+            "use --method full, or leave --add-tokens out.",
+        )
 
 
 def short_name(model: nn.Module, path: str) -> str:

@@ -115,7 +115,7 @@ def grow(model: Any, size: int) -> int:
             resize_keeping_ties(model, size)
             with torch.device("meta"):  # As the result will be built when it is opened.
                 rebuilt = type(model)(type(model.config).from_dict(model.config.to_dict()))
-    except (TypeError, NotImplementedError, ValueError, StrictDataclassError) as error:
+    except (TypeError, AttributeError, NotImplementedError, ValueError, StrictDataclassError) as error:
         raise InputError(f"{refusal}: {first_line(error)}", _USE_KNOWN) from None
     if {len(end.weight) for each in (model, rebuilt) for end in find_ends(each).values()} != {size}:
         raise InputError(f"{refusal}: transformers resizes only part of it or of its config.", _USE_KNOWN)
