@@ -77,7 +77,7 @@ def check_opens_and_merges(worker, examples, result):
         ("phi-biased-head", {}, {"method": "lora"}),
         ("gpt2", {}, {"method": "lora"}),
         ("bart", {}, {"method": "lora"}),
-        ("t5", {}, {"method": "lora"}),
+        ("bart", {"model_type": "marian", "decoder_vocab_size": tiny.VOCABULARY}, {"method": "lora"}),
         ("llama-tied", {}, {"method": "lora", "lora_targets": "q_proj,lm_head"}),
     ],
 )
@@ -231,7 +231,7 @@ def test_a_text_adapter_opens_on_both_classes_of_a_model_with_towers(kind, tmp_p
     config = transformers.AutoConfig.for_model(kind, text_config=_TEXT | text, vision_config=vision)
     own_class.from_config(config).save_pretrained(model)
     tiny.tokenizer().save_pretrained(model)
-    job = {"method": "lora", "lora_targets": "q_proj,v_proj", "add_tokens": TOKENS}
+    job = {"method": "lora", "add_tokens": TOKENS}
     worker, examples, result = train(model, tmp_path, **job)
     trained = own_loss(worker)
     keys = load_file(result / "adapter_model.safetensors")
