@@ -107,6 +107,15 @@ def test_a_run_keeps_its_date_and_its_media_folder_may_move(data, tmp_path, monk
     assert dates[:2] == [datetime(2020, 2, 29)] * 2 and dates[2].year > 2020
 
 
+@pytest.mark.parametrize("length", [None, 100])
+def test_the_data_is_prepared_with_the_length_that_was_given_at_the_start(length, data, tmp_path, monkeypatch):
+    lengths, open_job = [], conductor.open_job
+    monkeypatch.setattr(conductor, "open_job", lambda name, job: lengths.append(job.max_length) or open_job(name, job))
+    stop(MODEL, data, job(max_length=length), tmp_path / "out")
+    assert train(MODEL, data, job(), tmp_path / "out").job.max_length == (length or 2048)
+    assert lengths == [length, length]
+
+
 def test_a_run_stays_on_its_commit_whatever_is_pushed(hub, model_folder, data, tmp_path, capsys):
     first = hub.push(MODEL, "v1")
     stop(NAME, data, job(save_every=3), tmp_path / "out")

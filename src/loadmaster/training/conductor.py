@@ -162,6 +162,7 @@ def _read_inputs(
             raise _AnotherJob(*changes)
 
     job = earlier.resuming(given, name) if earlier else given
+    max_length = job.max_length
     date = earlier.date if earlier else datetime.now().isoformat()
     model = pin(name, job.revision)
     with model.named_in_errors():
@@ -179,9 +180,14 @@ def _read_inputs(
         if differences(earlier.identity, identity):
             note += " Its data is labelled slightly otherwise now, so only the count of examples could be compared."
         tell(note)
-    implied = earlier.implied if earlier else {} if given.max_length else {"max_length": job.max_length}
     origin = Origin(
-        identity=identity, date=date, model=name, revision=given.revision, commit=model.commit, implied=implied
+        identity=identity,
+        date=date,
+        model=name,
+        revision=given.revision,
+        commit=model.commit,
+        max_length=max_length,
+        implied=earlier.implied if earlier else {},
     )
     return _Inputs(model, source, job, tokenizer, stored, origin)
 

@@ -55,6 +55,8 @@ def identify(job: Job, data: PreparedData | None = None) -> Identity:
     """Describe a job's flags and data. Files count by content, so they may move, and a run may change machines."""
     identity = {flag(name): value for name, value in asdict(job).items() if name not in _INCIDENTAL}
     identity["the chat template"] = job.chat_template is not None  # Which one, the data shows.
+    if job.max_length is None:  # The data will decide it.
+        del identity["--max-length"]
     if data:
         identity[_TRAINING_DATA] = [data.train.examples, Examples(data.train).digest]
         identity[_HELD_OUT_DATA] = data.held_out and [data.held_out.examples, Examples(data.held_out).digest]
@@ -96,7 +98,8 @@ class Origin:
     model: str | None = None
     revision: str | None = None  # As the user gave it.
     commit: str | None = None  # That it stood for.
-    implied: dict[str, Any] = field(default_factory=dict)  # Fields of the job that the command did not give.
+    max_length: int | None = None  # None if the data decided it, which it then does again.
+    implied: dict[str, Any] = field(default_factory=dict)  # The defaults of the first format, if it began in that.
     version: int = VERSION
 
     def resuming(self, job: Job, model: str) -> Job:
@@ -104,8 +107,8 @@ class Origin:
         kept = dict(self.implied)
         if job.max_length is not None:
             kept.pop("max_length", None)
-        elif not job.overwrite:  # With it, leaving out a --max-length that was given asks for another job.
-            kept["max_length"] = self.identity.get("--max-length")
+        elif self.max_length and not job.overwrite:  # With it, leaving the flag out asks for another job.
+            kept["max_length"] = self.max_length
         if self.commit and (self.model, self.revision) == (model, job.revision):
             kept["revision"] = self.commit
         return replace(job, **kept)
@@ -118,8 +121,7 @@ class Origin:
             was, now = saved.get(_TRAINING_DATA), given.get(_TRAINING_DATA)
             if was and now and was[0] == now[0]:
                 del saved[_TRAINING_DATA]
-            if saved.get(_HELD_OUT_DATA) and given.get(_HELD_OUT_DATA):  # Repeats of training data are now left out.
-                del saved[_HELD_OUT_DATA]
+            saved.pop(_HELD_OUT_DATA, None)  # Repeats of the training data are now left out of it.
         return differences(saved, given)
 
     def write(self, live: Path) -> None:
