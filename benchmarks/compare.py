@@ -68,7 +68,8 @@ def lora_job(data, examples, folder):
         if len(ids) < job["max_length"] and len(job["rows"]) < examples:
             completion = [{"role": "assistant", "content": row.get("output") or row["answer"]}]
             job["rows"].append({"prompt": prompt, "completion": completion})
-            length = min(len(tokenizer.apply_chat_template(prompt + completion, return_dict=False)), job["max_length"])
+            whole = tokenizer.apply_chat_template(prompt + completion, return_dict=False)
+            length = min(whole.index(tokenizer.eos_token_id, len(ids)) + 1, job["max_length"])
             job["lengths"].append((length, length - len(ids)))
     model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
     torch.manual_seed(0)

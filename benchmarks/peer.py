@@ -29,6 +29,7 @@ class Stopwatch(transformers.TrainerCallback):
 def tokenized(tokenizer, row, max_length):
     prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, return_dict=False)
     ids = tokenizer.apply_chat_template(row["prompt"] + row["completion"], return_dict=False)
+    ids = ids[: ids.index(tokenizer.eos_token_id, len(prompt)) + 1]  # As ours, a response ends on its stop token.
     labels = [-100] * len(prompt) + ids[len(prompt) :]
     return {"input_ids": ids[:max_length], "labels": labels[:max_length]}
 

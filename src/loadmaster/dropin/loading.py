@@ -20,7 +20,7 @@ from loadmaster.dropin.cards import find_cards
 from loadmaster.dropin.deciding import Decision, Question, check_sharded, decide
 from loadmaster.dropin.start import read_start
 from loadmaster.dropin.wishes import read_wishes
-from loadmaster.errors import InputError
+from loadmaster.errors import InputError, visible
 from loadmaster.hardware.selection import Hardware
 from loadmaster.job import Job
 from loadmaster.models.quantization import keep_trainable_format
@@ -33,7 +33,7 @@ from loadmaster.plans import Pins
 
 
 def say(line: str) -> None:
-    print(f"loadmaster: {line}", file=sys.stderr, flush=True)
+    print(f"loadmaster: {visible(line)}", file=sys.stderr, flush=True)
 
 
 def choose_map(model: str, job: Job | None, options: dict[str, Any]) -> dict[str, Any] | None:

@@ -77,6 +77,10 @@ def read_wishes(
     upcast = options.pop("upcast", None)
     if options.get("trust_remote_code") is None:
         options["trust_remote_code"] = job.trust_remote_code
+    if job.revision and options.setdefault("revision", job.revision) != job.revision:
+        raise InputError(
+            f"revision is {options['revision']!r}, but the job's is {job.revision!r}.", "give one of them."
+        )
     dtypes = [each for each in (options.pop("dtype", None), options.pop("torch_dtype", None)) if each is not None]
     if len(named := {_as_dtype(each) for each in dtypes if each != "auto"}) > 1:
         raise InputError(f"dtype is {dtypes[0]}, but torch_dtype is {dtypes[1]}.", "give only dtype.")

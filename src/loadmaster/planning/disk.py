@@ -34,4 +34,4 @@ def disk_use(setting: Setting, estimate: Estimate, job: Job, steps: int | None) 
     if job.keep_best:
         return {"checkpoints": 2 * checkpoint, "result": saving}
     # A checkpoint stays until the next has proved good. By the time of the result, only one is left.
-    return {"checkpoints": 2 * checkpoint} if checkpoint > saving else {"checkpoints": checkpoint, "result": saving}
+    return {"checkpoints": max(2 * checkpoint - saving, checkpoint), "result": saving}

@@ -1,20 +1,20 @@
 """`train --dry-run`: the first examples as the model will see them. It needs no weights and no devices."""
 
 import itertools
-import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
 from rich.text import Text
 
 from loadmaster.data.encoding import IGNORED, Ids
 from loadmaster.data.preparation import prepare_data
 from loadmaster.data.store import Examples
+from loadmaster.errors import visible
 from loadmaster.job import Job
 from loadmaster.models.tokenizer import read_tokenizer
 from loadmaster.planning.inquiry import open_job
+from loadmaster.report.findings_view import PlainConsole
 from loadmaster.report.summaries import data_lines
 from loadmaster.report.wording import count
 
@@ -23,12 +23,11 @@ _SHOWN_SEQUENCES = 3  # Of one example.
 _MOST_CHARACTERS = 2000  # Of a stretch that is trained, or that is not.
 _LEAST_COUNTED_RUN = 8  # Of one token, such as an image's.
 _OPEN, _CLOSE = "⟦", "⟧"
-_UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would hide or obey these.
 
 
 def print_examples(model: str, data: str, job: Job) -> None:
     """All of the data is read and checked, as it is for a run."""
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = PlainConsole(soft_wrap=True)
     source, job = open_job(model, job)
     source.auto_class(media=True)
     tokenizer = read_tokenizer(source, job)
@@ -53,7 +52,7 @@ def _sequence(examples: Examples, index: int, title: str, tokenizer: Any, encode
     (inputs, labels), call = examples[index], examples.call(index)
     tokens = len(inputs) + len(labels) * encoder_decoder
     text = Text(f"\n{title}: {count(tokens, 'token')}, {examples.labelled[index]:,} trained\n", "bold")
-    lines = [Text(_visible(f"{each.kind}: {each.path or 'embedded'}")) for each in call.attachments]
+    lines = [Text(visible(f"{each.kind}: {each.path or 'embedded'}")) for each in call.attachments]
     if not encoder_decoder:
         lines.append(_marked(tokenizer, inputs, (labels != IGNORED).tolist()))
     else:
@@ -67,7 +66,7 @@ def _marked(tokenizer: Any, ids: Ids, trained: list[bool]) -> Text:
     text, start = Text(), 0
     for is_trained, stretch in itertools.groupby(trained):
         end = start + len(list(stretch))
-        words = _visible(_decoded(tokenizer, ids[start:end].tolist(), ids[max(start - 1, 0) : start].tolist()))
+        words = visible(_decoded(tokenizer, ids[start:end].tolist(), ids[max(start - 1, 0) : start].tolist()))
         if (left_out := len(words) - _MOST_CHARACTERS) > 0:
             half = _MOST_CHARACTERS // 2
             words = f"{words[:half]} [{left_out:,} more characters] {words[-half:]}"
@@ -92,7 +91,3 @@ def _decoded(tokenizer: Any, ids: list[int], before: list[int]) -> str:
             pieces.append(decode(before + some).removeprefix(decode(before)))
         before = []
     return "".join(pieces)
-
-
-def _visible(text: str) -> str:
-    return _UNSEEN.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
