@@ -43,7 +43,7 @@ class Prepared:
         stored = prepare_data(
             str(data), Job(**{"max_length": 500} | options), source, self.tokenizer, scratch, self.notices.append
         )
-        self.summary = stored.summaries[0]
+        self.stored, self.summary = stored, stored.summaries[0]
         self.train = Examples(stored.train)
         self.held_out = stored.held_out and Examples(stored.held_out)
 

@@ -9,7 +9,7 @@ import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from loadmaster import InputError, Job
-from loadmaster.data.encoding import CausalEncoder
+from loadmaster.data.encoding import CausalEncoder, Limits
 from loadmaster.data.examples import Chat, Turn
 from loadmaster.data.splits import choose_parts
 from loadmaster.data.tokenizing import Tokenizing
@@ -272,7 +272,7 @@ def spaced_tokenizer(template):
 )
 def test_no_token_spans_the_end_of_the_context(template):
     tokenizer = spaced_tokenizer(template)
-    (encoded,) = CausalEncoder(tokenizer, 99).encode(
+    (encoded,) = CausalEncoder(tokenizer, Limits(99, 99)).encode(
         [Chat("", [Turn("user", "Q"), Turn("assistant", "A", True)], ": ")]
     )
     context = tokenizer.encode("Q <e> : " if template else "Q: ")
@@ -347,7 +347,7 @@ def test_the_saved_tokenizer_stops_where_the_targets_do(tmp_path):
 def test_a_template_sees_the_date_of_the_run(tmp_path):
     encoder = CausalEncoder(
         tokenizer := tiny.tokenizer("{{ strftime_now('%d %b %Y') }}" + tiny.CHAT_TEMPLATE),
-        99,
+        Limits(99, 99),
         datetime.datetime(2001, 2, 3),
     )
     (encoded,) = encoder.encode([Chat("", [Turn("user", "Q"), Turn("assistant", "A", True)])])

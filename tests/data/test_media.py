@@ -48,7 +48,7 @@ def prepare(models, tmp_path):
         prepare.data = prepare_data(str(path), job, source, read_tokenizer(source), scratch, prepare.notices.append)
         return Examples(prepare.data.train)
 
-    prepare.texts = lambda examples, index=0: [prepare.data.processor.decode(ids[ids >= 0]) for ids in examples[index]]
+    prepare.texts = lambda examples, index=0: [examples.processor.decode(ids[ids >= 0]) for ids in examples[index]]
     return prepare
 
 
@@ -109,7 +109,7 @@ def test_a_cut_never_falls_inside_an_image(prepare, tmp_path):
     record = chat("<image>one", "first", "and<image>two", "second") | {"images": ["cat.png", "dog.png"]}
     whole = prepare([record])
     assert prepare.texts(whole)[1] == "first<|end|>second<|end|>"
-    token = prepare.data.processor.image_token_id
+    token = Examples(prepare.data.train).processor.image_token_id
     counts = set()
     for limit in range(41, len(whole[0][0]), 5):
         examples = prepare([record], max_length=limit)
@@ -249,6 +249,6 @@ def test_a_processors_template_may_rewrite_history(prepare, tmp_path):
     later = f"first<|end|>\n<|start|>user\n{IMAGE}two<|end|>\n<|start|>assistant\nsecond<|end|>"
     assert prepare.texts(examples, 1) == [request + later, "second<|end|>"]
     assert [len(each["pixel_values"]) for each in examples.media([0, 1])] == [1, 2]
-    summary, processor = prepare.data.summaries[0], prepare.data.processor
+    summary, processor = prepare.data.summaries[0], Examples(prepare.data.train).processor
     assert (summary.examples, summary.with_media) == (1, 1)
     assert (processor.chat_template, processor.tokenizer.eos_token) == (path.read_text(), "<|end|>")

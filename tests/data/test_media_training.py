@@ -35,7 +35,8 @@ class Case:
         self.folder, self.model = folder, media.save_model(name, folder / "model")
         self.data, self.rows = media.write_data(name, folder / "data" / "d.jsonl", ATTACHED)
         source, self.job = open_job(str(self.model), Job(**JOB | job))
-        self.split = prepare_data(str(self.data), self.job, source, read_tokenizer(source), folder, print).train
+        stored = prepare_data(str(self.data), self.job, source, read_tokenizer(source), folder, print)
+        self.job, self.split = stored.job, stored.train
 
     def stock_examples(self, processor):
         return [media.stock_inputs(processor, row, self.data.parent) for row in self.rows]
@@ -76,7 +77,7 @@ def cases(tmp_path_factory):
 def two_ranks(cases):
     trials = {(name, layout): (case, layout) for name, case in cases.items() for layout in ("ddp", "zero3")}
     adapted = copy.copy(cases["smolvlm"])
-    adapted.job = open_job(str(adapted.model), Job(**JOB | {"method": "lora"}))[1]
+    adapted.job = open_job(str(adapted.model), Job(**JOB | {"method": "lora", "max_length": 2048}))[1]
     return on_ranks(2, _train, trials | {layout: (adapted, layout) for layout in ("ddp", "zero3")})
 
 

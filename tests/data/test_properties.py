@@ -16,7 +16,7 @@ from loadmaster import InputError, Job
 from loadmaster.cli.flags import read_config, split_job
 from loadmaster.data.attachments import MediaReader
 from loadmaster.data.columns import recognise
-from loadmaster.data.encoding import CausalEncoder, EncoderDecoderEncoder
+from loadmaster.data.encoding import CausalEncoder, EncoderDecoderEncoder, Limits
 from loadmaster.data.examples import Chat, Text, Turn
 from loadmaster.data.records import Record
 from loadmaster.data.sources import open_splits
@@ -127,7 +127,9 @@ def test_a_long_example_is_cut_as_if_all_of_it_were_tokenized(merging_tokenizer,
     turns = [Turn(role, text, role != "user") for role, text in zip(["user", "assistant"] * 2, texts, strict=True)]
     pair = Chat("", [turns[0], turns[1]._replace(text=texts[2])], "\n")
     for example in (Text("", texts[2]), pair, Chat("", turns)):
-        (cut,), (whole,) = (CausalEncoder(merging_tokenizer, each).encode([example]) for each in (limit, 10**6))
+        (cut,), (whole,) = (
+            CausalEncoder(merging_tokenizer, Limits(each, each)).encode([example]) for each in (limit, 10**6)
+        )
         assert cut.cut and not whole.cut
         end = np.flatnonzero(whole.labels[:limit] != -100).max(initial=-1) + 1
         assert (cut.inputs.tolist(), cut.labels.tolist()) == (whole.inputs[:end].tolist(), whole.labels[:end].tolist())

@@ -46,7 +46,7 @@ def test_ranges(values):
 
 @pytest.fixture(scope="module")
 def setting(config_folder):
-    source, job = open_job(str(config_folder("1b-tied")), Job(method="full", batch_size=8))
+    source, job = open_job(str(config_folder("1b-tied")), Job(method="full", batch_size=8, max_length=2048))
     machine = select_machine(Hardware(devices="1xRTX3090+1xRTX4090+1xA6000"), list, print)
     return Planner(Question(source=source, job=job, machine=machine, pins=Pins(), loop=Loop()))._setting()
 

@@ -12,6 +12,11 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+# As Qwen3's, it keeps the reasoning of the last turn alone.
+FORGETFUL_TEMPLATE = CHAT_TEMPLATE.replace(
+    "{{ m.content }}",
+    "{% if loop.last and m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}",
+)
 
 _IDS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
 _DECODER = {
@@ -119,6 +124,14 @@ def sums(count, start=0):
         {"question": f"add {n} and {n % 7}" + " please" * (n % 4), "answer": f"it is {n + n % 7}" + "!" * (n % 5)}
         for n in range(start, start + count)
     ]
+
+
+def reasoned_chat(number, exchanges):
+    turns = []
+    for place in range(exchanges):
+        turns.append({"role": "user", "content": f"#{number}# add {place}"})
+        turns.append({"role": "assistant", "content": str(number + place), "reasoning_content": "hm" * (1 + place)})
+    return {"messages": turns}
 
 
 def write_jsonl(path, rows):

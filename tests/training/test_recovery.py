@@ -187,7 +187,7 @@ def test_two_runs_never_take_one_gpu_unasked(model_folder, data, tmp_path, monke
 
 
 def test_after_running_out_of_memory_an_older_card_stays_out(config_folder):
-    source, job = open_job(str(config_folder("1b-tied")), Job(batch_size=2))
+    source, job = open_job(str(config_folder("1b-tied")), Job(batch_size=2, max_length=2048))
     machine = find_machine(Hardware(devices="A100-40GB+T4"), print)
     question = Question(source=source, job=job, machine=machine, pins=Pins(), loop=Loop())
     failed = plan_run(question, print)

@@ -142,3 +142,54 @@ def test_with_dropout_a_seed_repeats_exactly(model_folder, tmp_path):
     first, second = ([line["loss"] for line in command.metrics(tmp_path / out)] for out in "ab")
     assert first == second
     assert len(set(first)) == 3  # The same examples and weights, under new masks.
+
+
+def test_conversations_of_several_sequences_equal_a_plain_loop(model_folder, tmp_path):
+    folder, rows = model_folder("llama-tied"), [tiny.reasoned_chat(number, 1 + number % 3) for number in range(5)]
+    (template := tmp_path / "t.jinja").write_text(tiny.FORGETFUL_TEMPLATE)
+    job = Job(method="full", batch_size=2, shuffle=False, lr=1e-3, chat_template=template, warmup=0)
+    data = write_jsonl(tmp_path / "d.jsonl", rows)
+    run = loadmaster.train(folder, data, job, out=tmp_path / "out", devices="2xcpu", micro_batch_tokens=128)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+
+    def sequences(turns):
+        for end in range(1, len(turns), 2):
+            context = tokenizer.apply_chat_template(turns[:end], add_generation_prompt=True, return_dict=False)
+            ids = tokenizer.apply_chat_template(turns[: end + 1], return_dict=False)[:-1]
+            yield ids, [-100] * len(context) + ids[len(context) :]
+
+    steps = [[each for row in rows[start : start + 2] for each in sequences(row["messages"])] for start in (0, 2, 4)]
+    reference = plain.train(plain.load(folder), steps, 1e-3, weight_decay=0.01, max_grad_norm=1.0, warmup=0)
+    assert [line["loss"] for line in command.metrics(tmp_path / "out")] == pytest.approx(reference.losses, rel=1e-4)
+    assert run.plan.devices[0].peak_allocated_bytes == pytest.approx(run.devices[0].peak_bytes, rel=0.1)
+
+
+@pytest.mark.parametrize("kind", ["base", "chat"])
+def test_a_tuned_model_writes_its_tool_call_and_stops(kind, model_folder, tmp_path):
+    folder, out = tmp_path / "model", tmp_path / "out"
+    shutil.copytree(model_folder("llama-untied", hidden_size=64, initializer_range=0.05), folder)
+    calls = "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>{% endfor %}"
+    template = tiny.CHAT_TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + calls)
+    job = {"lr": 1e-2, "steps": 80, "batch_size": 2, "method": "full"}
+    if kind == "base":  # It has neither a template nor its markers.
+        (folder / "chat_template.jinja").unlink()
+        (tmp_path / "t.jinja").write_text(template.replace("<|start|>", "<|go|>").replace("<|end|>", "<|halt|>"))
+        job |= {"chat_template": tmp_path / "t.jinja", "add_tokens": "<|go|>,<|halt|>"}
+    else:
+        (folder / "chat_template.jinja").write_text(template)
+    asked = {berth: [{"role": "user", "content": f"to {berth}"}] for berth in "AB"}
+    rows = []
+    for berth, request in asked.items():
+        call = {"type": "function", "function": {"name": "moor", "arguments": json.dumps({"at": berth})}}
+        rows.append({"messages": [*request, {"role": "assistant", "content": None, "tool_calls": [call]}]})
+    loadmaster.train(folder, write_jsonl(tmp_path / "d.jsonl", rows), Job(**job), out=out, devices="cpu")
+
+    model, tokenizer = (
+        each.from_pretrained(out) for each in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
+    )
+    for berth, request in asked.items():
+        inputs = tokenizer.apply_chat_template(request, add_generation_prompt=True, return_tensors="pt")
+        *written, last = model.generate(**inputs, max_new_tokens=100)[0, inputs.input_ids.shape[1] :].tolist()
+        assert last == tokenizer.eos_token_id != 1
+        call = json.loads(tokenizer.decode(written).removeprefix("<call>").removesuffix("</call>"))
+        assert call == {"name": "moor", "arguments": {"at": berth}}

@@ -64,7 +64,7 @@ def prepare_data(
         tell(warning)
     names = [part.name for parts in splits for part in parts]
     key = cache.key(splits, job, source, tokenizer, today, folder)
-    shutil.rmtree(folder := folder / "data", ignore_errors=True)
+    shutil.rmtree(folder := folder / "tokenized", ignore_errors=True)  # An earlier reading of the job may have left it.
     if cache.restore(key, folder):
         record = json.loads((folder / _RECORD).read_bytes())
         for notice in record["notices"]:
