@@ -1,3 +1,4 @@
+import functools
 import json
 import subprocess
 import sys
@@ -248,8 +249,18 @@ def test_train_stays_within_a_budget_or_says_what_would(model_folder, tmp_path):
     run = loadmaster.train(folder, data, out=tmp_path / "out", devices=f"cpu:{budget / 1024:.0f}KiB")
     assert run.plan.recompute != "none" and run.devices[0].peak_bytes <= budget
     least = loadmaster.plan(folder, data=data, devices="cpu", recompute="all").devices[0].peak_total_bytes
-    with pytest.raises(RunError, match=r"(?s)Nothing fits.*fix: --max-length \d+ fits"):
+    with pytest.raises(
+        RunError, match=r"(?s)Nothing fits.*fix: --max-length \d+, which loses none of the labelled tokens, fits"
+    ):
         loadmaster.train(folder, data, out=tmp_path / "other", devices=f"cpu:{least * 0.95 / 1024:.0f}KiB")
+
+
+def test_the_length_that_fits_says_what_it_loses_of_long_responses(model_folder, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "d.jsonl", [{"question": "q", "answer": "a" * 399}] * 4)
+    plan = functools.partial(loadmaster.plan, model_folder("llama-tied", num_hidden_layers=8), data=data)
+    least = plan(devices="cpu", recompute="all").devices[0].peak_total_bytes
+    advice = plan(devices=f"cpu:{least * 0.95 / 1024:.0f}KiB").advice
+    assert "--max-length 128, which loses 73.0% of the labelled tokens, fits with single" in advice  # 108 of 400 stay.
 
 
 def test_a_model_that_cannot_be_traced_still_trains(model_folder, tmp_path, monkeypatch, capsys):

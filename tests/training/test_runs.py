@@ -170,7 +170,7 @@ def test_a_tuned_model_writes_its_tool_call_and_stops(kind, model_folder, tmp_pa
     shutil.copytree(model_folder("llama-untied", hidden_size=64, initializer_range=0.05), folder)
     calls = "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>{% endfor %}"
     template = tiny.CHAT_TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + calls)
-    job = {"lr": 1e-2, "steps": 80, "batch_size": 2, "method": "full"}
+    job = {"lr": 4e-3, "steps": 200, "batch_size": 2, "method": "full"}
     if kind == "base":  # It has neither a template nor its markers.
         (folder / "chat_template.jinja").unlink()
         (tmp_path / "t.jinja").write_text(template.replace("<|start|>", "<|go|>").replace("<|end|>", "<|halt|>"))
@@ -184,9 +184,8 @@ def test_a_tuned_model_writes_its_tool_call_and_stops(kind, model_folder, tmp_pa
         rows.append({"messages": [*request, {"role": "assistant", "content": None, "tool_calls": [call]}]})
     loadmaster.train(folder, write_jsonl(tmp_path / "d.jsonl", rows), Job(**job), out=out, devices="cpu")
 
-    model, tokenizer = (
-        each.from_pretrained(out) for each in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(out)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     for berth, request in asked.items():
         inputs = tokenizer.apply_chat_template(request, add_generation_prompt=True, return_tensors="pt")
         *written, last = model.generate(**inputs, max_new_tokens=100)[0, inputs.input_ids.shape[1] :].tolist()
