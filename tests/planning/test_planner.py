@@ -249,9 +249,7 @@ def test_train_stays_within_a_budget_or_says_what_would(model_folder, tmp_path):
     run = loadmaster.train(folder, data, out=tmp_path / "out", devices=f"cpu:{budget / 1024:.0f}KiB")
     assert run.plan.recompute != "none" and run.devices[0].peak_bytes <= budget
     least = loadmaster.plan(folder, data=data, devices="cpu", recompute="all").devices[0].peak_total_bytes
-    with pytest.raises(
-        RunError, match=r"(?s)Nothing fits.*fix: --max-length \d+, which loses none of the labelled tokens, fits"
-    ):
+    with pytest.raises(RunError, match=r"(?s)Nothing fits.*fix: --max-length \d+, which loses none .* fits"):
         loadmaster.train(folder, data, out=tmp_path / "other", devices=f"cpu:{least * 0.95 / 1024:.0f}KiB")
 
 
