@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
@@ -24,6 +25,8 @@ from loadmaster.models.results import (
     stored_dtypes,
 )
 
+_CAST_ELEMENTS = 2**22
+
 
 def save_from(engine: Engine, tokenizer: Path, destination: Path, scratch: Path) -> None:
     """Every rank calls it. Parts meet in files that are then mapped, so no memory ever holds the whole model."""
@@ -37,7 +40,7 @@ def save_from(engine: Engine, tokenizer: Path, destination: Path, scratch: Path)
     dtypes = stored_dtypes(model, dtype)
     (parts := scratch / "parts").mkdir(exist_ok=True)
     for name, weight in engine.export(wanted):
-        save_file({name: weight.cpu().to(dtypes[name]).contiguous()}, parts / f"{wanted.index(name)}.safetensors")
+        save_file({name: _on_host(weight, dtypes[name])}, parts / f"{wanted.index(name)}.safetensors")
         tick()
     gather(None)
     if first:
@@ -50,6 +53,16 @@ def save_from(engine: Engine, tokenizer: Path, destination: Path, scratch: Path)
         del whole, state  # NFS keeps a file for as long as it is mapped.
         shutil.rmtree(parts, ignore_errors=True)
     gather(None)
+
+
+def _on_host(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast a piece at a time, so that neither the device nor the host holds a second whole copy."""
+    if weight.dtype == dtype:
+        return weight.contiguous()
+    cast = torch.empty(weight.shape, dtype=dtype, device="cpu")
+    for piece, values in zip(cast.view(-1).split(_CAST_ELEMENTS), weight.flatten().split(_CAST_ELEMENTS), strict=True):
+        piece.copy_(values.cpu())
+    return cast
 
 
 def _first_names(model: Any) -> dict[str, str]:
