@@ -162,7 +162,7 @@ def test_the_disk_holds_two_checkpoints_and_every_snapshot(folders, tmp_path):
     assert plan.disk_bytes == pytest.approx(2 * 3 * result, rel=1e-3) and plan.disk_free_bytes is None
     assert "(assumed; give --host-memory)" in wording.host(plan) and plan.host_free_bytes == 3 * 8 * 80 * GIB
     plan = loadmaster.plan(folders / "7b", Job(method="full", steps=100, save_every=30), devices="8xA100-80GB")
-    assert plan.disk_breakdown["snapshots"] == pytest.approx(3 * result, rel=1e-3)
+    assert plan.disk_breakdown["snapshots"] == pytest.approx(3 * result / 2, rel=1e-3)  # In the base's bf16.
 
 
 def test_a_saved_plan_repeats_after_a_selftest_has_measured_other_rates(model_folder, tmp_path, monkeypatch):

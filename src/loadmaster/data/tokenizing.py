@@ -277,7 +277,7 @@ class Tokenizing:
 
     def _media_encoder(self) -> MediaEncoder:
         if self._media is None:
-            self.processor = read_processor(self._source, self._job.adapter)
+            self.processor = read_processor(self._source, self._job.adapter, self._job.add_tokens)
             multilingual = self._source.generation_settings.get("is_multilingual", True)
             set_spoken_language(self.processor.tokenizer, self._job, multilingual, self._tell)
             if self._job.chat_template:

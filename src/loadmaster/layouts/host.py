@@ -39,9 +39,11 @@ def _own_tensors(setting: Setting, estimate: Estimate, ranks: int) -> float:
     shard = max((each.shard_bytes(choice.group if _is_sharded(choice) else 1) for each in trained), default=0)
     loading = max(each.size_bytes for each in structure.parameters) * setting.converts
     saving: float = whole
-    if choice.layout in {"single", "ddp", "split"}:  # An adapter is one file. A model's are of a bounded size.
+    if structure.result_is_cast:  # From fp32 to 16 bits.
+        saving = whole / 2
+    elif choice.layout in {"single", "ddp", "split"}:  # An adapter is one file. A model's are of a bounded size.
         saved = float(structure.weights.trainable_bytes.sum())
-        saving = saved if structure.is_adapted else min(saved, max(SHARD_BYTES, whole))
+        saving = structure.result_bytes if structure.is_adapted else min(saved, max(SHARD_BYTES, whole))
     first, other = (max(loading, estimate.offloaded.tensors + each) for each in (max(shard, saving), shard))
     return first + (ranks - 1) * other
 

@@ -55,6 +55,8 @@ class Structure:
     ties: list[Tie]
     parameters: list[Parameters]
     staging_bytes: float  # What loading holds beside the weights, to quantize or dequantize one.
+    result_bytes: float  # Of the saved model or adapter.
+    result_is_cast: bool  # To a narrower dtype, one weight at a time.
     quantized: bool
     update_scratch_bytes: float  # For the largest trainable tensor.
     update_scratch_share: float  # Of the other trainable bytes.

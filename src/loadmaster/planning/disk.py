@@ -21,11 +21,12 @@ def disk_use(setting: Setting, estimate: Estimate, job: Job, steps: int | None) 
     """Count the bytes at the fullest moment, by what they are for. `steps` is None if only the data could tell."""
     if setting.loop.stock:
         return {}
-    weights = setting.structure.weights
-    result = round(weights.trainable_bytes.sum())
-    checkpoint = result + round(weights.state_bytes.sum())
-    # The parts of a sharded model meet in files, and the best model so far stays until a better one is whole.
-    saving = result * (1 + (estimate.choice.layout in {"zero2", "zero3", "pipeline"}) + job.keep_best)
+    structure = setting.structure
+    result = round(structure.result_bytes)
+    checkpoint = round(structure.weights.trainable_bytes.sum() + structure.weights.state_bytes.sum())
+    # The parts of a sharded or cast model meet in files, and the best model so far stays until a better one is whole.
+    in_parts = structure.result_is_cast or estimate.choice.layout in {"zero2", "zero3", "pipeline"}
+    saving = result * (1 + in_parts + job.keep_best)
     if job.save_every:
         snapshots = result * (steps // job.save_every if steps else 1)
         return {"checkpoints": 2 * checkpoint, "result": saving, "snapshots": snapshots}

@@ -130,6 +130,8 @@ def describe(
         ties=ties,
         parameters=[Parameters(number, *kind) for kind, number in kinds.items()],
         staging_bytes=weightless.staging_bytes,
+        result_bytes=weightless.result.fixed_bytes + weightless.result.copies * Weights(*table.T).trainable_bytes.sum(),
+        result_is_cast=weightless.result.narrowed,
         quantized=weightless.quantized,
         update_scratch_bytes=update.scratch_bytes,
         update_scratch_share=update.scratch_share,

@@ -125,7 +125,7 @@ def _has_room_for_plain_path(plan: Plan) -> bool:
 
 def batching_of(model: Any, blocks: list[torch.nn.Module], packed: bool, device_kind: str) -> Batching:
     """For micro-batches of one example; the plan says how large they may be."""
-    embedding = model.get_input_embeddings().weight
+    embedding = next(model.get_input_embeddings().parameters())  # With trained rows, `weight` makes a copy.
     block_weights = sum(each.numel() for block in blocks for each in block.parameters())
     return Batching(
         packed=packed,
