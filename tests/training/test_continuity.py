@@ -7,6 +7,7 @@ import signal
 from datetime import datetime
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -20,7 +21,7 @@ from loadmaster.training import conductor, loop, nodes, publishing
 from loadmaster.training.compat import stop_recording_allocations
 from loadmaster.training.rank import train_rank
 from loadmaster.training.run import Run
-from tests.support import command, tiny
+from tests.support import command, plain, tiny
 from tests.support.hub import NAME
 
 RELEASED = Path(__file__).with_name("stored") / "release-1"
@@ -205,3 +206,17 @@ def test_the_same_command_finishes_publishing_and_trains_no_more(data, tmp_path,
         train(MODEL, data, again, out)
     monkeypatch.setattr(nodes, "run_workers", lambda *_: pytest.fail("it trained again"))
     assert train(MODEL, data, again, out).steps == len(losses(out)) == 6
+
+
+@pytest.mark.parametrize("tokens", [None, ""])
+def test_an_adapter_trains_a_stop_token_that_its_base_never_learnt(tokens, data, tmp_path, capsys):
+    model = plain.load(folder := tiny.save_model("llama-untied", tmp_path / "base"))
+    model.lm_head.weight.data[4] = 0
+    model.save_pretrained(folder)
+    stop(folder, data, job(add_tokens=tokens), tmp_path / "out")
+    run = train(folder, data, job(add_tokens=tokens), tmp_path / "out")
+    said = capsys.readouterr().out
+    assert "resuming after step 3" in said and "responses end on '<|end|>', at which the base model does not" in said
+    assert run.job.add_tokens == (("<|end|>",) if tokens is None else ())
+    merged = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out").merge_and_unload()
+    assert (merged.lm_head.weight != model.lm_head.weight).any(dim=1).nonzero().tolist() == [[4]] * (tokens is None)

@@ -58,6 +58,8 @@ class DataSummary:
     empty: int = 0  # Left out: a needed cell is empty.
     with_media: int = 0  # Of those that are used.
     lost: int = 0  # The labelled tokens of conversations and pairs that were cut.
+    added_read: list[int] = field(default_factory=list)  # The tokenizer's added tokens that the inputs have.
+    added_written: list[int] = field(default_factory=list)  # And those that the labels have.
     unused: dict[str, int] = field(default_factory=dict)  # How many records hold each thing that is not used.
 
 
@@ -82,6 +84,7 @@ class Tokenizing:
             truncate=job.truncate,
         )
         self._stop_ids: dict[tuple[int, ...], None] = {}
+        self._added = np.array(sorted(tokenizer.get_added_vocab().values()), dtype=np.int64)
         self._templated = False  # Whether a target of the training data went through a template.
         if job.chat_template:
             self._use_template(job.chat_template)
@@ -221,6 +224,8 @@ class Tokenizing:
         if max(inputs.max(), labels.max()) >= vocabulary or max(map(len, sides[0] + sides[1])) > positions:
             for example in kept:
                 self._check(example)
+        for found, ids in ((summary.added_read, inputs), (summary.added_written, labels)):
+            found[:] = sorted({*found, *self._added[np.isin(self._added, ids, kind="table")].tolist()})
         self._unknown += int(np.count_nonzero(labels == self._unknown_id)) if self._unknown_id is not None else 0
         between = _MEDIA_EXAMPLES_BETWEEN_NOTICES if self._media else _EXAMPLES_BETWEEN_NOTICES
         earlier, summary.examples = summary.examples, summary.examples + used
@@ -356,7 +361,7 @@ class Tokenizing:
             token = self._tokenizer.convert_ids_to_tokens(largest)
             raise InputError(
                 f"{example.where}: the token {token!r} has id {largest}, but the model embeds {vocabulary} ids.",
-                "use the model's own tokenizer, or save the model again after resize_token_embeddings.",
+                "use the model's own tokenizer, or name the token in --add-tokens.",
             )
 
     def _nothing_left(self) -> InputError:

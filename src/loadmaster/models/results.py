@@ -12,6 +12,7 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from loadmaster.errors import listing
 from loadmaster.job import Job
 from loadmaster.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
 from loadmaster.models.compat import kept_in_fp32
@@ -171,6 +172,21 @@ def stop_ids(generation_config: Path | None) -> list[int]:
     """Read the ids at which generation stops. There are none if the file is missing."""
     ids = read_json(generation_config).get("eos_token_id") if generation_config and generation_config.exists() else None
     return [ids] if isinstance(ids, int) else list(ids or ())
+
+
+def unheeded_stops(base: ModelSource, saved: Path, tokenizer: Any) -> str | None:
+    """Word a note if an adapter stops where its base does not. peft reads only the base's generation config."""
+    own = base.generation_settings.get("eos_token_id", getattr(base.config, "eos_token_id", None))
+    ids = [
+        each for each in stop_ids(saved / GENERATION_CONFIG) if each not in (own if isinstance(own, list) else [own])
+    ]
+    if not ids:
+        return None
+    return (
+        f"responses end on {listing(tokenizer.convert_ids_to_tokens(ids))}, at which the base model does not stop. "
+        "peft ignores an adapter's generation config, so generate with "
+        "generation_config=GenerationConfig.from_pretrained(OUT), or open it with loadmaster.load_adapter."
+    )
 
 
 def complete_configs(model: Any, folder: Path, stops: list[int]) -> None:

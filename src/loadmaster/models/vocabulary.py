@@ -155,7 +155,8 @@ def untrained_tokens(
     """
     added = {number: token for token, number in tokenizer.get_added_vocab().items()}
     placeholders = {getattr(source.config, name, None) for name in _MEDIA_TOKENS}  # Their rows are never read.
-    used = (added.keys() & {*read, *written}) - placeholders
+    padding = getattr(source.config, "pad_token_id", None)  # Its row is meant to be zero.
+    used = (added.keys() & {*read, *written}) - placeholders - {padding}
     if not (used and weights and source.takes_text_alone):
         return ()
     ends = find_ends(build_weightless(source, torch.float32))

@@ -108,6 +108,7 @@ def rehearse_train(
     if not request.compute:
         # With no weights to compare, an unfinished run in `--out` is taken to be of this model.
         patches.set(conductor, "identify_weights", lambda *_: {})
+        patches.set(conductor, "_untrained_tokens", lambda _: ())
         patches.set(resumption, "verify_checksums", lambda _: None)  # A rehearsal's own checkpoints are holes.
         patches.wrap(conductor, "read_tokenizer", any_tokenizer)
 

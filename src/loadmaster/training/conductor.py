@@ -11,16 +11,18 @@ from typing import Any
 
 from loadmaster.data.order import count_steps
 from loadmaster.data.preparation import PreparedData, prepare_data
-from loadmaster.errors import InputError, LoadmasterError, is_full_disk, require_package
+from loadmaster.errors import InputError, LoadmasterError, is_full_disk, listing, require_package
 from loadmaster.hardware.selection import Hardware
 from loadmaster.job import Job
 from loadmaster.launching.claims import RunClaims
 from loadmaster.launching.cluster import Cluster
 from loadmaster.launching.failures import full_disk
 from loadmaster.launching.meeting import find_meeting
-from loadmaster.models.files import Pinned, pin
+from loadmaster.models.files import Pinned, fetch_weights, pin
+from loadmaster.models.results import unheeded_stops
 from loadmaster.models.source import ModelSource
 from loadmaster.models.tokenizer import read_tokenizer
+from loadmaster.models.vocabulary import untrained_tokens
 from loadmaster.planning.disk import room_for
 from loadmaster.planning.inquiry import find_machine, open_job
 from loadmaster.planning.planner import Question
@@ -202,6 +204,19 @@ def _without_own_adapter(published: Origin, job: Job, folder: Path) -> Origin:
     )
 
 
+def _untrained_tokens(inputs: _Inputs) -> tuple[str, ...]:
+    """Find the tokens of the data that a new adapter could not learn without their rows.
+
+    An empty --add-tokens turns this off. So does a run of the first format, whose checkpoints have no rows.
+    """
+    job, summary = inputs.job, inputs.data.summaries[0]
+    if job.method == "full" or job.adapter or job.add_tokens == () or inputs.origin.implied:
+        return ()
+    weights = fetch_weights(inputs.model.name, inputs.model.commit)
+    found = untrained_tokens(inputs.source, inputs.tokenizer, weights, summary.added_read, summary.added_written)
+    return tuple(token for token in found if token not in (job.add_tokens or ()))
+
+
 def _train(
     inputs: _Inputs,
     output: Output,
@@ -211,16 +226,27 @@ def _train(
     stop_after: int | None,
     nodes: Alone,
 ) -> Run:
+    def tell(message: str) -> None:
+        listen(Notice(message))
+
     model, job, tokenizer, stored = inputs.model, inputs.job, inputs.tokenizer, inputs.data
     output.refuse_collisions(stored.tokenizer)
     checkpoints, snapshots = output.live / CHECKPOINTS, output.live / SNAPSHOTS
     machine = replace(nodes.machine, disk_bytes=room_for(output.folder, checkpoint_bytes(checkpoints)))
     question = Question(source=inputs.source, job=job, machine=machine, pins=pins, loop=Loop(), data=stored)
     question = as_saved(question, saved) if saved else question
-    plan = replace(plan_run(question, lambda message: listen(Notice(message))), model=model.name)
+    plan = plan_run(question, tell)
     question = replace(question, machine=nodes.keep_only(plan.devices, question.machine))
     # Last, since it is the one slow download. The weights may go to the same disk.
     origin = replace(inputs.origin, identity=inputs.origin.identity | identify_weights(job, model))
+    if untrained := _untrained_tokens(inputs):
+        tell(f"the model never learnt {listing(untrained)}, so those rows of its embedding and head train too.")
+        tokens = (*(job.add_tokens or ()), *untrained)
+        job, question = replace(job, add_tokens=tokens), replace(question, job=replace(question.job, add_tokens=tokens))
+        plan = plan_run(question, lambda _: None)
+    if job.method != "full" and (warning := unheeded_stops(inputs.source, stored.tokenizer, tokenizer)):
+        tell(warning)
+    plan = replace(plan, model=model.name)
     require_disk(plan, room_for(output.folder, checkpoint_bytes(checkpoints)))
 
     result = snapshots / BEST if job.keep_best else output.scratch / "result"
