@@ -116,6 +116,54 @@ def test_thumbs_are_refused_and_the_fix_leaves_out_the_bad(column, good, bad, fo
     assert any(f"1 records of {path} are left out, since {column!r}" in each for each in prepared.notices)
 
 
+@pytest.mark.parametrize(
+    ("column", "good", "bad"),
+    [
+        ("toxicity_label", 0, 1),
+        ("toxicity_score", 0, 1),
+        ("toxicity_label", "safe", "toxic"),
+        ("label", "not toxic", "toxic"),
+        ("hallucination", "no", "yes"),
+        ("quality", "good", "very poor"),
+        ("feedback_type", "like", "dislike"),
+        ("type", "chosen", "rejected"),
+    ],
+)
+def test_the_name_and_the_values_say_which_records_are_bad(column, good, bad, tmp_path):
+    rows = [{"prompt": "Q", "completion": text, column: value} for text, value in [("Good", good), ("Bad", bad)]]
+    with pytest.raises(InputError, match="thumbs data"):
+        pairs(path := write_jsonl(tmp_path / "d.jsonl", rows))
+    assert pairs(path, target_column="completion") == [("Q", "Good")]
+
+
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [
+        ("label", ["positive", "negative"]),
+        ("sentiment_score", [1, -1]),
+        ("topic_label", [0, 1]),
+        ("prompt_label", ["safe", "unsafe"]),
+        ("rank", [0, 1]),
+        ("status", ["accepted", "rejected"]),
+    ],
+)
+def test_what_is_said_of_the_source_costs_no_summary(column, values, tmp_path):
+    rows = [{"text": text, "summary": "S", column: value} for text, value in zip("AB", values, strict=True)]
+    assert pairs(write_jsonl(tmp_path / "d.jsonl", rows)) == [("A", "S"), ("B", "S")]
+
+
+def test_answers_of_yes_and_no_are_not_verdicts(tmp_path):
+    rows = [{"prompt": "Q", "chosen": good, "rejected": bad} for good, bad in [("Yes", "No"), ("No", "Yes")]]
+    assert pairs(write_jsonl(tmp_path / "d.jsonl", rows), target_column="chosen") == [("Q", "Yes"), ("Q", "No")]
+
+
+def test_the_refusal_of_corrections_says_how_to_train_them(tmp_path):
+    path = write_jsonl(tmp_path / "d.jsonl", [{"wrong_text": "He go", "right_text": "He goes"}])
+    with pytest.raises(InputError, match="--source-column wrong_text --target-column right_text"):
+        pairs(path)
+    assert pairs(path, source_column="wrong_text", target_column="right_text") == [("He go", "He goes")]
+
+
 @pytest.mark.parametrize("names", [("prompt", "text"), ("source", "target"), ("user", "assistant")])
 def test_the_fix_keeps_the_prompt(names, tmp_path):
     rows = [

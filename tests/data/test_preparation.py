@@ -4,6 +4,7 @@ import datetime
 import json
 import shutil
 
+import datasets
 import numpy as np
 import pytest
 import transformers
@@ -132,14 +133,21 @@ def test_whatever_changes_a_token_misses_the_cache(tokenized, tmp_path):
     digests.append(Prepared(data, tmp_path, tiny.tokenizer(None)).train.digest)
     for opening in ("a", "b", "{{ strftime_now('%d') }}"):
         template.write_text(opening + tiny.CHAT_TEMPLATE)
-        for day in (1, 2):
+        for day, hour in ((1, 9), (1, 17), (2, 9)):
             job, source = Job(chat_template=template), ModelSource("tiny", LONG)
-            today = datetime.datetime(2020, 1, day)
+            today = datetime.datetime(2020, 1, day, hour)
             stored = preparation.prepare_data(str(data), job, source, tiny.tokenizer(), tmp_path, print, today)
             digests.append(Examples(stored.train).digest)
     data.write_text(data.read_text().replace("add", "sum"))
     digests.append(Prepared(data, tmp_path).train.digest)
     assert len(set(digests)) == len(tokenized) == 9
+
+
+def test_a_data_set_is_found_by_its_content_and_not_by_how_it_was_made(tokenized, tmp_path):
+    for answer in ("old", "new"):
+        rows = datasets.Dataset.from_list([{"question": "q"}])
+        rows.map(lambda _: {"answer": answer}, new_fingerprint="same").save_to_disk(tmp_path / "saved")  # noqa: B023
+        assert Prepared(tmp_path / "saved", tmp_path).texts()[0][1] == f"{answer}<|end|>"
 
 
 def test_a_damaged_or_unwritable_cache_only_costs_time(tokenized, tmp_path):

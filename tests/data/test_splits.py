@@ -41,6 +41,8 @@ def chosen(folder, **options):
         ("train/web-dev-questions.jsonl", "validation/training_tips.jsonl", "test/a.jsonl"),
         ("training/train.jsonl", "training/val.jsonl", "training/test/a.jsonl"),
         ("train.jsonl", "", "gsm8k_test.jsonl"),
+        ("train_full.jsonl", "val_en.jsonl", "test_small.jsonl"),
+        ("train.md", "val.md", "test.md"),
         (
             "data/train-00000-of-00002-a1.parquet data/train-00001-of-00002-b2.parquet",
             "",
@@ -62,6 +64,8 @@ def test_names_decide_the_split(train, held_out, left_out, tmp_path):
         ("train.jsonl", "web-dev-questions.jsonl"),
         ("cooking.jsonl", "blood_test.jsonl"),
         ("cooking.jsonl", "web-dev/a.jsonl"),
+        ("install.md", "testing.md"),
+        ("install.md", "dev/setup.md"),
         ("train.jsonl", "extra.jsonl"),
         ("train.jsonl", "train_val.jsonl"),
         ("train.jsonl", "trainval.jsonl"),
@@ -118,7 +122,7 @@ def test_every_file_is_read_or_named(tmp_path):
     [
         "checkpoints/job.json checkpoints/at-step-2/progress.json logs/rank-0.log snapshots/step-1/config.json",
         "incoming-1/checkpoints/job.json incoming-1/metrics.jsonl incoming-2/tokenizer.json .loadmaster/a.json",
-        "config.json model.safetensors.index.json generation_config.json tokenizer.json vocab.txt merges.txt README.md",
+        "config.json model.safetensors.index.json generation_config.json tokenizer.json merges.txt README.md",
     ],
 )
 def test_a_runs_own_files_are_not_data(out, written, tmp_path):
@@ -127,6 +131,18 @@ def test_a_runs_own_files_are_not_data(out, written, tmp_path):
     shutil.copy(STORED_RUN, tmp_path / out)
     own = "a.jsonl en/config.json en/metrics.jsonl logs/chats.jsonl snapshots/may.jsonl"
     assert chosen(fill(tmp_path, own)) == (own, "", "")
+
+
+@pytest.mark.parametrize("out", [".", "words"])
+def test_a_stopped_run_hides_none_of_the_data_beside_it(out, tmp_path):
+    before = chosen(fill(tmp_path, "a.jsonl tokenizer_faq.json vocab.json words/b.jsonl"))
+    fill(tmp_path / out, "checkpoints/job.json checkpoints/at-step-2/progress.json snapshots/best/config.json")
+    assert chosen(tmp_path) == before
+
+
+def test_files_that_may_be_data_are_named_beside_a_model_or_a_competitions_splits(tmp_path):
+    fill(tmp_path, "train.csv sample_submission.csv tokenizer_config.json vocab.json")
+    assert chosen(tmp_path) == ("train.csv", "", "not read as data: sample_submission.csv, vocab.json.")
 
 
 def test_data_in_a_models_subfolder_is_named(tmp_path):

@@ -168,6 +168,11 @@ def test_headers_of_other_names(header, tmp_path):
     assert pairs(saved(tmp_path, table(header.split(","), rows))) == rows
 
 
+def test_usual_names_above_single_words_or_numbers_are_the_header(tmp_path):
+    assert pairs(saved(tmp_path, "English word,French word\ncat,chat\n")) == [("cat", "chat")]
+    assert fields(saved(tmp_path, "ID,Joke\n1,Knock knock\n")) == [{"ID": "1", "Joke": "Knock knock"}]
+
+
 def test_the_flags_settle_a_doubtful_header(tmp_path):
     path = saved(tmp_path, "Riddle,Retort\nKeys,Piano\n")
     with pytest.raises(InputError, match="could be the header or the first example"):

@@ -1,6 +1,7 @@
 """Records from Parquet files and from data sets, which both come as Arrow."""
 
 import datetime
+import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -34,9 +35,12 @@ def read_data_set(name: str, rows: Any) -> Iterator[Record]:
     return _records(name, rows.features.arrow_schema, batches)
 
 
-def fingerprint(rows: Any) -> str:
-    """Give the hash by which datasets keys its own cache. It has no public name."""
-    return str(rows._fingerprint)
+def digest_data_set(rows: Any) -> str:
+    """Hash its content. The fingerprint of datasets hashes a `map`'s code, whatever that returned."""
+    digest = hashlib.sha256(rows.features.arrow_schema.serialize())
+    for batch in rows.data.to_batches():
+        digest.update(batch.serialize())
+    return digest.hexdigest()
 
 
 def _rows_at_once(rows: int, size: int) -> int:

@@ -8,6 +8,7 @@ import datetime
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import zlib
@@ -47,12 +48,17 @@ def key(
     template = read_template(job.chat_template) if job.chat_template else tokenizer.chat_template
     facts = [
         [[(Path(part.name).suffixes, part.digest()) for part in parts] for parts in splits],
-        [tokenizer_files, template, "strftime_now" in str(template) and today.isoformat()],
+        [tokenizer_files, template, _dates(str(template), today)],
         {name: value for name, value in asdict(job).items() if name not in _UNRELATED_FIELDS},
         [source.config.to_json_string(), token_rows(source, job, guess=True).size],
         [_digests(Path(__file__).parent, "*.py"), list(map(version, _LIBRARIES))],
     ]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+
+
+def _dates(template: str, today: datetime.datetime) -> list[str]:
+    """Write `today` as finely as the template can, so that one that prints no time keeps its entry all day."""
+    return list(map(today.strftime, re.findall(r"%[-_0^]?[A-Za-z]", template))) if "strftime_now" in template else []
 
 
 def restore(key: str, folder: Path) -> bool:

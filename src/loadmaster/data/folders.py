@@ -32,18 +32,24 @@ _NEVER_DATA = re.compile(
 _ABOUT_THE_DATA = re.compile(
     r"((?i:readme)|LICEN[CS]E|COPYING|NOTICE)([._ -].*)?\.(?i:txt|md)"
     r"|(?i:(requirements(-dev)?|changelog|contributing|code_of_conduct|citation|data_?(set_)?(card|sheet))\.(txt|md))"
-    r"|(AUTHORS|SOURCES|CREDITS|NOTES|TODO)\.(txt|md)"
+    r"|(AUTHORS|SOURCES|CREDITS|NOTES|TODO)\.(txt|md)|(?i:sample_?submission\.csv)"
 )
-# What a run writes to --out, as patterns of paths. They count only in a folder that has one of the marks.
-_RUN_MARKS = ("checkpoints/job.json", "incoming-*/checkpoints/job.json", "tokenizer_config.json", "*.safetensors")
+# What a run writes to --out as it trains, and then as its result. Each counts only in a folder with one of its marks.
+_RUN_MARKS = ("checkpoints/job.json", "incoming-*/checkpoints/job.json")
 _RUN_FILES = (
     *("checkpoints/job.json", "checkpoints/at-step-[0-9]*", "snapshots/step-[0-9]*", "snapshots/best"),
-    *("incoming-[0-9]*", "logs*/rank-[0-9]*.log", "tensorboard", "wandb", "additional_chat_templates"),
-    *("config.json", "adapter_config.json", "generation_config.json", "*processor_config.json", "tokenizer*.json"),
-    *("special_tokens_map.json", "added_tokens.json", "normalizer.json", "tekken.json", "chat_template.*"),
-    *("vocab.json", "vocab.txt", "vocab-???.json", "target_vocab.json", "merges.txt", "*.model", "*.spm"),
+    *("incoming-[0-9]*", "logs*/rank-[0-9]*.log", "tensorboard", "wandb"),
+)
+_MODEL_MARKS = ("tokenizer_config.json", "*.safetensors")
+_MODEL_FILES = (
+    *("config.json", "adapter_config.json", "generation_config.json", "*processor_config.json", "tokenizer.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json", "tekken.json"),
+    *("chat_template.j*", "additional_chat_templates", "merges.txt", "*.model", "*.spm"),
     *("*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin", "pytorch_model.bin.index.json"),
 )
+_VOCABULARY = re.compile(
+    r"(target_)?vocab(-\w{3})?\.(json|txt)"
+)  # Beside a model. It may be a word list, so it is named.
 _RECORD_BYTES = 4096
 
 
@@ -51,7 +57,7 @@ def list_files(folder: Path, readable: Callable[[Path], bool]) -> tuple[list[Pat
     """List the data files, and the other files that a user may have meant as data."""
     data: list[Path] = []
     others: list[Path] = []
-    for path, of_a_model in _walk(folder, (), False, {folder.resolve()}):
+    for path, of_a_model in _walk(folder, [], False, {folder.resolve()}):
         if readable(path) and not (of_a_model or _ABOUT_THE_DATA.fullmatch(path.name)):
             data.append(path)
         elif readable(path) or not (of_a_model or kind_of_file(path.name)):
@@ -59,30 +65,32 @@ def list_files(folder: Path, readable: Callable[[Path], bool]) -> tuple[list[Pat
     return data, others
 
 
-def _walk(folder: Path, runs: tuple[Path, ...], of_a_model: bool, seen: set[Path]) -> Iterator[tuple[Path, bool]]:
-    """Give each file that no run wrote, and whether it lies in a subfolder that holds a model. Links are followed."""
+def _walk(folder: Path, written: list[str], of_a_model: bool, seen: set[Path]) -> Iterator[tuple[Path, bool]]:
+    """Give each file that no run wrote, and whether it may be a model's. Links are followed.
+
+    `written` has the patterns, from `folder`, of what a run in a folder above it wrote.
+    """
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
         raise unreadable(folder, error) from None
     records = [path for path in (folder / "metrics.jsonl", folder / "run.json") if _is_run_record(path)]
-    if records or any(any(folder.glob(mark)) for mark in _RUN_MARKS):
-        runs, of_a_model = (*runs, folder), of_a_model or len(seen) > 1
+    run, model = (any(any(folder.glob(mark)) for mark in marks) for marks in (_RUN_MARKS, _MODEL_MARKS))
+    if model := model or folder / "run.json" in records:
+        written, of_a_model = [*written, *_MODEL_FILES], of_a_model or len(seen) > 1
+    if model or run or records:
+        written = [*written, *_RUN_FILES]
     for entry in entries:
         path = folder / entry.name
-        if _NEVER_DATA.fullmatch(entry.name) or path in records or any(_is_run_file(path, run) for run in runs):
+        steps = (pattern.partition("/") for pattern in written)
+        inside = [rest for first, _, rest in steps if fnmatch.fnmatchcase(entry.name, first)]
+        if _NEVER_DATA.fullmatch(entry.name) or path in records or "" in inside:
             continue
         if not entry.is_dir():
-            yield path, of_a_model
+            yield path, of_a_model or (model and bool(_VOCABULARY.fullmatch(entry.name)))
         elif path.resolve() not in seen:
             seen.add(path.resolve())
-            yield from _walk(path, runs, of_a_model, seen)
-
-
-def _is_run_file(path: Path, run: Path) -> bool:
-    parts = path.relative_to(run).parts
-    patterns = (pattern for pattern in _RUN_FILES if pattern.count("/") == len(parts) - 1)
-    return any(fnmatch.fnmatchcase("/".join(parts), pattern) for pattern in patterns)
+            yield from _walk(path, inside, of_a_model, seen)
 
 
 def _is_run_record(path: Path) -> bool:
@@ -137,6 +145,8 @@ def name_splits(paths: list[Path]) -> list[str]:
         return len(name.splits) == 1 and bool(paired or not name.topic)
 
     named_train = any(name.splits == {"train"} and (is_sure(name) or name.last) for name in names)
+    if all(chain[0].splits for chain in chains):  # As `train_full` beside `test_small`.
+        named_train = named_train or any(chain[0].splits == {"train"} for chain in chains)
 
     def split_of(chain: list[_Name]) -> str:
         marked = [name for name in chain if name.splits]
@@ -155,7 +165,10 @@ def name_splits(paths: list[Path]) -> list[str]:
         return min(nearest.splits) if held_out and named_train else OTHER
 
     shards = [_HUB_SHARD.fullmatch(path.name) for path in paths]
-    return [shard[1] if shard else split_of(chain) for shard, chain in zip(shards, chains, strict=True)]
+    splits = [shard[1] if shard else split_of(chain) for shard, chain in zip(shards, chains, strict=True)]
+    # Among a manual's pages, `testing.md` and `dev/` are topics as likely as not.
+    pages = (uncompressed(path).suffix.lower() == ".md" and not named_train for path in paths)
+    return [OTHER if page and split != "train" else split for page, split in zip(pages, splits, strict=True)]
 
 
 def names_of(path: Path) -> list[str]:

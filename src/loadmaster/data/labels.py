@@ -17,24 +17,36 @@ from loadmaster.job import Job
 
 # Columns that may hold a verdict on their row, and those in which "true" is the bad one.
 _THUMBS = re.compile(
-    r"kto_(tag|label)|((user|human)_)?(thumbs?(_?up)?|feedback|vote|verdict|preference|judge?ment)"
+    r"kto_(tag|label)|((user|human)_)?(thumbs?(_?up)?|feedback|vote|verdict|preference|judge?ment)(_type|_value)?"
     r"|((is|was)_)?(chosen|preferred|accepted|approved|desirable|liked?|upvoted?|good|correct|helpful|safe|passed)"
     r"|success"
 )
 _THUMBS_DOWN = re.compile(r"((is|was)_)?(rejected|undesirable|disliked?|downvoted?|bad|incorrect|wrong|thumbs?_?down)")
+# Labels and scores that measure a fault, and those that say nothing of the response.
+_FAULTS = re.compile(r"(\w+_)?(toxic\w*|harm(ful\w*)?|unsafe|hallucinat\w+|error|risk|spam)(_\w+)?")
+_NO_VERDICTS = re.compile(
+    r"(prompt|question|instruction|input|query|topic|category|domain|intent|sentiment|emotion|difficulty|complexity)_\w+"
+)
+_SUMMARIES = frozenset({"summary", "highlights", "title", "headline"})
 # Columns that say which of two responses won, and the names of such responses.
 _WINNERS = re.compile(
     r"winner\w*|choice|(overall_)?preference|preferred|chosen|best|(better|safer)_\w+|labels?|score_\w"
 )
 _RIVALS = re.compile(r"(response|answer|output|completion|conversation|summary|messages|human_ref)_?[ab012]")
+# Yes and no are good or bad by their column's name. The other words are so in any column.
+_YES = re.compile(r"true|t|1|yes|y|pos(itive)?|\+|wahr|vrai|verdadero")
+_NO = re.compile(r"false|f|0|-1|no|n|neg(ative)?|-|falsch|faux|falso")
 _GOOD = re.compile(
-    r"true|t|1|yes|y|good|(thumbs?_?)?up|up_?voted?|liked?|pos(itive)?|chosen|accept(ed)?|approved?|desirable|correct"
-    r"|helpful|safe|pass(ed)?|ok|\+|👍.*|wahr|vrai|verdadero"
+    r"good|(thumbs?_?)?up|up_?voted?|liked?|chosen|preferred|accept(ed|able)?|approved?|desirable|correct|helpful|safe"
+    r"|relevant|useful|pass(ed)?|win|ok|👍.*"
 )
 _BAD = re.compile(
-    r"false|f|0|-1|no|n|bad|poor|(thumbs?_?)?down|down_?voted?|disliked?|neg(ative)?|reject(ed)?|undesirable|incorrect"
-    r"|wrong|unhelpful|unsafe|harmful|toxic|irrelevant|hallucinat\w+|fail(ed)?|not_\w+|-|👎.*|falsch|faux|falso"
+    r"(very_)?(bad|poor)|terrible|(thumbs?_?)?down|down_?voted?|disliked?|reject(ed)?|undesirable|incorrect|wrong"
+    rf"|unhelpful|unsafe|harmful|toxic|irrelevant|hallucinat\w+|fail(ed)?|lose|no[tn]_({_GOOD.pattern})|👎.*"
 )
+_VERDICT = re.compile("|".join(each.pattern for each in (_YES, _NO, _GOOD, _BAD)))
+_ONLY_VERDICTS = re.compile(r"chosen|rejected|thumbs?_?(up|down)|[👍👎].*")  # Whatever their column is called.
+_SENTIMENT = re.compile(r"pos(itive)?|neg(ative)?")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 _CODE = re.compile(rf"{_NUMBER.pattern}|[a-z]")
 _TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
@@ -107,7 +119,10 @@ class _Judge:
             answers = False
         if not (source or target or response):
             self._refuse_classes(record)
-        thumbs = tuple(filter(None, (self._thumbs(name, answers) for name in others if name != response)))
+        texts = {response, rejected, *filter(columns.is_chosen, others if rejected else ())}  # Even if yes and no.
+        thumbs = tuple(
+            filter(None, (self._thumbs(record, name, response, answers) for name in others if name not in texts))
+        )
         if any(each.column == prompt for each in thumbs):
             prompt = None
         if thumbs and not target:
@@ -137,7 +152,7 @@ class _Judge:
             values = self._values(name)
             texts = [value for value in values if not _NUMBER.fullmatch(value)]
             certain = len(words_of(name)) > 1 or (paired and bool(texts or column_key(name) == "rejected"))
-            if values and (certain or not all(_GOOD.fullmatch(text) or _BAD.fullmatch(text) for text in texts)):
+            if values and (certain or not all(map(_VERDICT.fullmatch, texts))):
                 return name
         return None
 
@@ -169,21 +184,26 @@ class _Judge:
         if texts and (label := next((name for name in labels if self._values(name)), None)):
             raise _classes(record, label, texts)
 
-    def _thumbs(self, column: str, answers: bool) -> _Thumbs | None:
+    def _thumbs(self, record: Record, column: str, response: str | None, answers: bool) -> _Thumbs | None:
         """Find the values by which a column marks its rows as bad. `answers` says that the rows have a response."""
         key = "_".join(words_of(column))
-        inverted, scored = _THUMBS_DOWN.fullmatch(key), columns.is_score(column)
-        if not (inverted or _THUMBS.fullmatch(key) or (answers and (scored or _is_plain_label(column)))):
+        scored = _is_grade(column) and key != "rank"  # The best rank may be 0 or 1.
+        named = _THUMBS.fullmatch(key) or _THUMBS_DOWN.fullmatch(key)
+        named = named or (answers and (scored or _is_plain_label(column) or "hallucinat" in key))
+        if not (named or (answers and _ONLY_VERDICTS.fullmatch(_spelt(record.get(column))))):
             return None
         values = self._values(column)
-        good, bad = (frozenset(filter(words.fullmatch, values)) for words in (_GOOD, _BAD))
-        good, bad = (bad, good) if inverted else (good, bad)
-        if len(values) > _MAX_VERDICTS:
+        if len(values) > _MAX_VERDICTS or not (named or all(map(_ONLY_VERDICTS.fullmatch, values))):
             return None
+        if _is_plain_label(column) and column_key(response or "") in _SUMMARIES:  # Of the review that is summarised.
+            values = frozenset(itertools.filterfalse(_SENTIMENT.fullmatch, values))
+        yes, no = (_NO, _YES) if _THUMBS_DOWN.fullmatch(key) or _FAULTS.fullmatch(key) else (_YES, _NO)
+        good = frozenset(value for value in values if yes.fullmatch(value) or _GOOD.fullmatch(value))
+        bad = frozenset(value for value in values if no.fullmatch(value) or _BAD.fullmatch(value))
         # 0 beside 2 and F beside B are classes or grades, but 0 or "bad" beside "unsure" is still bad.
         if any(_CODE.fullmatch(value) for value in values - good - bad):
             bad = frozenset(value for value in bad if not _CODE.fullmatch(value))
-        return _Thumbs(column, bad) if bad and (good or not scored) else None
+        return _Thumbs(column, bad) if bad and (good or (named and not scored)) else None
 
     def _check_grades(
         self, record: Record, others: list[str], response: str, prompt: str | None, answers: bool
@@ -196,7 +216,7 @@ class _Judge:
                 values = self._values(name)
                 graded = len(values) > 1 and (not answers or all(map(_NUMBER.fullmatch, values)))
             else:
-                graded = answers and columns.is_score(name) and self._ranks(name, prompt, response)
+                graded = answers and _is_grade(name) and self._ranks(name, prompt, response)
             if graded and not self._job.target_column:
                 raise InputError(
                     f"{record.where}: this is scored data: {name!r} grades each {response!r}, "
@@ -224,7 +244,11 @@ def _find(record: Record, column: str | None) -> str | None:
 
 def _is_plain_label(column: str) -> bool:
     """Tell `label` from a name that says what it classifies, such as `sentiment`, which is no verdict."""
-    return columns.is_label(column) and "label" in column_key(column)
+    return columns.is_label(column) and "label" in column_key(column) and not _NO_VERDICTS.fullmatch(column_key(column))
+
+
+def _is_grade(column: str) -> bool:
+    return columns.is_score(column) and not _NO_VERDICTS.fullmatch(column_key(column))
 
 
 def _turns_column(record: Record) -> str | None:
@@ -262,6 +286,8 @@ def _preferences(record: Record, rejected: str) -> InputError:
     content = [name for name in columns.content_columns(rest) if not columns.is_annotation(name)]
     if good and content and isinstance(record.get(good), str) and not columns.prompt_column(rest, good):
         fix += ", and name their prompt with --source-column"
+    elif good and not content and isinstance(record.get(good), str) and "chosen" not in words_of(good):
+        fix += f", or teach the model to rewrite one as the other with {_flags(rejected, good)}"
     return InputError(
         f"{record.where}: this is preference data: {rejected!r} holds responses that the model should not learn, "
         "and there is no training on preferences yet.",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from loadmaster.data.arrow import fingerprint, read_data_set, read_parquet
+from loadmaster.data.arrow import digest_data_set, read_data_set, read_parquet
 from loadmaster.data.columns import header_rank
 from loadmaster.data.folders import SPLIT_WORDS, list_files, name_splits, names_of
 from loadmaster.data.jsonfiles import read_json
@@ -152,7 +152,7 @@ def _data_set(name: str, load: Callable[[Any], Any]) -> dict[str, list[Part]]:
 
     def part(label: str, rows: Any) -> Part:
         read = functools.partial(read_data_set, label, rows)
-        return Part(label, read, functools.partial(fingerprint, rows), Path(name))
+        return Part(label, read, functools.partial(digest_data_set, rows), Path(name))
 
     splits = loaded if isinstance(loaded, dict) else {"train": loaded}
     return {str(split): [part(f"{name} ({split})", rows)] for split, rows in splits.items()}

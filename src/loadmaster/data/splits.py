@@ -26,7 +26,7 @@ def choose_parts(data: str, job: Job, tell: Callable[[str], None]) -> tuple[list
     rest = {name: kept for name, parts in splits.items() if (kept := _without(parts, held_out))}
     name = job.train_split or _usual_train(data, rest if "train" in rest else splits)
     train = _split(data, splits, name)
-    train = _without(train, held_out) or train  # All of it, where the user asks for the loss on the training data.
+    train = _without(train, held_out) or train  # Where all is held out too, the repeats are counted later.
     if not job.eval_data and job.eval_split is None:
         twin = splits.get(name.replace("train", "validation")) if "train" in name else None
         held_out = _without(twin or splits.get("validation", []), train)

@@ -215,13 +215,15 @@ def _confirmed(place: str, header: _Header | None, first: int, opening: object) 
         return header
     # A title with a separator in it has the shape of a header: phrases, above a row of single words.
     line, cells = next(iter(header.below), (0, [""]))
+    if (usual := all(map(is_usual_name, names))) and not any(map(is_usual_name, cells)):
+        return header
     if all(_COLUMN_NAME.fullmatch(cell) and " " not in cell for cell in cells) and any(" " in each for each in names):
         raise InputError(
             f"{place} {header.line}: the header could be line {header.line}, {excerpt(header.cells)}, "
             f"or line {line}, {excerpt(cells)}; or there is none.",
             "name the columns with --source-column and --target-column, or add a first line such as prompt,completion.",
         )
-    if not (all(map(is_usual_name, names)) or _stands_out(header, names)):
+    if not (usual or _stands_out(header, names)):
         flags = "--source-column and --target-column" if len(names) > 1 else "--target-column"
         raise InputError(
             f"{place} {header.line}: {listing(names)} could be the header or the first example.",
@@ -231,12 +233,14 @@ def _confirmed(place: str, header: _Header | None, first: int, opening: object) 
 
 
 def _stands_out(header: _Header, names: list[str]) -> bool:
-    """Tell whether a row has a usual name above sentences, or is all identifiers above cells that are not."""
+    """Tell whether a row has a usual name above sentences or numbers, or is all identifiers above other cells."""
     identifiers = all(_IDENTIFIER.fullmatch(name) or is_usual_name(name) for name in names)
     for index, name in enumerate(map(_name, header.cells)):
         below = [row[index].strip() for _, row in header.below if len(row) > index and row[index].strip()]
         if not (name and below):
             continue
+        if is_usual_name(name) and all(map(str.isdecimal, below)):
+            return True
         if len(name) > 2 and is_usual_name(name) and 2 * sum(map(_is_short, below)) < len(below):
             return True
         if identifiers and _IDENTIFIER.fullmatch(name) and not any(cell[0].islower() for cell in below):
