@@ -171,8 +171,8 @@ def test_a_folder_is_divided_by_its_file_names(tmp_path):
     (folder := tmp_path / "data").mkdir()
     write_jsonl(folder / "train-1.jsonl", sums(3))
     (folder / "train-2.csv").write_text("prompt,completion\na,b\n")
-    write_jsonl(folder / "valid.jsonl", sums(2))
-    write_jsonl(folder / "test.jsonl", sums(5))
+    write_jsonl(folder / "valid.jsonl", sums(2, start=10))
+    write_jsonl(folder / "test.jsonl", sums(5, start=20))
     (folder / "LICENSE.txt").write_text("Not data.")
     prepared = Prepared(folder, tmp_path)
     assert (len(prepared.train), len(prepared.held_out)) == (4, 2)
@@ -185,7 +185,8 @@ def test_a_folder_is_divided_by_its_file_names(tmp_path):
 
 @pytest.fixture
 def data_set():
-    return datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS), validation=datasets.Dataset.from_list(sums(2)))
+    splits = {"train": ROWS, "validation": sums(2, start=10)}
+    return datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()})
 
 
 def test_a_saved_data_set(data_set, tmp_path):

@@ -188,8 +188,8 @@ class _Judge:
         """Find the values by which a column marks its rows as bad. `answers` says that the rows have a response."""
         key = "_".join(words_of(column))
         scored = _is_grade(column) and key != "rank"  # The best rank may be 0 or 1.
-        named = _THUMBS.fullmatch(key) or _THUMBS_DOWN.fullmatch(key)
-        named = named or (answers and (scored or _is_plain_label(column) or "hallucinat" in key))
+        named = bool(_THUMBS.fullmatch(key) or _THUMBS_DOWN.fullmatch(key))
+        named |= answers and (scored or _is_plain_label(column) or "hallucinat" in key)
         if not (named or (answers and _ONLY_VERDICTS.fullmatch(_spelt(record.get(column))))):
             return None
         values = self._values(column)

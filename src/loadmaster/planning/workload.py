@@ -5,8 +5,10 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from loadmaster.data.feed import Batching, Feed
 from loadmaster.data.order import count_steps, order_steps
@@ -16,8 +18,9 @@ from loadmaster.layouts.setting import Load
 from loadmaster.planning.batches import sample_of
 from loadmaster.planning.subject import Lengths
 
-_SAMPLED_EXAMPLES = 1024  # Over the steps whose division is tried.
+_SAMPLED_SEQUENCES = 1024  # Over the steps whose division is tried.
 _MOST_SAMPLED_STEPS = 8
+_STEPS_A_SAMPLE = 31  # Where examples have several sequences, steps differ so widely that each sample is a median.
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Workload:
     ) -> "Workload":
         assert job.max_length is not None
         columns = np.array([examples.input_lengths, examples.label_lengths, examples.labelled], dtype=np.float64)
+        if stock:
+            columns = _of_longest_sequences(columns, examples)
         # Attention costs the square of a length, so the example that a typical token lies in is the measure.
         stretch = (columns[0] ** 2).mean() / columns[0].mean() ** 2
         inputs, labels, labelled = (max(1, round(mean * stretch)) for mean in columns.mean(axis=1))
@@ -80,12 +85,10 @@ class Workload:
             passes = np.full((1, len(shares)), math.ceil(self.batch_size / room / len(shares)), dtype=np.float64)
             size = np.full_like(passes, room * self._padded_length(room) / self._typical_tokens)
             return Load(passes, size, room, int(passes.max()))
-        if self.examples is None or self.batch_size > _SAMPLED_EXAMPLES:
+        if self.examples is None or not self._sampled_steps:
             return self._even_load(shares, tokens)
         feed = self.feed(batching, shares, tokens)
-        steps = order_steps(self.examples.bounds, self.job)
-        count = min(_MOST_SAMPLED_STEPS, _SAMPLED_EXAMPLES // self.batch_size)
-        divisions = [feed.divide(step.indices) for step in itertools.islice(steps, count)]
+        divisions = list(map(feed.divide, self._sampled_steps))
         passes = np.array([[len(groups) for groups in division] for division in divisions], dtype=np.float64)
         run = np.array(
             [[sum(tokens_run(feed, each) for each in groups) for groups in division] for division in divisions]
@@ -93,6 +96,20 @@ class Workload:
         worst = min(max(tokens, self.width), self.batch_size * self.width) / self.width
         max_passes = max(int(passes.max()), *map(len, feed.divide(self._heaviest_step)))
         return Load(passes, run / np.maximum(passes, 1) / self._typical_tokens, worst, max_passes)
+
+    @functools.cached_property
+    def _sampled_steps(self) -> list[Indices]:
+        """Choose the steps that stand for the run in time, or none if steps are too large to divide here."""
+        assert self.examples is not None
+        lengths, examples = self.examples.input_lengths, self.examples.split.examples
+        sequences = min(self.job.batch_size, examples) * len(lengths) // examples
+        count = min(_MOST_SAMPLED_STEPS, _SAMPLED_SEQUENCES // sequences)
+        drawn = itertools.islice(
+            order_steps(self.examples.bounds, self.job), count * (_STEPS_A_SAMPLE if len(lengths) > examples else 1)
+        )
+        steps = sorted((step.indices for step in drawn), key=lambda indices: lengths[indices].sum())
+        count = min(count, len(steps))
+        return [steps[(2 * number + 1) * len(steps) // (2 * count)] for number in range(count)]
 
     @functools.cached_property
     def _heaviest_step(self) -> Indices:
@@ -129,14 +146,19 @@ class Workload:
         if self.examples is None:
             return self._typical_tokens
         sides = [self.examples.input_lengths, self.examples.label_lengths][: 1 + self.encoder_decoder]
-        chances = np.diff(np.linspace(0, 1, len(self.examples) + 1) ** rows)
-        return float(sum(np.sort(side) @ chances for side in sides))
+        chances = np.diff(np.linspace(0, 1, self.examples.split.examples + 1) ** rows)
+        return float(sum(np.sort(_of_longest_sequences(side, self.examples)) @ chances for side in sides))
 
 
 def tokens_run(feed: Feed, group: Indices) -> int:
     """Of a micro-batch, with its padding."""
     widths = feed.widths(group)
     return int(widths.sum() if feed.batching.packed else widths.max(axis=0).sum() * len(group))
+
+
+def _of_longest_sequences(lengths: NDArray[Any], examples: Examples) -> NDArray[Any]:
+    """Give each example's length in a stock loop, which runs a conversation as one sequence."""
+    return np.maximum.reduceat(lengths, examples.bounds[:-1], axis=-1)
 
 
 def _longest(examples: Examples) -> Lengths:
