@@ -1,11 +1,16 @@
+import json
 import shutil
 from pathlib import Path
 
 import pytest
+import transformers
+from transformers.models.auto import tokenization_auto
 
 from loadmaster import InputError
 from loadmaster.models.files import fetch_weights, pin
 from loadmaster.models.source import open_source
+from loadmaster.models.tokenizer import read_tokenizer
+from tests.support import tiny
 from tests.support.hub import NAME
 
 
@@ -55,3 +60,35 @@ def test_pinning_fetches_no_weights_and_then_needs_no_hub(hub, model_folder, tmp
     assert pin(NAME, None) == pin(NAME, commit) == pinned
     with pytest.raises(InputError, match=r"^owner/model has a config but no weights"), pinned.named_in_errors():
         fetch_weights(pinned.folder)
+
+
+def test_a_cached_model_needs_no_access_to_the_files_that_it_never_read(hub, model_folder, tmp_path, monkeypatch):
+    folder = shutil.copytree(model_folder("llama-tied"), tmp_path / "pushed")
+    (folder / "LICENSE.txt").write_text("terms")
+    commit, answer = hub.push(folder), hub.answer
+    transformers.AutoTokenizer.from_pretrained(NAME)
+    gated = 401, {"X-Error-Code": "GatedRepo"}, b""  # Anyone may list a gated model's files.
+    monkeypatch.setattr(hub, "answer", lambda path: gated if "/resolve/" in path else answer(path))
+    assert pin(NAME, None).commit == commit
+
+
+def test_a_tokenizer_that_came_in_part_is_not_used(hub, model_folder):
+    hub.push(model_folder("llama-tied"))
+    hub.cut = "tokenizer_config.json"
+    with pytest.raises(InputError, match="broke off"):
+        pin(NAME, None)
+    hub.failure = 503, {}
+    with pytest.raises(InputError, match="HTTP 503"):
+        pin(NAME, None)
+
+
+def test_a_pinned_tokenizer_is_the_one_that_transformers_picks_by_hub_id(hub, model_folder, tmp_path, monkeypatch):
+    """Some repositories, such as deepseek-coder's, name a class that would tokenize otherwise."""
+    monkeypatch.setattr(tokenization_auto, "MODEL_IDS_TO_TOKENIZERS_BACKEND", [NAME])
+    folder = shutil.copytree(model_folder("llama-tied"), tmp_path / "pushed")
+    settings = json.loads((folder / "tokenizer_config.json").read_text()) | {"tokenizer_class": "CodeLlamaTokenizer"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    hub.push(folder)
+    source = open_source(pin(NAME, None).folder)
+    hub.push(model_folder("t5"))
+    assert read_tokenizer(source).encode("a b\n") == tiny.tokenizer().encode("a b\n")

@@ -29,6 +29,7 @@ _SMALL_FILE = re.compile(
     r".+\.py|((\w*(tokenizer|processor)|additional_chat_templates)/)?"
     r"[^/]+\.(json|jinja|txt|model(\.v\w+)?|spm|codes|tokenizer|tiktoken|vocab)"
 )
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 _HUB_ERRORS = (OSError, HTTPError, HFValidationError, XetDownloadError, RuntimeError)  # hf_xet raises the last.
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -52,8 +53,8 @@ def locate(name: str) -> str:
 class Pinned:
     """A model whose files stay the same, whatever is pushed to its repository.
 
-    Everything reads it from `folder`, which for a hub model is one commit's folder in the hub's cache. So no call of
-    `from_pretrained` has a revision to pass on.
+    It is opened by `folder`, which for a hub model is one commit's folder in the hub's cache. So no caller has a
+    revision to pass on.
     """
 
     name: str  # A hub id or an absolute path.
@@ -91,16 +92,36 @@ def pin(model: str, revision: str | None) -> Pinned:
     if pinned.commit is None:
         return pinned
     try:
-        listed = HfApi().model_info(pinned.name, revision=pinned.commit, timeout=constants.HF_HUB_ETAG_TIMEOUT).siblings
-    except _HUB_ERRORS as error:
-        if isinstance(error, HfHubHTTPError) and not any(Path(pinned.folder).glob("tokenizer*")):
-            raise _hub_failure(error, pinned.name, "list of files", pinned.commit) from None
-        return pinned  # As with `from_pretrained`, the cache serves when the hub does not.
-    # The tokenizer's come last, so that a download that breaks off never leaves it without its template.
-    for name in sorted((each.rfilename for each in listed or ()), key=lambda name: name.startswith("tokenizer")):
-        if _SMALL_FILE.fullmatch(name):
+        # The tokenizer's config comes last, so that a download that broke off is not taken for a whole one.
+        for name in sorted(_small_files(pinned), key=lambda name: name == _TOKENIZER_CONFIG):
             fetch(pinned.name, name, pinned.commit)
+    except InputError:
+        if not Path(pinned.folder, _TOKENIZER_CONFIG).exists():  # Else the cache serves, as for `from_pretrained`.
+            raise
     return pinned
+
+
+def _small_files(model: Pinned) -> list[str]:
+    """List a commit's files that are not weights. Offline there are none to fetch."""
+    try:
+        listed = HfApi().model_info(model.name, revision=model.commit, timeout=constants.HF_HUB_ETAG_TIMEOUT).siblings
+    except HfHubHTTPError as error:
+        raise _hub_failure(error, model.name, "list of files", model.commit) from None
+    except _HUB_ERRORS:
+        return []
+    return [each.rfilename for each in listed or () if _SMALL_FILE.fullmatch(each.rfilename)]
+
+
+def hub_address(name: str) -> tuple[str, str | None]:
+    """Return the hub id and the commit of a pinned folder, or else `name` and None.
+
+    transformers knows by their hub ids the repositories that name a wrong tokenizer class.
+    """
+    if found := re.search(r"/(models--([^/]+)/snapshots/(\w+))$", name):
+        in_cache, repository, commit = found.groups()
+        if Path(constants.HF_HUB_CACHE, in_cache).resolve() == Path(name):
+            return repository.replace("--", "/"), commit
+    return name, None
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from loadmaster.errors import InputError, first_line
 from loadmaster.job import Job
-from loadmaster.models.files import UnreachableError, fetch
+from loadmaster.models.files import UnreachableError, fetch, hub_address
 from loadmaster.models.source import ModelSource
 
 ROUGH = "a rough tokenizer"
@@ -42,9 +42,7 @@ def read_stored_tokenizer(source: ModelSource, job: Job | None) -> Any:
             source = replace(source, name=adapter)
     fix = "save the model's tokenizer beside it, with tokenizer.save_pretrained."
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source.name, trust_remote_code=source.trust_remote_code, **_WITHOUT_MISTRAL_COMMON
-        )
+        tokenizer = _load(transformers.AutoTokenizer, source.name, source.trust_remote_code)
         with contextlib.suppress(UnreachableError):
             # Alone, Mistral's own file is read without its special tokens or a template.
             if tokenizer.eos_token is None and (tekken := fetch(source.name, "tekken.json")):
@@ -107,9 +105,13 @@ def read_processor(source: ModelSource, adapter: str | None = None, tokens: Sequ
 
 
 def load_processor(name: str, trust_remote_code: bool) -> Any:
-    return transformers.AutoProcessor.from_pretrained(
-        name, trust_remote_code=trust_remote_code, **_WITHOUT_MISTRAL_COMMON
-    )
+    return _load(transformers.AutoProcessor, name, trust_remote_code)
+
+
+def _load(auto_class: Any, name: str, trust_remote_code: bool) -> Any:
+    name, commit = hub_address(name)
+    pinned = {"revision": commit} if commit else {}
+    return auto_class.from_pretrained(name, trust_remote_code=trust_remote_code, **pinned, **_WITHOUT_MISTRAL_COMMON)
 
 
 def rough_tokenizer() -> Any:
