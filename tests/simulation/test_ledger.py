@@ -65,6 +65,13 @@ def kept(function, capability=8.0):
     return held / inputs.numel()
 
 
+@pytest.mark.parametrize("capability", [7.5, 8.0])
+def test_attention_that_the_cpu_lacks_gets_its_shape_on_small_real_tensors(capability):
+    states = torch.ones(1, 2, 4, 8, dtype=torch.float16)
+    with Ledger(ShapeOnly()), LikeCuda(capability):
+        assert functional.scaled_dot_product_attention(states, states, states, is_causal=True).shape == states.shape
+
+
 def test_cuda_keeps_a_byte_of_dropout_mask():
     assert kept(lambda each: functional.dropout(each, 0.1)) == 2 + 1
 

@@ -4,6 +4,7 @@ A hollow tensor is an ordinary CPU tensor over address space that is never touch
 stay real, so masks, positions and `.item()` work, and a model takes the branches that it takes in training.
 """
 
+import contextlib
 import functools
 import mmap
 import sys
@@ -109,7 +110,8 @@ class ShapeOnly:
             check_indices(operator, args)
         shapes = self._predict(operator, args, kwargs)
         if real and (shapes is None or all(shape.can_be_real for shape in _leaves(shapes))):
-            return operator(*args, **kwargs)
+            with contextlib.suppress(NotImplementedError):  # The CPU lacks some of CUDA's, such as its attention.
+                return operator(*args, **kwargs)
         if shapes is None:
             raise UnsupportedError(f"{operator} cannot be run without data")
         result = map_nested(_invented, shapes, _Shape)
