@@ -147,6 +147,14 @@ def test_adapting_a_tied_matrix_survives_merging(name, targets, model_folder, tm
     assert loss(check_opens_and_merges(*again), examples) == own_loss(worker)
 
 
+def test_the_shared_experts_of_laguna_keep_their_adapter(model_folder, tmp_path):
+    model = model_folder("qwen3-moe", model_type="laguna", shared_expert_intermediate_size=16)
+    worker, examples, result = train(model, tmp_path, method="lora")
+    check_opens_and_merges(worker, examples, result)
+    assert loss(loadmaster.load_adapter(plain.load(model), result), examples) == own_loss(worker)
+    assert own_loss(Rank(Case(model, {"adapter": result}))).expected == own_loss(worker)
+
+
 def test_tokens_are_added_only_where_they_read_and_write_as_named(model_folder, tmp_path):
     source = open_source(str(model_folder("llama-tied")))
     tokenizer = read_tokenizer(source, Job(add_tokens="a,<|end|>,<x>,<x>"))

@@ -78,6 +78,14 @@ def all_linear(model: Any, config: Any) -> set[str]:
     return set(_maybe_include_all_linear_layers(config, model).target_modules)
 
 
+def misread_by_peft(config: Any) -> tuple[str, str] | None:
+    """Name a part of an adapter's keys that peft would not find again, with the checkpoint's spelling, which it does.
+
+    transformers renames Laguna's "shared_expert." by a regular expression, which also matches the new name.
+    """
+    return (".shared_experts.", ".shared_expert.") if config.model_type == "laguna" else None
+
+
 def refused_by_peft(model: Any) -> list[str] | None:
     """The linear layers that cannot take an adapter.
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from loadmaster.errors import listing
 from loadmaster.job import Job
 from loadmaster.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
-from loadmaster.models.compat import kept_in_fp32
+from loadmaster.models.compat import kept_in_fp32, misread_by_peft
 from loadmaster.models.files import read_json
 from loadmaster.models.lora import short_name
 from loadmaster.models.precision import Precision
@@ -34,6 +34,7 @@ class ResultFormat:
     frozen: tuple[str, ...] = ()  # The base's weights that are stored with the adapter.
     untied: Mapping[str, str] = field(default_factory=dict)  # Modules stored as a matrix of their own: short names.
     aliases: Mapping[str, str] = field(default_factory=dict)  # For paths in a text class, those in the base's own.
+    respelt: tuple[str, str] | None = None  # A part of the adapter's keys, and what is stored in its place.
 
     def attach(self, model: Any) -> None:
         vars(model)["loadmaster_format"] = self
@@ -96,6 +97,7 @@ def adapter_format(model: Any, ends: Mapping[str, Tensor], source: ModelSource, 
         ),
         untied={name: short_name(base, name) for name in untied},
         aliases=_aliases(base, source),
+        respelt=misread_by_peft(base.config),
     )
 
 
@@ -128,6 +130,8 @@ def complete_adapter(model: Any, folder: Path, state: Mapping[str, Tensor]) -> N
         tensors |= {PEFT_PREFIX + own: tensor.clone() for own in _renamed(key.removeprefix(PEFT_PREFIX), form.aliases)}
     if form.aliases:
         _target_both_classes(config, form.aliases)
+    if form.respelt:
+        tensors = {key.replace(*form.respelt): tensor for key, tensor in tensors.items()}
     save_file(tensors, rewritten := path.with_suffix(".rewritten"), metadata={"format": "pt"})
     rewritten.replace(path)  # The old file is still mapped.
     _write_json(folder / ADAPTER_CONFIG, config)
