@@ -17,9 +17,10 @@ from loadmaster import InputError, Job
 from loadmaster.hardware.selection import Hardware
 from loadmaster.launching.failures import SnapshotError, StoppedError
 from loadmaster.plans import Pins, read_plan
-from loadmaster.training import conductor, loop, nodes, publishing
+from loadmaster.training import checkpoints, conductor, inputs, loop, nodes, publishing
 from loadmaster.training.compat import stop_recording_allocations
 from loadmaster.training.rank import train_rank
+from loadmaster.training.resumption import checkpoint_bytes, checkpoints_in
 from loadmaster.training.run import Run
 from tests.support import command, plain, tiny
 from tests.support.hub import NAME
@@ -94,12 +95,12 @@ def test_of_the_first_releases_data_only_the_count_is_compared(tmp_path, capsys)
 
 
 def test_a_run_keeps_its_date_and_its_media_folder_may_move(data, tmp_path, monkeypatch, capsys):
-    dates, prepare = [], conductor.prepare_data
-    monkeypatch.setattr(conductor, "prepare_data", lambda *given: dates.append(given[-1]) or prepare(*given))
+    dates, prepare = [], inputs.prepare_data
+    monkeypatch.setattr(inputs, "prepare_data", lambda *given: dates.append(given[-1]) or prepare(*given))
     for name in ("here", "there"):
         (tmp_path / name).mkdir()
     with monkeypatch.context() as patch:
-        patch.setattr(conductor, "datetime", type("Past", (datetime,), {"now": lambda: datetime(2020, 2, 29)}))
+        patch.setattr(inputs, "datetime", type("Past", (datetime,), {"now": lambda: datetime(2020, 2, 29)}))
         stop(MODEL, data, job(media_folder=tmp_path / "here"), tmp_path / "out")
     shutil.copytree(tmp_path / "out", tmp_path / "other")
     train(MODEL, data, job(media_folder=tmp_path / "there"), tmp_path / "out")
@@ -110,8 +111,8 @@ def test_a_run_keeps_its_date_and_its_media_folder_may_move(data, tmp_path, monk
 
 @pytest.mark.parametrize("length", [None, 100])
 def test_the_data_is_prepared_with_the_length_that_was_given_at_the_start(length, data, tmp_path, monkeypatch):
-    lengths, open_job = [], conductor.open_job
-    monkeypatch.setattr(conductor, "open_job", lambda name, job: lengths.append(job.max_length) or open_job(name, job))
+    lengths, open_job = [], inputs.open_job
+    monkeypatch.setattr(inputs, "open_job", lambda name, job: lengths.append(job.max_length) or open_job(name, job))
     stop(MODEL, data, job(max_length=length), tmp_path / "out")
     assert train(MODEL, data, job(), tmp_path / "out").job.max_length == (length or 2048)
     assert lengths == [length, length]
@@ -132,6 +133,17 @@ def test_a_run_stays_on_its_commit_whatever_is_pushed(hub, model_folder, data, t
         assert (config["base_model_name_or_path"], config["revision"]) == (NAME, first)
     plan = loadmaster.plan(NAME, job(revision="v1"), data=data, devices="cpu", micro_batch=2, recompute="none")
     assert (plan.model, plan.block_classes) == (NAME, ("LlamaDecoderLayer",))
+
+
+def test_overwrite_starts_again_when_a_runs_commit_is_gone(hub, data, tmp_path):
+    gone = hub.push(MODEL)
+    stop(NAME, data, job(), out := tmp_path / "out")
+    latest = hub.push(MODEL)
+    del hub.commits[gone]
+    shutil.rmtree(tmp_path / "hub-cache")
+    with pytest.raises(InputError, match="has no branch, tag or commit"):
+        train(NAME, data, job(), out)
+    assert train(NAME, data, job(overwrite=True), out).job.revision == latest
 
 
 @pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "progress.json", "checksums.json"])
@@ -169,6 +181,24 @@ def test_saves_that_have_no_room_are_skipped_and_the_result_keeps_its_own(data, 
     printed = capsys.readouterr().out
     assert printed.count("note: the checkpoint of step") == printed.count("note: the snapshot of step") == 1
     assert "are kept for the result" in printed and not (out / "snapshots").exists()
+
+
+def test_a_disk_that_holds_two_checkpoints_is_enough_for_all(data, tmp_path, monkeypatch):
+    """The planner asks for no more, since the result takes the room of the older one."""
+    full = Job(method="full", batch_size=2)
+    monkeypatch.setattr(loop, "_LEAST_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop, "_CHECKPOINT_SHARE", float("inf"))
+    model, folder, saved = tiny.save_model("llama-untied", tmp_path / "base"), tmp_path / "out/checkpoints", set()
+    stop(model, data, full, tmp_path / "out", after=1)
+    size = round(2.3 * checkpoint_bytes(folder))
+
+    def room_for(_):
+        saved.update(path.name for path in checkpoints_in(folder))
+        return size - checkpoint_bytes(folder)
+
+    monkeypatch.setattr(checkpoints, "room_for", room_for)
+    train(model, data, full, tmp_path / "out")
+    assert saved == {f"at-step-{step}" for step in range(1, 6)}
 
 
 def test_saves_that_fail_are_skipped(data, tmp_path, monkeypatch, capsys):

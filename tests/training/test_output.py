@@ -195,7 +195,8 @@ def test_a_kill_at_any_point_of_publishing_loses_nothing(keep_best, replacing, t
 def test_a_failed_save_keeps_the_last_one(model_folder, tmp_path, monkeypatch):
     model, destination = plain.load(model_folder("llama-tied")), tmp_path / "saved" / "best"
     tokenizer = fill(tmp_path / "tokenizer", ["tokenizer.json"], "{}")
-    save_model(model, tokenizer, destination)
+    save_model(model, tokenizer, staging_for(destination))
+    put_in_place(destination)
     whole = names(destination.parent)
 
     def fill_the_disk(folder, **_):
@@ -204,6 +205,6 @@ def test_a_failed_save_keeps_the_last_one(model_folder, tmp_path, monkeypatch):
 
     monkeypatch.setattr(model, "save_pretrained", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
-        save_model(model, tokenizer, destination)
+        save_model(model, tokenizer, staging_for(destination))
     assert names(destination.parent) == whole
     assert plain.load(destination).num_parameters() == model.num_parameters()

@@ -35,7 +35,7 @@ from loadmaster.rehearsal.patching import Patches
 from loadmaster.rehearsal.results import LAUNCH, Request
 from loadmaster.selftest import driver
 from loadmaster.selftest import machine as selftest_machine
-from loadmaster.training import conductor, nodes, publishing, resumption
+from loadmaster.training import conductor, inputs, nodes, publishing, resumption
 from loadmaster.training.events import Listener, Notice
 from loadmaster.training.run import Run
 
@@ -107,10 +107,11 @@ def rehearse_train(
     patches.set(publishing, "set_aside", lambda path, _: path.unlink())  # Moving a real file would copy it.
     if not request.compute:
         # With no weights to compare, an unfinished run in `--out` is taken to be of this model.
-        patches.set(conductor, "identify_weights", lambda *_: {})
-        patches.set(conductor, "_untrained_tokens", lambda _: ())
+        for module in (conductor, inputs):
+            patches.set(module, "identify_weights", lambda *_: {})
+        patches.set(conductor, "find_untrained_tokens", lambda _: ())
         patches.set(resumption, "verify_checksums", lambda _: None)  # A rehearsal's own checkpoints are holes.
-        patches.wrap(conductor, "read_tokenizer", any_tokenizer)
+        patches.wrap(inputs, "read_tokenizer", any_tokenizer)
 
 
 @contextlib.contextmanager

@@ -67,7 +67,7 @@ class Checkpoints:
         return f"it needs {size(needed_bytes)}, and the disk has {size(free_bytes)} free{kept}"
 
     def save(self, progress: Progress, spare_bytes: int = 0) -> str | None:
-        """Save a checkpoint beside the latest one, or return why it could not be. `spare_bytes` stay free."""
+        """Save a checkpoint beside the latest one, or return why it could not be. `spare_bytes` are for the result."""
         import torch.distributed.checkpoint as dcp
 
         class Writer(dcp.FileSystemWriter):
@@ -82,6 +82,8 @@ class Checkpoints:
             for key, value in self._optimizer.state.get(weight, {}).items():
                 tensors[f"{_STATE}{name}/{key}"] = self._engine.placed(name, torch.as_tensor(value))
         self._keep_only_latest()  # A step has followed it, so its weights gave a finite loss.
+        if not self._engine.site.job.keep_best:  # Then `make_room` gives the result the room of the earlier one.
+            spare_bytes = max(0, spare_bytes - gather(checkpoint_bytes(self._folder) if self._first else 0)[0])
         if lack := self.lack_of_room(_whole_bytes(tensors) + _ENTRY_BYTES * len(tensors), spare_bytes):
             return lack
         checkpoint = self._folder / f"{STEP_PREFIX}{progress.step}"

@@ -4,13 +4,10 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from datetime import datetime
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from loadmaster.data.order import count_steps
-from loadmaster.data.preparation import PreparedData, prepare_data
 from loadmaster.errors import InputError, LoadmasterError, is_full_disk, listing, require_package
 from loadmaster.hardware.selection import Hardware
 from loadmaster.job import Job
@@ -18,18 +15,15 @@ from loadmaster.launching.claims import RunClaims
 from loadmaster.launching.cluster import Cluster
 from loadmaster.launching.failures import full_disk
 from loadmaster.launching.meeting import find_meeting
-from loadmaster.models.files import Pinned, fetch_weights, pin
 from loadmaster.models.results import unheeded_stops
-from loadmaster.models.source import ModelSource
-from loadmaster.models.tokenizer import read_tokenizer
-from loadmaster.models.vocabulary import untrained_tokens
 from loadmaster.planning.disk import room_for
-from loadmaster.planning.inquiry import find_machine, open_job
+from loadmaster.planning.inquiry import find_machine
 from loadmaster.planning.planner import Question
 from loadmaster.plans import Loop, Pins, Plan
 from loadmaster.training.assignment import Assignment
 from loadmaster.training.attempts import train_to_the_end
 from loadmaster.training.events import Activity, Listener, Notice, Prepared
+from loadmaster.training.inputs import AnotherJobError, Inputs, find_untrained_tokens, read_inputs
 from loadmaster.training.nodes import Alone, Together
 from loadmaster.training.output import Output, already_holds, claim_output
 from loadmaster.training.planning import check_runnable, plan_run, require_disk
@@ -37,11 +31,8 @@ from loadmaster.training.replay import as_saved
 from loadmaster.training.results import BEST, SNAPSHOTS
 from loadmaster.training.resumption import (
     CHECKPOINTS,
-    Identity,
     Origin,
     checkpoint_bytes,
-    differences,
-    identify,
     identify_weights,
 )
 from loadmaster.training.run import RUN_FILE, Run
@@ -113,10 +104,10 @@ def _lead(
 
     with claim_output(out, job, model) as output:
         listen(Activity("reading the model and the data"))
-        read = functools.partial(_read_inputs, model, data, job, output.scratch, tell)
+        read = functools.partial(read_inputs, model, data, job, output.scratch, tell)
         if output.published:
             tell(f"the run that was stopped while its result moved into {output.folder} is now finished.")
-            with contextlib.suppress(_AnotherJob):
+            with contextlib.suppress(AnotherJobError):
                 read(_without_own_adapter(output.published, job, output.folder))
                 return Run.from_json((output.folder / RUN_FILE).read_text(encoding="utf-8"), output.folder)
             if not job.overwrite:
@@ -126,73 +117,21 @@ def _lead(
             return _train(inputs, output, pins, listen, saved, stop_after, nodes)
 
 
-@dataclass(frozen=True)
-class _Inputs:
-    model: Pinned
-    source: ModelSource
-    job: Job  # With every default filled in.
-    tokenizer: Any
-    data: PreparedData
-    origin: Origin  # Its identity lacks the weights, which are downloaded last.
-
-
-class _AnotherJob(Exception):
-    """Its arguments are the differences."""
-
-
-def _resume_or_begin(output: Output, job: Job, read: Callable[[Origin | None], _Inputs]) -> tuple[Output, _Inputs]:
+def _resume_or_begin(output: Output, job: Job, read: Callable[[Origin | None], Inputs]) -> tuple[Output, Inputs]:
     """Go on with an unfinished run of this very job, if there is one."""
     for live, origin in output.unfinished(job.overwrite):
         try:
             return replace(output, live=live), read(origin)
-        except _AnotherJob as changes:
+        except AnotherJobError as changes:
             if not job.overwrite:
                 raise InputError(
                     f"{output.folder} holds an unfinished run of another job: {'; '.join(changes.args)}.",
                     "change that back to resume it, give another --out, or add --overwrite to start again.",
                 ) from None
+        except InputError:  # What that run fixed may be the cause, such as a commit that the hub no longer has.
+            if not job.overwrite:
+                raise
     return output, read(None)
-
-
-def _read_inputs(
-    name: str, data: str, given: Job, scratch: Path, tell: Callable[[str], None], earlier: Origin | None
-) -> _Inputs:
-    """Read the model and the data, as the `earlier` run did if there is one. Raises as soon as they differ from its."""
-
-    def compare(identify_part: Callable[[], Identity]) -> None:
-        if earlier and (changes := earlier.differences(identify_part())):
-            raise _AnotherJob(*changes)
-
-    job = earlier.resuming(given, name) if earlier else given
-    max_length = job.max_length
-    date = earlier.date if earlier else datetime.now().isoformat()
-    model = pin(name, job.revision)
-    with model.named_in_errors():
-        source, job = open_job(model.folder, replace(job, revision=model.commit))
-        source.auto_class(media=True)
-        compare(lambda: identify(job))
-        tokenizer = read_tokenizer(source, job)
-        stored = prepare_data(data, job, source, tokenizer, scratch, tell, datetime.fromisoformat(date))
-    job = stored.job
-    identity = identify(job, stored)
-    compare(lambda: identity)
-    compare(lambda: identify_weights(job, model))
-    if earlier and earlier.version == 1:
-        note = f"an earlier release began this run, so it goes on with --max-length {job.max_length} --line-by-line"
-        note += " --truncate."
-        if differences(earlier.identity, identity):
-            note += " Its data is labelled slightly otherwise now, so only the count of examples could be compared."
-        tell(note)
-    origin = Origin(
-        identity=identity,
-        date=date,
-        model=name,
-        revision=given.revision,
-        commit=model.commit,
-        max_length=max_length,
-        implied=earlier.implied if earlier else {},
-    )
-    return _Inputs(model, source, job, tokenizer, stored, origin)
 
 
 def _without_own_adapter(published: Origin, job: Job, folder: Path) -> Origin:
@@ -204,21 +143,8 @@ def _without_own_adapter(published: Origin, job: Job, folder: Path) -> Origin:
     )
 
 
-def _untrained_tokens(inputs: _Inputs) -> tuple[str, ...]:
-    """Find the tokens of the data that a new adapter could not learn without their rows.
-
-    An empty --add-tokens turns this off. So does a run of the first format, whose checkpoints have no rows.
-    """
-    job, summary = inputs.job, inputs.data.summaries[0]
-    if job.method == "full" or job.adapter or job.add_tokens == () or inputs.origin.implied:
-        return ()
-    weights = fetch_weights(inputs.model.name, inputs.model.commit)
-    found = untrained_tokens(inputs.source, inputs.tokenizer, weights, summary.added_read, summary.added_written)
-    return tuple(token for token in found if token not in (job.add_tokens or ()))
-
-
 def _train(
-    inputs: _Inputs,
+    inputs: Inputs,
     output: Output,
     pins: Pins,
     listen: Listener,
@@ -239,7 +165,7 @@ def _train(
     question = replace(question, machine=nodes.keep_only(plan.devices, question.machine))
     # Last, since it is the one slow download. The weights may go to the same disk.
     origin = replace(inputs.origin, identity=inputs.origin.identity | identify_weights(job, model))
-    if untrained := _untrained_tokens(inputs):
+    if untrained := find_untrained_tokens(inputs):
         tell(f"the model never learnt {listing(untrained)}, so those rows of its embedding and head train too.")
         tokens = (*(job.add_tokens or ()), *untrained)
         job, question = replace(job, add_tokens=tokens), replace(question, job=replace(question.job, add_tokens=tokens))

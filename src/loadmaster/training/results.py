@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 from loadmaster.settings import load_json
-from loadmaster.training.ownership import RECORD, files_in, move, unchanged_files, write_record
+from loadmaster.training.ownership import RECORD, files_in, move, unchanged_files, write_record, write_through
 from loadmaster.training.resumption import read_origin
 from loadmaster.training.run import RUN_FILE
 
@@ -16,7 +16,7 @@ LOGS = "logs"
 SNAPSHOTS = "snapshots"
 BEST = "best"
 _SNAPSHOT = re.compile(rf"step-\d+|{BEST}")
-_UNFINISHED_SNAPSHOT = re.compile(rf"\.\.?({_SNAPSHOT.pattern})\.(new|old|partial|new\.partial)")
+_UNFINISHED_SNAPSHOT = re.compile(rf"\.({_SNAPSHOT.pattern})\.(new|old|partial)")  # The first format's is the last.
 _MODEL = ("config.json", "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 _BESIDE_EITHER = (
@@ -123,4 +123,4 @@ def name_base(adapter: Path, base: str, commit: str | None) -> None:
     """Name a saved adapter's base by its hub id and commit. peft wrote the folder that it was read from."""
     config = adapter / "adapter_config.json"
     fields = load_json(config) | {"base_model_name_or_path": base, "revision": commit}
-    config.write_text(json.dumps(fields, indent=2, sort_keys=True), encoding="utf-8")
+    write_through(config, json.dumps(fields, indent=2, sort_keys=True))

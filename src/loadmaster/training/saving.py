@@ -81,28 +81,24 @@ def _wanted(engine: Engine) -> list[str]:
 
 
 def save_model(model: Any, tokenizer: Path, destination: Path, state: dict[str, Tensor] | None = None) -> None:
-    """The destination appears whole or not at all, and one that was there lasts until then.
+    """Write a new folder, which is removed if that fails.
 
-    It stops at the ids that a `generation_config.json` in the folder `tokenizer` lists.
+    The model stops at the ids that a `generation_config.json` in the folder `tokenizer` lists.
     """
-    partial, replaced = (destination.with_name(f".{destination.name}.{stage}") for stage in ("partial", "old"))
     try:
-        shutil.copytree(tokenizer, partial, dirs_exist_ok=True)
+        shutil.copytree(tokenizer, destination, dirs_exist_ok=True)
         if isinstance(model, PreTrainedModel):
             with _without_generation_settings(model):
-                model.save_pretrained(partial, state_dict=state, max_shard_size=SHARD_BYTES)
+                model.save_pretrained(destination, state_dict=state, max_shard_size=SHARD_BYTES)
         else:
-            model.save_pretrained(partial, state_dict=state, save_embedding_layers=False)
-            complete_adapter(model, partial, state or model.state_dict())
-            (partial / "README.md").unlink(missing_ok=True)  # peft's blank card would replace the user's own.
-        complete_configs(model, partial, stop_ids(tokenizer / GENERATION_CONFIG))
-        flush_folder(partial)
-        if destination.exists():
-            destination.replace(replaced)
-        partial.replace(destination)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    shutil.rmtree(replaced, ignore_errors=True)
+            model.save_pretrained(destination, state_dict=state, save_embedding_layers=False)
+            complete_adapter(model, destination, state or model.state_dict())
+            (destination / "README.md").unlink(missing_ok=True)  # peft's blank card would replace the user's own.
+        complete_configs(model, destination, stop_ids(tokenizer / GENERATION_CONFIG))
+        flush_folder(destination)
+    except BaseException:
+        shutil.rmtree(destination, ignore_errors=True)
+        raise
 
 
 @contextlib.contextmanager
