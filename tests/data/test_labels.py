@@ -65,6 +65,7 @@ def following_the_fix(path, folder, kind):
         ({"query": "Q", "response": "Good", "rejected_response": "Bad"}, ""),
         ({"question": "Q", "response_j": "Good", "response_k": "Bad"}, ""),
         ({"riddle": "Q", "badAnswer": "Bad", "goodAnswer": "Good"}, ""),
+        ({"prompt": "Q", "chosen_story": "Good", "rejected_story": "Bad", "rejected_model": "small"}, ""),
         ({"anchor": "Q", "positive": "Good", "negative": "Bad"}, ""),
     ],
     ids=str,
@@ -74,11 +75,12 @@ def test_preferences_are_refused_and_the_fix_trains_the_good_response(row, befor
     assert texts(prepared) == [(f"{before}{ASKED}Good<|end|>", "Good<|end|>")]
 
 
-def test_the_rejected_text_is_never_taken_for_the_prompt(tmp_path):
-    path = write_jsonl(tmp_path / "d.jsonl", [{"chosen": "Sky is blue", "rejected": "Sky is green"}])
+@pytest.mark.parametrize("of", ["", "_story"])
+def test_the_rejected_text_is_never_taken_for_the_prompt(of, tmp_path):
+    path = write_jsonl(tmp_path / "d.jsonl", [{f"chosen{of}": "Sky is blue", f"rejected{of}": "Sky is green"}])
     assert [read for read, _ in texts(following_the_fix(path, tmp_path, "preference"))] == ["Sky is blue</s>"]
     with pytest.raises(InputError, match="preference data"):
-        Prepared(path, tmp_path, source_column="chosen")
+        Prepared(path, tmp_path, source_column=f"chosen{of}")
 
 
 @pytest.mark.parametrize("options", [{}, {"target_column": "response_a"}])

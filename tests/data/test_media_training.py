@@ -20,13 +20,14 @@ from loadmaster.models.tokenizer import read_tokenizer
 from loadmaster.planning.defaults import default_plan
 from loadmaster.planning.inquiry import open_job
 from loadmaster.plans import Pins
-from tests.support import command, media, plain, tuned
+from tests.support import command, media, plain, tiny, tuned
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.xdist_group("media")  # The ranks start once for the whole file.
 
 # In steps of five: several images; one, so that a rank has none; none at all; and one example, so that a rank is idle.
 ATTACHED = [1, 1, 0, 1, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 1]
+TRAINED = 7
 JOB = {"method": "full", "batch_size": 5, "lr": 1e-3, "shuffle": False, "weight_decay": 0, "warmup": 0}
 
 
@@ -37,6 +38,11 @@ class Case:
         source, self.job = open_job(str(self.model), Job(**JOB | job))
         stored = prepare_data(str(self.data), self.job, source, read_tokenizer(source), folder, print)
         self.job, self.split = stored.job, stored.train
+
+    def divided(self):
+        """A file of the rows to train on, and one of the others."""
+        parts = {"first.jsonl": self.rows[:TRAINED], "rest.jsonl": self.rows[TRAINED:]}
+        return [tiny.write_jsonl(self.data.with_name(name), rows) for name, rows in parts.items()]
 
     def stock_examples(self, processor):
         return [media.stock_inputs(processor, row, self.data.parent) for row in self.rows]
@@ -110,9 +116,10 @@ def test_a_rank_whose_pass_reaches_no_trained_weight_keeps_in_step(layout, cases
 
 def test_a_run_on_images_is_predicted_and_opens_with_stock_code(cases, tmp_path):
     case, out = cases["smolvlm"], tmp_path / "out"
-    job = Job(**JOB | {"method": "lora", "eval_data": case.data})
-    run = loadmaster.train(case.model, case.data, job, out=out, devices="cpu")
-    examples = case.stock_examples(transformers.AutoProcessor.from_pretrained(out))
+    data, held_out = case.divided()
+    job = Job(**JOB | {"method": "lora", "eval_data": held_out})
+    run = loadmaster.train(case.model, data, job, out=out, devices="cpu")
+    examples = case.stock_examples(transformers.AutoProcessor.from_pretrained(out))[TRAINED:]
     model = peft.PeftModel.from_pretrained(media.load(case.model), out)
     assert run.evaluations[-1].loss == pytest.approx(media.stock_loss(model, examples).item(), rel=1e-4)
     assert run.evaluations[-1].loss < run.evaluations[0].loss
@@ -130,16 +137,17 @@ def test_images_of_unlike_tiles_in_one_pass_are_planned(cases):
 
 def test_a_run_on_speech_scores_what_stock_code_generates(cases, tmp_path):
     case, out = cases["whisper"], tmp_path / "out"
-    job = Job(**JOB | {"eval_data": case.data, "target_lang": "German", "lr": 1e-2, "batch_size": 16, "steps": 1})
-    run = loadmaster.train(case.model, case.data, job, out=out, devices="cpu")
+    data, held_out = case.divided()
+    job = Job(**JOB | {"eval_data": held_out, "target_lang": "German", "lr": 1e-2, "batch_size": 16, "steps": 1})
+    run = loadmaster.train(case.model, data, job, out=out, devices="cpu")
     processor, model = transformers.AutoProcessor.from_pretrained(out), media.load(out)
-    examples = case.stock_examples(processor)
+    examples = case.stock_examples(processor)[TRAINED:]
     assert processor.decode(examples[0]["labels"][0]).startswith("<|de|><|transcribe|><|notimestamps|>it is")
     assert run.evaluations[-1].loss == pytest.approx(media.stock_loss(model, examples).item(), rel=1e-4)
     assert model.generation_config.language == "de"
     generated = model.generate(torch.cat([each["input_features"] for each in examples]), max_new_tokens=28)
     words = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation()])
     texts = [" ".join(words(text).split()) for text in processor.batch_decode(generated, skip_special_tokens=True)]
-    expected = 100 * jiwer.wer([words(row["sentence"]) for row in case.rows], texts)
+    expected = 100 * jiwer.wer([words(row["sentence"]) for row in case.rows[TRAINED:]], texts)
     assert command.metrics(out)[-1]["eval_wer"] == pytest.approx(expected)
     assert run.plan.devices[0].peak_allocated_bytes == pytest.approx(run.devices[0].peak_bytes, rel=0.05)

@@ -9,6 +9,7 @@ import pytest
 from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.launching.environment import worker_environment
 from loadmaster.launching.failures import first_cause, write_report
+from loadmaster.training.ownership import RECORD, files_in, write_record
 from tests.support import command
 from tests.support.tiny import sums, write_jsonl
 
@@ -24,6 +25,7 @@ def data(tmp_path):
 def endless(model_folder, data, tmp_path):
     """It is replacing an earlier result, which must survive."""
     out = shutil.copytree(model_folder("qwen2"), tmp_path / "out")
+    write_record(out / RECORD, files_in(out))
     earlier = {path: path.read_bytes() for path in out.iterdir()}
     process, workers = command.start_endless_run(model_folder("llama-tied"), data, out, "--overwrite")
     yield process, workers
@@ -62,7 +64,7 @@ def test_an_error_on_every_worker_is_shown_once(model_folder, data, tmp_path):
     problem, fix = finished.stderr.splitlines()
     assert problem.startswith("error: training diverged at step") and fix == "fix: lower --lr from 1e+30."
     assert finished.returncode == 1
-    assert command.names(tmp_path / "out") == ["logs/rank-0.log", "logs/rank-1.log", "metrics.jsonl"]
+    assert command.names(tmp_path / "out") == [f"logs/{RECORD}", "logs/rank-0.log", "logs/rank-1.log", "metrics.jsonl"]
 
 
 @pytest.mark.parametrize(

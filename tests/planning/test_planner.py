@@ -32,7 +32,7 @@ def test_each_kind_of_model_plans(name, stock, config_folder):
             assert min(device.breakdown.values()) >= 0
         assert each.fits == all(device.spare_bytes >= 0 for device in each.devices)
     media = {"fuyu": "as 100 tokens", "llava": "as 576 tokens", "whisper": "a clip"}
-    assert media.get(name, "Give DATA") in plan.notes[0]
+    assert media.get(name, "Give DATA") in " ".join(plan.notes)
     assert Plan.from_dict(json.loads(json.dumps(plan.to_dict()))).devices == plan.devices
 
 

@@ -24,11 +24,14 @@ _CAPTIONS = ("caption", "sentence", "transcription", "transcript", "text", "norm
 
 # Columns that judge a text. `labels.py` decides by their values what to do with them.
 _ANSWER = r"(response|answer|output|completion|reply|summary|text|message|conversation|solution|code|translation)s?"
+_NO_METADATA = r"(?!(at|by|on|date|time|reasons?|count|model|source|ids?|(\w+_)?(scores?|ratings?|rewards?))$)\w+"
 _CHOSEN = re.compile(
+    rf"chosen_{_NO_METADATA}|"
     rf"({_ANSWER}_)?(chosen|preferred|accepted|winner|winning|good|better|positive|pos)(_{_ANSWER})?"
     rf"|(correct|right|best)_{_ANSWER}|{_ANSWER}_[jw]"
 )
 _REJECTED = re.compile(
+    rf"rejected_{_NO_METADATA}|"
     rf"({_ANSWER}_)?(reject(ed)?|(non|not|un|dis|less)_?preferred|loser|losing|bad|worse|(hard_)?negatives?|neg)"
     rf"(_{_ANSWER})?(_?\d+)?|(incorrect|wrong|worst|hallucinated)_{_ANSWER}|{_ANSWER}_[kl]"
 )
