@@ -74,7 +74,7 @@ def kill(model, data, out, plan, seed):
     moment = (
         f"checkpoints/at-step-{step}"
         if seed % 2
-        else chance.choice([f"checkpoints/.at-step-{step}.partial", f"snapshots/..step-{step}.new.partial"])
+        else chance.choice([f"checkpoints/.at-step-{step}.partial", f"snapshots/.step-{step}.new"])
     )
 
     def strike():
