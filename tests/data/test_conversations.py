@@ -216,7 +216,7 @@ def nested(depth):
     [
         ({"tool_calls": [{"function": CALL | {"arguments": "{berth: 4"}}]}, "arguments of 'moor' should be a JSON"),
         ({"tool_calls": [{"function": {"arguments": {}}}]}, "a tool call should name its function"),
-        ({"tool_calls": [{"function": CALL | {"arguments": nested(99)}}]}, "nested more than 64 levels"),
+        ({"tool_calls": [{"function": CALL | {"arguments": nested(70)}}]}, "nested more than 64 levels"),
         ({"content": [{"type": "video", "url": "a.mp4"}]}, "a part that is not text"),
         ({"train_detail": [{"train": False}, {"train": True}]}, "marks only a part of its text"),
         ({"weight": -1}, "'weight' should be true, false or a weight of 0 or more"),
@@ -247,6 +247,63 @@ def test_a_system_prompt_with_no_place_opens_the_request(guard, prepare):
     prepared = prepare(PAIR | {"system": "S"}, template=template)
     assert prepared.texts()[0][0] == "<|start|>user\nS\n\nQ<|end|>\n<|start|>assistant\nA<|end|>"
     assert "in 1 record of" in prepared.notices[0] and "no place for the system prompt" in prepared.notices[0]
+
+
+def test_a_template_for_tools_may_need_them_and_close_a_last_result_differently(prepare):
+    for_tools = "{% for tool in tools %}{{ tool.function.name }}{% endfor %}" + WITH_TOOLS.replace(
+        "<|end|>", "{{ '\n' if m.role == 'tool' and not loop.last }}<|end|>"
+    ).replace("{{ tools | tojson if tools }}", "")
+    turns = [USER, turn("assistant", "", tool_calls=[{"function": CALL}]), turn("tool", "done"), ASSISTANT]
+    prepared = prepare({"messages": turns, "tools": TOOLS}, template={"default": WITH_TOOLS, "tool_use": for_tools})
+    ((read, trained),) = prepared.texts()
+    assert read.startswith("moor<|start|>") and read.endswith("done<|end|><|start|>assistant\nA<|end|>")
+    assert trained == '<call>moor {"berth": 4}</call><|end|>A<|end|>'
+
+
+@pytest.mark.parametrize(
+    "end",
+    ["<|start|>assistant\n{{ '<think></think>' if not enable_thinking }}", "<|start|>system\nGo.<|end|>" + PROMPT],
+)
+def test_what_a_template_writes_after_any_last_turn_is_not_trained(end, prepare):
+    calling = turn("assistant", "", tool_calls=[{"function": CALL}])
+    responses = ASSISTANT, ASSISTANT | {"reasoning_content": "R"}, calling
+    prepared = prepare(*({"messages": [USER, each]} for each in responses), template=WITH_TOOLS.replace(PROMPT, end))
+    targets = ["A<|end|>", "<think>R</think>A<|end|>", '<call>moor {"berth": 4}</call><|end|>']
+    assert [trained for _, trained in prepared.texts()] == targets
+
+
+@pytest.mark.parametrize(
+    ("content", "response"),
+    [
+        ("m.content.replace('\\n\\n', '\\n')", "One.\n\nTwo."),
+        ("m.content.split('</think>')[-1]", "Put it between <think> and </think> tags."),
+        ("m.content.split('</think>')[-1]", "It ends on `</think>` there."),
+    ],
+)
+def test_a_response_that_the_template_would_edit_is_trained_as_written(content, response, prepare):
+    prepared = prepare(PAIR | {"output": response}, template=WITH_TOOLS.replace("m.content", content))
+    assert prepared.texts()[0][1] == response + "<|end|>"
+
+
+def test_reasoning_is_opened_once_and_closed_once(prepare):
+    opening = tiny.CHAT_TEMPLATE.replace("{{ m.content", "{{ '<think>' if m.role == 'assistant' }}{{ m.content")
+    template = opening.replace("assistant\n", "assistant\n<think>")
+    assert prepare(PAIR, template=template).texts()[0][1] == "\n</think>\n\nA<|end|>"
+    reasoned = "<think>R</think>A"
+    prepared = prepare(PAIR | {"output": reasoned}, template=opening.replace("<think>", "<think></think>"))
+    assert prepared.texts()[0][1] == reasoned + "<|end|>"
+
+
+def test_a_response_that_quotes_the_stop_token_of_calls_does_not_stop_there(prepare):
+    template = WITH_TOOLS.replace("<|end|>", "{{ '<pad>' if m.tool_calls else '<|end|>' }}")
+    prepared = prepare(PAIR | {"output": "a <pad> b"}, template=template)
+    assert prepared.texts()[0][1] == "a <pad> b<|end|>" and 0 not in prepared.train[0][1]
+
+
+def test_a_cut_conversation_keeps_the_system_prompt_that_its_template_needs(prepare):
+    template = "{{ raise_exception('no') if messages[0].role != 'system' }}" + tiny.CHAT_TEMPLATE
+    prepared = prepare({"messages": [turn("system", "S"), *[USER, ASSISTANT] * 3]}, template=template, max_length=40)
+    assert (prepared.texts()[0][1], prepared.summary.lost) == ("A<|end|>", 4)
 
 
 def test_a_response_stops_once(prepare):
@@ -293,6 +350,8 @@ def test_no_token_spans_the_end_of_the_context(template):
         "m.content ~ ('!' if m.content == 'stop' else '')",
         "m.content ~ ('!' if 'urgent' in m.content | lower else '')",
         "m.content.strip('*')",
+        "m.content ~ ('!' if m.content[:5] == 'do it' else '')",
+        "m.content ~ ('!' if m.content[0] in '#*' else '')",
     ],
 )
 def test_a_template_that_looks_into_a_request_is_followed(content, prepare):
@@ -322,9 +381,11 @@ def test_the_order_of_files_does_not_decide_whether_pairs_are_templated(names, t
     assert Prepared(folder, tmp_path, tiny.tokenizer(None)).texts() == [("<s>User: Q\nAssistant: A</s>", " A</s>")] * 2
 
 
-def tokenized(folder, rows, tokenizer, today=None, **options):
+def tokenized(folder, rows, tokenizer, **options):
     job = Job(max_length=500, **options)
-    tokenizing = Tokenizing(job, ModelSource("tiny", transformers.LlamaConfig()), tokenizer, print, today)
+    tokenizing = Tokenizing(
+        job, ModelSource("tiny", transformers.LlamaConfig()), tokenizer, print, datetime.datetime.now(), print
+    )
     parts, _ = choose_parts(str(write_jsonl(folder / "d.jsonl", rows)), job, print)
     tokenizing.write(parts, folder / "tokens")
     return tokenizing

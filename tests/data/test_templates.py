@@ -14,7 +14,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from loadmaster import InputError
-from loadmaster.data.encoding import CausalEncoder
+from loadmaster.data.encoding import CausalEncoder, Limits
 from loadmaster.data.formats import Format
 from loadmaster.data.records import Record
 
@@ -86,7 +86,7 @@ def backend():
 
 def encoder_for(name):
     backend().chat_template = TEMPLATES[name]
-    return CausalEncoder(backend(), 10**6, TODAY)
+    return CausalEncoder(backend(), Limits(10**6, 10**6), TODAY)
 
 
 def words(*pieces):
@@ -207,6 +207,14 @@ def test_each_response_is_trained_as_it_will_be_used(name):
     assert all(ends[kind] for kind in ("plain", "system", "multi-turn", "reasoning", "inline"))
     if name in STOPS:
         assert backend().convert_ids_to_tokens(list(dict.fromkeys(ends["plain"] + ends["call"]))) == STOPS[name]
+
+
+@pytest.mark.skipif("gptoss" not in TEMPLATES, reason="this release of trl lacks it")
+def test_inline_reasoning_takes_the_channel_that_a_field_does():
+    records = RECORDS["inline"], {"messages": [ASK, SAY | THINK]}
+    examples = [Format(target="messages", chat=True).example(Record("here", each)) for each in records]
+    inline, field = encoder_for("gptoss").encode(examples)
+    assert inline.labels.tolist() == field.labels.tolist()
 
 
 def random_record(draw):

@@ -10,12 +10,20 @@ from loadmaster.data.attachments import MARK
 from loadmaster.data.examples import Chat, ToolCall, Turn
 from loadmaster.data.messages import numbered_id
 from loadmaster.data.substitution import Substitution
-from loadmaster.data.template import THINKING, ChatTemplate, InexpressibleError, Message, shared_text, stand_in
+from loadmaster.data.template import (
+    THINKING,
+    ChatTemplate,
+    InexpressibleError,
+    Message,
+    Switches,
+    shared_text,
+    stand_in,
+)
 from loadmaster.errors import InputError, excerpt
 
 _SYSTEM_ROLES = ("system", "developer")
-_HERE = stand_in("here")
-_MOST_KEPT_SHAPES = 1024
+_HERE, _TEXT = stand_in("here"), stand_in("text")
+_MAX_KEPT_SHAPES = 1024
 
 FOLDED = "the chat template has no place for the system prompt, so it opens the next request"
 THINKS = "the responses have reasoning, so they are trained as with enable_thinking=True; pass that in use too"
@@ -35,6 +43,10 @@ class Prepared(NamedTuple):
     changes: tuple[str, ...]
     unused: tuple[str, ...]
 
+    @property
+    def switches(self) -> Switches:
+        return tuple((name, bool(self.variables[name])) for name in THINKING if name in self.variables)
+
 
 class ChatRenderer:
     """A context is the template applied to the earlier turns, with the generation prompt. A target is what the
@@ -44,8 +56,8 @@ class ChatRenderer:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self._substitution = Substitution(template, self._single_exchange)
-        self._fit = functools.lru_cache(_MOST_KEPT_SHAPES)(self._fit_shape)
-        self._kept = functools.lru_cache(_MOST_KEPT_SHAPES)(self._kept_of_response)
+        self._fit = functools.lru_cache(_MAX_KEPT_SHAPES)(self._fit_shape)
+        self._kept = functools.lru_cache(_MAX_KEPT_SHAPES)(self._kept_of_response)
 
     def render(self, chat: Chat) -> tuple[Iterator[Exchange], tuple[str, ...], tuple[str, ...]]:
         """An exchange for each trained response, what was changed to suit the template, and what it leaves
@@ -112,12 +124,8 @@ class ChatRenderer:
         def reaches(piece: str, response: int) -> bool:
             return piece in seen(responses[-1]) or piece in seen(responses[response])
 
-        if variables.get("tools"):
-            first = messages[: responses[0]]
-            if self.template.apply(first, True, variables) == self.template.apply(
-                first, True, variables | {"tools": None}
-            ):
-                raise InexpressibleError("leaves out the tools")
+        if variables.get("tools") and not self._reads_tools(messages[: responses[0]], variables):
+            raise InexpressibleError("leaves out the tools")
         unused, following = {}, 0
         for number, turn in enumerate(original):
             for key, value in (turn.extra or {}).items():
@@ -140,32 +148,58 @@ class ChatRenderer:
                 unused["the text beside calls that are not trained, which the chat template drops"] = True
         return tuple(name for name, left_out in unused.items() if left_out)
 
+    def _reads_tools(self, messages: list[Message], variables: dict[str, Any]) -> bool:
+        context = self.template.apply(messages, True, variables)
+        try:
+            return context != self.template.apply(messages, True, variables | {"tools": None})
+        except InexpressibleError:
+            return True
+
     def _exchange(self, prepared: Prepared, messages: list[Message], number: int) -> Exchange:
-        template, turn = self.template, prepared.turns[number]
-        context = template.apply(messages[:number], True, prepared.variables)
-        switches = tuple((name, bool(prepared.variables[name])) for name in THINKING if name in prepared.variables)
-        keeps_reasoning, keeps_text = self._kept(
-            _shape(turn)._replace(keys=()), prepared.turns[number - 1].role == "tool", switches
-        )
-        target, follows = self._response(prepared, messages[:number], messages[number], context)
-        opening = template.reasoning_tags[0].strip()
-        if turn.inline and context[-200:].rstrip().endswith(opening) and target.lstrip().startswith(opening):
-            follows = False  # It would open the reasoning twice.
-        if not (follows and keeps_text) or (turn.reasoning and not (keeps_reasoning and turn.reasoning in target)):
-            if turn.reasoning or turn.inline:
-                bare = [*prepared.turns[:number], turn._replace(reasoning="", inline="")]
-                target, _ = self._response(prepared, messages[:number], template.messages(bare)[-1], context)
-            if not keeps_text:
-                target = self._with_text(target, turn)
-            target = self._with_reasoning(context, target, turn)
+        turn = prepared.turns[number]
+        context = self.template.apply(messages[:number], True, prepared.variables)
+        target, text = self._target(prepared, messages[:number], messages[number], context), turn.text.strip()
+        if not _holds(target, text):  # The template edits this text, as by cutting it at a tag that it quotes.
+            turns = [*prepared.turns[:number], turn._replace(text=turn.text.replace(text, _TEXT))]
+            response = self.template.messages(turns)[-1]
+            target = self._target(prepared._replace(turns=turns), messages[:number], response, context)
+            target = target.replace(_TEXT, text)
         for piece in _pieces(turn):
-            if piece not in target:
+            if not _holds(target, piece):
                 raise InexpressibleError(f"leaves out {excerpt(piece)} of the response in turn {number + 1}")
         return Exchange(context, *self._ended(target, turn))
 
-    def _kept_of_response(
-        self, shape: "_Shape", after_result: bool, switches: tuple[tuple[str, bool], ...]
-    ) -> tuple[bool, bool]:
+    def _target(self, prepared: Prepared, earlier: list[Message], response: Message, context: str) -> str:
+        """What the template writes for a response, with the reasoning and the text that it drops put back."""
+        number = len(earlier)
+        turn = prepared.turns[number]
+        keeps_reasoning, keeps_text = self._kept(
+            _shape(turn)._replace(keys=()), prepared.turns[number - 1].role == "tool", prepared.switches
+        )
+        target, follows = self._response(prepared, earlier, response, context)
+        follows = follows and self._pairs_reasoning_tags(context, target, turn)
+        if not (follows and keeps_text) or (turn.reasoning and not (keeps_reasoning and turn.reasoning in target)):
+            if turn.reasoning or turn.inline:
+                bare = [*prepared.turns[:number], turn._replace(reasoning="", inline="")]
+                target, _ = self._response(prepared, earlier, self.template.messages(bare)[-1], context)
+            if not keeps_text:
+                target = self._with_text(target, turn)
+            target = self._with_reasoning(context, target, turn)
+        return target
+
+    def _pairs_reasoning_tags(self, context: str, target: str, turn: Turn) -> bool:
+        """Whether reasoning is opened no more than once, and is closed if the generation prompt opened it."""
+        opening, closing = (tag.strip() for tag in self.template.reasoning_tags)
+        if closing != f"</{opening[1:]}":  # Other tags may frame the answer too.
+            return True
+        if self.template.opens_reasoning(context) and closing not in target:
+            return False
+        if not turn.inline:
+            return True
+        written = context[len(self._without_reasoning_tags(context)) :] + target
+        return written.count(opening) <= 1 + (turn.reasoning + turn.text).count(opening)
+
+    def _kept_of_response(self, shape: "_Shape", after_result: bool, switches: Switches) -> tuple[bool, bool]:
         """Refuses a response of this shape if a call is dropped, and says whether its reasoning and text are kept."""
         earlier = [_Shape("user"), *[_Shape("assistant", text=False, calls=1), _Shape("tool")] * after_result]
         *_, response = turns = _stand_ins((*earlier, shape))
@@ -190,7 +224,14 @@ class ChatRenderer:
             earlier = self.template.messages([*marked[:-1], marked[-1]._replace(text=marked[-1].text + _HERE)])
             context = apply(earlier, True, variables).rpartition(_HERE)[2]
             whole = apply([*earlier, response], False, variables).rpartition(_HERE)[2]
-        header = self._without_reasoning_tags(context)
+            if not whole.startswith(self._without_reasoning_tags(context)):  # It closes the last of them differently.
+                prompt = context[shared_text(context, apply(earlier, False, variables).rpartition(_HERE)[2]) :]
+                if (header := self._without_reasoning_tags(prompt)).strip() and header in whole:
+                    context, whole = prompt, whole[whole.index(header) :]
+        header, whole = (
+            self._without_reasoning_tags(context),
+            whole.removesuffix(self.template.trailer(prepared.switches)),
+        )
         if whole.startswith(context):
             return whole[len(context) :], True
         if whole.startswith(header):
@@ -217,8 +258,7 @@ class ChatRenderer:
     def _with_reasoning(self, context: str, bare: str, turn: Turn) -> str:
         """Joins a response that was rendered with no reasoning to its generation prompt, and puts the reasoning in."""
         opening, closing = self.template.reasoning_tags
-        end = context[-200:].rstrip()
-        is_open, is_closed = end.endswith(opening.strip()), end.endswith(closing.strip())
+        is_open, is_closed = self.template.opens_reasoning(context), context[-200:].rstrip().endswith(closing.strip())
         empty = re.match(rf"\s*(?:{re.escape(opening.strip())})?\s*({re.escape(closing.strip())}\s*)", bare)
         answer = bare[empty.end() :] if empty else bare
         if not turn.reasoning:
@@ -226,7 +266,10 @@ class ChatRenderer:
                 return (empty[1] if empty else closing) + answer
             return answer if is_closed else bare
         if is_closed:
-            raise InexpressibleError("closes the reasoning in its generation prompt, but this response has some")
+            raise InexpressibleError(
+                "closes the reasoning in its generation prompt, but this response has some "
+                "(a column chat_template_kwargs can set the variable that opens it)"
+            )
         if turn.inline and "</think>" in closing:  # Its white space stays as it was written.
             start = turn.inline.rindex(turn.reasoning, 0, turn.inline.rindex("</think>"))
             opening, closing = turn.inline[:start].lstrip() or opening, turn.inline[start + len(turn.reasoning) :]
@@ -319,6 +362,10 @@ def _with_system_as(turns: list[Turn], role: str | None) -> list[Turn]:
             folded.append(turn._replace(role="user") if is_system else turn)
         joins = is_system
     return folded
+
+
+def _holds(target: str, piece: str) -> bool:
+    return piece in target or json.dumps(piece, ensure_ascii=False)[1:-1] in target
 
 
 def _pieces(turn: Turn) -> Iterator[str]:

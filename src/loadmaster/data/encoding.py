@@ -180,12 +180,9 @@ class ConversationEncoder:
 
     def _target(self, turn: Turn, exchange: Exchange, last_piece: str) -> list[int]:
         _, target, stop = exchange
-        quoted = []
-        for each in (stop, self.template.ending.stop, self.template.eos):
-            if each and each in target and each in repr(turn):
-                quoted.append(each)
+        quoted = [each for each in (stop, *self.template.stops) if each in target and each in repr(turn)]
         ids = _spelt_out(self._pieces, last_piece, target, quoted) if quoted else self._pieces.after(last_piece, target)
-        ids.append(self._id_of(exchange.stop))
+        ids.append(self._id_of(stop))
         return ids
 
     def _target_length(self, chat: Chat, number: int) -> int:
@@ -194,7 +191,8 @@ class ConversationEncoder:
         while start > 1 and chat.turns[start - 1].role == "tool":
             start -= 1
         earlier = [turn._replace(trained=False) for turn in chat.turns[start - (start < number) : number]]
-        turns = [Turn("user", "."), *earlier, chat.turns[number]]
+        system = [Turn("system", ".")] if chat.turns[0].role == "system" else []
+        turns = [*system, Turn("user", "."), *earlier, chat.turns[number]]
         (exchange,) = self._render(replace(chat, turns=turns))[0]
         return len(self._target(turns[-1], exchange, self._pieces.split(exchange.context)[-1]))
 

@@ -25,8 +25,8 @@ from loadmaster.models.source import ModelSource
 _TOKENS_A_SECOND = 50
 _ELEMENTS_A_TOKEN = 3 * 16 * 16
 _DECODING_THREADS = 8
-_MOST_KEPT_SIZES = 4096
-_MOST_KEPT_ELEMENTS = 4096  # Smaller arrays are grids and sizes, whose values count.
+_MAX_KEPT_SIZES = 4096
+_MAX_KEPT_ELEMENTS = 4096  # Smaller arrays are grids and sizes, whose values count.
 
 Media = Sequence[Inspected]
 
@@ -192,7 +192,7 @@ class MediaEncoder:
         def remembered(given: Any, *arguments: Any, **options: Any) -> Any:
             key = repr((_sizes(given), arguments, options))
             if key not in self._by_size:
-                if len(self._by_size) == _MOST_KEPT_SIZES:
+                if len(self._by_size) == _MAX_KEPT_SIZES:
                     del self._by_size[next(iter(self._by_size))]
                 outputs = real(given, *arguments, **options)
                 self._by_size[key] = type(outputs), {name: _without_body(each) for name, each in outputs.items()}
@@ -213,7 +213,7 @@ def _sizes(images: Any) -> Any:
 def _without_body(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_body(each) for each in value]
-    if not isinstance(value, np.ndarray | Tensor) or math.prod(value.shape) <= _MOST_KEPT_ELEMENTS:
+    if not isinstance(value, np.ndarray | Tensor) or math.prod(value.shape) <= _MAX_KEPT_ELEMENTS:
         return value
     if isinstance(value, Tensor):
         return value.new_ones(()).expand(value.shape)

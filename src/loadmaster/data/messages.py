@@ -42,7 +42,8 @@ _RESULT_PARTS = {"tool_result", "tool_response"}
 _TEXT_PARTS = {None, "text", "input_text", "output_text", "refusal"}
 _STRUCTURED = re.compile(r"""\s*"?(\{|\[\s*([\[\](]|["']?\{))""")
 _PRINTED = re.compile(r"[\s\[({]+'")
-_INLINE_REASONING = re.compile(r"(?:\s*<think>|(?!.*<think>))(.*?)</think>\s*", re.DOTALL)
+# A generation prompt may have opened it. But a closing tag alone that follows a space or a quotation mark is quoted.
+_INLINE_REASONING = re.compile(r"""(?:\s*<think>|(?!.*<think>|.*[ `'"]</think>))(.*?)</think>\s*""", re.DOTALL)
 
 
 def said(role: str, text: str, trained: bool = False) -> Turn:

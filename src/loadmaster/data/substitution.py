@@ -18,11 +18,12 @@ from loadmaster.data.template import ChatTemplate, InexpressibleError, assigned_
 Rendered = tuple[tuple[str, str, str], tuple[str, ...]]  # A context, target and stop token, and what was changed.
 
 _ROLES = (("user", "assistant"), ("system", "user", "assistant"))
-_MOST_CHARACTERS = 8000
-_MOST_EDGE_CHARACTERS = 2
-_MOST_KEPT_FORMS = 256
+_MAX_CHARACTERS = 8000
+_MAX_EDGE_CHARACTERS = 2
+_MAX_KEPT_FORMS = 256
 _AWKWARD = string.printable + "  \n\n\n\r\n é ß İ 中 🙂 \u00a0\u2028 {{ }} {% %} &amp; \\n <b> %s"
 _STRIPS = {"strip", "lstrip", "rstrip", "trim"}
+_CUTS = {"first", "last", "truncate"}
 _ONLY_WRITE = {"raise_exception", "strftime_now", "namespace", "default", "d", "join", "tojson", "get"}
 
 
@@ -39,7 +40,7 @@ class _Form(NamedTuple):
 class Substitution:
     def __init__(self, template: ChatTemplate, render: Callable[[list[Turn]], Rendered]) -> None:
         self._template, self._render = template, render
-        self._form = functools.lru_cache(_MOST_KEPT_FORMS)(self._make_form)
+        self._form = functools.lru_cache(_MAX_KEPT_FORMS)(self._make_form)
 
     def render(self, turns: list[Turn]) -> Rendered | None:
         """None if it takes Jinja to be sure."""
@@ -49,7 +50,7 @@ class Substitution:
         for turn in turns:
             text = turn.text
             core = text.strip()
-            if turn.reasoning or turn.inline or turn.calls or turn.extra or not 0 < len(core) <= _MOST_CHARACTERS:
+            if turn.reasoning or turn.inline or turn.calls or turn.extra or not 0 < len(core) <= _MAX_CHARACTERS:
                 return None
             if sought(core) or core.lower() in compared:
                 return None
@@ -70,12 +71,12 @@ class Substitution:
             return re.sub(stand_in(r"(\d)"), r"{\1}", text.replace("{", "{{").replace("}", "}}"))
 
         roles, *edges = zip(*key, strict=True)
-        if roles not in _ROLES or max(len(each) for side in edges for each in side) > _MOST_EDGE_CHARACTERS:
+        if roles not in _ROLES or max(len(each) for side in edges for each in side) > _MAX_EDGE_CHARACTERS:
             return None
         awkward = _AWKWARD
         while found := self._sought[0](awkward):
             awkward = awkward[: found.start()] + awkward[found.start() + max(len(found[0]), 1) :]
-        long = f"Z{awkward}z" * (_MOST_CHARACTERS // (len(awkward) + 2) + 1)
+        long = f"Z{awkward}z" * (_MAX_CHARACTERS // (len(awkward) + 2) + 1)
         trials = [[text] * len(key) for text in ("7", "x.", "X?", long)]
         trials += [[long if at == number else "y" for at in range(len(key))] for number in range(len(key))]
         try:
@@ -113,13 +114,29 @@ class Substitution:
             else:
                 yield from (found for each in node.iter_child_nodes() for found in constants(each, followed))
 
+        def is_excerpt(node: nodes.Node, followed: set[str]) -> bool:
+            """Whether it may be a part of a text, as `content[:5]` is."""
+            if isinstance(node, nodes.Getitem):
+                return not (isinstance(node.arg, nodes.Const) and isinstance(node.arg.value, str))
+            if isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr):
+                return is_excerpt(node.node.node, followed)
+            if isinstance(node, nodes.Name | nodes.Getattr):
+                name = node.name if isinstance(node, nodes.Name) else node.attr
+                return name not in followed and any(is_excerpt(e, followed | {name}) for e in assigned.get(name, ()))
+            cuts = isinstance(node, nodes.Filter) and node.name in _CUTS
+            return cuts or any(is_excerpt(each, followed) for each in node.iter_child_nodes())
+
         inside = {template.ending.stop, template.eos or ""}
         whole: set[str] = set()
         for node in tree.find_all((nodes.Compare, nodes.Call, nodes.Filter, nodes.Test)):
             if isinstance(node, nodes.Compare):
                 whole.update(constants(node, set()))
-                if any(each.op in {"in", "notin"} for each in node.ops):
+                if searches := any(each.op in {"in", "notin"} for each in node.ops):
                     inside.update(constants(node.expr, set()))
+                if is_excerpt(node.expr if searches else node, set()):
+                    inside.update(constants(node, set()))
+                    if searches and isinstance(among := node.ops[0].expr, nodes.Const):
+                        inside.update(str(among.value))  # Each of its characters.
             elif isinstance(node, nodes.Call | nodes.Filter | nodes.Test):
                 name = (
                     getattr(node.node, "attr", getattr(node.node, "name", ""))

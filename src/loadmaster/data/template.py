@@ -23,6 +23,7 @@ from loadmaster.errors import InputError, first_line, listing
 from loadmaster.models.files import UnreachableError, fetch, fetch_first, locate, read_json
 
 Message = dict[str, Any]
+Switches = tuple[tuple[str, bool], ...]  # The values that a conversation gives to the variables in THINKING.
 
 MAX_TEMPLATE_BYTES = 2**20
 # For a model that has no template. It is saved with the result, so that inference matches training.
@@ -56,6 +57,12 @@ _REQUEST, _RESPONSE = Turn("user", _ASKED), Turn("assistant", _ANSWER)
 _CALL = ToolCall("first", {"key": _VALUE}, numbered_id(0))
 _CALLING = Turn("assistant", "", calls=(_CALL,))
 _RETURNED = Turn("tool", _RESULT, call_id=_CALL.id, name=_CALL.name)
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"key": {"type": "string", "description": "A key."}},
+    "required": ["key"],
+}
+_TOOLS = [{"type": "function", "function": {"name": _CALL.name, "description": "A tool.", "parameters": _PARAMETERS}}]
 
 
 class InexpressibleError(Exception):
@@ -72,6 +79,7 @@ class Dialect:
     short_ids: bool = False
     tool_role: str = "tool"
     reasoning_field: bool = False
+    needs_tools: bool = False  # It fails, or drops calls, unless some tools are declared.
 
 
 class Ending(NamedTuple):
@@ -93,6 +101,7 @@ class ChatTemplate:
         self.eos: str | None = tokenizer.eos_token
         self._placeholders = placeholders
         self._opening: list[Turn] = []
+        self.trailer = functools.cache(self._find_trailer)
 
     @functools.cached_property
     def compiled(self) -> jinja2.Template:
@@ -147,16 +156,17 @@ class ChatTemplate:
     ) -> str:
         """The rendering of a made-up conversation, or nothing if the template refuses it."""
         dialect = dialect or self.dialect
+        variables = {"tools": _TOOLS if dialect.needs_tools else None, **(variables or {})}
         try:
-            return self.apply(self.messages([*self._opening, *turns], dialect), prompt, variables or {})
+            return self.apply(self.messages([*self._opening, *turns], dialect), prompt, variables)
         except InexpressibleError:
             return ""
 
     @functools.cached_property
     def dialect(self) -> Dialect:
         dialect = self._dialect_of_text()
-        for text_arguments, omits_empty in itertools.product((False, True), repeat=2):
-            tried = replace(dialect, text_arguments=text_arguments, omits_empty=omits_empty)
+        for tools, text_arguments, omits_empty in itertools.product((dialect.needs_tools, True), *[(False, True)] * 2):
+            tried = replace(dialect, needs_tools=tools, text_arguments=text_arguments, omits_empty=omits_empty)
             text = self.trial(_REQUEST, _CALLING, dialect=tried)
             if _VALUE in text and repr(_CALL.arguments) not in text and f'\\"{_VALUE}' not in text:
                 dialect = self._dialect_of_calls(tried, text)
@@ -166,10 +176,11 @@ class ChatTemplate:
 
     def _dialect_of_text(self) -> Dialect:
         order = (True, False) if self._placeholders is not None else (False, True)
-        for self._opening, typed in itertools.product(([], [Turn("system", stand_in("g"))]), order):
-            text = self.trial(_REQUEST, _RESPONSE, dialect=Dialect(typed))
+        openings = [], [Turn("system", stand_in("g"))]
+        for tools, self._opening, typed in itertools.product((False, True), openings, order):
+            text = self.trial(_REQUEST, _RESPONSE, dialect=(dialect := Dialect(typed, needs_tools=tools)))
             if _ASKED in text and _ANSWER in text and repr(_typed(_ASKED)) not in text:
-                return Dialect(typed)
+                return dialect
         self._opening = []
         self.apply(self.messages([_REQUEST, _RESPONSE], Dialect()), False, {})  # It may say why.
         raise InexpressibleError("leaves out the request or the response of a plain exchange")
@@ -210,6 +221,9 @@ class ChatTemplate:
             return added, f"\n</{found[1]}>\n\n"
         return THINK_OPEN, THINK_CLOSE
 
+    def opens_reasoning(self, context: str) -> bool:
+        return context[-200:].rstrip().endswith(self.reasoning_tags[0].strip())
+
     @functools.cached_property
     def closes_reasoning(self) -> bool:
         """Whether the generation prompt leaves no room for reasoning unless it is asked to."""
@@ -218,35 +232,37 @@ class ChatTemplate:
     @functools.cached_property
     def ending(self) -> Ending:
         """How a plain answer ends."""
-        last = self.trial(_REQUEST, _RESPONSE).rpartition(_ANSWER)[2]
+        last = self.trial(_REQUEST, _RESPONSE).rpartition(_ANSWER)[2].removesuffix(self.trailer(()))
         between = self._continued.partition(_ANSWER)[2].partition(_AGAIN)[0]
-        own = last.removesuffix(self._unasked_prompt(last, between))
-        if not (found := self._find_tokens(own)):
-            following = None if own.strip() else self._next_speaker(between.removeprefix(own))
-            return following._replace(written=last[len(own) :]) if following else self._eos_for(last)
+        if not (found := self._find_tokens(last)):
+            following = None if last.strip() else self._next_speaker(between.removeprefix(last))
+            return following or self._eos_for(last)
         found = [each for each in found if between.startswith(last[: each.end()])] or found  # Others end the text.
         stop = next((each for each in found if each[0] == self.eos), found[-1])
         return Ending(last[stop.start() :], stop[0])
 
-    def _unasked_prompt(self, last: str, between: str) -> str:
-        """Some templates open another response after whatever turn is last. This is that part of `last`."""
-        asked = self.trial(_REQUEST).rpartition(_ASKED)[2]
-        if between.startswith(last) or _ASKED + asked not in self.trial(_REQUEST, _RESPONSE):
+    def _find_trailer(self, switches: Switches) -> str:
+        """What some templates write after whichever turn is last, such as a generation prompt unasked."""
+        trial = functools.partial(self.trial, variables=dict(switches))
+        asked, last = trial(_REQUEST).rpartition(_ASKED)[2], trial(_REQUEST, _RESPONSE).rpartition(_ANSWER)[2]
+        if trial(_REQUEST, _RESPONSE, Turn("user", _AGAIN), prompt=True).partition(_ANSWER)[2].startswith(last):
             return ""
         shared = last[len(last) - len(os.path.commonprefix([last[::-1], asked[::-1]])) :]  # noqa: RUF071
         if not (tokens := self._find_tokens(shared)):
             return ""
         ends_both = len(tokens) > 1 and tokens[0][0] == self._find_tokens(asked)[0][0]
-        return shared[tokens[0].end() if ends_both else tokens[0].start() :]
+        trailer = shared[tokens[0].end() if ends_both else tokens[0].start() :]
+        return "" if trailer.strip() == self.eos else trailer
 
     @functools.cached_property
     def call_ending(self) -> Ending:
         """How a response with tool calls ends."""
         twice = _CALLING._replace(calls=(_CALL, ToolCall("second", _CALL.arguments, numbered_id(1))))
         text = self.trial(_REQUEST, twice) or self.trial(_REQUEST, _CALLING)
-        last = text.rpartition(_VALUE)[2]
+        last = text.rpartition(_VALUE)[2].removesuffix(self.trailer(()))
         if not self._find_tokens(self.ending.written):
             once, answered = self.trial(_REQUEST, _CALLING), self.trial(_REQUEST, _CALLING, _RETURNED, prompt=True)
+            once = once.removesuffix(self.trailer(()))
             between = answered.partition(_VALUE)[2].removeprefix(once.partition(_VALUE)[2])
             return (not self.ending.written and self._next_speaker(between)) or self.ending
         if self.ending.stop in last:
@@ -255,6 +271,11 @@ class ChatTemplate:
             if not last[stop.end() :].strip() and text.partition(_ASKED)[2].count(stop[0]) == 1:
                 return Ending(last[stop.start() :], stop[0])
         return self.ending
+
+    @functools.cached_property
+    def stops(self) -> tuple[str, ...]:
+        """Every token at which the saved model may stop."""
+        return tuple(filter(None, dict.fromkeys((self.ending.stop, self.call_ending.stop, self.eos))))
 
     def _next_speaker(self, between: str) -> Ending | None:
         """A template that marks no end of a turn leaves it to the token that opens the next."""

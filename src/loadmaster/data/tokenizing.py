@@ -39,8 +39,8 @@ _MEDIA_EXAMPLES_AT_ONCE = 32
 _CHARACTERS_AT_ONCE = 2**21
 _EXAMPLES_BETWEEN_NOTICES = 250_000
 _MEDIA_EXAMPLES_BETWEEN_NOTICES = 10_000
-_MOST_ROLES_NAMED = 5
-_MOST_UNUSED_NAMED = 20
+_MAX_ROLES_NAMED = 5
+_MAX_UNUSED_NAMED = 20
 _NOTABLE_UNKNOWN_SHARE = 0.02
 
 
@@ -244,14 +244,14 @@ class Tokenizing:
         for chat in [each for each in examples if isinstance(each, Chat) and each.separator is None]:
             for role in sorted({turn.role for turn in chat.turns} - self._roles):
                 self._roles.add(role)
-                if len(self._roles) <= len(USUAL_ROLES) + _MOST_ROLES_NAMED:
+                if len(self._roles) <= len(USUAL_ROLES) + _MAX_ROLES_NAMED:
                     self._tell(f"{chat.where}: turns of the role {excerpt(role)} are read but never trained on.")
 
     def _tell_of_records(self) -> None:
         summary = self.summary
         for change, count in self._changes.items():
             self._tell(f"in {_records(count)} of {summary.name}, {change}.")
-        summary.unused = dict(self._unused.most_common(_MOST_UNUSED_NAMED))
+        summary.unused = dict(self._unused.most_common(_MAX_UNUSED_NAMED))
         if summary.unused:
             named = "; ".join(f"{name} ({_records(count)})" for name, count in summary.unused.items())
             more = len(self._unused) - len(summary.unused)

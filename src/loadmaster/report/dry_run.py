@@ -20,8 +20,8 @@ from loadmaster.report.wording import count
 
 _SHOWN_EXAMPLES = 3
 _SHOWN_SEQUENCES = 3  # Of one example.
-_MOST_CHARACTERS = 2000  # Of a stretch that is trained, or that is not.
-_LEAST_COUNTED_RUN = 8  # Of one token, such as an image's.
+_MAX_CHARACTERS = 2000  # Of a stretch that is trained, or that is not.
+_MIN_COUNTED_RUN = 8  # Of one token, such as an image's.
 _OPEN, _CLOSE = "⟦", "⟧"
 
 
@@ -67,8 +67,8 @@ def _marked(tokenizer: Any, ids: Ids, trained: list[bool]) -> Text:
     for is_trained, stretch in itertools.groupby(trained):
         end = start + len(list(stretch))
         words = visible(_decoded(tokenizer, ids[start:end].tolist(), ids[max(start - 1, 0) : start].tolist()))
-        if (left_out := len(words) - _MOST_CHARACTERS) > 0:
-            half = _MOST_CHARACTERS // 2
+        if (left_out := len(words) - _MAX_CHARACTERS) > 0:
+            half = _MAX_CHARACTERS // 2
             words = f"{words[:half]} [{left_out:,} more characters] {words[-half:]}"
         text.append(_OPEN + words + _CLOSE if is_trained else words, "green" if is_trained else None)
         start = end
@@ -83,7 +83,7 @@ def _decoded(tokenizer: Any, ids: list[int], before: list[int]) -> str:
 
     runs = [(token, len(list(run))) for token, run in itertools.groupby(ids)]
     pieces = []
-    for counted, group in itertools.groupby(runs, key=lambda run: run[1] >= _LEAST_COUNTED_RUN):
+    for counted, group in itertools.groupby(runs, key=lambda run: run[1] >= _MIN_COUNTED_RUN):
         if counted:
             pieces += [f"{decode([token])}×{length}" for token, length in group]
         else:
