@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -47,11 +47,11 @@ class MediaEncoder:
         self._by_size: dict[Any, Any] = {}
         self._clip_elements = functools.cache(lambda size: elements(self._run("a clip", [size], {})))
         self.labels_itself = False  # Text that goes round such a processor would be read both ways, labels and all.
-        self.long_clips = 0
-        self.longest_prompt = 0  # Of the examples that left no room for a response.
+        self._long_clips = 0
+        self._longest_prompt = 0  # Of the examples that left no room for a response.
 
     @property
-    def window_seconds(self) -> float:
+    def _window_seconds(self) -> float:
         return (self._window or math.inf) / self._rate
 
     def encode(self, chats: Sequence[Chat]) -> list[list[Encoded]]:
@@ -63,9 +63,23 @@ class MediaEncoder:
         with ThreadPoolExecutor(_DECODING_THREADS) as threads, self._each_size_once():
             return list(map(self._encode, chats, threads.map(inspect_all, chats)))
 
+    def log_left_out(self, split: str, log: Callable[[str], None]) -> None:
+        """Says which examples were left out since the last call."""
+        if self._long_clips:
+            log(
+                f"{self._long_clips:,} examples of {split} are left out, since the model hears "
+                f"only the first {self._window_seconds:g} s of a clip. Divide them to train on them."
+            )
+        if self._longest_prompt:
+            log(
+                f"examples of {split} are left out, since their images or clips and prompts take up to "
+                f"{self._longest_prompt:,} tokens. A --max-length above that keeps them."
+            )
+        self._long_clips = self._longest_prompt = 0
+
     def _encode(self, chat: Chat, media: Media) -> list[Encoded]:
-        if any(each.kind == "audio" and each.size[0] / self._rate > self.window_seconds for each in media):
-            self.long_clips += 1  # Its transcript would teach the model to write what it did not hear.
+        if any(each.kind == "audio" and each.size[0] / self._rate > self._window_seconds for each in media):
+            self._long_clips += 1  # Its transcript would teach the model to write what it did not hear.
             return [Encoded(chat.where, NO_IDS, NO_IDS, cut=False)]
         if not chat.responses:
             return [Encoded(chat.where, NO_IDS, NO_IDS, cut=False)]
@@ -94,7 +108,7 @@ class MediaEncoder:
         sequences = conversations.sequences(chat, context_ids)
         conversations.forget()
         if lengths[0] >= self._max_length:
-            self.longest_prompt = max(self.longest_prompt, lengths[0])
+            self._longest_prompt = max(self._longest_prompt, lengths[0])
         return [
             _with_media(encoded, chat, media[: chat.attachments_before(turn)], options(context), sizes.get(turn, 0))
             for encoded, (context, turn) in sequences
@@ -113,7 +127,7 @@ class MediaEncoder:
             prompt = self._ids(pair.where, outputs, media).tolist()
             target = self._tokenizer.encode(pair.target, add_special_tokens=False, verbose=False) + self._ending
         if len(prompt) >= self._max_length:
-            self.longest_prompt = max(self.longest_prompt, len(prompt))
+            self._longest_prompt = max(self._longest_prompt, len(prompt))
         encoded = replace(join(pair.where, prompt, target, self._max_length), stop_ids=tuple(self._ending))
         return _with_media(encoded, pair, media, options, elements(outputs))
 

@@ -176,7 +176,7 @@ class ChatTemplate:
 
     def _dialect_of_text(self) -> Dialect:
         order = (True, False) if self._placeholders is not None else (False, True)
-        openings = [], [Turn("system", stand_in("g"))]
+        openings: tuple[list[Turn], ...] = [], [Turn("system", stand_in("g"))]
         for tools, self._opening, typed in itertools.product((False, True), openings, order):
             text = self.trial(_REQUEST, _RESPONSE, dialect=(dialect := Dialect(typed, needs_tools=tools)))
             if _ASKED in text and _ANSWER in text and repr(_typed(_ASKED)) not in text:
