@@ -128,7 +128,7 @@ def test_a_long_example_is_cut_as_if_all_of_it_were_tokenized(merging_tokenizer,
     pair = Chat("", [turns[0], turns[1]._replace(text=texts[2])], "\n")
     for example in (Text("", texts[2]), pair, Chat("", turns)):
         (cut,), (whole,) = (
-            CausalEncoder(merging_tokenizer, Limits(each, each)).encode([example]) for each in (limit, 10**6)
+            CausalEncoder(merging_tokenizer, Limits(each, each, True)).encode([example]) for each in (limit, 10**6)
         )
         assert cut.cut and not whole.cut
         end = np.flatnonzero(whole.labels[:limit] != -100).max(initial=-1) + 1
@@ -139,7 +139,7 @@ def test_a_long_example_is_cut_as_if_all_of_it_were_tokenized(merging_tokenizer,
 
 
 def test_the_work_on_a_long_chat_stops_at_the_cut(monkeypatch):
-    encoder, rendered = CausalEncoder(tiny.tokenizer(), 100), []
+    encoder, rendered = CausalEncoder(tiny.tokenizer(), Limits(100, 100)), []
     real = encoder.conversations.template.apply
     monkeypatch.setattr(encoder.conversations.template, "apply", lambda *a: rendered.append(len(a[0])) or real(*a))
     turns = [Turn(role, "some words", role == "assistant") for role in ("user", "assistant") * 1000]
