@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from loadmaster import Job
-from loadmaster.data.tokenizing import DataSummary
+from loadmaster.data.summary import DataSummary
 from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.planning.defaults import default_plan
 from loadmaster.plans import Pins

@@ -16,7 +16,8 @@ from loadmaster.data import cache
 from loadmaster.data.sources import Part
 from loadmaster.data.splits import choose_parts
 from loadmaster.data.store import Rows, StoredSplit, count_examples, example_digests, select_examples
-from loadmaster.data.tokenizing import DataSummary, Tokenizing, split_name
+from loadmaster.data.summary import DataSummary, split_name
+from loadmaster.data.tokenizing import Tokenizing
 from loadmaster.errors import InputError
 from loadmaster.job import Job
 from loadmaster.models.results import GENERATION_CONFIG

@@ -28,8 +28,6 @@ from loadmaster.job import MAX_LENGTH_LIMIT, Job
 from loadmaster.models.source import ModelSource
 from loadmaster.models.tokenizer import ROUGH, read_processor
 
-__all__ = ["DataSummary", "Tokenizing", "split_name"]
-
 _EXAMPLES_AT_ONCE = 512
 _MEDIA_EXAMPLES_AT_ONCE = 32
 _CHARACTERS_AT_ONCE = 2**21

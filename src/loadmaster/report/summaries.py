@@ -1,6 +1,6 @@
 """The lines that say what a run chose and what it achieved."""
 
-from loadmaster.data.tokenizing import DataSummary
+from loadmaster.data.summary import DataSummary
 from loadmaster.job import Job
 from loadmaster.plans import Plan
 from loadmaster.report import wording

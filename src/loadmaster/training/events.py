@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from loadmaster.data.tokenizing import DataSummary
+from loadmaster.data.summary import DataSummary
 from loadmaster.job import Job
 from loadmaster.plans import Plan
 

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from loadmaster.data.tokenizing import DataSummary
+from loadmaster.data.summary import DataSummary
 from loadmaster.job import Job
 from loadmaster.plans import Plan
 from loadmaster.training.events import Evaluation, Event, Finished, Loaded, Prepared, Step
