@@ -39,6 +39,7 @@ def test_a_job_knows_whether_its_method_was_stated():
     [
         ({"batch_size": 0}, "--batch-size cannot be 0.\nfix: give a whole number from 1"),
         ({"batch_size": 2.5}, "--batch-size cannot be 2.5"),
+        ({"epochs": 1e300}, "up to a million"),
         ({"lr": "nan"}, "--lr cannot be 'nan'"),
         ({"method": "dora"}, "one of full, lora, qlora"),
         ({"eval_split": "-1"}, "--eval-split cannot be '-1'"),

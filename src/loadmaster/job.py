@@ -5,7 +5,7 @@ from typing import Any
 
 from loadmaster import options as kinds
 from loadmaster.errors import InputError
-from loadmaster.options import choice, convert, convert_fields, either, option, several, whole
+from loadmaster.options import choice, convert, convert_fields, either, option, real, several, whole
 
 MAX_LENGTH_LIMIT = 2**24
 
@@ -36,8 +36,10 @@ class Job:
         whole(2, MAX_LENGTH_LIMIT),
         "Cut conversations and pairs here, and divide text. Default: keep them whole; 2048 for text.",
     )
-    epochs: float = option(1.0, kinds.POSITIVE, "Passes over the data.")
-    steps: int | None = option(None, whole(1), "Optimizer steps. Overrides --epochs.")
+    epochs: float = option(
+        1.0, real("a number above 0, up to a million", lambda epochs: 0 < epochs <= 10**6), "Passes over the data."
+    )
+    steps: int | None = option(None, whole(1, 10**12), "Optimizer steps. Overrides --epochs.")
     lr: float | None = option(None, kinds.NOT_NEGATIVE, "Peak learning rate. Default: 2e-4; 5e-5 for full.")
     weight_decay: float | None = option(
         None, kinds.NOT_NEGATIVE, "On matrices, never on biases or norms. Default: 0; 0.01 for full."

@@ -157,12 +157,24 @@ def test_a_damaged_checkpoint_falls_back_or_is_refused(name, data, tmp_path, cap
     damage(out / "checkpoints/at-step-5")
     damage(shutil.copytree(out, tmp_path / "both") / "checkpoints/at-step-4")
     before = command.names(tmp_path / "both")
-    with pytest.raises(InputError, match="at-step-5 is damaged"):
+    with pytest.raises(InputError, match=r"(?s)at-step-5 is damaged.*at-step-4 is damaged.*--overwrite"):
         train(MODEL, data, job(), tmp_path / "both")
     assert command.names(tmp_path / "both") == before
     stopped = losses(out)
     train(MODEL, data, job(), out)
     assert "Going back to step 4" in capsys.readouterr().out and losses(out)[:5] == stopped
+
+
+def test_a_lost_job_file_is_named_and_a_note_in_a_checkpoint_outlives_it(data, tmp_path):
+    stop(MODEL, data, job(), out := tmp_path / "out")
+    (out / "checkpoints/at-step-3/NOTES.txt").write_text("mine")
+    origin = (path := out / "checkpoints/job.json").read_text()
+    path.write_text("")
+    with pytest.raises(InputError, match=r"job\.json is damaged or missing"):
+        train(MODEL, data, job(overwrite=True), out)
+    path.write_text(origin)
+    train(MODEL, data, job(), out)
+    assert [each.read_text() for each in (out / "checkpoints").rglob("*") if each.is_file()] == ["mine"]
 
 
 def test_saves_that_have_no_room_are_skipped_and_the_result_keeps_its_own(data, tmp_path, monkeypatch, capsys):

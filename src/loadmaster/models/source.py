@@ -162,6 +162,8 @@ def _check_sizes(name: str, settings: dict[str, Any], prefix: str = "") -> None:
                     f"the limit is {_MAX_SIZES[kind]:,}.",
                     "mend the file.",
                 )
+            if size < 1 and not prefix and key in {"hidden_size", "vocab_size"} and isinstance(value, int):
+                raise InputError(f"the config.json of {name} sets {key} to {value}; the least is 1.", "mend the file.")
             most[kind] = max(most.get(kind, 1), size)
     if most[_LAYERS] * most[_EXPERTS] > _MAX_EXPERTS_IN_ALL:
         raise InputError(

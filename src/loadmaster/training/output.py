@@ -40,6 +40,7 @@ from loadmaster.training.resumption import (
     checkpoints_in,
     forget_resumption,
     read_origin,
+    require_origin,
     tidy_checkpoints,
 )
 from loadmaster.training.run import METRICS_FILE, RUN_FILE, Run, holds_our_metrics
@@ -187,6 +188,7 @@ def _empty_but_for(mark: Path) -> None:
 
 
 def _refuse_collisions(folder: Path, job: Job) -> None:
+    require_origin(folder)
     own, origin = set(saved_files(folder)), read_origin(folder)
     foreign = [path for path in model_files(folder) if path not in own]
     if os.path.lexists(metrics := folder / METRICS_FILE) and not holds_our_metrics(metrics):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import shutil
+import tempfile
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,7 @@ from loadmaster.models.files import Pinned, fetch_first, fetch_weights
 from loadmaster.options import flag
 from loadmaster.settings import load_json
 from loadmaster.training.events import Evaluation, Step, decode, encode
-from loadmaster.training.ownership import sampled_digest, write_whole
+from loadmaster.training.ownership import files_in, move, sampled_digest, write_whole
 
 VERSION = 2
 CHECKPOINTS = "checkpoints"
@@ -29,6 +30,7 @@ ORIGIN_FILE = "job.json"
 STEP_PREFIX = "at-step-"
 _CHECKSUMS_FILE = "checksums.json"
 _PROGRESS_FILE = "progress.json"
+_CHECKPOINT_FILE = re.compile(rf"\.metadata|__\d+_\d+\.distcp|{_CHECKSUMS_FILE}|{_PROGRESS_FILE}")
 # These change no weight, or show in a digest.
 _INCIDENTAL = {
     "overwrite",
@@ -146,6 +148,16 @@ def read_origin(live: Path) -> Origin | None:
     return None
 
 
+def require_origin(live: Path) -> None:
+    """Refuse checkpoints of ours whose job.json is lost, since nothing then says which job they are of."""
+    folder = live / CHECKPOINTS
+    if read_origin(live) is None and any((each / _PROGRESS_FILE).exists() for each in checkpoints_in(folder)):
+        raise InputError(
+            f"{folder / ORIGIN_FILE} is damaged or missing, so the checkpoints beside it cannot be matched to a job.",
+            f"copy that file again. To start from the first step, give another --out or move {folder} away.",
+        )
+
+
 def forget_resumption(live: Path) -> None:
     """Delete the checkpoints of the run in `live`, and last the file that shows them to be ours."""
     folder = live / CHECKPOINTS
@@ -166,7 +178,13 @@ def tidy_checkpoints(live: Path) -> None:
 
 
 def discard(checkpoint: Path) -> None:
-    """Delete a checkpoint. It is renamed first, so that half of one is never taken for a whole one."""
+    """Delete a checkpoint. It is renamed first, so that half of one is never taken for a whole one.
+
+    What the user has put into it moves to a folder beside it.
+    """
+    for name, path in files_in(checkpoint).items():
+        if not _CHECKPOINT_FILE.fullmatch(name):
+            move(path, Path(tempfile.mkdtemp(prefix=f"kept-from-{checkpoint.name}-", dir=checkpoint.parent), name))
     shutil.rmtree(checkpoint.replace(checkpoint.with_name(f".{checkpoint.name}.partial")))
 
 
@@ -233,7 +251,8 @@ def latest_checkpoint(folder: Path, overwrite: bool, tell: Callable[[str], None]
         except DamagedError as error:
             failures[checkpoint] = error
     if failures and not (latest or overwrite):
-        raise next(iter(failures.values()))
+        problems = " ".join(failure.problem for failure in failures.values())
+        raise DamagedError(problems, "copy a checkpoint again, or add --overwrite to start from the first step.")
     for checkpoint, failure in failures.items():
         tell(f"{failure.problem} Going back to {f'step {progress.step}' if latest else 'the start'}.")
         discard(checkpoint)
