@@ -50,6 +50,7 @@ def test_deep_json(depth, tmp_path):
     [
         ({"model_type": "qwen2", "num_hidden_layers": 10**6}, "num_hidden_layers to 1000000; the limit is 512"),
         ({"model_type": "gpt2", "n_embd": 10**30}, "n_embd to 1000.*the limit is 131,072"),
+        ({"model_type": "llama", "hidden_size": -4}, "hidden_size to -4; the least is 1"),
         ({"model_type": "llama", "num_labels": 10**9}, "num_labels"),
         ({"model_type": "llava", "text_config": {"vocab_size": 1e12}}, r"text_config\.vocab_size"),
         ({"model_type": "switch_transformers", "num_layers": 500, "num_experts": 8000}, "524,288 experts in all"),
