@@ -9,8 +9,12 @@ import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from loadmaster import InputError, Job
+from loadmaster.data.attachments import MediaReader
+from loadmaster.data.chat import UNPROMPTED
 from loadmaster.data.encoding import CausalEncoder, Limits
 from loadmaster.data.examples import Chat, Turn
+from loadmaster.data.formats import Format
+from loadmaster.data.records import Record
 from loadmaster.data.splits import choose_parts
 from loadmaster.data.tokenizing import Tokenizing
 from loadmaster.models.source import ModelSource
@@ -153,6 +157,10 @@ def test_parquet_adds_no_arguments_but_json_text_keeps_its_nulls(prepare, tmp_pa
         {"loss": False},
         {"loss_weight": 0.0},
         {"masked": True},
+        {"label": False},
+        {"label": -1},
+        {"Feedback": "Thumbs down"},
+        {"is_rejected": "TRUE"},
         {"train_detail": [{"begin_offset": 0, "end_offset": 1, "train": False}]},
         {"content": [{"type": "text", "text": "no", "train": False}]},
     ],
@@ -177,6 +185,77 @@ def test_history_and_tools_beside_a_pair(history, prepare):
     turns = [turn("system", "S"), turn("user", "q"), turn("assistant", "a", weight=0), USER, ASSISTANT]
     beside = prepare(PAIR | {"history": history, "system": "S", "tools": json.dumps(TOOLS)}).texts()
     assert beside == prepare({"messages": turns, "tools": TOOLS}).texts()
+
+
+def test_a_label_that_is_a_class_excludes_nothing(prepare):
+    labels = ("greeting", 3, True, False)
+    prepared = prepare(*({"messages": [USER | {"label": 0}, ASSISTANT | {"label": each}]} for each in labels))
+    assert [trained for _, trained in prepared.texts()] == ["A<|end|>"] * 3
+    assert prepared.summary.unused["responses that their 'label' excludes, which are only read"] == 1
+
+
+def calling(*ids):
+    return turn("assistant", "", tool_calls=[{"id": each, "function": CALL | {"name": f"f{each}"}} for each in ids])
+
+
+@pytest.mark.parametrize("calls", [[calling("1", "2")], [calling("1"), calling("2")]], ids=["one turn", "two turns"])
+@pytest.mark.parametrize(
+    "keys", [({"tool_call_id": "2"}, {"tool_call_id": "1"}), ({}, {"tool_call_id": "1"}), ({"name": "f2"}, {})], ids=str
+)
+def test_results_take_the_order_of_their_calls(calls, keys, prepare):
+    exchange = [USER, *calls, turn("tool", "two", **keys[0]), turn("tool", "one", **keys[1]), ASSISTANT]
+    ((read, _),) = prepare({"messages": exchange * 2}).texts()
+    assert read.count("tool f1\none<|end|><|start|>tool f2\ntwo") == 2
+
+
+def test_an_image_moves_with_its_result(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.png").touch()
+    results = [turn("tool", "<image>", tool_call_id=each) for each in "21"]
+    row = {"messages": [USER, calling("1", "2"), *results, ASSISTANT], "images": ["b.png", "a.png"]}
+    chat = Format(target="messages", chat=True, media=MediaReader(("image",), (tmp_path,))).example(Record("here", row))
+    assert [each.call_id for each in chat.turns[2:4]] == ["1", "2"]
+    assert "a.png" in repr(chat.attachments[0]) and "b.png" in repr(chat.attachments[1])
+
+
+@pytest.mark.parametrize("spell", [list, json.dumps])
+@pytest.mark.parametrize("response", ["B", turn("assistant", "B")], ids=str)
+def test_turns_that_end_on_a_request_are_the_prompt_of_a_response_column(spell, response, prepare):
+    asking, whole = spell([USER, ASSISTANT, USER]), spell([USER, ASSISTANT])
+    prepared = prepare(
+        {"messages": asking, "response": response},
+        {"messages": whole, "response": response},
+        {"messages": asking, "summary": "S"},
+        {"messages": asking, "response": ""},
+    )
+    assert [trained for _, trained in prepared.texts()] == ["B<|end|>", "A<|end|>", "A<|end|>"]
+    assert (
+        prepared.summary.formats == ["messages -> response"] and prepared.summary.unused["the column 'response'"] == 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("beside", "options", "trained", "unused"),
+    [
+        ({"reasoning": "R r"}, {}, "<think>R r</think>A<|end|>", None),
+        ({"Complex_CoT": "<think>R r</think>"}, {"template": None}, "<think>\nR r\n</think>\n\nA</s>", None),
+        ({"reasoning": "on"}, {}, "A<|end|>", "reasoning"),
+        ({"cot": "R r", "output": "<think>S</think>A"}, {}, "<think>S</think>A<|end|>", "cot"),
+        ({"cot": "R r"}, {"target_column": "output"}, "A<|end|>", "cot"),
+        ({"cot": "R r"}, {"config": transformers.T5Config()}, "A", "cot"),
+    ],
+)
+def test_a_column_of_reasoning_beside_a_pair(beside, options, trained, unused, prepare):
+    prepared = prepare(PAIR | beside, **options)
+    assert prepared.texts()[0][1].removeprefix("<s>") == trained
+    assert list(prepared.summary.unused) == ([f"the column {unused!r}"] if unused else [])
+
+
+def test_a_system_prompt_that_some_responses_will_not_see_is_named(prepare):
+    template = WITH_TOOLS.replace("in messages", "in messages if m.role != 'system' or messages[-1].role != 'tool'")
+    system, used = turn("system", "S"), [calling("1"), turn("tool", "one")]
+    rows = [system, USER, *used, ASSISTANT, USER, ASSISTANT], [system, USER, ASSISTANT, USER, ASSISTANT]
+    assert prepare(*({"messages": each} for each in rows), template=template).summary.unused == {UNPROMPTED: 1}
 
 
 def test_a_target_of_turns_may_repeat_its_source(prepare):
@@ -431,6 +510,14 @@ def test_markers_that_are_not_tokens_are_named(prepare, tmp_path):
     prepared = prepare(PAIR, chat_template=str(path))
     assert prepared.texts()[0][1] == "A</s>"
     assert "responses end on </s>. --add-tokens '<|im_start|>,<|im_end|>'" in prepared.notices[0]
+
+
+def test_the_markers_named_are_those_of_the_data(prepare, tmp_path):
+    (path := tmp_path / "t.jinja").write_text(WITH_TOOLS)
+    assert not prepare(PAIR, chat_template=str(path)).notices
+    rows = {"messages": [USER, ASSISTANT | {"thinking": "R"}]}, {"messages": [USER, calling("1")], "tools": TOOLS}
+    (notice,) = prepare(*rows, chat_template=str(path), add_tokens=("<mine>",)).notices
+    assert "--add-tokens '<mine>,<think>,</think>,<call>,</call>'" in notice
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ _MAX_KEPT_SHAPES = 1024
 
 FOLDED = "the chat template has no place for the system prompt, so it opens the next request"
 THINKS = "the responses have reasoning, so they are trained as with enable_thinking=True; pass that in use too"
+UNPROMPTED = "the system prompt before some responses, where the chat template drops it in use too"
 
 
 class Exchange(NamedTuple):
@@ -127,6 +128,7 @@ class ChatRenderer:
         if variables.get("tools") and not self._reads_tools(messages[: responses[0]], variables):
             raise InexpressibleError("leaves out the tools")
         unused, following = {}, 0
+        samples = {turns[number - 1].role: number for number in responses}.values()  # The last after each role.
         for number, turn in enumerate(original):
             for key, value in (turn.extra or {}).items():
                 read = (
@@ -146,6 +148,10 @@ class ChatRenderer:
                 if not turn.calls:
                     raise InexpressibleError(f"leaves out turn {number + 1}, of the role {excerpt(turn.role)}")
                 unused["the text beside calls that are not trained, which the chat template drops"] = True
+            if turn.text and turn.role in _SYSTEM_ROLES:
+                later = (each for each in samples if each >= responses[following])
+                if any(MARK.sub("", turn.text) not in seen(each) for each in later):
+                    unused[UNPROMPTED] = True
         return tuple(name for name, left_out in unused.items() if left_out)
 
     def _reads_tools(self, messages: list[Message], variables: dict[str, Any]) -> bool:

@@ -1,16 +1,20 @@
 """From a record to an example, given which columns hold what."""
 
 import functools
-from dataclasses import dataclass
+import itertools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from loadmaster.data.attachments import MARK, MediaReader, kind_of_part, place, refusal
 from loadmaster.data.examples import Chat, Example, Text, Turn
-from loadmaster.data.messages import MessageReader, is_structured, link_results, said
-from loadmaster.data.records import Record, column_key
+from loadmaster.data.messages import REASONING_COLUMNS, MessageReader, is_structured, link_results, said
+from loadmaster.data.records import Record, column_key, is_turn
 from loadmaster.errors import InputError, excerpt, listing
 
 _OPTIONS = "chat_template_kwargs"
 _BESIDE_A_CHAT = ("system", "system_prompt", "history", "tools", "functions", _OPTIONS)
+_SETTING = re.compile(r"\s*[\w.-]*\s*", re.ASCII)  # A column named `reasoning` may only say "on" or "high".
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,15 +28,22 @@ class Format:
     separator: str = "\n"
     media: MediaReader | None = None  # For a model that takes images or clips.
     captions: bool = False  # The target is about an attachment, and there is no other source.
+    reasons: bool = True  # A column of reasoning beside a pair belongs to the response.
+    find_response: Callable[[tuple[str, ...]], str | None] | None = None  # Among the columns beside a conversation.
 
     def describe(self, first: Record) -> str:
         record = flattened(first)
+        if answered := self._answered(record):
+            return answered.describe(record)
         context = [column for column in self.context if record.has(column)]
         attached = list(self.media.columns(record)) if self.media else []
         sources = " + ".join(filter(None, (*attached, self.source, *context)))
         beside, others = self._other_columns(record)
         unused = others if self.source or self.chat or attached else beside + others
-        return (f"{sources} -> " if sources else "") + self.target + (f" (unused: {listing(unused)})" if unused else "")
+        reasoning = self._reasoning_column(record, others)
+        targets = " + ".join(filter(None, (reasoning, self.target)))
+        unused = tuple(name for name in unused if name != reasoning)
+        return (f"{sources} -> " if sources else "") + targets + (f" (unused: {listing(unused)})" if unused else "")
 
     def suits(self, record: Record) -> bool:
         return all(map(flattened(record).has, filter(None, (self.source, self.target))))
@@ -42,6 +53,8 @@ class Format:
         record = flattened(record)
         if record.get("translation") is None and record.has("translation") and not self.suits(record):
             return None
+        if self.chat and (answered := self._answered(record)):
+            return answered.example(record, source_prefix)
         beside, others = self._other_columns(record)
         target = record.value(self.target)
         if self.source is None and not self.chat:
@@ -49,7 +62,7 @@ class Format:
             if not (self.captions or (self.media and self.media.read(record, [])[0])):
                 return Text(record.where, text, _filled(record, beside + others)) if text else None
             chat = self._pair(record, source_prefix, text) if text else None
-        elif self.source is None or isinstance(target, list) or isinstance(record.value(self.source), list):
+        elif self.chat or isinstance(target, list) or (self.source and isinstance(record.value(self.source), list)):
             chat = self._conversation(record, source_prefix)
         else:
             request, text = self._request(record), record.as_text(target, repr(self.target))
@@ -59,9 +72,12 @@ class Format:
         if beside:
             _read_beside(record, chat, beside)
         if others:
+            if (column := self._reasoning_column(record, others)) and _add_reasoning(record, chat, column):
+                others = tuple(name for name in others if name != column)
             chat.unused += _filled(record, others)
         if self.media or chat.separator is None:
             self._attach(record, chat)
+            _order_results(chat)
             _settle(chat)
         return None if self.captions and not chat.attachments else chat
 
@@ -69,6 +85,22 @@ class Format:
         """Those that a conversation takes in, and those that nothing does."""
         attached = self.media.columns(record) if self.media else ()
         return _other_columns(tuple(record.fields), (self.source or "", self.target, *self.context, *attached))
+
+    def _answered(self, record: Record) -> "Format | None":
+        """Turns that end on a request, beside a response, are a prompt and its target."""
+        if self.source or not (self.chat and self.find_response):
+            return None
+        column = self.find_response(self._other_columns(record)[1])
+        if column is None or record.get(column) is None:
+            return None
+        turns = MessageReader(record).turns(self.target, trained=False)
+        return replace(self, source=self.target, target=column) if turns and turns[-1].role != "assistant" else None
+
+    def _reasoning_column(self, record: Record, others: tuple[str, ...]) -> str | None:
+        for name in _reasoning_columns(others) if self.reasons and self.source else ():
+            if isinstance(value := record.get(name), str) and not _SETTING.fullmatch(value):
+                return name
+        return None
 
     def _request(self, record: Record) -> str:
         assert self.source is not None
@@ -83,12 +115,12 @@ class Format:
 
     def _conversation(self, record: Record, source_prefix: str) -> Chat | None:
         reader, prompt = MessageReader(record), []
-        if self.source and isinstance(record.value(self.source), list):
+        if self.source and (self.chat or isinstance(record.value(self.source), list)):
             prompt = reader.turns(self.source, trained=False)
             reader.unused += _filled(record, self.context)
         elif self.source and (request := self._request(record)):
             prompt = [Turn("user", request)]
-        if self.source and not isinstance(target := record.value(self.target), list):
+        if self.source and not (isinstance(target := record.value(self.target), list) or is_turn(target)):
             text = record.as_text(target, repr(self.target))
             turns = [said("assistant", text, True)] if text else []
         else:
@@ -138,6 +170,20 @@ def _other_columns(names: tuple[str, ...], used: tuple[str, ...]) -> tuple[tuple
     return beside, tuple(name for name in others if name not in beside)
 
 
+@functools.lru_cache(maxsize=1024)
+def _reasoning_columns(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for key in REASONING_COLUMNS for name in names if column_key(name) == key)
+
+
+def _add_reasoning(record: Record, chat: Chat, column: str) -> bool:
+    """Gives a lone response the reasoning in a column, unless it has another. Says whether it now has this one."""
+    text, response = record.as_text(record.get(column), repr(column)).strip(), chat.turns[-1]
+    reasoning = text.removeprefix("<think>").removesuffix("</think>").strip()
+    if chat.responses == [len(chat.turns) - 1] and not response.reasoning and reasoning not in ("", response.text):
+        chat.turns[-1] = response._replace(reasoning=reasoning, inline="")
+    return chat.turns[-1].reasoning == reasoning
+
+
 def _filled(record: Record, columns: tuple[str, ...]) -> tuple[str, ...]:
     """Names those of the columns that hold something in this record."""
     cells = ((name, record.get(name)) for name in columns)
@@ -173,6 +219,22 @@ def _read_beside(record: Record, chat: Chat, columns: tuple[str, ...]) -> None:
     if _OPTIONS in named:
         chat.options = reader.options(named[_OPTIONS])
     chat.unused += tuple(reader.unused)
+
+
+def _order_results(chat: Chat) -> None:
+    """Puts each run of results in the order of their calls, since many templates pair the two by position."""
+    if not any(turn.call_id for turn in chat.turns):
+        return
+    places: dict[str, tuple[int, int]] = {}
+    keyed, start, attachments = [], 0, iter(chat.attachments)
+    for number, turn in enumerate(chat.turns):
+        places |= {call.id: (number, at) for at, call in enumerate(turn.calls)}
+        start = start if turn.role == "tool" else number
+        key = (start, *places.get(turn.call_id, (number, 0))) if turn.role == "tool" else (start,)
+        keyed.append((key, turn, tuple(itertools.islice(attachments, len(MARK.findall(turn.text))))))
+    keyed.sort(key=lambda each: each[0])
+    chat.turns = [turn for _, turn, _ in keyed]
+    chat.attachments = tuple(each for _, _, own in keyed for each in own)
 
 
 def _settle(chat: Chat) -> None:

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import itertools
 import json
 import re
 import unicodedata
@@ -10,7 +11,7 @@ from typing import Any
 
 from loadmaster.data.attachments import MARK, MARKS, kind_of_part
 from loadmaster.data.examples import ToolCall, Turn
-from loadmaster.data.records import Record, column_key
+from loadmaster.data.records import Record, column_key, is_turn
 from loadmaster.errors import InputError, excerpt
 
 MAX_TURNS = 100_000
@@ -26,6 +27,7 @@ _ROLES = {
     "human": "user",
 }
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+REASONING_COLUMNS = (*_REASONING, "cot", "complex_cot", "chain_of_thought")
 _CONTENT = ("content", "value", "text", "parts")
 _SAID = {*_CONTENT, *_REASONING, "tool_calls", "function_call"}  # A turn has one of these keys at least.
 # Whether a true value of the key means that the turn is trained. They are OpenAI's, axolotl's, ms-swift's,
@@ -37,6 +39,17 @@ _FLAGS = {
 }
 _SPAN_FLAGS = ("train_detail", "training_detail")
 _SPELT_FLAGS = {"true": 1, "yes": 1, "false": 0, "no": 0}
+# These keys are flags only on a response, and only with such values: a label may also be a class.
+_VERDICTS = {
+    **dict.fromkeys(("label", "kto_tag", "feedback", "thumbs", "thumbs_up", "good", "correct", "desirable"), True),
+    **dict.fromkeys(("chosen", "accepted", "approved", "include", "learn", "do_train", "compute_loss"), True),
+    **dict.fromkeys(("bad", "incorrect", "rejected", "thumbs_down", "exclude", "excluded", "ignore", "skip"), False),
+}
+_SPELT_VERDICTS = {
+    **dict.fromkeys(("true", "yes", "1", "1.0", "good", "correct", "chosen", "up", "thumbs_up"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0", "_1", "_1.0"), False),  # `column_key` writes -1 so.
+    **dict.fromkeys(("bad", "incorrect", "wrong", "rejected", "down", "thumbs_down"), False),
+}
 _CALL_PARTS = {"tool_use", "tool_call", "function_call"}
 _RESULT_PARTS = {"tool_result", "tool_response"}
 _TEXT_PARTS = {None, "text", "input_text", "output_text", "refusal"}
@@ -70,6 +83,7 @@ class MessageReader:
     def turns(self, column: str, trained: bool) -> list[Turn]:
         """`trained` says whether its responses are, where they carry no flag against it."""
         messages = self._structured(column) or []
+        messages = [messages] if is_turn(messages) else messages
         if not isinstance(messages, list):
             raise self._not_messages(column, messages)
         if len(messages) > MAX_TURNS:
@@ -173,6 +187,7 @@ class MessageReader:
                 turn.calls + self._calls(keys.pop("tool_calls", None)) + self._calls(keys.pop("function_call", None))
             )
             turn = turn._replace(reasoning=reasoning, calls=calls, inline=turn.inline * (reasoning == turn.reasoning))
+            trained = self._passes_verdicts(keys) and trained
         elif turn.role == "tool":
             call_id, name = (self._record.as_text(keys.pop(key, None), repr(key)) for key in ("tool_call_id", "name"))
             turn = turn._replace(call_id=call_id, name=name)
@@ -195,6 +210,17 @@ class MessageReader:
             listed = spans if isinstance(spans, list) else [spans]
             flags.append(self._agreed([self._flag(dict(each)) for each in listed if isinstance(each, dict)]))
         return all(flag is not False for flag in flags) if flags else None
+
+    def _passes_verdicts(self, keys: dict[str, Any]) -> bool:
+        """Takes the keys that judge a response, and says whether none is against it."""
+        passes = True
+        for name in [name for name in keys if name.removeprefix("is_") in _VERDICTS]:
+            if (verdict := _SPELT_VERDICTS.get(column_key(str(keys[name])[:20]))) is not None:
+                del keys[name]
+                if verdict != _VERDICTS[name.removeprefix("is_")]:
+                    self.unused.append(f"responses that their {name!r} excludes, which are only read")
+                    passes = False
+        return passes
 
     def _agreed(self, flags: list[bool | None]) -> bool:
         if False in flags and len(set(flags)) > 1:
@@ -326,20 +352,28 @@ class MessageReader:
 
 def link_results(turns: list[Turn]) -> list[Turn]:
     """Gives each call an id, and each result its call's id and name. A result with no id answers the next call."""
-    linked, count = [], 0
+    linked: list[Turn] = []
     waiting: list[ToolCall] = []
-    for turn in turns:
-        if turn.calls:
-            waiting = [call._replace(id=call.id or numbered_id(count + at)) for at, call in enumerate(turn.calls)]
-            count += len(waiting)
-            linked.append(turn._replace(calls=tuple(waiting)))
-        elif turn.role == "tool" and waiting:
-            by_id = [call for call in waiting if call.id == turn.call_id]
-            call = (by_id or [call for call in waiting if call.name == turn.name] or waiting)[0]
-            waiting.remove(call)
-            linked.append(turn._replace(call_id=call.id, name=turn.name or call.name))
-        else:
-            linked.append(turn)
+    count = 0
+    for are_results, group in itertools.groupby(turns, lambda turn: turn.role == "tool"):
+        run = list(group)
+        named = {turn.call_id for turn in run} if are_results else set()
+        for turn in run:
+            if turn.calls:
+                calls = [call._replace(id=call.id or numbered_id(count + at)) for at, call in enumerate(turn.calls)]
+                count += len(calls)
+                if not (linked and linked[-1].calls):
+                    waiting = []
+                waiting += calls
+                linked.append(turn._replace(calls=tuple(calls)))
+            elif are_results and waiting:
+                by_id = [call for call in waiting if call.id == turn.call_id]
+                free = by_id or [call for call in waiting if call.id not in named] or waiting
+                call = next((call for call in free if call.name == turn.name), free[0])
+                waiting.remove(call)
+                linked.append(turn._replace(call_id=call.id, name=turn.name or call.name))
+            else:
+                linked.append(turn)
     return linked
 
 

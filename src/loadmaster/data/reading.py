@@ -1,6 +1,7 @@
 """Reading the parts of a job's splits as examples."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -8,12 +9,12 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from loadmaster.data.attachments import MediaReader
-from loadmaster.data.columns import recognise
+from loadmaster.data.columns import recognise, response_column
 from loadmaster.data.examples import Chat, Example
 from loadmaster.data.formats import Format
 from loadmaster.data.languages import set_languages
 from loadmaster.data.messages import USUAL_ROLES
-from loadmaster.data.records import Record
+from loadmaster.data.records import Record, column_key
 from loadmaster.data.sources import Part
 from loadmaster.data.summary import DataSummary
 from loadmaster.errors import InputError, excerpt, listing
@@ -22,6 +23,7 @@ from loadmaster.models.source import ModelSource
 from loadmaster.models.tokenizer import ROUGH, require_decoders
 
 _MAX_ROLES_NAMED = 5
+_RESTATEMENTS = ("text", "summary", "highlights", "translation")  # Beside a conversation, these do not answer it.
 
 
 class ExampleReader:
@@ -66,6 +68,8 @@ class ExampleReader:
         if reused and reused.media and media:
             reused = replace(reused, media=replace(reused.media, folders=media.folders))
         columns = reused or recognise(first, self._job, self._source.encoder_decoder, media)
+        reasons = not (self._source.encoder_decoder or self._job.target_column)
+        columns = replace(columns, reasons=reasons, find_response=_response_beside_turns)
         self._first_format = earlier or columns
         summary.formats = list(dict.fromkeys([*summary.formats, columns.describe(first)]))
         summary.target_column = summary.target_column or columns.target
@@ -100,6 +104,12 @@ class ExampleReader:
             self._roles.add(role)
             if len(self._roles) <= len(USUAL_ROLES) + _MAX_ROLES_NAMED:
                 self._log(f"{chat.where}: turns of the role {excerpt(role)} are read but never trained on.")
+
+
+@functools.lru_cache(maxsize=1024)
+def _response_beside_turns(names: tuple[str, ...]) -> str | None:
+    """The turns stand where a pair has its prompt."""
+    return response_column(["prompt", *(name for name in names if column_key(name) not in _RESTATEMENTS)])
 
 
 def _is_conversation(example: Example | None) -> TypeGuard[Chat]:

@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +43,7 @@ PLAIN_TEMPLATE = (
 THINKING = {"enable_thinking": True, "thinking": True}
 
 _TAG = r"(?:<[^<>\s]+>|\[/?[A-Z_]+\]|\[\|\w+\|\])"
+_NO_MARKER = re.compile(r"[=,]|^<[a-z]+-[a-z-]+>")  # As <function=NAME>, and <function-name> in an instruction.
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
 _TOOL_ROLES = ("tool", "ipython", "observation", "function")
 
@@ -297,13 +298,30 @@ class ChatTemplate:
     def _continued(self) -> str:
         return self.trial(_REQUEST, _RESPONSE, Turn("user", _AGAIN), prompt=True)
 
-    @property
-    def markers(self) -> list[str]:
-        """What looks like a control token in a plain conversation, whether or not the tokenizer has it."""
-        text = self._continued + self.trial(_REQUEST, _RESPONSE)
-        for token in self._find_tokens(text):
-            text = text.replace(token[0], " ")
-        return list(dict.fromkeys(re.findall(_TAG, text)))
+    def markers(self, pieces: Collection[str]) -> list[str]:
+        """What looks like a control token but is not one of the tokenizer, in conversations that have these pieces.
+
+        A piece is a role, "tools", "calls" or "reasoning".
+        """
+        conversations = [[_REQUEST, _RESPONSE, Turn("user", _AGAIN), _RESPONSE]]
+        conversations += [
+            [Turn(role, _AGAIN), _REQUEST, _RESPONSE] for role in ("system", "developer") if role in pieces
+        ]
+        if "calls" in pieces or "tool" in pieces:
+            conversations.append([_REQUEST, _CALLING, *[_RETURNED, _RESPONSE] * ("tool" in pieces)])
+        settings: list[dict[str, Any]] = [{"tools": _TOOLS} if "tools" in pieces else {}]
+        texts = []
+        if "reasoning" in pieces:
+            conversations.append([_REQUEST, _RESPONSE._replace(reasoning=_THOUGHT)])
+            settings += [settings[0] | THINKING] * self.closes_reasoning
+            texts += self.reasoning_tags
+        for turns, variables in itertools.product(conversations, settings):
+            for end, turn in enumerate(turns, 1):
+                texts.append(self.trial(*turns[:end], prompt=turn.role != "assistant", variables=variables))
+        text = " ".join(texts)
+        for token in {found[0] for found in self._find_tokens(text)}:
+            text = text.replace(token, " ")
+        return [tag for tag in dict.fromkeys(re.findall(_TAG, text)) if not _NO_MARKER.search(tag)]
 
     @property
     def sample(self) -> str:

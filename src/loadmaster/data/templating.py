@@ -1,5 +1,6 @@
 """Which chat template a run uses and saves, and the tokens at which its result stops."""
 
+import contextlib
 import datetime
 import itertools
 import shlex
@@ -7,35 +8,60 @@ from collections.abc import Callable
 from typing import Any
 
 from loadmaster.data.encoding import Encoded
+from loadmaster.data.examples import Chat, Example
 from loadmaster.data.template import PLAIN_TEMPLATE, ChatTemplate, InexpressibleError, read_template, templates_by_use
 from loadmaster.errors import InputError, listing
+from loadmaster.job import Job
 from loadmaster.models.source import ModelSource
 from loadmaster.models.tokenizer import ROUGH
 
 
-def use_template(
-    name: str, source: ModelSource, tokenizer: Any, today: datetime.datetime, log: Callable[[str], None]
-) -> None:
+class GivenTemplate:
     """Gives the tokenizer the template of --chat-template, and names the markers that it has no tokens for."""
-    if source.encoder_decoder:
-        raise InputError(
-            f"--chat-template {name} is for a causal model, but {source.name} is an encoder-decoder.",
-            "leave it out; --source-prefix puts text before each source.",
+
+    def __init__(self, name: str, job: Job, source: ModelSource, tokenizer: Any, today: datetime.datetime) -> None:
+        if source.encoder_decoder:
+            raise InputError(
+                f"--chat-template {name} is for a causal model, but {source.name} is an encoder-decoder.",
+                "leave it out; --source-prefix puts text before each source.",
+            )
+        tokenizer.chat_template = read_template(name)
+        self._name, self._added, self._guessing = name, job.add_tokens or (), tokenizer.name_or_path == ROUGH
+        self._templates = templates_by_use(tokenizer.chat_template, tokenizer, today)
+        self._pieces: tuple[set[str], set[str]] = set(), set()  # Of conversations without tools, and with some.
+        self._named: set[str] = set()
+        try:
+            self._ending = self._templates[0].ending
+        except InexpressibleError as error:
+            raise InputError(f"--chat-template {name} {error}.", "give another template.") from None
+
+    def add(self, examples: list[Example]) -> None:
+        """Notes which pieces the data has, since only their markers matter."""
+        for chat in examples:
+            if isinstance(chat, Chat):
+                pieces = self._pieces[bool(chat.tools)]
+                for turn in chat.turns:
+                    pieces.add("calls" if turn.calls else turn.role)
+                    if turn.reasoning:
+                        pieces.add("reasoning")
+
+    def log_markers(self, log: Callable[[str], None]) -> None:
+        """Names all that the examples so far need, unless that has been done."""
+        (default, for_tools), (plain, with_tools) = self._templates, self._pieces
+        found = default.markers(plain)
+        with contextlib.suppress(InexpressibleError):  # The conversation itself is refused.
+            found += for_tools.markers({"tools", *with_tools}) if with_tools else []
+        markers = [marker for marker in dict.fromkeys(found) if marker not in self._added]
+        if self._guessing or self._named.issuperset(markers):
+            return
+        self._named.update(markers)
+        written, stop, _ = self._ending
+        replaced = stop == default.eos and any(marker in written for marker in markers)
+        log(
+            f"{listing(markers)} of --chat-template {self._name} are not tokens of this tokenizer, so they are read "
+            f"as ordinary text{f', and responses end on {stop}' if replaced else ''}. "
+            f"--add-tokens {shlex.quote(','.join([*self._added, *markers]))} makes them tokens."
         )
-    tokenizer.chat_template = read_template(name)
-    template, _ = templates_by_use(tokenizer.chat_template, tokenizer, today)
-    try:
-        markers, (written, stop, _) = template.markers, template.ending
-    except InexpressibleError as error:
-        raise InputError(f"--chat-template {name} {error}.", "give another template.") from None
-    if not markers or tokenizer.name_or_path == ROUGH:
-        return
-    replaced = stop == template.eos and any(marker in written for marker in markers)
-    log(
-        f"{listing(markers)} of --chat-template {name} are not tokens of this tokenizer, so they are read as "
-        f"ordinary text{f', and responses end on {stop}' if replaced else ''}. "
-        f"--add-tokens {shlex.quote(','.join(markers))} makes them tokens."
-    )
 
 
 class StopTokens:

@@ -21,7 +21,7 @@ from loadmaster.data.sources import Part
 from loadmaster.data.store import write_tokens
 from loadmaster.data.summary import DataSummary, Tally, split_name
 from loadmaster.data.template import PLAIN_TEMPLATE, ChatTemplate
-from loadmaster.data.templating import StopTokens, use_template
+from loadmaster.data.templating import GivenTemplate, StopTokens
 from loadmaster.data.transcripts import set_spoken_language
 from loadmaster.errors import InputError
 from loadmaster.job import MAX_LENGTH_LIMIT, Job
@@ -55,8 +55,7 @@ class Tokenizing:
             window=job.max_length or source.default_max_length,
             truncate=job.truncate,
         )
-        if job.chat_template:
-            use_template(job.chat_template, source, tokenizer, today, log)
+        self._given = GivenTemplate(job.chat_template, job, source, tokenizer, today) if job.chat_template else None
         self._reader = ExampleReader(job, source, tokenizer, log)
         self._model_limits = ModelLimits(job, source, tokenizer)
         self._stops = StopTokens()
@@ -75,7 +74,11 @@ class Tokenizing:
         lacks_template = not (self._tokenizer.chat_template or self._source.encoder_decoder)
         if training and lacks_template and len(parts) > 1 and self._reader.has_conversations(parts):
             self._tokenizer.chat_template = PLAIN_TEMPLATE  # So that the pairs in earlier files take it too.
-        rows = write_tokens(path, (sequence for part in parts for sequence in self._encode(part, tally)))
+        try:
+            rows = write_tokens(path, (sequence for part in parts for sequence in self._encode(part, tally)))
+        finally:
+            if self._given:  # A missing token may be why a record is refused.
+                self._given.log_markers(self._log)
         if self._media:
             self._media.log_left_out(summary.name, self._log)
         tally.log_records(self._log)
@@ -109,6 +112,8 @@ class Tokenizing:
     def _encode(self, part: Part, tally: Tally) -> Iterator[Encoded]:
         summary = tally.summary
         for some in _chunks(self._reader.examples(part, summary, self.summaries[0])):
+            if self._given:
+                self._given.add(some)
             encoded, earlier = self._encode_some(some, summary), summary.examples
             kept = [each for each in encoded if len(each.inputs) and len(each.labels) and each.labels[-1] != IGNORED]
             tally.add_examples(some, encoded, kept)
