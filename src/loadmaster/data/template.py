@@ -310,7 +310,7 @@ class ChatTemplate:
         if "calls" in pieces or "tool" in pieces:
             conversations.append([_REQUEST, _CALLING, *[_RETURNED, _RESPONSE] * ("tool" in pieces)])
         settings: list[dict[str, Any]] = [{"tools": _TOOLS} if "tools" in pieces else {}]
-        texts = []
+        texts: list[str] = []
         if "reasoning" in pieces:
             conversations.append([_REQUEST, _RESPONSE._replace(reasoning=_THOUGHT)])
             settings += [settings[0] | THINKING] * self.closes_reasoning
