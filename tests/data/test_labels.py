@@ -115,7 +115,7 @@ def test_thumbs_are_refused_and_the_fix_leaves_out_the_bad(column, good, bad, fo
         pandas.DataFrame(rows).to_csv(path := tmp_path / "d.csv", index=False)
     prepared = following_the_fix(path, tmp_path, "thumbs")
     assert [trained for _, trained in texts(prepared)] == ["Good<|end|>"] * (len(rows) - 1)
-    assert any(f"1 records of {path} are left out, since {column!r}" in each for each in prepared.notices)
+    assert any(f"1 record of {path} is left out, since {column!r}" in each for each in prepared.notices)
 
 
 @pytest.mark.parametrize(
@@ -269,3 +269,50 @@ def test_translations_may_be_scored_but_not_marked_bad(tmp_path):
 def test_a_corpus_with_scores_is_text(tmp_path):
     rows = [{"text": "abc", "url": "u", "score": score} for score in (0, 1)]
     assert len(Prepared(write_jsonl(tmp_path / "d.jsonl", rows), tmp_path).train) == 2
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ({"status": "approved"}, {"status": "Rejected"}),
+        ({"review_status": "pending"}, {"review_status": "declined"}),
+        ({"metadata": {"feedback": "up"}}, {"metadata": {"feedback": "down"}}),
+        ({"metadata": None}, {"metadata": {"review": {"isCorrect": False}}}),
+        ({"meta": {"label": 1, "id": 1}}, {"meta": {"label": 0, "id": 2}}),
+        ({"metadata.rating": 1}, {"metadata.rating": -1}),
+    ],
+    ids=str,
+)
+def test_a_status_and_a_nested_verdict_are_thumbs(good, bad, tmp_path):
+    rows = [{"prompt": "Q", "response": "Good"} | good, {"prompt": "Q", "response": "Bad"} | bad]
+    with pytest.raises(InputError, match="thumbs data"):
+        pairs(path := write_jsonl(tmp_path / "d.jsonl", rows))
+    assert pairs(path, target_column="response") == [("Q", "Good")]
+
+
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [
+        ("status", [0, 1]),
+        ("review", ["Terrible", *"abcdefgh"]),
+        ("status", ["open", "closed"]),
+        ("loan_status", ["approved", "rejected"]),
+        ("metadata", [{"score": 0.2, "topic": "bad"}, {"score": 0.9, "topic": "good"}]),
+    ],
+)
+def test_other_states_are_metadata(column, values, tmp_path):
+    rows = [{"prompt": "Q", "response": "A", column: value} for value in values]
+    assert pairs(write_jsonl(tmp_path / "d.jsonl", rows)) == [("Q", "A")] * len(values)
+
+
+@pytest.mark.parametrize("weigh", [lambda weight: {"weight": weight}, lambda weight: {"meta": {"weight": weight}}])
+def test_a_record_of_no_weight_is_left_out_and_other_weights_are_named(weigh, tmp_path):
+    rows = [{"messages": [USER, turn]} | weigh(w) for turn, w in [(BAD, 0.0), (GOOD, 1), (GOOD, 0.5), (BAD, -1)]]
+    prepared = Prepared(write_jsonl(tmp_path / "d.jsonl", rows), tmp_path)
+    assert [trained for _, trained in texts(prepared)] == ["Good<|end|>"] * 2
+    assert re.search("2 records of .* are left out.*in 1 record of .* neither 0 nor 1", " ".join(prepared.notices))
+
+
+def test_the_refusal_of_scored_pairs_says_how_to_train_them(tmp_path):
+    path = write_jsonl(tmp_path / "d.jsonl", [{"en": "Yes", "de": "Ja", "score": 0.9}])
+    assert [trained for _, trained in texts(following_the_fix(path, tmp_path, "label"))] == ["Ja<|end|>"]

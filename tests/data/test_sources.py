@@ -233,3 +233,38 @@ def test_a_missing_file_suggests_its_neighbour(tmp_path):
     write_jsonl(tmp_path / "train.jsonl", ROWS)
     with pytest.raises(InputError, match=r"does not exist. Did you mean 'train.jsonl'\?"):
         read(tmp_path / "trian.jsonl")
+
+
+@pytest.mark.parametrize("options", [{}, {"target_column": "content"}])
+@pytest.mark.parametrize("beside", [["url"], ["File name"], ["doc_id", "created_at"]])
+def test_a_text_beside_metadata_is_a_document(beside, options, tmp_path):
+    path = write_jsonl(tmp_path / "d.jsonl", [dict.fromkeys(beside, "x") | {"content": "Body."}])
+    assert [example.text for example in read(path, **options)] == ["Body."]
+
+
+@pytest.mark.parametrize("names", [("question", "date"), ("url", "output"), ("name", "biography")])
+def test_metadata_may_be_half_of_a_task(names, tmp_path):
+    assert pairs(write_jsonl(tmp_path / "d.jsonl", [dict(zip(names, "ab", strict=True))])) == [("a", "b")]
+
+
+def test_indented_records_that_follow_one_another(tmp_path):
+    (path := tmp_path / "d.jsonl").write_text(text := "\n".join(json.dumps(row, indent=2) for row in ROWS))
+    assert pairs(path) == PAIRS
+    path.write_text(text + "\n{\n  oops\n}")
+    with pytest.raises(InputError, match="line 14: this is not valid JSON"):
+        pairs(path)
+
+
+@pytest.mark.parametrize("text", [LINES, json.dumps(ROWS, indent=2)], ids=["lines", "list"])
+def test_json_is_not_taken_for_prose(text, tmp_path):
+    (tmp_path / "d.txt").write_text(text)
+    with pytest.raises(InputError, match=r"(?s)starts like JSON.*\.jsonl"):
+        read(tmp_path / "d.txt")
+
+
+@pytest.mark.parametrize(("answers", "first"), [([4, None], "4"), ([4, None, 0.5], "4.0"), ([4.0, 5.0], "4.0")])
+def test_a_gap_does_not_make_floats_of_integers(answers, first, tmp_path):
+    frame = pandas.DataFrame({"question": "q", "answer": answers})
+    frame.to_parquet(tmp_path / "d.parquet")
+    datasets.Dataset.from_pandas(frame).save_to_disk(tmp_path / "saved")
+    assert pairs(tmp_path / "d.parquet")[0] == pairs(tmp_path / "saved")[0] == ("q", first)

@@ -7,7 +7,7 @@ import pytest
 
 from loadmaster import InputError, Job
 from loadmaster.data.splits import choose_parts
-from tests.support.tiny import sums
+from tests.support.tiny import sums, write_jsonl
 
 STORED_RUN = Path(__file__).parent.parent / "training" / "stored" / "run.json"
 
@@ -148,3 +148,43 @@ def test_files_that_may_be_data_are_named_beside_a_model_or_a_competitions_split
 def test_data_in_a_models_subfolder_is_named(tmp_path):
     fill(tmp_path, "a.jsonl model/tokenizer_config.json model/trainer_state.json model/optimizer.pt")
     assert chosen(tmp_path) == ("a.jsonl", "", "not read as data: model/trainer_state.json.")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["A Test of Courage.txt", "Basic Training.txt", "Emma.txt"],
+        ["Emma.txt", "The Turing Test.txt"],
+        ["emma.txt", "night_train.txt", "persuasion.txt"],
+        ["api.md", "index.md", "training.md"],
+    ],
+)
+def test_a_documents_title_names_no_split(names, tmp_path):
+    for name in names:
+        (tmp_path / name).write_text("Some prose.")
+    assert chosen(tmp_path) == (" ".join(names), "", "")
+
+
+def test_a_refusal_names_the_file_that_casts_doubt_on_the_others(tmp_path):
+    with pytest.raises(InputError, match=r"named for training: \S*train.txt"):
+        chosen(fill(tmp_path, "a.txt b.txt train.txt"))
+
+
+def test_plurals_name_splits(tmp_path):
+    assert chosen(fill(tmp_path, "evals.jsonl qa.jsonl tests.jsonl"))[:2] == ("qa.jsonl", "evals.jsonl")
+
+
+@pytest.mark.parametrize("mark", [lambda v: {"split": v}, lambda v: {"Set": v}, lambda v: {"info": {"partition": v}}])
+def test_a_column_decides_the_split(mark, tmp_path):
+    def answers(values, **options):
+        rows = [{"prompt": "Q", "response": str(number)} | mark(value) for number, value in enumerate(values)]
+        sides = choose_parts(str(write_jsonl(tmp_path / "d.jsonl", rows)), Job(**options), lambda note: None)
+        assert len({part.digest() for parts in sides for part in parts}) == sum(map(len, sides))
+        return ["".join(record.get("response") for part in parts for record in part.read()) for parts in sides]
+
+    assert answers(["test", "train", "dev", "Train"]) == ["13", "2"]
+    assert answers(["test", "train"], train_split="test") == ["0", ""]
+    assert answers(["test", None]) == ["1", ""]
+    assert answers(["test", "test"]) == answers(["web-dev", "cooking"]) == ["01", ""]
+    with pytest.raises(InputError, match=r"whether to train on .*'restval'"):
+        answers(["train", "restval", "test"])

@@ -257,3 +257,26 @@ def test_sheets_are_splits(tmp_path):
     assert chosen(path, train_split="all") == [["1", "2"], []]
     with pytest.raises(InputError, match=r"a\.xlsx has several sheets"):
         chosen(tmp_path)
+
+
+def test_turns_as_numpy_prints_them(tmp_path):
+    said = ["a", "b", "} {", "array([1], dtype=object) ...", 'it\'s "so"\\\n']
+    short = [{"role": "user", "content": text} for text in said]
+    nested = [{"role": "assistant", "content": "", "tool_calls": [{"name": "f", "arguments": {"ids": [1, 2]}}] * 2}]
+    for turns in (short, nested):
+        datasets.Dataset.from_list([{"messages": turns}]).to_csv(tmp_path / "d.csv")
+        assert fields(tmp_path / "d.csv") == [{"messages": turns}]
+    for turns in (short * 201, [short[0] | {"values": [1 / 3]}]):
+        datasets.Dataset.from_list([{"messages": turns}]).to_csv(tmp_path / "d.csv")
+        with pytest.raises(InputError, match=r"(?s)NumPy.*to_json"):
+            fields(tmp_path / "d.csv")
+
+
+def test_a_merged_cell_counts_in_each_of_its_rows(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [("question", "answer"), ("a", "same"), ("b",), ("c",), ("gap",), ("Heading",), ("tall", "once")]:
+        book.active.append(row)
+    for cells in ("B2:B4", "A6:B6", "A7:A8", "B7:B8"):
+        book.active.merge_cells(cells)
+    book.save(tmp_path / "d.xlsx")
+    assert pairs(tmp_path / "d.xlsx") == [("a", "same"), ("b", "same"), ("c", "same"), None, None, ("tall", "once")]

@@ -24,7 +24,7 @@ def read_parquet(path: Path) -> Iterator[Record]:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             batches = file.iter_batches(_rows_at_once(file.metadata.num_rows, path.stat().st_size))
-            yield from _records(str(path), file.schema_arrow, batches)
+            yield from _records(str(path), file.schema_arrow, batches, file.read)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {first_line(error)}", "export it again.") from None
 
@@ -32,7 +32,7 @@ def read_parquet(path: Path) -> Iterator[Record]:
 def read_data_set(name: str, rows: Any) -> Iterator[Record]:
     """Read it as Arrow, in which an image or a clip is its file's bytes or path, and is not decoded."""
     batches = rows.with_format("arrow").iter(_rows_at_once(rows.data.num_rows, rows.data.nbytes))
-    return _records(name, rows.features.arrow_schema, batches)
+    return _records(name, rows.features.arrow_schema, batches, rows.data.table.select)
 
 
 def digest_data_set(rows: Any) -> str:
@@ -47,13 +47,14 @@ def _rows_at_once(rows: int, size: int) -> int:
     return max(1, min(1024, _BYTES_AT_ONCE * rows // max(size, 1)))
 
 
-def _records(name: str, schema: Any, batches: Iterable[Any]) -> Iterator[Record]:
+def _records(name: str, schema: Any, batches: Iterable[Any], select: Callable[[list[str]], Any]) -> Iterator[Record]:
     decoders = {
         field.name: decode
         for field in schema
         if column_key(field.name) != "translation" and (decode := _decoder(name, field.type, 0))
     }
     decoders |= {column: _class_name(names) for column, names in _class_labels(schema).items()}
+    decoders |= dict.fromkeys(_integers_with_gaps(schema, select), lambda where, value: int(value))
     rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
     for number, row in enumerate(rows, 1):
         where = f"{name}, row {number}"
@@ -61,6 +62,17 @@ def _records(name: str, schema: Any, batches: Iterable[Any]) -> Iterator[Record]
             if row[column] is not None:
                 row[column] = decode(where, row[column])
         yield Record(where, row)
+
+
+def _integers_with_gaps(schema: Any, select: Callable[[list[str]], Any]) -> Iterator[str]:
+    """Find the columns of whole numbers that pandas made floats, so as to hold a missing value."""
+    import pyarrow
+
+    for name in (field.name for field in schema if pyarrow.types.is_float64(field.type)):
+        if (column := select([name]).column(0)).null_count:
+            numbers = column.drop_null().to_numpy()
+            if ((numbers == numbers.round()) & (abs(numbers) <= 2**53)).all():
+                yield name
 
 
 def _class_labels(schema: Any) -> dict[str, list[str]]:

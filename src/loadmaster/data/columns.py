@@ -62,6 +62,10 @@ _HEADER_WORDS = """
 _COLUMN_WORDS = frozenset((*_HEADER_WORDS.split(), *_CHATS, *_SOURCES, *_TARGETS, *_CONTEXTS, *_CAPTIONS))
 
 _ROW_NUMBERS = re.compile(r"id|idx|index|#|unnamed:_\d+|_index_level_\d+_")
+_METADATA = re.compile(
+    r"((source|page|doc|document|article|file)_?)?(url|uri|link|href|path|name|id)(?<!^name)|permalink|file|uuid|guid"
+    r"|((pub|publish|publication|crawl)_?)?(date|datetime|timestamp)|(created|updated|published|modified)(_?(at|on))?"
+)
 _FULL_CODE = re.compile(r"[a-z]{3}_[a-z]{4}|[a-z]{2}_[a-z]{2}")
 _NAME_THEM = "name the columns with --source-column and --target-column."
 
@@ -144,6 +148,8 @@ def prompt_column(names: Collection[str], target: str) -> str | None:
     if is_annotation(target) or column_key(target) in _TARGETS:
         known += [key for key in (*_SOURCES, *_CHATS, "sentence") if key not in {"source", "src"}]
     others = [name for name in others if column_key(name) not in {"system", "system_prompt", "tools"}]
+    if _document_column([*others, target]) == target and not is_annotation(target):
+        others = []
     if len(content := content_columns(names)) == 2 and is_category(content[0]) and content[0] != target:
         others = content[:1]  # As `topic` before `essay`.
     return _first(known, columns, but=target) or (others[0] if len(others) == 1 else None)
@@ -222,6 +228,13 @@ def _content(columns: dict[str, str]) -> list[str]:
     return [name for key, name in columns.items() if not _ROW_NUMBERS.fullmatch(key)]
 
 
+def _document_column(names: list[str]) -> str | None:
+    """Find the one column beside metadata such as a URL or a date, unless its name makes it half of a task."""
+    rest = [name for name in names if not _METADATA.fullmatch(column_key(name))]
+    halves = {*_SOURCES, *_TARGETS} - {"article", "document", "dialogue", "text", "summary", "highlights"}
+    return rest[0] if len(rest) == 1 < len(names) and column_key(rest[0]) not in halves else None
+
+
 def _known_pair(columns: dict[str, str]) -> tuple[str | None, str | None]:
     target = _first(_TARGETS, columns)
     if target is None and _first(_REQUESTS, columns):
@@ -239,6 +252,8 @@ def _unnamed(
         return source, target
     if "text" in columns and not (encoder_decoder and len(candidates) == 2):
         return None, columns["text"]
+    if document := _document_column(candidates):
+        return None, document
     if len(candidates) == 2 and (source or target):
         other = next(name for name in candidates if name not in {source, target})
         return source or other, target or other

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from loadmaster.data.attachments import kind_of_file
@@ -18,10 +18,12 @@ OTHER = "other"  # The split of the files whose own is in doubt.
 SPLIT_WORDS = (
     dict.fromkeys(("train", "training", "trainset"), "train")
     | dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation", "heldout", "holdout"), "validation")
+    | dict.fromkeys(("evals", "evaluations", "validations", "holdouts", "evalsets"), "validation")
     | dict.fromkeys(("valset", "validset", "devset", "evalset"), "validation")
-    | dict.fromkeys(("test", "testing", "testset", "devtest"), "test")
+    | dict.fromkeys(("test", "testing", "testset", "devtest", "tests", "testsets"), "test")
 )
-_ALSO_TOPICS = {"training", "testing", "evaluation", "dev"}  # These yield to a split's word that ends the name.
+# These yield to a split's word that ends the name.
+_ALSO_TOPICS = {"training", "testing", "tests", "evaluation", "evaluations", "dev"}
 _FILLERS = {"data", "dataset", "set", "split", "part", "shard", "chunk", "of", "v"}
 _HUB_SHARD = re.compile(r"((?:train|validation|test)_\w+)-\d{5}-of-\d{5}.*")
 
@@ -144,6 +146,22 @@ def name_splits(paths: list[Path]) -> list[str]:
         paired = any(counterparts) or (counterparts and (name.first or name.last))
         return len(name.splits) == 1 and bool(paired or not name.topic)
 
+    documents = [uncompressed(path).suffix.lower() in {".txt", ".md"} for path in paths]
+    library = sum(document and not chain[0].splits for document, chain in zip(documents, chains, strict=True)) > 1
+    divided = any(name.splits == {"train"} and is_sure(name) for name in names)
+
+    def is_title(name: _Name, written: str) -> bool:
+        """Tell `Basic Training`, `a_test_of_courage` and a manual's `training` from the names of splits."""
+        if is_sure(name):
+            return library and written.lower() == "training"
+        marks = [word for word in written.split() if word.lower() in SPLIT_WORDS]
+        in_a_phrase = (bool(marks) and all(map(str.istitle, marks))) or not (name.first or name.last)
+        return (library and name.splits == {"train"}) or (in_a_phrase and not divided)
+
+    for path, chain, document in zip(paths, chains, documents, strict=True):
+        if document and is_title(chain[0], names_of(path)[0]):
+            chain[0] = replace(chain[0], splits=frozenset())
+    names = set(itertools.chain.from_iterable(chains))
     named_train = any(name.splits == {"train"} and (is_sure(name) or name.last) for name in names)
     if all(chain[0].splits for chain in chains):  # As `train_full` beside `test_small`.
         named_train = named_train or any(chain[0].splits == {"train"} for chain in chains)
@@ -169,6 +187,10 @@ def name_splits(paths: list[Path]) -> list[str]:
     # Among a manual's pages, `testing.md` and `dev/` are topics as likely as not.
     pages = (uncompressed(path).suffix.lower() == ".md" and not named_train for path in paths)
     return [OTHER if page and split != "train" else split for page, split in zip(pages, splits, strict=True)]
+
+
+def splits_named(name: str) -> set[str]:
+    return {SPLIT_WORDS[word] for word in words_of(name) if word in SPLIT_WORDS}
 
 
 def names_of(path: Path) -> list[str]:

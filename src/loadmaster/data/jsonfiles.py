@@ -23,6 +23,7 @@ class _WrittenFloat(float):
 
 
 _DECODER = json.JSONDecoder(parse_float=_WrittenFloat)
+_SPACE = re.compile(r"\s*", re.ASCII)
 _LIST_START, _COMMA, _LIST_END = (re.compile(each, re.ASCII) for each in (r"\s*\[\s*", r"\s*,\s*", r"\s*\]\s*\Z"))
 
 
@@ -61,8 +62,22 @@ def parse_cell(where: str, text: str) -> Any:
 
 def _document(path: Path, encoding: str, rank: Rank) -> Iterator[Record]:
     text = "".join(read_lines(path, encoding))
-    start = _LIST_START.match(text)
-    return _numbered(path, _listed(path, text, start.end()) if start else _items(path, _parse(path, text, 1), rank))
+    if start := _LIST_START.match(text):
+        return _numbered(path, _listed(path, text, start.end()))
+    values = _joined(path, text)
+    opening = list(itertools.islice(values, 2))
+    return _numbered(path, _items(path, opening[0], rank) if len(opening) == 1 else itertools.chain(opening, values))
+
+
+def _joined(path: Path, text: str) -> Iterator[Any]:
+    """Give the values that follow one another, as `jq` writes them."""
+    place = 0
+    while (space := _SPACE.match(text, place)) and space.end() < len(text):
+        try:
+            value, place = _DECODER.raw_decode(text, space.end())
+        except (ValueError, RecursionError) as error:
+            raise _invalid(path, text, 1, error) from None
+        yield value
 
 
 def _numbered(path: Path, items: Iterable[Any]) -> Iterator[Record]:
@@ -130,17 +145,22 @@ def _frame(value: Any, rank: Rank) -> list[Any] | None:
 def _parse(path: Path, text: str, first_line_number: int) -> Any:
     try:
         return _DECODER.decode(text)
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
+        raise _invalid(path, text, first_line_number, error) from None
+
+
+def _invalid(path: Path, text: str, first_line_number: int, error: Exception) -> InputError:
+    if isinstance(error, json.JSONDecodeError):
         found = text[max(0, error.pos - 40) : error.pos + 40]
-        raise InputError(
+        return InputError(
             f"{path}, line {first_line_number + error.lineno - 1}: this is not valid JSON "
             f"({error.msg.removesuffix(' at')} at column {error.colno}); found {excerpt(found, 100)}.",
             "mend or remove that line.",
-        ) from None
-    except RecursionError:
-        raise too_deep(f"{path}, line {first_line_number}") from None
-    except ValueError as error:  # A number past Python's limit.
-        raise InputError(f"{path}, line {first_line_number}: {first_line(error)[:80]}", "mend that record.") from None
+        )
+    if isinstance(error, RecursionError):
+        return too_deep(f"{path}, line {first_line_number}")
+    # A number past Python's limit.
+    return InputError(f"{path}, line {first_line_number}: {first_line(error)[:80]}", "mend that record.")
 
 
 def _record(where: str, value: Any, maybe_deep: bool = True) -> Record:

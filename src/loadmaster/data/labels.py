@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from loadmaster.data import columns
 from loadmaster.data.attachments import is_media_column, kind_of_file
 from loadmaster.data.formats import flattened
-from loadmaster.data.records import Record, column_key, is_turn, words_of
+from loadmaster.data.records import Record, column_key, count_records, is_turn, nested_cells, own_name, words_of
 from loadmaster.errors import InputError, listing
 from loadmaster.job import Job
 
@@ -22,6 +23,13 @@ _THUMBS = re.compile(
     r"|success"
 )
 _THUMBS_DOWN = re.compile(r"((is|was)_)?(rejected|undesirable|disliked?|downvoted?|bad|incorrect|wrong|thumbs?_?down)")
+# Columns whose words, but not whose numbers, may be a reviewer's verdict.
+_STATUS = re.compile(
+    r"((review|approval|moderation|annotation|verification|validation|quality|qa|qc)_)?"
+    r"(status|state|decision|outcome|result)|review|approval"
+)
+_WEIGHT = re.compile(r"((sample|example|record|loss|train(ing)?)_)?weight")
+_NO_WEIGHT = re.compile(r"0|false|-\d.*")
 # Labels and scores that measure a fault, and those that say nothing of the response.
 _FAULTS = re.compile(r"(\w+_)?(toxic\w*|harm(ful\w*)?|unsafe|hallucinat\w+|error|risk|spam)(_\w+)?")
 _NO_VERDICTS = re.compile(
@@ -43,6 +51,7 @@ _GOOD = re.compile(
 _BAD = re.compile(
     r"(very_)?(bad|poor)|terrible|(thumbs?_?)?down|down_?voted?|disliked?|reject(ed)?|undesirable|incorrect|wrong"
     rf"|unhelpful|unsafe|harmful|toxic|irrelevant|hallucinat\w+|fail(ed)?|lose|no[tn]_({_GOOD.pattern})|👎.*"
+    r"|failure|declined|denied|discarded"
 )
 _VERDICT = re.compile("|".join(each.pattern for each in (_YES, _NO, _GOOD, _BAD)))
 _ONLY_VERDICTS = re.compile(r"chosen|rejected|thumbs?_?(up|down)|[👍👎].*")  # Whatever their column is called.
@@ -67,29 +76,55 @@ class _Treatment:
     """What becomes of the records that have one set of columns."""
 
     thumbs: tuple[_Thumbs, ...] = ()
+    weight: str | None = None
     divide: Callable[[Record], Record] | None = None
 
 
 def screen(name: str, read: Read, job: Job, tell: Callable[[str], None]) -> Iterator[Record]:
     """Give the records that may be trained on. Each new set of columns is judged once, wherever it first stands."""
     judge, treatments = _Judge(name, read, job, tell), dict[tuple[str, ...], _Treatment | None]()
-    left_out: dict[str, int] = {}
+    left_out, weighted = Counter[str](), Counter[str]()
     for record in read():
-        if (names := tuple(record.fields)) not in treatments:
+        opened = _opened(record)
+        if (names := tuple(opened.fields)) not in treatments:
             treatments[names] = judge.treatment(record)
         if (treatment := treatments[names]) is None:
             yield record
-        elif against := next((each for each in treatment.thumbs if _spelt(record.get(each.column)) in each.bad), None):
-            left_out[against.column] = left_out.get(against.column, 0) + 1
-        else:
-            read_here = {each.column for each in treatment.thumbs}
-            kept = Record(record.where, {key: value for key, value in record.fields.items() if key not in read_here})
-            yield treatment.divide(kept) if treatment.divide else kept
+            continue
+        against = [each.column for each in treatment.thumbs if _spelt(opened.get(each.column)) in each.bad]
+        if treatment.weight and (weight := _spelt(opened.get(treatment.weight))) not in {"", "1", "true"}:
+            if _NO_WEIGHT.fullmatch(weight):
+                against.append(treatment.weight)
+            elif not against:
+                weighted[treatment.weight] += 1
+        if against:
+            left_out[against[0]] += 1
+            continue
+        read_here = {treatment.weight, *(each.column for each in treatment.thumbs)}
+        kept = Record(record.where, {key: value for key, value in record.fields.items() if key not in read_here})
+        yield treatment.divide(kept) if treatment.divide else kept
     for column, count in left_out.items():
+        verb, them = ("is", "it") if count == 1 else ("are", "them")
         tell(
-            f"{count:,} records of {name} are left out, since {column!r} marks them as bad. "
+            f"{count_records(count)} of {name} {verb} left out, since {column!r} marks {them} as not to be learnt. "
             "If it means something else, rename that column."
         )
+    for column, count in weighted.items():
+        tell(f"in {count_records(count)} of {name}, {column!r} is neither 0 nor 1, and counts as 1.")
+
+
+def _opened(record: Record) -> Record:
+    """Add the verdicts that stand inside a record's objects as columns."""
+    if dict not in map(type, record.fields.values()):
+        return record
+    return Record(record.where, record.fields | nested_cells(record.fields, _may_judge))
+
+
+@functools.lru_cache(maxsize=4096)
+def _may_judge(name: str) -> bool:
+    key = own_name(name)
+    named = any(each.fullmatch(key) for each in (_THUMBS, _THUMBS_DOWN, _STATUS, _WEIGHT))
+    return named or _is_grade(key) or _is_plain_label(key)
 
 
 class _Judge:
@@ -120,10 +155,12 @@ class _Judge:
         if not (source or target or response):
             self._refuse_classes(record)
         texts = {response, rejected, *filter(columns.is_chosen, others if rejected else ())}  # Even if yes and no.
-        thumbs = tuple(
-            filter(None, (self._thumbs(record, name, response, answers) for name in others if name not in texts))
-        )
-        if any(each.column == prompt for each in thumbs):
+        beside = {name: record.fields[name] for name in others if name not in texts}
+        opened = _opened(Record(record.where, beside))
+        thumbs = tuple(filter(None, (self._thumbs(opened, name, response, answers) for name in opened.fields)))
+        weights = (name for name in opened.fields if _WEIGHT.fullmatch(own_name(name)))
+        weight = next(weights, None) if response or record.has("text") else None
+        if prompt in {weight, *(each.column for each in thumbs)}:
             prompt = None
         if thumbs and not target:
             raise _thumbs_refusal(record, thumbs[0], response)
@@ -133,13 +170,13 @@ class _Judge:
         if target and (columns.is_chosen(target) or columns.is_rejected(target)):
             rival = next(filter(columns.is_rejected if columns.is_chosen(target) else columns.is_chosen, others), None)
             divide = functools.partial(_divided, source=prompt, target=target, rival=rival, named=bool(source))
-        return _Treatment(thumbs, divide) if thumbs or divide else None
+        return _Treatment(thumbs, weight, divide) if thumbs or weight or divide else None
 
     def _scan(self, column: str) -> frozenset[str]:
         """Collect a column's values, and stop once there are too many for verdicts."""
         values: set[str] = set()
         for record in self._read():
-            if value := _spelt(record.get(column)):
+            if value := _spelt(_opened(record).get(column)):
                 values.add(value)
                 if len(values) > _MAX_VERDICTS:
                     break
@@ -186,16 +223,21 @@ class _Judge:
 
     def _thumbs(self, record: Record, column: str, response: str | None, answers: bool) -> _Thumbs | None:
         """Find the values by which a column marks its rows as bad. `answers` says that the rows have a response."""
-        key = "_".join(words_of(column))
-        scored = _is_grade(column) and key != "rank"  # The best rank may be 0 or 1.
+        key = own_name(column)
+        if answers and _STATUS.fullmatch(key) and column_key(response or "") not in _SUMMARIES:
+            values = self._values(column)
+            bad = frozenset(filter(_BAD.fullmatch, values))
+            return _Thumbs(column, bad) if bad and len(values) <= _MAX_VERDICTS else None
+        name = key if "." in column else column
+        scored = _is_grade(name) and key != "rank"  # The best rank may be 0 or 1.
         named = bool(_THUMBS.fullmatch(key) or _THUMBS_DOWN.fullmatch(key))
-        named |= answers and (scored or _is_plain_label(column) or "hallucinat" in key)
+        named |= answers and (scored or _is_plain_label(name) or "hallucinat" in key)
         if not (named or (answers and _ONLY_VERDICTS.fullmatch(_spelt(record.get(column))))):
             return None
         values = self._values(column)
         if len(values) > _MAX_VERDICTS or not (named or all(map(_ONLY_VERDICTS.fullmatch, values))):
             return None
-        if _is_plain_label(column) and column_key(response or "") in _SUMMARIES:  # Of the review that is summarised.
+        if _is_plain_label(name) and column_key(response or "") in _SUMMARIES:  # Of the review that is summarised.
             values = frozenset(itertools.filterfalse(_SENTIMENT.fullmatch, values))
         yes, no = (_NO, _YES) if _THUMBS_DOWN.fullmatch(key) or _FAULTS.fullmatch(key) else (_YES, _NO)
         good = frozenset(value for value in values if yes.fullmatch(value) or _GOOD.fullmatch(value))
@@ -319,6 +361,8 @@ def _classes(record: Record, label: str, texts: list[str]) -> InputError:
         )
     else:
         fix = f"join the texts in one column, and give it as --source-column with {_flags(target=label)}."
+        if len(texts) == 2:
+            fix = f"teach the model to write one text from the other with {_flags(*texts)}. For the label, {fix}"
     return InputError(
         f"{record.where}: this is label data: {label!r} classifies or scores {listing([text] if text else texts)}, "
         "and there is no training of classifiers yet.",

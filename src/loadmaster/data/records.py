@@ -35,6 +35,25 @@ def is_turn(value: Any) -> bool:
     return isinstance(value, dict) and any(column_key(str(name)) in {"role", "from"} for name in value)
 
 
+def nested_cells(fields: dict[str, Any], wanted: Callable[[str], bool]) -> dict[str, Any]:
+    """Find the wanted keys inside a record's objects, under names such as `metadata.feedback`."""
+    found: dict[str, Any] = {}
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            inside = {key: item for key, item in value.items() if wanted(key)} | nested_cells(value, wanted)
+            found |= {f"{name}.{key}": item for key, item in inside.items()}
+    return found
+
+
+def own_name(column: str) -> str:
+    """Drop the path from a name such as `metadata.userFeedback`, and spell the rest as `user_feedback`."""
+    return "_".join(words_of(str(column).rstrip(".").rpartition(".")[2]))
+
+
+def count_records(count: int) -> str:
+    return f"{count:,} record" + "s" * (count != 1)
+
+
 def check_depth(where: str, value: Any) -> None:
     """Refuse lists and objects that nest too deeply for the code that walks and renders them."""
     level = [value]

@@ -1,7 +1,9 @@
 """From DATA, which is a file, a folder or a hub data set, to its splits and their records."""
 
+import contextlib
 import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -10,12 +12,12 @@ from typing import Any
 
 from loadmaster.data.arrow import digest_data_set, read_data_set, read_parquet
 from loadmaster.data.columns import header_rank
-from loadmaster.data.folders import SPLIT_WORDS, list_files, name_splits, names_of
+from loadmaster.data.folders import SPLIT_WORDS, list_files, name_splits, names_of, splits_named
 from loadmaster.data.jsonfiles import read_json
 from loadmaster.data.labels import screen
-from loadmaster.data.records import Rank, Record
+from loadmaster.data.records import Rank, Record, column_key, nested_cells, own_name
 from loadmaster.data.tables import list_sheets, read_sheet, read_table
-from loadmaster.data.textfiles import read_document, read_each_line, read_first_line, uncompressed, unreadable
+from loadmaster.data.textfiles import read_document, read_each_line, read_start, uncompressed, unreadable
 from loadmaster.errors import InputError, first_line, listing, suggestion
 from loadmaster.job import Job
 
@@ -23,6 +25,9 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 _SAVED_DATA_SET = ("state.json", "dataset_info.json")
 _HEADER_CHARACTERS = 4096
 _MAX_NAMED = 8
+_SPLIT_COLUMN = re.compile(r"((data|dataset)_)?(split|set|subset|partition)(_name)?")
+_MAX_SPLITS = 32  # A column with more values than this names none.
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,13 @@ class Part:
 
 
 def open_splits(data: str, job: Job, tell: Callable[[str], None] = lambda note: None) -> dict[str, list[Part]]:
-    """The parts of each split. A single file is the split `train`."""
-    return {
-        split: [replace(part, read=functools.partial(screen, part.name, part.read, job, tell)) for part in parts]
-        for split, parts in _open(data, job, tell).items()
-    }
+    """The parts of each split. A single file is the split `train`, unless a column divides it."""
+    splits: dict[str, list[Part]] = {}
+    for named, parts in _open(data, job, tell).items():
+        for split, part in itertools.chain.from_iterable(_by_split_column(each, named, job) for each in parts):
+            read = functools.partial(screen, part.name, part.read, job, tell)
+            splits.setdefault(split, []).append(replace(part, read=read))
+    return splits
 
 
 def some_of(names: Iterable[object]) -> str:
@@ -49,6 +56,54 @@ def some_of(names: Iterable[object]) -> str:
     shown = list(map(str, names))
     more = f" and {len(shown) - _MAX_NAMED:,} more" if len(shown) > _MAX_NAMED else ""
     return ", ".join(shown[:_MAX_NAMED]) + more
+
+
+def _by_split_column(part: Part, split: str, job: Job) -> list[tuple[str, Part]]:
+    """Divide a part of the given split by a column whose values name splits, as the names of files do."""
+    column, values = ("", []) if splits_named(split) - {"train"} else _split_column(part, job)
+    splits = name_splits([Path(f"{value}.rows") for value in values])
+    if len(set(splits)) < 2 or not {"validation", "test"} & set(splits):
+        return [(split, part)]
+
+    def read(value: str) -> Iterator[Record]:
+        for record in part.read():
+            if _split_value(record, column) == value:
+                yield Record(record.where, {name: cell for name, cell in record.fields.items() if name != column})
+
+    def rows(value: str, aliases: tuple[str, ...]) -> Part:
+        name = f"{part.name} ({column} {value!r})"
+        return Part(name, lambda: read(value), lambda: f"{part.digest()} {value}", part.folder, (value, *aliases))
+
+    return [
+        (split, rows(value, part.aliases)) if own == "train" else (own, rows(value, ()))
+        for value, own in zip(values, splits, strict=True)
+    ]
+
+
+def _split_column(part: Part, job: Job) -> tuple[str, list[str]]:
+    """Find the first record's column that may name splits, and its values."""
+    given = {column_key(name) for name in (job.source_column, job.target_column) if name}
+    with contextlib.suppress(InputError):  # It is raised again if the part is used.
+        for first in itertools.islice(part.read(), 1):
+            for column in filter(_names_splits, first.fields | nested_cells(first.fields, _names_splits)):
+                values: dict[str, None] = {}
+                for record in part.read():
+                    values[_split_value(record, column)] = None
+                    if len(values) > _MAX_SPLITS:
+                        break
+                if len(values) <= _MAX_SPLITS and column_key(column) not in given and any(map(splits_named, values)):
+                    return column, list(values)
+    return "", []
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_splits(column: str) -> bool:
+    return bool(_SPLIT_COLUMN.fullmatch(own_name(column)))
+
+
+def _split_value(record: Record, column: str) -> str:
+    value = record.get(column) or nested_cells(record.fields, _names_splits).get(column)
+    return value.strip().lower() if isinstance(value, str) else ""
 
 
 def _open(data: str, job: Job, tell: Callable[[str], None]) -> dict[str, list[Part]]:
@@ -168,9 +223,15 @@ def _read_document(path: Path, job: Job) -> Iterator[Record]:
 
 def _read_text(path: Path, job: Job) -> Iterator[Record]:
     """Read a document, or a table, which spreadsheets also export as .txt."""
+    start = read_start(path, job.encoding, _HEADER_CHARACTERS)
+    if _JSON_START.match(start) and not (job.line_by_line or job.delimiter):
+        raise InputError(
+            f"{path} is named as plain text, but it starts like JSON records.",
+            "rename it to .jsonl. If it is a document, rename it to .md.",
+        )
     if job.delimiter or job.source_column or job.target_column:
         return _read_table(path, job)
-    names = read_first_line(path, job.encoding, _HEADER_CHARACTERS).strip().split("\t")
+    names = start.partition("\n")[0].strip().split("\t")
     if len(names) > 1 and header_rank(names, job) and not job.line_by_line:
         raise InputError(
             f"{path} would be trained as one document, but it starts like a table of {listing(names)}.",

@@ -4,8 +4,7 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from loadmaster.data.folders import OTHER, SPLIT_WORDS
-from loadmaster.data.records import words_of
+from loadmaster.data.folders import OTHER, splits_named
 from loadmaster.data.sources import Part, open_splits, some_of
 from loadmaster.errors import InputError, listing, suggestion
 from loadmaster.job import Job
@@ -40,15 +39,16 @@ def _usual_train(data: str, splits: _Splits) -> str:
     (first, *others), parts = splits, _every(splits)
     if len(parts) > 1 and (doubtful := [part.name for part in splits.get(OTHER, []) if part.aliases]):
         choices = f"--train-split train+{OTHER} trains on them, and --train-split train leaves them out"
+        named = [part.name for part in splits.get("train", []) if "train" in splits_named(" ".join(part.aliases))]
         raise InputError(
-            f"it is unclear whether to train on {some_of(doubtful)}, or to hold them out.",
+            f"it is unclear whether to train on {some_of(doubtful)}, or to hold them out."
+            + (f" Only these are named for training: {some_of(named)}." if named else ""),
             "put them in a folder named train, validation or test. Or "
             f"{choices if 'train' in splits else f'--train-split {OTHER} trains on them'}.",
         )
     if "train" in splits:
         return "train"
-    marked = {name: {SPLIT_WORDS.get(word) for word in words_of(name)} - {None} for name in splits}
-    trainable = [name for name in splits if marked[name] <= {"train"}]
+    trainable = [name for name in splits if splits_named(name) <= {"train"}]
     if trainable and not others:
         return first
     raise InputError(
@@ -60,7 +60,7 @@ def _usual_train(data: str, splits: _Splits) -> str:
 def _usual_held_out(splits: _Splits) -> str:
     if usual := next((name for name in ("validation", "test") if name in splits), None):
         return usual
-    named = (name for name in splits if {SPLIT_WORDS.get(word) for word in words_of(name)} & {"validation", "test"})
+    named = (name for name in splits if splits_named(name) & {"validation", "test"})
     return next(named, "all" if splits.keys() <= {"train", OTHER} else next(iter(splits)))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from loadmaster.data.encoding import Encoded, Ids
 from loadmaster.data.examples import Example
+from loadmaster.data.records import count_records
 from loadmaster.data.sources import Part
 from loadmaster.errors import InputError, listing
 
@@ -70,10 +71,10 @@ class Tally:
     def log_records(self, log: Callable[[str], None]) -> None:
         summary = self.summary
         for change, count in self._changes.items():
-            log(f"in {_records(count)} of {summary.name}, {change}.")
+            log(f"in {count_records(count)} of {summary.name}, {change}.")
         summary.unused = dict(self._unused.most_common(_MAX_UNUSED_NAMED))
         if summary.unused:
-            named = "; ".join(f"{name} ({_records(count)})" for name, count in summary.unused.items())
+            named = "; ".join(f"{name} ({count_records(count)})" for name, count in summary.unused.items())
             more = len(self._unused) - len(summary.unused)
             log(f"not used from {summary.name}: {named}" + f"; and {more:,} more" * bool(more) + ".")
 
@@ -103,7 +104,3 @@ class Tally:
 
 def split_name(parts: list[Part]) -> str:
     return ", ".join(part.name for part in parts[:3]) + ", ..." * (len(parts) > 3)
-
-
-def _records(count: int) -> str:
-    return f"{count:,} record" + "s" * (count != 1)

@@ -1,9 +1,11 @@
 """Records from CSV, TSV and Excel files as people save them. Every cell stays text, unless it holds turns."""
 
 import ast
+import bisect
 import contextlib
 import csv
 import datetime
+import functools
 import itertools
 import re
 import warnings
@@ -26,6 +28,12 @@ _IDENTIFIER = re.compile(r"[a-z_]\w*")
 _STRUCTURE = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 _SPEAKER = re.compile(r"""(?i)["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|model)["']""")
 _SPEECH = re.compile(r"""(?i)["'](content|value|parts|tool_calls)["']\s*:""")
+# A string, or else what NumPy writes that is no Python literal. It cuts long arrays short, and floats to 8 decimals.
+_NUMPY = re.compile(
+    r"""(?P<text>'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)|(?P<lost>\.\.\.|array\(\[[-+.,e\d\s\[\]]*\.\d{8})"""
+    r"|(?P<gap>(?<=\})\s+(?=\{))|array(?=\()|,\s*(dtype=\w+|shape=\([\d, ]*\))"
+)
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})"\s*/?>')
 _NUMBER_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<digits>0+)(\.(?P<decimals>0+))?(?P<percent>%?)")
 
 _Row = tuple[int, list[str]]  # The line it starts on, and its cells.
@@ -98,7 +106,33 @@ def read_sheet(path: Path, sheet: str, rank: Rank) -> Iterator[Record]:
 
     header = max(_headers(list(padded(sample)), rank), key=lambda header: header.merit, default=None)
     header = _confirmed(place, header, sample[0][0], sample[0][1])
-    yield from _records(place, header, padded(itertools.chain(sample, rows)), "name that column, or empty the cell.")
+    filled = _unmerged(path, sheet, padded(itertools.chain(sample, rows)), header.line)
+    yield from _records(place, header, filled, "name that column, or empty the cell.")
+
+
+def _unmerged(path: Path, sheet: str, rows: Iterable[_Row], header_line: int) -> Iterator[_Row]:
+    """Repeat a cell in each row that it is merged over. One merged across columns is a heading, and stays single."""
+    merged = functools.cache(lambda: _merged_rows(path, sheet))
+    line_above, above = 0, list[str]()
+    for line, cells in rows:
+        for column, cell in enumerate(cells[: len(above)] if line_above > header_line else ()):
+            if not cell and above[column] and (place := bisect.bisect(merged(), (column, line))):
+                merged_column, top, bottom = merged()[place - 1]
+                if merged_column == column and top <= line_above and line <= bottom:
+                    cells[column] = above[column]
+        yield line, cells
+        line_above, above = line, cells
+
+
+def _merged_rows(path: Path, sheet: str) -> list[tuple[int, int, int]]:
+    """List each merged range's column, top and bottom. openpyxl gives them only of a workbook that it holds whole."""
+    from openpyxl.utils import column_index_from_string
+
+    found, text = set(), b""
+    with _workbook(path) as workbook, workbook[sheet]._get_source() as source:
+        while block := source.read(2**20):
+            found.update(_MERGED.findall(text := text[-100:] + block))
+    return sorted((column_index_from_string(name.decode()) - 1, int(top), int(bottom)) for name, top, bottom in found)
 
 
 def _records(place: str, header: _Header, rows: Iterable[_Row], fix: str) -> Iterator[Record]:
@@ -126,18 +160,27 @@ def _turns_or_text(where: str, column: str, cell: str) -> Any:
     if not (_STRUCTURE.match(cell) and _SPEAKER.search(cell) and _SPEECH.search(cell)):
         return cell
     listed = cell.lstrip().startswith("[")
+
+    def as_literal(found: re.Match[str]) -> str:
+        if found["lost"]:
+            raise InputError(
+                f"{where}: {column!r} holds turns as NumPy prints them, which has lost some items or decimals: "
+                f"{excerpt(cell[max(0, found.end() - 40) : found.end()])}.",
+                "export the data again with to_json or to_parquet.",
+            )
+        return found["text"] or ("," if found["gap"] else "")
+
     try:
         value = parse_cell(where, cell)
     except ValueError:
         try:
-            # NumPy puts a line break between items in place of a comma.
-            value = ast.literal_eval(cell[:MAX_TEXT_CHARACTERS].strip().replace("}\n {", "}, {"))
+            value = ast.literal_eval(_NUMPY.sub(as_literal, cell[:MAX_TEXT_CHARACTERS].strip()))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             if not listed:
                 return cell
             raise InputError(
                 f"{where}: {column!r} starts as a list of turns, but is not valid JSON; it ends {excerpt(cell[-40:])}.",
-                "mend that cell. Spreadsheets cut a cell at 32,767 characters; JSON Lines has no such limit.",
+                "mend that cell, or export the data as JSON Lines. Spreadsheets cut a cell at 32,767 characters.",
             ) from None
         check_depth(where, value)
     if not listed:

@@ -42,9 +42,9 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
         yield from file
 
 
-def read_first_line(path: Path, encoding: str, max_characters: int) -> str:
+def read_start(path: Path, encoding: str, max_characters: int) -> str:
     with _reading(path, encoding) as file:
-        return file.readline(max_characters)
+        return file.read(max_characters)
 
 
 def read_each_line(path: Path, encoding: str) -> Iterator[Record]:
