@@ -7,6 +7,7 @@ import pytest
 
 from loadmaster import InputError, Job
 from loadmaster.data.splits import choose_parts
+from tests.data.helpers import pairs
 from tests.support.tiny import sums, write_jsonl
 
 STORED_RUN = Path(__file__).parent.parent / "training" / "stored" / "run.json"
@@ -188,3 +189,6 @@ def test_a_column_decides_the_split(mark, tmp_path):
     assert answers(["test", "test"]) == answers(["web-dev", "cooking"]) == ["01", ""]
     with pytest.raises(InputError, match=r"whether to train on .*'restval'"):
         answers(["train", "restval", "test"])
+    rows = [{"prompt": "Q", "response": "A"} | marked for marked in ({}, mark("test"))]
+    with pytest.raises(InputError, match="marks some records as 'test', but the first has none"):
+        pairs(write_jsonl(tmp_path / "late.jsonl", rows))

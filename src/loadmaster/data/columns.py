@@ -1,5 +1,6 @@
 """Which columns hold what, recognised from the first record or named by the user."""
 
+import functools
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -7,7 +8,7 @@ from typing import Any
 
 from loadmaster.data.attachments import MediaReader, is_media_column, kind_of_file, refusal
 from loadmaster.data.formats import Format, flattened
-from loadmaster.data.records import Record, column_key, is_turn, words_of
+from loadmaster.data.records import Record, column_key, is_turn, own_name, words_of
 from loadmaster.errors import InputError, listing, suggestion
 from loadmaster.job import Job
 
@@ -62,6 +63,7 @@ _HEADER_WORDS = """
 _COLUMN_WORDS = frozenset((*_HEADER_WORDS.split(), *_CHATS, *_SOURCES, *_TARGETS, *_CONTEXTS, *_CAPTIONS))
 
 _ROW_NUMBERS = re.compile(r"id|idx|index|#|unnamed:_\d+|_index_level_\d+_")
+_SPLIT = re.compile(r"((data|dataset)_)?(split|set|subset|partition)(_name)?")
 _METADATA = re.compile(
     r"((source|page|doc|document|article|file)_?)?(url|uri|link|href|path|name|id)(?<!^name)|permalink|file|uuid|guid"
     r"|((pub|publish|publication|crawl)_?)?(date|datetime|timestamp)|(created|updated|published|modified)(_?(at|on))?"
@@ -113,6 +115,11 @@ def is_score(name: str) -> bool:
 
 def is_category(name: str) -> bool:
     return column_key(name) in _CATEGORIES
+
+
+@functools.lru_cache(maxsize=4096)
+def is_split(name: str) -> bool:
+    return bool(_SPLIT.fullmatch(own_name(name)))
 
 
 def is_annotation(name: str) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 from loadmaster.data import columns
 from loadmaster.data.attachments import is_media_column, kind_of_file
+from loadmaster.data.folders import SPLIT_WORDS
 from loadmaster.data.formats import flattened
 from loadmaster.data.records import Record, column_key, count_records, is_turn, nested_cells, own_name, words_of
 from loadmaster.errors import InputError, listing
@@ -114,7 +115,7 @@ def screen(name: str, read: Read, job: Job, tell: Callable[[str], None]) -> Iter
 
 
 def _opened(record: Record) -> Record:
-    """Add the verdicts that stand inside a record's objects as columns."""
+    """Add the verdicts, weights and splits that stand inside a record's objects as columns."""
     if dict not in map(type, record.fields.values()):
         return record
     return Record(record.where, record.fields | nested_cells(record.fields, _may_judge))
@@ -124,7 +125,7 @@ def _opened(record: Record) -> Record:
 def _may_judge(name: str) -> bool:
     key = own_name(name)
     named = any(each.fullmatch(key) for each in (_THUMBS, _THUMBS_DOWN, _STATUS, _WEIGHT))
-    return named or _is_grade(key) or _is_plain_label(key)
+    return named or columns.is_split(key) or _is_grade(key) or _is_plain_label(key)
 
 
 class _Judge:
@@ -141,6 +142,7 @@ class _Judge:
         if (self._job.source_column and not source) or (self._job.target_column and not target):
             return None  # `recognise` or the format names the missing column.
         others = [name for name in record.fields if name not in {source, target}]
+        self._refuse_late_split(record)
         self._refuse_contest(record, target)
         rejected = self._rejected_column(record)
         if rejected and not target:
@@ -192,6 +194,16 @@ class _Judge:
             if values and (certain or not all(map(_VERDICT.fullmatch, texts))):
                 return name
         return None
+
+    def _refuse_late_split(self, record: Record) -> None:
+        """Refuse held-out rows in a part that was not divided, since its first record has no column of splits."""
+        for name in filter(columns.is_split, _opened(record).fields):
+            held_out = sorted(value for value in self._values(name) if SPLIT_WORDS.get(value, "train") != "train")
+            if held_out and not _opened(next(iter(self._read()))).has(name):
+                raise InputError(
+                    f"{record.where}: {name!r} marks some records as {listing(held_out)}, but the first has none.",
+                    f"give every record a {name!r}, or put each split in a file of its own.",
+                )
 
     def _refuse_contest(self, record: Record, target: str | None) -> None:
         rivals = [name for name in record.fields if _RIVALS.fullmatch(column_key(name))]
@@ -361,8 +373,8 @@ def _classes(record: Record, label: str, texts: list[str]) -> InputError:
         )
     else:
         fix = f"join the texts in one column, and give it as --source-column with {_flags(target=label)}."
-        if len(texts) == 2:
-            fix = f"teach the model to write one text from the other with {_flags(*texts)}. For the label, {fix}"
+        if len(texts) == 2 and columns.is_score(label):
+            fix = f"train on every pair, whatever its score, with {_flags(*texts)}. For the score, {fix}"
     return InputError(
         f"{record.where}: this is label data: {label!r} classifies or scores {listing([text] if text else texts)}, "
         "and there is no training of classifiers yet.",

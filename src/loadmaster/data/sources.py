@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from loadmaster.data.arrow import digest_data_set, read_data_set, read_parquet
-from loadmaster.data.columns import header_rank
+from loadmaster.data.columns import header_rank, is_split
 from loadmaster.data.folders import SPLIT_WORDS, list_files, name_splits, names_of, splits_named
 from loadmaster.data.jsonfiles import read_json
 from loadmaster.data.labels import screen
-from loadmaster.data.records import Rank, Record, column_key, nested_cells, own_name
+from loadmaster.data.records import Rank, Record, column_key, nested_cells
 from loadmaster.data.tables import list_sheets, read_sheet, read_table
 from loadmaster.data.textfiles import read_document, read_each_line, read_start, uncompressed, unreadable
 from loadmaster.errors import InputError, first_line, listing, suggestion
@@ -25,7 +25,6 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 _SAVED_DATA_SET = ("state.json", "dataset_info.json")
 _HEADER_CHARACTERS = 4096
 _MAX_NAMED = 8
-_SPLIT_COLUMN = re.compile(r"((data|dataset)_)?(split|set|subset|partition)(_name)?")
 _MAX_SPLITS = 32  # A column with more values than this names none.
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
@@ -85,7 +84,7 @@ def _split_column(part: Part, job: Job) -> tuple[str, list[str]]:
     given = {column_key(name) for name in (job.source_column, job.target_column) if name}
     with contextlib.suppress(InputError):  # It is raised again if the part is used.
         for first in itertools.islice(part.read(), 1):
-            for column in filter(_names_splits, first.fields | nested_cells(first.fields, _names_splits)):
+            for column in filter(is_split, first.fields | nested_cells(first.fields, is_split)):
                 values: dict[str, None] = {}
                 for record in part.read():
                     values[_split_value(record, column)] = None
@@ -96,13 +95,8 @@ def _split_column(part: Part, job: Job) -> tuple[str, list[str]]:
     return "", []
 
 
-@functools.lru_cache(maxsize=4096)
-def _names_splits(column: str) -> bool:
-    return bool(_SPLIT_COLUMN.fullmatch(own_name(column)))
-
-
 def _split_value(record: Record, column: str) -> str:
-    value = record.get(column) or nested_cells(record.fields, _names_splits).get(column)
+    value = record.get(column) or nested_cells(record.fields, is_split).get(column)
     return value.strip().lower() if isinstance(value, str) else ""
 
 
