@@ -65,7 +65,7 @@ _COLUMN_WORDS = frozenset((*_HEADER_WORDS.split(), *_CHATS, *_SOURCES, *_TARGETS
 _ROW_NUMBERS = re.compile(r"id|idx|index|#|unnamed:_\d+|_index_level_\d+_")
 _SPLIT = re.compile(r"((data|dataset)_)?(split|set|subset|partition)(_name)?")
 _METADATA = re.compile(
-    r"((source|page|doc|document|article|file)_?)?(url|uri|link|href|path|name|id)(?<!^name)|permalink|file|uuid|guid"
+    r"(source|page|doc|document|article|file)_?(url|uri|link|path|name|id)|url|uri|(perma)?link|href|path|file|[ug]uid"
     r"|((pub|publish|publication|crawl)_?)?(date|datetime|timestamp)|(created|updated|published|modified)(_?(at|on))?"
 )
 _FULL_CODE = re.compile(r"[a-z]{3}_[a-z]{4}|[a-z]{2}_[a-z]{2}")
