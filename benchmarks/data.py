@@ -11,6 +11,7 @@ import argparse
 import csv
 import json
 import multiprocessing
+import os
 import random
 import tempfile
 import threading
@@ -19,6 +20,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
+from huggingface_hub import constants
 
 CAUSAL, TRANSLATOR = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
 WORDS = "the a of harbour ship cargo 12 tonnes load crane, when will it leave? heavy north tide manifest. é".split()  # noqa: SIM905
@@ -65,6 +67,8 @@ def write(path: Path, shape: str, examples: int) -> None:
 
 def measure(model: str, path: Path) -> tuple[float, float, int]:
     """Seconds of the clock and of the CPU, and bytes of memory."""
+    os.environ.setdefault("HF_HOME", constants.HF_HOME)  # Downloads stay where they are.
+    os.environ["XDG_CACHE_HOME"] = str(path.parent)  # An earlier run's tokens must not be found.
     from loadmaster import Job
     from loadmaster.data.preparation import prepare_data
     from loadmaster.models.tokenizer import read_tokenizer
