@@ -2,6 +2,7 @@
 
     python benchmarks/data.py                # a million examples of most shapes
     python benchmarks/data.py --scale 0.1 --only chat,long
+    python benchmarks/data.py --first-step   # from the command to its first step, at the start and on resuming
 
 Each shape runs at a quarter of its size too, in a process of its own. Growth is the ratio of the two CPU times,
 which is 4 where time follows the input. Memory is the peak above what the imports and the tokenizer hold.
@@ -13,6 +14,8 @@ import json
 import multiprocessing
 import os
 import random
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -67,8 +70,7 @@ def write(path: Path, shape: str, examples: int) -> None:
 
 def measure(model: str, path: Path) -> tuple[float, float, int]:
     """Seconds of the clock and of the CPU, and bytes of memory."""
-    os.environ.setdefault("HF_HOME", constants.HF_HOME)  # Downloads stay where they are.
-    os.environ["XDG_CACHE_HOME"] = str(path.parent)  # An earlier run's tokens must not be found.
+    use_empty_cache(path.parent)
     from loadmaster import Job
     from loadmaster.data.preparation import prepare_data
     from loadmaster.models.tokenizer import read_tokenizer
@@ -99,12 +101,37 @@ def run(shape: str, examples: int) -> tuple[int, float, float, int]:
         return path.stat().st_size, *process.submit(measure, model, path).result()
 
 
+def seconds_to_first_step(folder: Path) -> float:
+    """Start or resume `train` on the folder's data, and stop it once it has logged a step."""
+    command = [sys.executable, "-u", "-m", "loadmaster", "train", CAUSAL, folder / "data.json", "--out", folder / "out"]
+    started = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
+        next(line for line in run.stdout if line.startswith("step "))
+        seconds = time.perf_counter() - started
+        run.terminate()
+        run.communicate()
+    return seconds
+
+
+def use_empty_cache(folder: Path) -> None:
+    os.environ.setdefault("HF_HOME", constants.HF_HOME)  # Downloads stay where they are.
+    os.environ["XDG_CACHE_HOME"] = str(folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--scale", type=float, default=1.0, help="Of the number of examples.")
     parser.add_argument("--only", default=",".join(SHAPES), help="Shapes, with commas between them.")
     parser.add_argument("--no-growth", action="store_true", help="Leave out the run at a quarter of the size.")
+    parser.add_argument("--first-step", action="store_true", help="Time `train` on a million short pairs instead.")
     options = parser.parse_args()
+    if options.first_step:
+        with tempfile.TemporaryDirectory() as folder:
+            use_empty_cache(Path(folder))
+            write(Path(folder, "data.json"), "list", round(SHAPES["list"][2] * options.scale))
+            for name in ("start", "resume"):
+                print(f"{name}: {seconds_to_first_step(Path(folder)):.0f} s")
+        return
     print("| Shape | Examples | File | Seconds | CPU seconds | Growth | Memory |\n|---|---|---|---|---|---|---|")
     for shape in options.only.split(","):
         examples = max(4, round(SHAPES[shape][2] * options.scale))

@@ -232,6 +232,8 @@ def test_turns_that_end_on_a_request_are_the_prompt_of_a_response_column(spell, 
     assert (
         prepared.summary.formats == ["messages -> response"] and prepared.summary.unused["the column 'response'"] == 1
     )
+    named = prepare({"messages": asking, "response": response}, target_column="messages")
+    assert [trained for _, trained in named.texts()] == ["A<|end|>"]
 
 
 @pytest.mark.parametrize(

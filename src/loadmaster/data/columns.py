@@ -69,6 +69,7 @@ _METADATA = re.compile(
     r"|((pub|publish|publication|crawl)_?)?(date|datetime|timestamp)|(created|updated|published|modified)(_?(at|on))?"
 )
 _FULL_CODE = re.compile(r"[a-z]{3}_[a-z]{4}|[a-z]{2}_[a-z]{2}")
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _NAME_THEM = "name the columns with --source-column and --target-column."
 
 
@@ -206,6 +207,8 @@ def _of_text(first: Record, job: Job, encoder_decoder: bool) -> Format:
     source: str | None
     if job.source_column or job.target_column:
         source, target = _named(record, job, columns, candidates)
+        if not job.source_column and column_key(target) in _CHATS and _LIST_OF_OBJECTS.match(str(record.value(target))):
+            return Format(target=target, chat=True)
     elif isinstance(translation, dict):
         source, target = _by_position(record, job, candidates)
     elif chat := _first(_CHATS, columns):

@@ -68,8 +68,10 @@ class ExampleReader:
         if reused and reused.media and media:
             reused = replace(reused, media=replace(reused.media, folders=media.folders))
         columns = reused or recognise(first, self._job, self._source.encoder_decoder, media)
-        reasons = not (self._source.encoder_decoder or self._job.target_column)
-        columns = replace(columns, reasons=reasons, find_response=_response_beside_turns)
+        if self._job.target_column:  # A target that is named is all that is trained.
+            columns = replace(columns, reasons=False)
+        else:
+            columns = replace(columns, reasons=not self._source.encoder_decoder, find_response=_response_beside_turns)
         self._first_format = earlier or columns
         summary.formats = list(dict.fromkeys([*summary.formats, columns.describe(first)]))
         summary.target_column = summary.target_column or columns.target
