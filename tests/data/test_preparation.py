@@ -91,6 +91,8 @@ def test_held_out_examples_that_are_trained_on_are_not_scored(tmp_path):
     assert found.notices == [
         "2 of 5 held-out examples are in the training data too, so they are left out of the score."
     ]
+    itself = Prepared(data, tmp_path, eval_data=data)
+    assert len(itself.held_out) == 6 and "is the training data itself" in itself.notices[0]
     repeats = write_jsonl(tmp_path / "r.jsonl", sums(1) * 6)
     assert Prepared(repeats, tmp_path, eval_split=2).held_out is None
     with pytest.raises(InputError, match="all 2 held-out examples are in the training data too"):

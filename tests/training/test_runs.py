@@ -95,8 +95,10 @@ def test_translation_with_language_codes(model_folder, tmp_path):
     tiny.nllb_tokenizer().save_pretrained(folder)
     pairs = [("one", "a b c d e"), ("two two", "f g h i"), ("three", "a b c d e"), ("four", "j k l m n")] * 2
     (data := tmp_path / "d.csv").write_text("fra_Latn;rus_Cyrl\n" + "".join(f"{a};{b}\n" for a, b in pairs))
-    job = Job(method="full", lr=1e-2, steps=50, batch_size=8, eval_data=data, max_length=12)
+    job = Job(method="full", lr=1e-2, steps=50, batch_size=8, eval_data=data, max_length=14)
     (many := tmp_path / "many.csv").write_text(data.read_text() * 50)
+    pairs = [(source, f"{target} z") for source, target in pairs]  # Those that are trained on would not be scored.
+    data.write_text("fra_Latn;rus_Cyrl\n" + "".join(f"{a};{b}\n" for a, b in pairs))
     run = loadmaster.train(folder, many, job, out=tmp_path / "out", devices="2xcpu")
     assert run.data[0].languages == ("fra_Latn", "rus_Cyrl")
 
@@ -104,7 +106,7 @@ def test_translation_with_language_codes(model_folder, tmp_path):
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(run.out)
     assert model.generation_config.forced_bos_token_id == tokenizer.convert_tokens_to_ids("rus_Cyrl")
     sources, targets = map(list, zip(*pairs, strict=True))
-    generated = model.generate(**tokenizer(sources, padding=True, return_tensors="pt"), max_new_tokens=11)
+    generated = model.generate(**tokenizer(sources, padding=True, return_tensors="pt"), max_new_tokens=13)
     outputs = tokenizer.batch_decode(generated, skip_special_tokens=True)
     scores = run.evaluations[-1]
     assert scores.bleu == pytest.approx(sacrebleu.corpus_bleu(outputs, [targets]).score) and scores.bleu > 20

@@ -14,7 +14,7 @@ import numpy as np
 
 from loadmaster.data import cache
 from loadmaster.data.sources import Part
-from loadmaster.data.splits import choose_parts
+from loadmaster.data.splits import choose_parts, scores_the_training_data
 from loadmaster.data.store import Rows, StoredSplit, count_examples, example_digests, select_examples
 from loadmaster.data.summary import DataSummary, split_name
 from loadmaster.data.tokenizing import Tokenizing
@@ -58,7 +58,10 @@ def prepare_data(
         notices.append(message)
         tell(message)
 
-    splits = list(filter(None, choose_parts(data, job, note)))
+    chosen = choose_parts(data, job, note)
+    splits = list(filter(None, chosen))
+    if keeps_repeats := scores_the_training_data(*chosen):
+        tell("the data to score is the training data itself, so the score says nothing of other examples.")
     if job.keep_best and not (splits[1:] or job.eval_split):
         raise _nothing_to_compare("there is none")
     if warning := source.past_its_context(job.max_length):
@@ -80,7 +83,7 @@ def prepare_data(
         DataSummary(**fields | {"name": split_name(parts), "languages": tuple(fields["languages"] or ()) or None})
         for fields, parts in zip(record["summaries"], splits, strict=True)
     ]
-    return _stored(folder, job, source, summaries, record["processor"], tell)
+    return _stored(folder, job, source, summaries, record["processor"], keeps_repeats, tell)
 
 
 def _tokenize(tokenizing: Tokenizing, splits: list[list[Part]], tokenizer: Any, folder: Path) -> dict[str, Any]:
@@ -102,7 +105,13 @@ def _renamed(notice: str, names: dict[str, str]) -> str:
 
 
 def _stored(
-    folder: Path, job: Job, source: ModelSource, summaries: list[DataSummary], processor: bool, tell: Tell
+    folder: Path,
+    job: Job,
+    source: ModelSource,
+    summaries: list[DataSummary],
+    processor: bool,
+    keeps_repeats: bool,
+    tell: Tell,
 ) -> PreparedData:
     """Choose the rows of each split, and fill in the job's length."""
     train, *apart = (np.load(folder / f"{name}.npy") for name in _SPLITS[: len(summaries)])
@@ -110,7 +119,7 @@ def _stored(
     held_out = apart[0] if apart else train[:0]
     if not apart and isinstance(job.eval_split, float) and job.eval_split:
         train, held_out = _hold_out(train, job.eval_split, job.seed)
-    if len(held_out):
+    if len(held_out) and not keeps_repeats:
         held_out = _without_repeats(held_out, train, job, tell)
 
     def store(name: str, tokens: str, rows: Rows) -> StoredSplit:

@@ -34,6 +34,11 @@ def choose_parts(data: str, job: Job, tell: Callable[[str], None]) -> tuple[list
     return train, held_out
 
 
+def scores_the_training_data(train: list[Part], held_out: list[Part]) -> bool:
+    """Tell whether the user has named the very files that are trained on as those to score."""
+    return bool(held_out) and not _without(held_out, train)
+
+
 def _usual_train(data: str, splits: _Splits) -> str:
     """Choose the split to train on, or refuse where that would be a guess."""
     (first, *others), parts = splits, _every(splits)
