@@ -11,12 +11,12 @@ import os
 import re
 import shutil
 import tempfile
-import zlib
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from loadmaster.checksums import checksum_of
 from loadmaster.data.sources import Part
 from loadmaster.data.template import read_template
 from loadmaster.hardware.measured import cache_folder
@@ -27,7 +27,6 @@ from loadmaster.models.vocabulary import token_rows
 MAX_BYTES = 16 * 2**30
 MIN_ENTRY_BYTES = 2**22  # Less is tokenized in a few seconds.
 _CHECKSUMS = "checksums.json"
-_BYTES_AT_ONCE = 2**22
 _LIBRARIES = ("transformers", "tokenizers", "jinja2")
 # These change no token, or count by the content that they name. A field that is not listed is in the key.
 _UNRELATED_FIELDS = {
@@ -114,12 +113,4 @@ def _size(folder: Path) -> int:
 
 
 def _checksums(folder: Path) -> dict[str, int]:
-    return {str(path.relative_to(folder)): _checksum(path) for path in _files(folder)}
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(_BYTES_AT_ONCE):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
+    return {str(path.relative_to(folder)): checksum_of(path)[1] for path in _files(folder)}

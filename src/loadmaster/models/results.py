@@ -174,16 +174,19 @@ def _fold(tensors: dict[str, Tensor], prefix: str, module: Any) -> None:
 
 def stop_ids(generation_config: Path | None) -> list[int]:
     """Read the ids at which generation stops. There are none if the file is missing."""
-    ids = read_json(generation_config).get("eos_token_id") if generation_config and generation_config.exists() else None
-    return [ids] if isinstance(ids, int) else list(ids or ())
+    settings = read_json(generation_config) if generation_config and generation_config.exists() else {}
+    return as_id_list(settings.get("eos_token_id"))
+
+
+def as_id_list(eos_token_id: int | Iterable[int] | None) -> list[int]:
+    """List an `eos_token_id`, which may be one id, several or none."""
+    return [eos_token_id] if isinstance(eos_token_id, int) else list(eos_token_id or ())
 
 
 def unheeded_stops(base: ModelSource, saved: Path, tokenizer: Any) -> str | None:
     """Word a note if an adapter stops where its base does not. peft reads only the base's generation config."""
-    own = base.generation_settings.get("eos_token_id", getattr(base.config, "eos_token_id", None))
-    ids = [
-        each for each in stop_ids(saved / GENERATION_CONFIG) if each not in (own if isinstance(own, list) else [own])
-    ]
+    own = as_id_list(base.generation_settings.get("eos_token_id", getattr(base.config, "eos_token_id", None)))
+    ids = [each for each in stop_ids(saved / GENERATION_CONFIG) if each not in own]
     if not ids:
         return None
     return (

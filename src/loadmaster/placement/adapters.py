@@ -18,7 +18,7 @@ from loadmaster.errors import InputError, listing
 from loadmaster.models.adapters import check_adapter, inner_adapters, own_keys
 from loadmaster.models.compat import resize_keeping_ties
 from loadmaster.models.files import UnreachableError, fetch, locate
-from loadmaster.models.results import GENERATION_CONFIG, stop_ids
+from loadmaster.models.results import GENERATION_CONFIG, as_id_list, stop_ids
 from loadmaster.models.vocabulary import grow, rows_of_adapter
 from loadmaster.placement.compat import peft_model_under_construction
 from loadmaster.placement.crossing import cards_of
@@ -89,8 +89,7 @@ def _stop_as_trained(model: Any, adapter: str) -> None:
     """peft ignores an adapter's generation config, so the model would write on past the end of its turn."""
     with contextlib.suppress(UnreachableError):
         if (stops := stop_ids(fetch(adapter, GENERATION_CONFIG))) and model.can_generate():
-            own = model.generation_config.eos_token_id
-            own = [own] if isinstance(own, int) else list(own or ())
+            own = as_id_list(model.generation_config.eos_token_id)
             if more := [each for each in stops if each not in own]:
                 model.generation_config.eos_token_id = own + more
 

@@ -18,7 +18,7 @@ from loadmaster.launching.failures import (
 from loadmaster.launching.heartbeat import Watchdog
 from loadmaster.planning.planner import Question
 from loadmaster.training.assignment import Assignment
-from loadmaster.training.events import Activity, Inbox, Listener, Loaded, Notice, Prepared, Replanned, Step
+from loadmaster.training.events import Activity, Inbox, Listener, Loaded, Notice, Prepared, Replanned, Step, as_notices
 from loadmaster.training.nodes import Alone
 from loadmaster.training.output import Output
 from loadmaster.training.planning import same_job_plan, smaller_plan, wider_plan
@@ -72,9 +72,7 @@ def _attempt(
     environment: dict[str, str],
     listen: Listener,
 ) -> Run:
-    def tell(message: str) -> None:
-        listen(Notice(message))
-
+    tell = as_notices(listen)
     checkpoint, progress = latest_checkpoint(Path(assignment.checkpoints), assignment.job.overwrite, tell)
     if checkpoint:
         assignment = replace(assignment, resume=str(checkpoint))

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from loadmaster.checksums import Checksum
 from loadmaster.engines.base import Engine
 from loadmaster.engines.peers import anywhere, gather
 from loadmaster.errors import first_line
@@ -26,7 +27,6 @@ from loadmaster.planning.disk import room_for
 from loadmaster.training.compat import INDEX_CLASSES, stored_at
 from loadmaster.training.resumption import (
     STEP_PREFIX,
-    Checksum,
     Progress,
     checkpoint_bytes,
     checkpoints_in,

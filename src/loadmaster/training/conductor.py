@@ -22,7 +22,7 @@ from loadmaster.planning.planner import Question
 from loadmaster.plans import Loop, Pins, Plan
 from loadmaster.training.assignment import Assignment
 from loadmaster.training.attempts import train_to_the_end
-from loadmaster.training.events import Activity, Listener, Notice, Prepared
+from loadmaster.training.events import Activity, Listener, Prepared, as_notices
 from loadmaster.training.inputs import AnotherJobError, Inputs, find_untrained_tokens, read_inputs
 from loadmaster.training.nodes import Alone, Together
 from loadmaster.training.output import Output, already_holds, claim_output
@@ -54,9 +54,7 @@ def conduct(
     With `stop_after`, the run stops after that step as it would on a signal.
     """
 
-    def tell(message: str) -> None:
-        listen(Notice(message))
-
+    tell = as_notices(listen)
     if job.method == "qlora":
         require_package("bitsandbytes", "--method qlora")
     if job.optimizer in {"adamw-8bit", "paged-adamw"}:
@@ -99,9 +97,7 @@ def _lead(
     stop_after: int | None,
     nodes: Alone,
 ) -> Run:
-    def tell(message: str) -> None:
-        listen(Notice(message))
-
+    tell = as_notices(listen)
     with claim_output(out, job, model) as output:
         listen(Activity("reading the model and the data"))
         read = functools.partial(read_inputs, model, data, job, output.scratch, tell)
@@ -152,9 +148,7 @@ def _train(
     stop_after: int | None,
     nodes: Alone,
 ) -> Run:
-    def tell(message: str) -> None:
-        listen(Notice(message))
-
+    tell = as_notices(listen)
     model, job, tokenizer, stored = inputs.model, inputs.job, inputs.tokenizer, inputs.data
     output.refuse_collisions(stored.tokenizer)
     checkpoints, snapshots = output.live / CHECKPOINTS, output.live / SNAPSHOTS

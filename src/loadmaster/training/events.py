@@ -119,3 +119,8 @@ class Inbox:
             lines = [line for line in file if line.endswith(b"\n")]
         self._read_bytes += sum(map(len, lines))
         return [decode(*json.loads(line)) for line in lines]
+
+
+def as_notices(listen: Listener) -> Callable[[str], None]:
+    """Give a function that passes each message to `listen` as a `Notice`."""
+    return lambda message: listen(Notice(message))

@@ -5,7 +5,6 @@ import json
 import re
 import shutil
 import tempfile
-import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
@@ -13,6 +12,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from loadmaster.checksums import Checksum, checksum_of
 from loadmaster.data.preparation import PreparedData
 from loadmaster.data.store import Examples
 from loadmaster.errors import InputError, excerpt, first_line
@@ -46,11 +46,9 @@ _INCIDENTAL = {
     "revision",
 }
 _TRAINING_DATA, _HELD_OUT_DATA = "the training data", "the held-out data"
-_READ_BYTES = 2**22
 _READING_THREADS = 8
 
 Identity = dict[str, Any]
-Checksum = tuple[int, int]  # A file's size and its CRC-32.
 
 
 def identify(job: Job, data: PreparedData | None = None) -> Identity:
@@ -217,24 +215,16 @@ class Progress:
 
 def write_checksums(checkpoint: Path, known: dict[str, Checksum]) -> None:
     """List each file's checksum. Those that are `known` from when they were written are not read again."""
-    checksums = {path.name: known.get(path.name) or _checksum(path) for path in sorted(checkpoint.iterdir())}
+    checksums = {path.name: known.get(path.name) or checksum_of(path) for path in sorted(checkpoint.iterdir())}
     (checkpoint / _CHECKSUMS_FILE).write_text(json.dumps(checksums))
 
 
 def verify_checksums(checkpoint: Path) -> None:
     listed = json.loads((checkpoint / _CHECKSUMS_FILE).read_bytes())
     with ThreadPoolExecutor(_READING_THREADS) as threads:
-        for name, found in zip(listed, threads.map(_checksum, (checkpoint / name for name in listed)), strict=True):
+        for name, found in zip(listed, threads.map(checksum_of, (checkpoint / name for name in listed)), strict=True):
             if list(found) != listed[name]:
                 raise ValueError(f"{name} does not match its checksum")
-
-
-def _checksum(path: Path) -> Checksum:
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(_READ_BYTES):
-            crc = zlib.crc32(block, crc)
-        return file.tell(), crc
 
 
 def latest_checkpoint(folder: Path, overwrite: bool, tell: Callable[[str], None]) -> tuple[Path | None, Progress]:
