@@ -18,7 +18,6 @@ from transformers.models.auto import modeling_auto
 
 import loadmaster
 from loadmaster.models.source import ModelSource
-from loadmaster.placement.compat import enable_recomputation
 from loadmaster.planning.batches import find_media
 from tests import sweep
 from tests.support import plain, tiny
@@ -101,7 +100,7 @@ def batches(model):
 def behaviour(model, batch, recompute=False, generates=True):
     batch = {name: each.to(model.device.type) if torch.is_tensor(each) else each for name, each in batch.items()}
     if recompute:
-        enable_recomputation(model)
+        model.activation_checkpointing_enable({"use_reentrant": False})
     model.train().zero_grad()
     transformers.set_seed(0)  # Speech models draw their masks from NumPy.
     loss = model(**batch).loss

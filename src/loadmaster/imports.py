@@ -1,5 +1,6 @@
 """Importing torch and transformers a quarter faster."""
 
+import atexit
 import contextlib
 import gc
 import sys
@@ -16,5 +17,6 @@ def without_collecting(own_process: bool = True) -> Iterator[None]:
     finally:
         if own_process and first:
             gc.freeze()
+            atexit.register(gc.unfreeze)  # Triton's bindings report every object that outlives the interpreter.
         if enabled:
             gc.enable()

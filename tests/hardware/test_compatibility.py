@@ -20,7 +20,7 @@ from tests.hardware.conftest import card, fail, write
 from tests.support import nvml
 
 ON_PCI = {"sys/bus/pci/devices/0/vendor": "0x10de", "sys/bus/pci/devices/0/class": "0x030200"}
-CPU_BUILD = TorchBuild(version="2.13.0+cpu")
+CPU_BUILD = TorchBuild(version="2.16.0+cpu")
 CU126 = "pip install torch==2.14.1+cu126 --index-url https://download.pytorch.org/whl/cu126"
 
 
@@ -134,9 +134,10 @@ def test_amd(machine, root, monkeypatch):
         ("V100-16GB", {}, "unsupported-gpu", f"no sm_70 kernels for GPU 0 (V100 SXM2 16GB).\nfix: run `{CU126}`"),
         ("H100", {"cuda": (12, 2)}, "driver-mismatch", f"only up to CUDA 12.2.\nfix: run `{CU126}`"),
         ("5090", {"cuda": (12, 8)}, "driver-mismatch", "fix: update the driver to one for CUDA 13.0 (580 or newer). "),
-        ("T4", {"build": CPU_BUILD}, "driver-mismatch", "run `pip install torch==2.13.0+cu130 --index-url"),
+        ("T4", {"build": CPU_BUILD}, "driver-mismatch", "run `pip install torch==2.16.0+cu132 --index-url"),
         ("T4", {"build": CPU_BUILD, "cuda": (11, 4)}, "driver-mismatch", "(580 or newer), and run `pip install"),
-        ("Jetson AGX Orin", {}, "unsupported-gpu", "TORCH_CUDA_ARCH_LIST='8.7'"),
+        ("V100-16GB", {"build": CPU_BUILD}, "driver-mismatch", f"fix: run `{CU126}`"),  # Later releases lack sm_70.
+        ("Jetson AGX Orin", {}, "unsupported-gpu", "run `pip install torch==2.14.1+cu132 --index-url"),
     ],
 )
 def test_a_torch_that_cannot_use_the_gpu(name, options, code, message, model_folder, monkeypatch):
@@ -211,3 +212,11 @@ def test_mig_instances_are_not_mixed_with_other_gpus(machine):
     with pytest.raises(InputError, match="cannot train with another GPU"):
         found("0,2")
     assert [gpu.uuid for gpu in visibility.resolve(discovery.survey().cards, None).devices] == ["MIG-1"]
+
+
+def test_a_gpu_that_no_wheel_serves(monkeypatch):
+    survey = nvml.machine(["V100-16GB"])
+    kepler = replace(survey.cards[0][0], capability=3.7)
+    monkeypatch.setattr(discovery, "survey", lambda: replace(survey, cards=[[kepler]]))
+    monkeypatch.setattr(torch_build, "installed_torch", lambda: nvml.CU130)
+    assert "TORCH_CUDA_ARCH_LIST='3.7'" in torch_problem([kepler]).fix

@@ -99,8 +99,7 @@ def test_shape_only_peaks_are_the_plans(devices, flags, tmp_path_factory):
     for device in report["devices"]:
         assert device["planned_bytes"] == pytest.approx(device["peak_allocated_bytes"], rel=0.03)
     totals = [[device["peak_total_bytes"] for device in each["devices"]] for each in (report, report["plan"])]
-    spare = 2**28 * ("pipeline" in flags and torch.__version__ < "2.13")  # Its schedule makes no pair's communicator.
-    assert totals[1] == pytest.approx([total + spare for total in totals[0]], rel=0.03)
+    assert totals[1] == pytest.approx(totals[0], rel=0.03)
     host = report["host"]
     assert host["planned_bytes"] == pytest.approx(host["peak_total_bytes"], rel=0.03)
     tensors = sum(report["plan"]["host_breakdown"][part] for part in ("tensors", "pinned"))

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
@@ -16,12 +16,11 @@ from loadmaster.settings import LimitError, parse_yaml
 MAX_CONFIG_BYTES = 2**20
 _NULLS = ("~", "null", "Null", "NULL")
 
-Command = TypeVar("Command", bound=Callable[..., None])
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
 ConfigFile = Annotated[Path | None, typer.Option(metavar="FILE", help="YAML with the same names. Flags override it.")]
 
 
-def with_flags(*groups: Any) -> Callable[[Command], Command]:
+def with_flags[Command: Callable[..., None]](*groups: Any) -> Callable[[Command], Command]:
     """Give a command that takes `**flags` one flag for each field. A flag that is not given is None."""
 
     def decorate(command: Command) -> Command:

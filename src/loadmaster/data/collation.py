@@ -46,7 +46,7 @@ def pack(examples: Sequence[tuple[Ids, Ids]]) -> MicroBatch:
     ids = np.concatenate([inputs for inputs, _ in examples])[None]
     labels = np.concatenate([labels for _, labels in examples])[None]
     documents = tuple(len(inputs) for inputs, _ in examples)
-    inputs = {
+    inputs: dict[str, NDArray[np.integer]] = {
         "input_ids": ids,
         "labels": labels,
         "position_ids": np.concatenate([np.arange(length) for length in documents])[None],

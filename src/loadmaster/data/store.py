@@ -117,7 +117,7 @@ class Examples:
 
     @functools.cached_property
     def tokens_per_media(self) -> float:
-        return float(self.input_lengths.max() / max(self.media_sizes.max(), 1))
+        return int(self.input_lengths.max()) / max(int(self.media_sizes.max()), 1)
 
     @property
     def has_clips(self) -> bool:

@@ -26,7 +26,7 @@ from loadmaster.job import Job
 from loadmaster.models.quantization import keep_trainable_format
 from loadmaster.placement.adapters import keep_adapters_home
 from loadmaster.placement.chunking import use_chunked_loss
-from loadmaster.placement.compat import comparing_across_devices, enable_recomputation
+from loadmaster.placement.compat import comparing_across_devices
 from loadmaster.placement.mending import check_placement, settle
 from loadmaster.placement.splitting import load_split, split_model
 from loadmaster.plans import Pins
@@ -71,7 +71,7 @@ def load_model(model: str, job: Job | None, chunked_loss: bool, options: dict[st
     if decision and not start.shards_weights:
         settle(placed, as_rank=start.local_rank is not None)
     if decision and decision.recomputes and placed.supports_gradient_checkpointing:
-        enable_recomputation(placed)
+        placed.activation_checkpointing_enable({"use_reentrant": False})
     if wishes.chunked_loss and start.shards_weights:
         tell("the chunked loss needs the whole head after the forward pass, so under sharding it is off.")
     elif wishes.chunked_loss:

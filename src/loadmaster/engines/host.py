@@ -21,7 +21,7 @@ class HostGather:
                 dist.broadcast(part, group=group, group_src=rank, async_op=True)
                 for rank, part in enumerate(output_tensor.chunk(group.size()))
             ]:
-                work.wait()
+                work.wait()  # type: ignore[union-attr]  # It is None only outside the group.
             del work
 
 

@@ -1,7 +1,6 @@
 """What ranks exchange outside torch's engines. Host values travel over gloo, so no GPU is waited for."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,10 +10,8 @@ from loadmaster.engines.compat import handed_back
 
 _BUCKET_BYTES = 2**22
 
-T = TypeVar("T")
 
-
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every rank's value, on every rank."""
     if not dist.is_initialized():
         return [value]

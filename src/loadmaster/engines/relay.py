@@ -35,7 +35,8 @@ class Relay(stage_base()):  # type: ignore[misc]
         if (count, training) not in self._schedules:
             # 1F1B needs a micro-batch for each stage. With fewer, GPipe holds no more than it would.
             kind = Schedule1F1B if training and count >= self.num_stages else ScheduleGPipe
-            loss_fn = (lambda loss, _: None) if training else None
+            # The stage keeps its own loss. The schedule only wants some tensor to hand back.
+            loss_fn = (lambda _, target: target) if training else None
             self._schedules[count, training] = kind(self, count, loss_fn=loss_fn, scale_grads=False)
         self._schedules[count, training].step(target=torch.arange(count), return_outputs=False)
         while self._announcements:

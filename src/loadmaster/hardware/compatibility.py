@@ -135,9 +135,10 @@ def _torch_fix(survey: Survey, build: TorchBuild, gpus: Sequence[Device]) -> str
 
 
 def _driver_update(build: TorchBuild) -> str:
-    major, minor = build.cuda or (0, 0)
-    release = f" ({MIN_DRIVER[major]} or newer)" if major in MIN_DRIVER and not minor else ""
-    return f"update the driver to one for CUDA {major}.{minor}{release}"
+    """Ask only for CUDA's major version, within which a build runs on any driver."""
+    major, _ = build.cuda or (0, 0)
+    release = f" ({MIN_DRIVER[major]} or newer)" if major in MIN_DRIVER else ""
+    return f"update the driver to one for CUDA {major}.0{release}"
 
 
 def _names(gpus: Sequence[Device]) -> str:

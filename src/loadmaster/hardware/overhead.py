@@ -1,7 +1,7 @@
 """What the driver, NCCL and the allocators add to the bytes of tensors."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from loadmaster.hardware.devices import Device
 
@@ -24,8 +24,6 @@ PROCESS_BYTES = {"cpu": 512 * _MIB, "cuda": 1536 * _MIB}
 _SLACK = 0.1  # Free blocks that the default allocator holds on to, as a share of what is allocated.
 _EXPANDABLE_SLACK = 0.03  # The same with expandable segments, which our workers use.
 
-Bytes = TypeVar("Bytes", float, "NDArray[np.float64]")
-
 
 def communicator_bytes(device: Device) -> int:
     """Estimate the GPU memory that each NCCL communicator takes."""
@@ -45,11 +43,11 @@ class Footprint:
     nccl_bytes: int
     largest_bytes: float  # The largest short-lived allocation.
 
-    def allocated(self, tensors: Bytes) -> Bytes:
+    def allocated[Bytes: (float, NDArray[np.float64])](self, tensors: Bytes) -> Bytes:
         """As `torch.cuda.max_memory_allocated`."""
         return tensors + _CUBLAS_BYTES * self.on_gpu
 
-    def total(self, tensors: Bytes) -> Bytes:
+    def total[Bytes: (float, NDArray[np.float64])](self, tensors: Bytes) -> Bytes:
         """As nvidia-smi. A CPU worker counts tensors only."""
         if not self.on_gpu:
             return tensors
@@ -58,5 +56,5 @@ class Footprint:
             return self.allocated(tensors) * (1 + _SLACK) + self.largest_bytes + fixed
         return self.allocated(tensors) * (1 + _EXPANDABLE_SLACK) + fixed
 
-    def needed(self, tensors: Bytes) -> Bytes:
+    def needed[Bytes: (float, NDArray[np.float64])](self, tensors: Bytes) -> Bytes:
         return self.total(tensors) * (1 + MARGIN)

@@ -14,12 +14,12 @@ CudaVersion = tuple[int, int]
 
 MIN_DRIVER = {12: 525, 13: 580}  # By CUDA's major version, within which a build runs on any driver.
 _JETSON_CAPABILITIES = {53, 62, 72, 87, 101}  # Before CUDA 13.2, these run only code that was built for them.
-_NEWEST_RELEASE = "2.14.1"  # The newest that is known to have each of the wheels below.
-# As PYTORCH_RELEASES_CODE_CC in torch.cuda, best first.
-_WHEELS = {
-    (13, 0): {"x86_64": (75, 80, 86, 90, 100, 120), "aarch64": (80, 90, 100, 110, 120)},
-    (12, 6): {"x86_64": (50, 60, 70, 75, 80, 86, 90), "aarch64": (80, 90)},
-}
+# Best first: CUDA's version, the newest release that is known to have that wheel, and its architectures, as
+# PYTORCH_RELEASES_CODE_CC in torch.cuda lists them.
+_WHEELS = (
+    ((13, 2), "2.16.0", {"x86_64": (75, 80, 86, 90, 100, 120), "aarch64": (80, 90, 100, 110, 120)}),
+    ((12, 6), "2.14.1", {"x86_64": (50, 60, 70, 75, 80, 86, 90), "aarch64": (80, 90)}),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,15 +95,19 @@ def published_wheels(installed: TorchBuild, capabilities: Sequence[float | None]
     def numbers(version: str) -> list[int]:
         return [int(part) for part in version.split(".")]
 
-    release = installed.version.partition("+")[0]
-    if not re.fullmatch(r"\d+\.\d+\.\d+", release) or numbers(release)[:2] > numbers(_NEWEST_RELEASE)[:2]:
-        release = _NEWEST_RELEASE
+    def release_with(newest: str) -> str:
+        release = installed.version.partition("+")[0]
+        has_it = re.fullmatch(r"\d+\.\d+\.\d+", release) and numbers(release)[:2] <= numbers(newest)[:2]
+        return release if has_it else newest
+
     host = "aarch64" if platform.machine() == "aarch64" else "x86_64"
     wheels = (
         TorchBuild(
-            version=f"{release}+cu{cuda[0]}{cuda[1]}", cuda=cuda, architectures=tuple(f"sm_{sm}" for sm in codes[host])
+            version=f"{release_with(newest)}+cu{cuda[0]}{cuda[1]}",
+            cuda=cuda,
+            architectures=tuple(f"sm_{sm}" for sm in codes[host]),
         )
-        for cuda, codes in _WHEELS.items()
+        for cuda, newest, codes in _WHEELS
     )
     return [wheel for wheel in wheels if all(map(wheel.has_kernels_for, capabilities))]
 

@@ -26,7 +26,7 @@ class Timeline:
 
 def moments(phase: str, **parts: Array | float) -> Timeline:
     table = np.array(np.broadcast_arrays(*(np.atleast_1d(parts.get(name, 0.0)) for name in PARTS)), dtype=np.float64)
-    return Timeline([phase] * table.shape[1], table)
+    return Timeline([phase] * table.shape[-1], table)
 
 
 @dataclass(frozen=True, kw_only=True)

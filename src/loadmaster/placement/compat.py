@@ -68,12 +68,6 @@ def comparing_across_devices() -> Iterator[None]:
         yield
 
 
-def enable_recomputation(model: Any) -> None:
-    """transformers 5.23 renamed the method."""
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
-
-
 def peft_model_under_construction() -> Any:
     """peft gives a model no way to its wrapper, but sets `peft_config` on it while the wrapper is being built."""
     from peft import PeftMixedModel, PeftModel

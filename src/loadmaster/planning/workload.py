@@ -168,5 +168,5 @@ def _longest(examples: Examples) -> Lengths:
         inputs,
         labels,
         labels if labels == examples.labelled.max() else labels - 1,
-        sample_of(examples, examples.media_sizes.max()),
+        sample_of(examples, int(examples.media_sizes.max())),
     )

@@ -45,7 +45,7 @@ def sharpen(setting: Setting, measures: TracedMeasures, estimate: Estimate) -> E
     label_bytes = full.forward_peak[-1] / min(workload.longest.labelled, setting.structure.chunk_rows)
 
     # The largest image or clip is taken to weigh as much again as the longest text.
-    media_bytes = token_bytes * workload.longest.inputs / max(examples.media_sizes.max(), 1)
+    media_bytes = token_bytes * workload.longest.inputs / max(int(examples.media_sizes.max()), 1)
 
     def weight(group: Indices) -> float:
         """A guess, from a longest example's bytes for a token and for a label, to pick what to trace."""
