@@ -1,6 +1,7 @@
 """The worker's side: it ends with its parent, and reports why it failed."""
 
 import contextlib
+import multiprocessing
 import os
 import sys
 import threading
@@ -19,6 +20,9 @@ _WATCH_SECONDS = 0.25
 
 def serve(work: Callable[[Path, int], None]) -> NoReturn:
     """Call `work` with the folder that the parent gave, and this worker's rank."""
+    # A worker starts no process. Under the default method, a progress bar's lock alone would start a resource tracker,
+    # which outlives the worker and then reports a leak into its log.
+    multiprocessing.set_start_method("fork", force=True)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
     status = 1
