@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import huggingface_hub.constants
 import pytest
 import transformers
 from transformers.models.auto import tokenization_auto
@@ -38,6 +39,12 @@ def test_what_the_hub_lacks_is_named(hub, model_folder):
         pin(NAME, "v9")
     with pytest.raises(InputError, match="is a folder"):
         pin(str(model_folder("llama-tied")), "v9")
+
+
+def test_a_mirror_may_be_given_decades_to_answer(hub, model_folder, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    commit = hub.push(model_folder("llama-tied"))
+    assert pin(NAME, None).commit == commit
 
 
 def test_a_cut_download_can_be_tried_again(hub, model_folder):

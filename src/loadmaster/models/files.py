@@ -29,6 +29,7 @@ _SMALL_FILE = re.compile(
     r".+\.py|((\w*(tokenizer|processor)|additional_chat_templates)/)?"
     r"[^/]+\.(json|jinja|txt|model(\.v\w+)?|spm|codes|tokenizer|tiktoken|vocab)"
 )
+_MAX_TIMEOUT_SECONDS = 24 * 3600
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _HUB_ERRORS = (OSError, HTTPError, HFValidationError, XetDownloadError, RuntimeError)  # hf_xet raises the last.
 _WEIGHT_FILES = (
@@ -144,6 +145,8 @@ def fetch(name: str, filename: str, revision: str | None = None, cached_only: bo
     if Path(name).is_dir():
         path = Path(name, filename)
         return path if path.is_file() else None
+    # Mirrors are often given decades, which the hub's HTTP client overflows on. Every read of a model starts here.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _MAX_TIMEOUT_SECONDS)
     try:
         return Path(hf_hub_download(name, filename, revision=revision, local_files_only=cached_only))
     except RemoteEntryNotFoundError:

@@ -21,7 +21,8 @@ _DO_NOTHING = (
 class _Stream(contextlib.nullcontext[None]):
     """Everything here has finished when it returns, so streams and events have nothing to do."""
 
-    cuda_stream = 0
+    cuda_stream = stream_id = device_index = 0
+    device_type = 1  # CUDA's number in c10.
 
     def __init__(self, *_: Any, **__: Any) -> None:
         super().__init__()
