@@ -47,7 +47,8 @@ def hub(monkeypatch, tmp_path, model_folder):
         address = f"http://127.0.0.1:{server.server_port}"
         for name, value in {"HF_ENDPOINT": address, "WANDB_BASE_URL": address, "HF_HOME": tmp_path / "hf"}.items():
             monkeypatch.setenv(name, str(value))
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        for name in ("HF_HUB_OFFLINE", "HF_HUB_ETAG_TIMEOUT"):  # They are meant for another hub.
+            monkeypatch.delenv(name, raising=False)
         yield server.server_port, requests
         server.shutdown()
 

@@ -139,7 +139,8 @@ def _role(operator: Operator) -> str:
         return "gather"  # It returns views of its buffer, which its schema does not say.
     if torch.Tag.data_dependent_output in operator.tags:
         return "value"
-    return "in place" if schema(operator).is_mutable else "pure"
+    # One that returns nothing has no shape to predict.
+    return "in place" if schema(operator).is_mutable or not schema(operator).returns else "pure"
 
 
 def _written(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
