@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import gc
+import os
 import sys
 from collections.abc import Iterator
 
@@ -11,12 +12,19 @@ from collections.abc import Iterator
 def without_collecting(own_process: bool = True) -> Iterator[None]:
     """Imports make a million objects and next to no garbage. In our own process, they are never looked at again."""
     enabled, first = gc.isenabled(), "torch" not in sys.modules
+    if own_process and first:
+        atexit.register(_silence_teardown)  # Before the libraries' own handlers, so that it runs after them.
     gc.disable()
     try:
         yield
     finally:
         if own_process and first:
             gc.freeze()
-            atexit.register(gc.unfreeze)  # Triton's bindings report every object that outlives the interpreter.
         if enabled:
             gc.enable()
+
+
+def _silence_teardown() -> None:
+    """Keep Triton's bindings from listing the frozen objects as leaks. Collecting them instead takes over a second."""
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
