@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from loadmaster.engines.compat import FSDP_FREES_LATE
 from loadmaster.hardware.devices import Device
 from loadmaster.layouts import deepspeed, speed
 from loadmaster.layouts.host import pinned_shards
@@ -96,22 +97,24 @@ def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arr
         weights=(forward_weights, backward_weights),
         gradients=(waiting, made + of_root + reducing),
     )
-    # While a block is copied out of its buffer, the buffer of the group before it is still held.
-    buffers = (blocks + np.where(np.cumsum(is_block) == 1, root, in_flight)) * (ranks > 1)
+    # A block lands in a buffer beside that of the group before it, and is then copied out.
+    previous = np.where(np.cumsum(is_block) == 1, root, in_flight) * (ranks > 1)
+    beside_buffer = blocks + previous if FSDP_FREES_LATE else np.maximum(blocks, previous)
+    earlier = (np.cumsum(blocks) - blocks) * (choice.layout == "zero2")
     gathering = moments(
         "forward",
-        weights=own_weights + root + (np.cumsum(blocks) if choice.layout == "zero2" else blocks) + buffers,
+        weights=own_weights + root + earlier + blocks * (ranks > 1) + beside_buffer,
         gradients=waiting,
         activations=np.cumsum(one.kept) - one.kept,
         optimizer=optimizer,
     )
     step.insert(-1, _fullest(gathering, is_block))
-    # A group's gradients are copied into the buffer and let go. Only then is there a shard to reduce into, while
-    # FSDP2 still holds the last of them, which matters where that is the head's.
+    # A group's gradients are copied into the buffer and let go. Only then is there a shard to reduce into.
+    # FSDP2 may still hold the last of them, which matters where that is the head's.
     buffered = reduced + np.maximum(one.gradients, reduced / ranks)
     of_ends = one.gradients[~is_block]
     root_buffered = reduced[~is_block].sum() + max(
-        of_ends.sum(), reduced[~is_block].sum() / ranks + of_ends[-1] * (ranks > 1)
+        of_ends.sum(), reduced[~is_block].sum() / ranks + of_ends[-1] * (ranks > 1 and FSDP_FREES_LATE)
     )
     kept_gathered = current * (ours and accumulating and choice.layout == "zero2")
     block = moments(
