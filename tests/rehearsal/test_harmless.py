@@ -89,6 +89,18 @@ def test_no_weights_are_downloaded(hub, tmp_path):
     assert not list((tmp_path / "hf").rglob("*.safetensors"))
 
 
+def test_a_loaders_workers_read_what_the_script_wrote(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import multiprocessing, pathlib, torch\n"
+        "assert multiprocessing.get_start_method(allow_none=True) is None  # So the script may still choose one.\n"
+        f"(path := pathlib.Path({str(tmp_path / 'row.txt')!r})).write_text('7')\n"
+        "loader = torch.utils.data.DataLoader([path], num_workers=1, collate_fn=lambda paths: paths[0].read_text())\n"
+        "assert list(loader) == ['7']\n"
+    )
+    assert loadmaster.rehearse(script, devices="T4").findings == []
+    assert not (tmp_path / "row.txt").exists()
+
+
 NAMES = st.sampled_from(["a", "b", "d", "d/a", "d/e", "d/e/a", "n", "n/a"])
 CHANGES = {
     "write": lambda path, _: path.write_text("new"),

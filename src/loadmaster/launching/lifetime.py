@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from loadmaster.errors import LoadmasterError
 from loadmaster.launching.environment import PARENT_PID
@@ -20,9 +20,7 @@ _WATCH_SECONDS = 0.25
 
 def serve(work: Callable[[Path, int], None]) -> NoReturn:
     """Call `work` with the folder that the parent gave, and this worker's rank."""
-    # A worker starts no process. Under the default method, a progress bar's lock alone would start a resource tracker,
-    # which outlives the worker and then reports a leak into its log.
-    multiprocessing.set_start_method("fork", force=True)
+    _fork_by_default()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
     status = 1
@@ -50,6 +48,16 @@ def deadline(seconds: float, error: LoadmasterError) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+def _fork_by_default() -> None:
+    """Make fork the start method, unless a rehearsed script sets its own, which `set_start_method` here would forbid.
+
+    Only a forked DataLoader worker sees the files that a rehearsal keeps aside. And under Python's default, a progress
+    bar's lock alone starts a resource tracker, which outlives a worker and then reports a leak into its log.
+    """
+    default: Any = multiprocessing.context._default_context
+    default._default_context = multiprocessing.get_context("fork")
 
 
 def _end_with_parent() -> None:
