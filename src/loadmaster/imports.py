@@ -11,14 +11,15 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def without_collecting(own_process: bool = True) -> Iterator[None]:
     """Imports make a million objects and next to no garbage. In our own process, they are never looked at again."""
-    enabled, first = gc.isenabled(), "torch" not in sys.modules
-    if own_process and first:
+    enabled = gc.isenabled()
+    freezes = own_process and "torch" not in sys.modules
+    if freezes:
         atexit.register(_silence_teardown)  # Before the libraries' own handlers, so that it runs after them.
     gc.disable()
     try:
         yield
     finally:
-        if own_process and first:
+        if freezes:
             gc.freeze()
         if enabled:
             gc.enable()

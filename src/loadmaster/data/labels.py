@@ -13,7 +13,16 @@ from loadmaster.data import columns
 from loadmaster.data.attachments import is_media_column, kind_of_file
 from loadmaster.data.folders import SPLIT_WORDS
 from loadmaster.data.formats import flattened
-from loadmaster.data.records import Record, column_key, count_records, is_turn, nested_cells, own_name, words_of
+from loadmaster.data.records import (
+    Record,
+    column_key,
+    count_records,
+    is_turn,
+    nested_cells,
+    own_name,
+    shared_length,
+    words_of,
+)
 from loadmaster.errors import InputError, listing
 from loadmaster.job import Job
 
@@ -392,8 +401,7 @@ def _divided(record: Record, source: str | None, target: str, rival: str | None,
     if not turns:
         return record
     others, _ = _conversation(prompt, fields[rival] if rival else None)
-    shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(turns, others, strict=False)))
-    start = min(max(context, shared, 1), len(turns) - 1)
+    start = min(max(context, shared_length(turns, others), 1), len(turns) - 1)
     column = source if source and (named or columns.prompt_column([source, "prompt"], target) == source) else "prompt"
     if source and (context or not prompt or _stands_in(prompt, turns)):
         del fields[source]

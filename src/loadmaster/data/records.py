@@ -1,9 +1,11 @@
 """One row of the user's data, and where it came from."""
 
 import functools
+import itertools
 import math
+import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -119,3 +121,8 @@ class Record:
                 "remove that escape; it is usually an emoji that was cut in two.",
             ) from None
         return text if not text.isspace() else ""
+
+
+def shared_length(first: Iterable[object], second: Iterable[object]) -> int:
+    """How many characters, or turns, two sequences start with alike."""
+    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))

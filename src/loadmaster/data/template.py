@@ -5,7 +5,6 @@ import datetime
 import functools
 import itertools
 import json
-import operator
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template  # No
 from loadmaster.data.attachments import MARK, MARKS
 from loadmaster.data.examples import THINK_CLOSE, THINK_OPEN, ToolCall, Turn
 from loadmaster.data.messages import numbered_id
+from loadmaster.data.records import shared_length
 from loadmaster.errors import InputError, first_line, listing
 from loadmaster.models.files import UnreachableError, fetch, fetch_first, locate, read_json
 
@@ -248,7 +248,7 @@ class ChatTemplate:
         asked, last = trial(_REQUEST).rpartition(_ASKED)[2], trial(_REQUEST, _RESPONSE).rpartition(_ANSWER)[2]
         if trial(_REQUEST, _RESPONSE, Turn("user", _AGAIN), prompt=True).partition(_ANSWER)[2].startswith(last):
             return ""
-        shared = last[len(last) - _shared_length(last[::-1], asked[::-1]) :]
+        shared = last[len(last) - shared_length(last[::-1], asked[::-1]) :]
         if not (tokens := self._find_tokens(shared)):
             return ""
         ends_both = len(tokens) > 1 and tokens[0][0] == self._find_tokens(asked)[0][0]
@@ -388,13 +388,9 @@ def templates_by_use(
 
 def shared_text(first: str, second: str) -> int:
     """How many characters the two begin with alike, short of a tag in which they part."""
-    shared = first[: _shared_length(first, second)]
+    shared = first[: shared_length(first, second)]
     parted = re.search(r"<[^<>\s]*\Z|\[/?[A-Z_]*\Z", shared[-80:])
     return len(shared) - (len(parted[0]) if parted else 0)
-
-
-def _shared_length(first: str, second: str) -> int:
-    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
 def read_template(name: str) -> str | dict[str, str]:
