@@ -25,7 +25,7 @@ import torch
 import transformers
 from rates import matmul_rates, needed_flops
 
-from loadmaster.launching.environment import CPU_ALLOCATOR
+from loadmaster.launch.environment import CPU_ALLOCATOR
 
 RANKS = 2
 BATCH = 16

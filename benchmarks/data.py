@@ -73,8 +73,8 @@ def measure(model: str, path: Path) -> tuple[float, float, int]:
     use_empty_cache(path.parent)
     from loadmaster import Job
     from loadmaster.data.preparation import prepare_data
-    from loadmaster.models.tokenizer import read_tokenizer
-    from loadmaster.planning.inquiry import open_job
+    from loadmaster.config.pretrained.tokenizer import read_tokenizer
+    from loadmaster.planner.request import open_job
 
     source, job = open_job(model, Job())
     tokenizer, process, done = read_tokenizer(source), psutil.Process(), threading.Event()

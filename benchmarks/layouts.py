@@ -12,7 +12,7 @@ from pathlib import Path
 
 from compare import BATCH, lora_job, run_loadmaster, run_peer
 
-from loadmaster.launching.environment import CPU_ALLOCATOR
+from loadmaster.launch.environment import CPU_ALLOCATOR
 
 LAYOUTS = {"single": 1, "ddp": 2, "pipeline": 2, "zero2": 2, "zero3": 2}
 BUCKETS = {"reduce_bucket_size": 50_000_000, "allgather_bucket_size": 50_000_000}

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from loadmaster import Job, RunError
 from loadmaster.hardware.selection import Hardware
-from loadmaster.plans import Pins
-from loadmaster.training.conductor import conduct
+from loadmaster.config.plan import Pins
+from loadmaster.training.driver import conduct
 from loadmaster.training.events import Activity, Loaded, Prepared, Step
 
 CHAT, TRANSLATOR = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"

@@ -5,7 +5,7 @@ import time
 import torch
 import transformers
 
-from loadmaster.step.compat import onednn_linear
+from loadmaster.kernels.compat import onednn_linear
 
 
 def matmul_rates(device, dtype, side, seconds=1.0):

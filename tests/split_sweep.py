@@ -17,8 +17,8 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import loadmaster
-from loadmaster.models.source import ModelSource
-from loadmaster.planning.batches import find_media
+from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.planner.profile.batches import find_media
 from tests import sweep
 from tests.support import plain, tiny
 

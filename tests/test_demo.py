@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from loadmaster import InputError
-from loadmaster.models.files import fetch
+from loadmaster.config.pretrained.hub import fetch
 from tests.support import command, plain
 
 ROOT = Path(__file__).parent.parent

@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from loadmaster.errors import InputError, LoadmasterError, RunError
-from loadmaster.imports import without_collecting
-from loadmaster.job import Job
-from loadmaster.plans import Plan
+from loadmaster.config.errors import InputError, LoadmasterError, RunError
+from loadmaster.config.imports import without_collecting
+from loadmaster.config.job import Job
+from loadmaster.config.plan import Plan
 
 if TYPE_CHECKING:
     from loadmaster.api import (
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
         train,
         virtual_gpus,
     )
-    from loadmaster.diagnosis.checking import check
-    from loadmaster.diagnosis.explaining import explain
+    from loadmaster.diagnose.checking import check
+    from loadmaster.diagnose.explaining import explain
     from loadmaster.training.run import Run
 
 __all__ = [
@@ -49,8 +49,8 @@ __all__ = [
 # These bring torch with them, so they load on first use and `--help` starts at once.
 _LAZY = {name: "loadmaster.api" for name in __all__ if name.islower()} | {
     "Run": "loadmaster.training.run",
-    "check": "loadmaster.diagnosis.checking",  # Not through `api`, so that these two need no torch.
-    "explain": "loadmaster.diagnosis.explaining",
+    "check": "loadmaster.diagnose.checking",  # Not through `api`, so that these two need no torch.
+    "explain": "loadmaster.diagnose.explaining",
 }
 
 

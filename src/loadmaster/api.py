@@ -7,26 +7,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from loadmaster.diagnosis.findings import Finding
-from loadmaster.dropin.loading import choose_map, load_model, mend_model
-from loadmaster.errors import explaining_full_disk
+from loadmaster.config.findings import Finding
+from loadmaster.integration.loading import choose_map, load_model, mend_model
+from loadmaster.config.errors import explaining_full_disk
 from loadmaster.hardware.selection import Hardware
-from loadmaster.job import Job
-from loadmaster.models.files import at_revision
-from loadmaster.options import sort_into
-from loadmaster.placement import adapters, mending
-from loadmaster.planning.inquiry import inquire
-from loadmaster.plans import Loop, Pins, Plan, read_plan
-from loadmaster.rehearsal.conductor import conduct_rehearsal, virtual_machine_of
+from loadmaster.config.job import Job
+from loadmaster.config.pretrained.hub import at_revision
+from loadmaster.config.options import sort_into
+from loadmaster.integration import adapters
+from loadmaster.integration import mending
+from loadmaster.planner.request import inquire
+from loadmaster.config.plan import Loop, Pins, Plan, read_plan
+from loadmaster.rehearsal.driver import conduct_rehearsal, virtual_machine_of
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
 from loadmaster.rehearsal.cuda.machine import virtual_machine
 from loadmaster.rehearsal.patching import Patches
 from loadmaster.rehearsal.results import Rehearsal
-from loadmaster.report import summaries
+from loadmaster.training import summaries
 from loadmaster.report.plan_table import print_plan
-from loadmaster.report.progress import ProgressView
-from loadmaster.report.trackers import Trackers
-from loadmaster.training.conductor import conduct
+from loadmaster.training.progress import ProgressView
+from loadmaster.training.trackers import Trackers
+from loadmaster.training.driver import conduct
 from loadmaster.training.events import Event
 from loadmaster.training.replay import replay
 from loadmaster.training.run import Run

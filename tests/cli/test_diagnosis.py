@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.diagnosis.logs import RESIDUAL, apart
+from tests.diagnose.logs import RESIDUAL, apart
 from tests.support.command import loadmaster
 
 CASE = "CUDA_VISIBLE_DEVICES=1,2,3,4 accelerate launch --num_processes=8 train.py"

@@ -6,8 +6,8 @@ import pytest
 
 import loadmaster
 from loadmaster.hardware.selection import Hardware
-from loadmaster.report.selftest_view import row
-from loadmaster.selftest.driver import run_selftest
+from loadmaster.training.selftest.view import row
+from loadmaster.training.selftest.driver import run_selftest
 from tests.support import command, nvml
 
 LAYOUTS = ["single", "ddp", "zero2", "zero3", "pipeline", "split", "zero3 + offload"]
@@ -40,8 +40,8 @@ def test_its_gpu_path_names_a_wrong_kernel_and_a_wrong_layout(in_workers, tmp_pa
         "import os, sys\n"
         "if 'LOADMASTER_REHEARSAL' in os.environ:\n"
         "    sys.modules['triton'] = None\n"
-        "    from loadmaster.step import causal\n"
-        "    from loadmaster.engines.sharded import Sharded\n"
+        "    from loadmaster.kernels import causal\n"
+        "    from loadmaster.parallel.fsdp import Sharded\n"
         "    flash, norm = causal.varlen_flash_attention, Sharded.gradient_norm\n"
         "    causal.varlen_flash_attention = lambda *given, **named: flash(*given, **named) * 1.1\n"
         "    Sharded.gradient_norm = lambda self: norm(self) / 100\n"

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from loadmaster import Job, api, cli
-from loadmaster.options import flag
+from loadmaster.config.options import flag
 from loadmaster.training import nodes
 from tests.support import command
 from tests.support.tiny import sums, write_jsonl

@@ -5,9 +5,9 @@ import transformers
 from loadmaster import Job
 from loadmaster.data.columns import recognise
 from loadmaster.data.preparation import prepare_data
-from loadmaster.data.sources import open_splits
+from loadmaster.data.readers.sources import open_splits
 from loadmaster.data.store import Examples
-from loadmaster.models.source import ModelSource
+from loadmaster.config.pretrained.source import ModelSource
 from tests.support import tiny
 
 

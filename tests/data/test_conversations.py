@@ -9,15 +9,15 @@ import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from loadmaster import InputError, Job
-from loadmaster.data.attachments import MediaReader
+from loadmaster.data.media.attachments import MediaReader
 from loadmaster.data.chat import UNPROMPTED
 from loadmaster.data.encoding import CausalEncoder, Limits
 from loadmaster.data.examples import Chat, Turn
 from loadmaster.data.formats import Format
-from loadmaster.data.records import Record
+from loadmaster.data.readers.records import Record
 from loadmaster.data.splits import choose_parts
 from loadmaster.data.tokenizing import Tokenizing
-from loadmaster.models.source import ModelSource
+from loadmaster.config.pretrained.source import ModelSource
 from tests.data.helpers import Prepared
 from tests.support import tiny
 from tests.support.tiny import write_jsonl

@@ -14,13 +14,13 @@ from PIL import Image
 
 import loadmaster
 from loadmaster import Job
-from loadmaster.data.decoding import Attachment, decode
-from loadmaster.data.feed import Batching, Feed
+from loadmaster.data.media.decoding import Attachment, decode
+from loadmaster.data.batching.feed import Batching, Feed
 from loadmaster.data.preparation import prepare_data
 from loadmaster.data.store import Examples
-from loadmaster.errors import InputError, RunError
-from loadmaster.models.tokenizer import read_tokenizer
-from loadmaster.planning.inquiry import open_job
+from loadmaster.config.errors import InputError, RunError
+from loadmaster.config.pretrained.tokenizer import read_tokenizer
+from loadmaster.planner.request import open_job
 from tests.data.helpers import Prepared
 from tests.support import media
 from tests.support.tiny import write_jsonl

@@ -11,15 +11,15 @@ import transformers
 
 import loadmaster
 from loadmaster import Job
-from loadmaster.data.feed import media_sample
+from loadmaster.data.batching.feed import media_sample
 from loadmaster.data.preparation import prepare_data
 from loadmaster.data.store import Examples
-from loadmaster.engines.base import Site
+from loadmaster.parallel.engine import Site
 from loadmaster.hardware.cpu import cpu_workers
-from loadmaster.models.tokenizer import read_tokenizer
-from loadmaster.planning.defaults import default_plan
-from loadmaster.planning.inquiry import open_job
-from loadmaster.plans import Pins
+from loadmaster.config.pretrained.tokenizer import read_tokenizer
+from loadmaster.planner.defaults import default_plan
+from loadmaster.planner.request import open_job
+from loadmaster.config.plan import Pins
 from tests.support import command, media, plain, tiny, tuned
 from tests.support.ranks import on_ranks
 

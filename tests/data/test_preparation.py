@@ -15,9 +15,9 @@ from loadmaster import InputError, Job
 from loadmaster.data import cache, preparation
 from loadmaster.data.encoding import CausalEncoder, Limits
 from loadmaster.data.examples import Text
-from loadmaster.data.order import order_steps
+from loadmaster.data.batching.order import order_steps
 from loadmaster.data.store import Examples
-from loadmaster.models.source import ModelSource
+from loadmaster.config.pretrained.source import ModelSource
 from tests.data.helpers import Prepared
 from tests.support import tiny
 from tests.support.tiny import sums, write_jsonl

@@ -9,9 +9,9 @@ import pyarrow
 import pytest
 
 from loadmaster import InputError, Job
-from loadmaster.data import textfiles
-from loadmaster.data.records import MAX_DEPTH
-from loadmaster.data.sources import open_splits
+from loadmaster.data.readers import textfiles
+from loadmaster.data.readers.records import MAX_DEPTH
+from loadmaster.data.readers.sources import open_splits
 from tests.data.helpers import Prepared, fields, pairs, read
 from tests.support.tiny import sums, write_jsonl
 

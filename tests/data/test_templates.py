@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from loadmaster import InputError
 from loadmaster.data.encoding import CausalEncoder, Limits
 from loadmaster.data.formats import Format
-from loadmaster.data.records import Record
+from loadmaster.data.readers.records import Record
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja"))}

@@ -7,7 +7,7 @@ import pynvml
 import pytest
 
 from loadmaster.hardware import system, torch_build
-from loadmaster.launching import claims
+from loadmaster.launch import claims
 from tests.support.nvml import CU130
 
 GIB = 2**30

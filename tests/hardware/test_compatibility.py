@@ -14,8 +14,8 @@ from loadmaster.hardware import discovery, torch_build, visibility
 from loadmaster.hardware.compatibility import torch_problem
 from loadmaster.hardware.selection import Hardware
 from loadmaster.hardware.torch_build import TorchBuild, read_build
-from loadmaster.launching.scripts import Order, prepare
-from loadmaster.planning.inquiry import find_machine
+from loadmaster.launch.scripts import Order, prepare
+from loadmaster.planner.request import find_machine
 from tests.hardware.conftest import card, fail, write
 from tests.support import nvml
 

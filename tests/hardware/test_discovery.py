@@ -7,7 +7,7 @@ import pytest
 
 from loadmaster.hardware import discovery, host, peers
 from loadmaster.hardware.catalogue import described_card, listed_card
-from loadmaster.hardware.devices import Device
+from loadmaster.config.devices import Device
 from loadmaster.hardware.selection import Hardware, select_machine
 from tests.hardware.conftest import GIB, card, write
 

@@ -8,9 +8,9 @@ import transformers
 from transformers.models.auto import tokenization_auto
 
 from loadmaster import InputError
-from loadmaster.models.files import fetch_weights, pin
-from loadmaster.models.source import open_source
-from loadmaster.models.tokenizer import read_tokenizer
+from loadmaster.config.pretrained.hub import fetch_weights, pin
+from loadmaster.config.pretrained.source import open_source
+from loadmaster.config.pretrained.tokenizer import read_tokenizer
 from tests.support import tiny
 from tests.support.hub import NAME
 

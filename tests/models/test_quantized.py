@@ -11,15 +11,15 @@ from safetensors.torch import load_file, save_file
 
 import loadmaster
 from loadmaster import InputError, Job
-from loadmaster.engines.compat import after_each_weight
+from loadmaster.parallel.compat import after_each_weight
 from loadmaster.models import dequantization
-from loadmaster.models.precision import PRECISIONS
-from loadmaster.placement.loading import load_for_training
-from loadmaster.planning.bars import barred_layouts
-from loadmaster.planning.inquiry import open_job
-from loadmaster.planning.subject import Subject
-from loadmaster.planning.weightless import load_weightless
-from loadmaster.plans import Loop
+from loadmaster.config.precision import PRECISIONS
+from loadmaster.models.builder import load_for_training
+from loadmaster.planner.constraints import barred_layouts
+from loadmaster.planner.request import open_job
+from loadmaster.planner.profile.config import Subject
+from loadmaster.planner.profile.shape_only import load_weightless
+from loadmaster.config.plan import Loop
 from loadmaster.training.saving import save_model
 from tests.support import quantized, tiny
 from tests.support.ranks import on_ranks

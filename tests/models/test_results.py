@@ -10,15 +10,15 @@ from safetensors.torch import load_file
 
 import loadmaster
 from loadmaster import Job
-from loadmaster.errors import InputError
-from loadmaster.models.files import fetch_weights
+from loadmaster.config.errors import InputError
+from loadmaster.config.pretrained.hub import fetch_weights
 from loadmaster.models.lora import add_lora
-from loadmaster.models.source import open_source
-from loadmaster.models.tokenizer import read_processor, read_tokenizer
+from loadmaster.config.pretrained.source import open_source
+from loadmaster.config.pretrained.tokenizer import read_processor, read_tokenizer
 from loadmaster.models.vocabulary import TokenRows, find_ends, untrained_tokens
-from loadmaster.planning.inquiry import open_job
-from loadmaster.planning.profiler import Profiler
-from loadmaster.planning.subject import Lengths, Subject
+from loadmaster.planner.request import open_job
+from loadmaster.planner.profile.profiler import Profiler
+from loadmaster.planner.profile.config import Lengths, Subject
 from loadmaster.training.evaluation import Evaluator
 from loadmaster.training.saving import save_from
 from tests.support import media, plain, tiny

@@ -11,7 +11,7 @@ import torch
 
 import loadmaster
 from loadmaster import Job
-from loadmaster.plans import Plan
+from loadmaster.config.plan import Plan
 from tests.support import command, configs, tiny
 
 GIB = 2**30
@@ -74,7 +74,7 @@ def test_each_layout_method_and_precision(layout, method, precision, model, data
     assert report["losses"] == pytest.approx(losses_on_the_cpu(method), rel=1e-4 if precision == "fp32" else 2e-2)
     # Offloaded gradients have to reach the host, and fp16 has to know whether they are finite.
     waits = {place.partition(":")[0] for place in report["waits"] if not ("offload" in layout and ".fsdp." in place)}
-    assert waits == ({"loadmaster.step.stepper"} if precision == "fp16-mixed" else set())
+    assert waits == ({"loadmaster.training.stepper"} if precision == "fp16-mixed" else set())
 
 
 @pytest.mark.parametrize(

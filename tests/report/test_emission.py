@@ -18,8 +18,8 @@ import yaml
 import loadmaster
 from loadmaster import InputError, Job
 from loadmaster.models.skeleton import build_weightless
-from loadmaster.models.source import open_source
-from loadmaster.report.emission import check_folder, emit
+from loadmaster.config.pretrained.source import open_source
+from loadmaster.integration.emit import check_folder, emit
 from tests.support import plain
 
 pytestmark = pytest.mark.xdist_group("emission")  # DeepSpeed compiles its CPU collectives on first use.

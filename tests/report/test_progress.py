@@ -6,9 +6,9 @@ import pytest
 from loadmaster import Job
 from loadmaster.data.summary import DataSummary
 from loadmaster.hardware.cpu import cpu_workers
-from loadmaster.planning.defaults import default_plan
-from loadmaster.plans import Pins
-from loadmaster.report.progress import ProgressView
+from loadmaster.planner.defaults import default_plan
+from loadmaster.config.plan import Pins
+from loadmaster.training.progress import ProgressView
 from loadmaster.training.events import Loaded, Prepared, Step
 
 

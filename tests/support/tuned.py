@@ -11,18 +11,18 @@ import transformers
 
 from loadmaster import Job
 from loadmaster.data.encoding import Encoded
-from loadmaster.data.order import count_steps, order_steps
+from loadmaster.data.batching.order import count_steps, order_steps
 from loadmaster.data.store import Examples, StoredSplit, write_tokens
-from loadmaster.engines.base import Site
-from loadmaster.engines.peers import gather
+from loadmaster.parallel.engine import Site
+from loadmaster.parallel.collectives import gather
 from loadmaster.hardware.cpu import cpu_workers
-from loadmaster.layouts import LAYOUTS
+from loadmaster.planner.cost import LAYOUTS
 from loadmaster.models.lora import resolve_lora
-from loadmaster.models.source import ModelSource
+from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.models.vocabulary import token_rows
-from loadmaster.planning.defaults import default_plan
-from loadmaster.plans import Pins
-from loadmaster.step.stepper import Stepper
+from loadmaster.planner.defaults import default_plan
+from loadmaster.config.plan import Pins
+from loadmaster.training.stepper import Stepper
 from tests.support import plain, tiny
 
 LR = 1e-3

@@ -15,9 +15,14 @@ from safetensors.torch import load_file
 import loadmaster
 from loadmaster import InputError, Job
 from loadmaster.hardware.selection import Hardware
-from loadmaster.launching.failures import SnapshotError, StoppedError
-from loadmaster.plans import Pins, read_plan
-from loadmaster.training import checkpoints, conductor, inputs, loop, nodes, publishing
+from loadmaster.launch.failures import SnapshotError, StoppedError
+from loadmaster.config.plan import Pins, read_plan
+from loadmaster.training import checkpoints
+from loadmaster.training import driver
+from loadmaster.training import inputs
+from loadmaster.training import loop
+from loadmaster.training import nodes
+from loadmaster.training import publishing
 from loadmaster.training.compat import stop_recording_allocations
 from loadmaster.training.rank import train_rank
 from loadmaster.training.resumption import checkpoint_bytes, checkpoints_in
@@ -60,7 +65,7 @@ def train(model, data, job, out):
 def stop(model, data, job, out, after=3):
     pins = Pins(micro_batch=2, recompute="none")
     with pytest.raises(StoppedError):
-        conductor.conduct(str(model), str(data), job, Hardware(devices="cpu"), pins, out, lambda _: None, None, after)
+        driver.conduct(str(model), str(data), job, Hardware(devices="cpu"), pins, out, lambda _: None, None, after)
 
 
 def losses(out):

@@ -10,8 +10,8 @@ import pytest
 import loadmaster
 from loadmaster import InputError, Job
 from loadmaster.hardware.selection import Hardware
-from loadmaster.launching.meeting import Meeting, find_meeting
-from loadmaster.plans import Pins
+from loadmaster.launch.rendezvous import Meeting, find_meeting
+from loadmaster.config.plan import Pins
 from loadmaster.training.replay import replay
 from tests.support import command, plain, tiny
 

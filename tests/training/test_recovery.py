@@ -18,11 +18,14 @@ import loadmaster
 from loadmaster import InputError, Job, RunError
 from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.hardware.selection import Hardware
-from loadmaster.launching import claims, environment, heartbeat
-from loadmaster.planning.inquiry import find_machine, open_job
-from loadmaster.planning.planner import Question
-from loadmaster.plans import Loop, Pins, read_plan
-from loadmaster.training import group, nodes
+from loadmaster.launch import claims
+from loadmaster.launch import environment
+from loadmaster.launch import heartbeat
+from loadmaster.planner.request import find_machine, open_job
+from loadmaster.planner.planner import Question
+from loadmaster.config.plan import Loop, Pins, read_plan
+from loadmaster.training import process_group
+from loadmaster.training import nodes
 from loadmaster.training.checkpoints import Checkpoints
 from loadmaster.training.planning import plan_run, smaller_plan
 from loadmaster.training.resumption import Progress
@@ -41,7 +44,7 @@ def data(tmp_path):
 def test_fp16_that_overflows_goes_on_in_fp32_from_that_step(model_folder, data, in_workers, tmp_path, capsys):
     in_workers(
         "import torch\n"
-        "from loadmaster.step.stepper import Stepper\n"
+        "from loadmaster.training.stepper import Stepper\n"
         "step = Stepper.step\n"
         "def overflowing(self, share, number):\n"
         "    if number == 3:  # A million is past fp16, and nothing to fp32.\n"
@@ -71,7 +74,7 @@ def test_an_fp16_loss_that_overflows_alone_changes_no_weight(model_folder):
 def test_a_hung_rank_is_named_with_its_place(model_folder, data, in_workers, tmp_path, monkeypatch, capsys):
     in_workers(
         "import os, time\n"
-        "from loadmaster.step.stepper import Stepper\n"
+        "from loadmaster.training.stepper import Stepper\n"
         "step = Stepper.step\n"
         "def dawdle(self, share, number):\n"
         "    while number == 2 and os.environ['RANK'] == '1':\n"
@@ -146,7 +149,7 @@ def test_a_driver_without_expandable_segments_gets_fixed_ones(model_folder, data
             patch.setattr(os, "environ", environment.worker_environment(0, devices) | added)
             settings.append(os.environ["PYTORCH_CUDA_ALLOC_CONF"])
             patch.setattr(torch, "empty", refuse)
-            group._check_allocator(torch.device("cuda"))
+            process_group._check_allocator(torch.device("cuda"))
 
     settings = []
     nvml.install(monkeypatch, ["A10"])

@@ -12,9 +12,9 @@ import torch
 import loadmaster
 from loadmaster import InputError, RunError
 from loadmaster.hardware.selection import Hardware
-from loadmaster.plans import Pins
+from loadmaster.config.plan import Pins
 from loadmaster.training.checkpoints import Checkpoints
-from loadmaster.training.conductor import conduct
+from loadmaster.training.driver import conduct
 from loadmaster.training.resumption import Progress
 from tests.support import command, plain, tiny
 from tests.support.tuned import Case, Rank
@@ -82,7 +82,7 @@ def test_a_signal_saves(model, data, tmp_path):
 def test_out_of_memory_goes_on_with_a_smaller_plan(model, data, reference, in_workers, tmp_path, capsys):
     in_workers(
         "import torch\n"
-        "from loadmaster.step.stepper import Stepper\n"
+        "from loadmaster.training.stepper import Stepper\n"
         "step = Stepper.step\n"
         "def scarce(self, share, number):\n"
         "    if number == 5 and self._engine.site.plan.recompute == 'none' and len(share.micro_batches) == 1:\n"
@@ -109,7 +109,7 @@ def test_links_that_lose_values_are_got_round(model, data, in_workers, tmp_path,
 
 def test_weights_that_diverge_never_replace_a_good_checkpoint(model, data, in_workers, tmp_path):
     in_workers(
-        "from loadmaster.step.stepper import Update\n"
+        "from loadmaster.training.stepper import Update\n"
         "apply = Update.apply\n"
         "def blow_up(self, step, *rest):\n"
         "    result = apply(self, step, *rest)\n"

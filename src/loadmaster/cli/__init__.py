@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from loadmaster.errors import LoadmasterError, explaining_full_disk
+from loadmaster.config.errors import LoadmasterError, explaining_full_disk
 
 _RUNS_A_SCRIPT = {"allow_interspersed_args": False}  # What follows the script's name is its own.
 # Each is the function of that name in the module of that name, with how its arguments are parsed.

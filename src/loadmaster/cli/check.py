@@ -21,8 +21,8 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Find the faults of a launch without running it, or those of this machine."""
-    from loadmaster.diagnosis import checking
-    from loadmaster.diagnosis.files import MAX_FILE_BYTES
+    from loadmaster.diagnose import checking
+    from loadmaster.diagnose.files import MAX_FILE_BYTES
 
     text = None
     if command == ["-"]:

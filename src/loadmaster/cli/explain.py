@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from loadmaster.cli.check import Json
-from loadmaster.errors import InputError
+from loadmaster.config.errors import InputError
 
 
 def explain(
@@ -18,7 +18,7 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Name the cause of a failed run, and its fix. With no LOG, read standard input."""
-    from loadmaster.diagnosis import explaining
+    from loadmaster.diagnose import explaining
 
     if log != Path("-"):
         found = explaining.explain(log)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from loadmaster.errors import visible
+from loadmaster.config.errors import visible
 
 
 def launch(
@@ -26,8 +26,8 @@ def launch(
     ] = None,
 ) -> None:
     """Check a script, and start it through torchrun on the free GPUs."""
-    from loadmaster.launching.scripts import Order, prepare
-    from loadmaster.launching.supervision import supervise
+    from loadmaster.launch.scripts import Order, prepare
+    from loadmaster.launch.supervision import supervise
     from loadmaster.report.diagnosis_view import print_explanation
     from loadmaster.report.findings_view import PlainConsole, print_findings
 

@@ -9,12 +9,12 @@ import typer
 
 from loadmaster.cli.flags import ConfigFile, Model, settings_of, split_job, with_flags
 from loadmaster.cli.reports import ReportFile
-from loadmaster.errors import InputError, visible
+from loadmaster.config.errors import InputError, visible
 from loadmaster.hardware.selection import Hardware
-from loadmaster.imports import without_collecting
-from loadmaster.job import Job
-from loadmaster.options import PATH, convert
-from loadmaster.plans import Loop, Pins
+from loadmaster.config.imports import without_collecting
+from loadmaster.config.job import Job
+from loadmaster.config.options import PATH, convert
+from loadmaster.config.plan import Loop, Pins
 
 
 @with_flags(Hardware, Job, Pins, Loop)
@@ -38,19 +38,20 @@ def plan(
 
     with without_collecting():
         from loadmaster import api
-    from loadmaster.report import emission, page
+    from loadmaster.integration import emit
+    from loadmaster.report import page
 
     page_file = ReportFile("--html", html, page.is_our_page) if html else None
     if page_file:
         page_file.check()
     if emit:
-        emission.check_folder(emit, on_deepspeed=options.get("engine") == "deepspeed")
+        emit.check_folder(emit, on_deepspeed=options.get("engine") == "deepspeed")
     options |= {"stock": True} if emit else {}
     found = api.plan(model, job, data=data, **options)
     written = []
     try:
         if emit and found.fits:
-            written += emission.emit(found, emit)
+            written += emit.emit(found, emit)
     except OSError as error:
         raise InputError(
             f"{error.filename or emit} cannot be written: {error.strerror}.", "give another path."

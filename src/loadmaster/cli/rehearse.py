@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from loadmaster.cli.reports import ReportFile
-from loadmaster.errors import InputError
+from loadmaster.config.errors import InputError
 from loadmaster.hardware.selection import Hardware
 
 
@@ -34,9 +34,9 @@ def rehearse(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it as a page.")] = None,
 ) -> None:
     """Run a script on virtual GPUs, and say whether it will work."""
-    from loadmaster.rehearsal.conductor import conduct_rehearsal
+    from loadmaster.rehearsal.driver import conduct_rehearsal
     from loadmaster.report.page import is_our_page
-    from loadmaster.report.rehearsal_view import is_our_report, print_rehearsal, render_rehearsal
+    from loadmaster.rehearsal.view import is_our_report, print_rehearsal, render_rehearsal
 
     if report and html and report.resolve() == html.resolve():
         raise InputError(f"--report and --html are both {html}.", "give each a file of its own.")

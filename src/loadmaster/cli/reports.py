@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadmaster.errors import InputError
-from loadmaster.training.ownership import write_whole
+from loadmaster.config.errors import InputError
+from loadmaster.config.ownership import write_whole
 
 _MAX_REPORT_BYTES = 2**26
 

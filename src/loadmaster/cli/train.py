@@ -6,10 +6,10 @@ import typer
 
 from loadmaster.cli.flags import ConfigFile, Model, settings_of, split_job, with_flags
 from loadmaster.hardware.selection import Hardware
-from loadmaster.imports import without_collecting
-from loadmaster.job import Job
-from loadmaster.options import PATH, convert
-from loadmaster.plans import Pins
+from loadmaster.config.imports import without_collecting
+from loadmaster.config.job import Job
+from loadmaster.config.options import PATH, convert
+from loadmaster.config.plan import Pins
 
 
 @with_flags(Hardware, Job, Pins)
@@ -30,8 +30,8 @@ def train(
     options |= {name: convert(name, options[name], PATH) for name in ("out", "plan") if name in options}
 
     if dry_run:
-        from loadmaster.models.files import at_revision
-        from loadmaster.report.dry_run import print_examples
+        from loadmaster.config.pretrained.hub import at_revision
+        from loadmaster.training.dry_run import print_examples
 
         with at_revision(model, job.revision) as name:
             print_examples(name, data, job)

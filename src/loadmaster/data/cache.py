@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from loadmaster.checksums import checksum_of
-from loadmaster.data.sources import Part
+from loadmaster.data.readers.sources import Part
 from loadmaster.data.template import read_template
 from loadmaster.hardware.measured import cache_folder
-from loadmaster.job import Job
-from loadmaster.models.source import ModelSource
+from loadmaster.config.job import Job
+from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.models.vocabulary import token_rows
 
 MAX_BYTES = 16 * 2**30

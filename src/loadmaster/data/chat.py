@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from loadmaster.data.attachments import MARK
+from loadmaster.data.media.attachments import MARK
 from loadmaster.data.examples import Chat, ToolCall, Turn
 from loadmaster.data.messages import numbered_id
 from loadmaster.data.substitution import Substitution
@@ -19,7 +19,7 @@ from loadmaster.data.template import (
     shared_text,
     stand_in,
 )
-from loadmaster.errors import InputError, excerpt
+from loadmaster.config.errors import InputError, excerpt
 
 _SYSTEM_ROLES = ("system", "developer")
 _HERE, _TEXT = stand_in("here"), stand_in("text")

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from loadmaster.data.encoding import Encoded, Ids
-from loadmaster.errors import InputError
-from loadmaster.job import Job
-from loadmaster.models.source import ModelSource
+from loadmaster.config.errors import InputError
+from loadmaster.config.job import Job
+from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.models.vocabulary import token_rows
 
 

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
-from loadmaster.data.attachments import MediaReader, is_media_column, kind_of_file, refusal
+from loadmaster.data.media.attachments import MediaReader, is_media_column, kind_of_file, refusal
 from loadmaster.data.formats import Format, flattened
-from loadmaster.data.records import Record, column_key, is_turn, own_name, words_of
-from loadmaster.errors import InputError, listing, suggestion
-from loadmaster.job import Job
+from loadmaster.data.readers.records import Record, column_key, is_turn, own_name, words_of
+from loadmaster.config.errors import InputError, listing, suggestion
+from loadmaster.config.job import Job
 
 # Column names, in order of precedence. A new spelling is added here.
 _CHATS = ("messages", "conversations", "conversation")

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from loadmaster.data import columns
-from loadmaster.data.attachments import is_media_column, kind_of_file
-from loadmaster.data.folders import SPLIT_WORDS
+from loadmaster.data.media.attachments import is_media_column, kind_of_file
+from loadmaster.data.readers.folders import SPLIT_WORDS
 from loadmaster.data.formats import flattened
-from loadmaster.data.records import (
+from loadmaster.data.readers.records import (
     Record,
     column_key,
     count_records,
@@ -23,8 +23,8 @@ from loadmaster.data.records import (
     shared_length,
     words_of,
 )
-from loadmaster.errors import InputError, listing
-from loadmaster.job import Job
+from loadmaster.config.errors import InputError, listing
+from loadmaster.config.job import Job
 
 # Columns that may hold a verdict on their row, and those in which "true" is the bad one.
 _THUMBS = re.compile(

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from loadmaster.data import cache
-from loadmaster.data.sources import Part
+from loadmaster.data.readers.sources import Part
 from loadmaster.data.splits import choose_parts, scores_the_training_data
 from loadmaster.data.store import Rows, StoredSplit, count_examples, example_digests, select_examples
 from loadmaster.data.summary import DataSummary, split_name
 from loadmaster.data.tokenizing import Tokenizing
-from loadmaster.errors import InputError
-from loadmaster.job import Job
+from loadmaster.config.errors import InputError
+from loadmaster.config.job import Job
 from loadmaster.models.results import GENERATION_CONFIG
-from loadmaster.models.source import ModelSource
+from loadmaster.config.pretrained.source import ModelSource
 
 Tell = Callable[[str], None]
 

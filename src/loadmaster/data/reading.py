@@ -8,19 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from loadmaster.data.attachments import MediaReader
+from loadmaster.data.media.attachments import MediaReader
 from loadmaster.data.columns import recognise, response_column
 from loadmaster.data.examples import Chat, Example
 from loadmaster.data.formats import Format
 from loadmaster.data.languages import set_languages
 from loadmaster.data.messages import USUAL_ROLES
-from loadmaster.data.records import Record, column_key
-from loadmaster.data.sources import Part
+from loadmaster.data.readers.records import Record, column_key
+from loadmaster.data.readers.sources import Part
 from loadmaster.data.summary import DataSummary
-from loadmaster.errors import InputError, excerpt, listing
-from loadmaster.job import Job
-from loadmaster.models.source import ModelSource
-from loadmaster.models.tokenizer import ROUGH, require_decoders
+from loadmaster.config.errors import InputError, excerpt, listing
+from loadmaster.config.job import Job
+from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.config.pretrained.tokenizer import ROUGH, require_decoders
 
 _MAX_ROLES_NAMED = 5
 _RESTATEMENTS = ("text", "summary", "highlights", "translation")  # Beside a conversation, these do not answer it.

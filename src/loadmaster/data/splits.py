@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from loadmaster.data.folders import OTHER, splits_named
-from loadmaster.data.sources import Part, open_splits, some_of
-from loadmaster.errors import InputError, listing, suggestion
-from loadmaster.job import Job
+from loadmaster.data.readers.folders import OTHER, splits_named
+from loadmaster.data.readers.sources import Part, open_splits, some_of
+from loadmaster.config.errors import InputError, listing, suggestion
+from loadmaster.config.job import Job
 
 _Splits = dict[str, list[Part]]
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from loadmaster.data.encoding import Encoded, Ids
 from loadmaster.data.examples import Example
-from loadmaster.data.records import count_records
-from loadmaster.data.sources import Part
-from loadmaster.errors import InputError, listing
+from loadmaster.data.readers.records import count_records
+from loadmaster.data.readers.sources import Part
+from loadmaster.config.errors import InputError, listing
 
 _MAX_UNUSED_NAMED = 20
 _NOTABLE_UNKNOWN_SHARE = 0.02

@@ -10,10 +10,10 @@ from typing import Any
 from loadmaster.data.encoding import Encoded
 from loadmaster.data.examples import Chat, Example
 from loadmaster.data.template import PLAIN_TEMPLATE, ChatTemplate, InexpressibleError, read_template, templates_by_use
-from loadmaster.errors import InputError, listing
-from loadmaster.job import Job
-from loadmaster.models.source import ModelSource
-from loadmaster.models.tokenizer import ROUGH
+from loadmaster.config.errors import InputError, listing
+from loadmaster.config.job import Job
+from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.config.pretrained.tokenizer import ROUGH
 
 
 class GivenTemplate:

@@ -10,23 +10,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.data.attachments import MARK
+from loadmaster.data.media.attachments import MARK
 from loadmaster.data.checks import ModelLimits
 from loadmaster.data.encoding import IGNORED, CausalEncoder, Encoded, EncoderDecoderEncoder, Limits
 from loadmaster.data.examples import Chat, Example
 from loadmaster.data.languages import use_languages
-from loadmaster.data.mediaencoding import MediaEncoder
+from loadmaster.data.media.encoding import MediaEncoder
 from loadmaster.data.reading import ExampleReader
-from loadmaster.data.sources import Part
+from loadmaster.data.readers.sources import Part
 from loadmaster.data.store import write_tokens
 from loadmaster.data.summary import DataSummary, Tally, split_name
 from loadmaster.data.template import PLAIN_TEMPLATE, ChatTemplate
 from loadmaster.data.templating import GivenTemplate, StopTokens
-from loadmaster.data.transcripts import set_spoken_language
-from loadmaster.errors import InputError
-from loadmaster.job import MAX_LENGTH_LIMIT, Job
-from loadmaster.models.source import ModelSource
-from loadmaster.models.tokenizer import ROUGH, read_processor
+from loadmaster.data.media.transcripts import set_spoken_language
+from loadmaster.config.errors import InputError
+from loadmaster.config.job import MAX_LENGTH_LIMIT, Job
+from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.config.pretrained.tokenizer import ROUGH, read_processor
 
 _EXAMPLES_AT_ONCE = 512
 _MEDIA_EXAMPLES_AT_ONCE = 32

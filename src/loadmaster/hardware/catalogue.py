@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from loadmaster.errors import InputError, listing
-from loadmaster.hardware.devices import GIB, Device, Rates
+from loadmaster.config.errors import InputError, listing
+from loadmaster.config.devices import GIB, Device, Rates
 
 _BRANDS = re.compile(r"nvidia|geforce|tesla|quadro|generation|hbm\d?e?|rtx|blackwell|workstation|edition")
 _GEFORCE = re.compile(r"GeForce|RTX [2-5]0[5-9]0")  # With fp32 accumulation, their tensor cores run at half rate.

@@ -6,9 +6,9 @@ The `*_problem` functions are pure. The others read the machine, through `discov
 
 from collections.abc import Callable, Mapping, Sequence
 
-from loadmaster.errors import RunError
+from loadmaster.config.errors import RunError
 from loadmaster.hardware import discovery, torch_build
-from loadmaster.hardware.devices import Device, is_taken
+from loadmaster.config.devices import Device, is_taken
 from loadmaster.hardware.discovery import Survey
 from loadmaster.hardware.torch_build import MIN_DRIVER, TorchBuild, pip_command, published_wheels
 from loadmaster.hardware.visibility import hides_all, is_mig, visible

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from loadmaster.hardware import host
-from loadmaster.hardware.devices import Device, Rates
+from loadmaster.config.devices import Device, Rates
 
 # One recent server core. Measuring at each start would let the plan, and so the dropout masks, vary between runs.
 _CORE_TFLOPS = 0.15

@@ -10,7 +10,7 @@ import pynvml
 
 from loadmaster.hardware import host, system
 from loadmaster.hardware.catalogue import estimated_rates, listed_card, nearest_card, pcie_gbps
-from loadmaster.hardware.devices import Device, Rates, size
+from loadmaster.config.devices import Device, Rates, size
 from loadmaster.hardware.visibility import is_mig, visible
 
 _NVLINK_LANE_GBPS = 25.0

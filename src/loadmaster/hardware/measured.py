@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from loadmaster.hardware.devices import Device
+from loadmaster.config.devices import Device
 
 Factors = Mapping[str, Mapping[str, float]]  # By the name of a device, then by the field of its `Rates`.
 

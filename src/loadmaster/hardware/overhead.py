@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from loadmaster.hardware.devices import Device
+from loadmaster.config.devices import Device
 
 if TYPE_CHECKING:
     import numpy as np

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from loadmaster.hardware.devices import Device
+from loadmaster.config.devices import Device
 
 FIXED_DRIVER = (550, 40, 7)  # Before it, RTX 40 cards claim peer copies that they cannot make.
 PEER_SETTINGS = ("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL")

@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from loadmaster import options as kinds
-from loadmaster.errors import InputError, RunError
+from loadmaster.config import options as kinds
+from loadmaster.config.errors import InputError, RunError
 from loadmaster.hardware import host
 from loadmaster.hardware.catalogue import described_card
 from loadmaster.hardware.cpu import cpu_workers
-from loadmaster.hardware.devices import GIB, Device, Machine, is_taken, size
+from loadmaster.config.devices import GIB, Device, Machine, is_taken, size
 from loadmaster.hardware.visibility import is_mig
-from loadmaster.options import convert_fields, option, several, whole
+from loadmaster.config.options import convert_fields, option, several, whole
 
 MAX_DEVICES_A_NODE = 1024
 MAX_DEVICES = 16384

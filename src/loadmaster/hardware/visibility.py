@@ -6,8 +6,8 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from loadmaster.errors import InputError
-from loadmaster.hardware.devices import Device
+from loadmaster.config.errors import InputError
+from loadmaster.config.devices import Device
 
 HIDES_ALL = {"", "-1", "NoDevFiles", "none"}  # The settings by which people and Slurm mean "no GPU".
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import safetensors
 import torch
 
-from loadmaster.errors import InputError
-from loadmaster.models.files import check_whole, fetch, fetch_first, read_json
+from loadmaster.config.errors import InputError
+from loadmaster.config.pretrained.hub import check_whole, fetch, fetch_first, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loadmaster.errors import InputError
+from loadmaster.config.errors import InputError
 from loadmaster.models.compat import reading_checkpoint_through
-from loadmaster.models.source import ModelSource
+from loadmaster.config.pretrained.source import ModelSource
 
 _CHUNK_ELEMENTS = 2**22
 _WORK_BYTES_PER_ELEMENT = 10  # The value and its scale in fp32, and the stored byte or its index.

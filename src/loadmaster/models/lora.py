@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from loadmaster.errors import InputError, listing, suggestion
-from loadmaster.job import Job
+from loadmaster.config.errors import InputError, listing, suggestion
+from loadmaster.config.job import Job
 from loadmaster.models.adapters import adapter_shapes, check_adapter, trained_rows
 from loadmaster.models.compat import all_linear, refused_by_peft
-from loadmaster.models.files import locate, read_json
+from loadmaster.config.pretrained.hub import locate, read_json
 from loadmaster.models.skeleton import build_weightless
-from loadmaster.models.source import ModelSource
+from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.models.vocabulary import TokenRows, are_plain, find_ends, token_rows
-from loadmaster.options import flag
+from loadmaster.config.options import flag
 
 DEFAULT_RANK = 16
 

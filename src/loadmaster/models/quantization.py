@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from transformers import BitsAndBytesConfig
 
-from loadmaster.errors import InputError, require_package
-from loadmaster.job import Job
+from loadmaster.config.errors import InputError, require_package
+from loadmaster.config.job import Job
 from loadmaster.models.dequantization import is_dequantized
-from loadmaster.models.source import ModelSource
+from loadmaster.config.pretrained.source import ModelSource
 
 # The formats that stay quantized, pass a gradient to their inputs and take an adapter, with the packages they need.
 _ADAPTABLE = {

@@ -12,15 +12,15 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from loadmaster.errors import listing
-from loadmaster.job import Job
+from loadmaster.config.errors import listing
+from loadmaster.config.job import Job
 from loadmaster.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
 from loadmaster.models.compat import kept_in_fp32, misread_by_peft
-from loadmaster.models.files import read_json
+from loadmaster.config.pretrained.hub import read_json
 from loadmaster.models.lora import short_name
-from loadmaster.models.precision import Precision
+from loadmaster.config.precision import Precision
 from loadmaster.models.skeleton import build_weightless
-from loadmaster.models.source import ModelSource
+from loadmaster.config.pretrained.source import ModelSource
 
 GENERATION_CONFIG = "generation_config.json"
 _CHUNK_ROWS = 4096

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from loadmaster.errors import InputError, first_line
+from loadmaster.config.errors import InputError, first_line
 from loadmaster.models.blocks import find_stacks
 from loadmaster.models.compat import loads_untied
-from loadmaster.models.fallback import raise_unless_refusal
-from loadmaster.models.source import ModelSource
+from loadmaster.config.fallback import raise_unless_refusal
+from loadmaster.config.pretrained.source import ModelSource
 
 
 def build_weightless(source: ModelSource, dtype: torch.dtype, media: bool = False, **options: Any) -> Any:

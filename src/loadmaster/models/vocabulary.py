@@ -11,14 +11,14 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor, nn
 
-from loadmaster.errors import InputError, first_line
-from loadmaster.job import Job
+from loadmaster.config.errors import InputError, first_line
+from loadmaster.config.job import Job
 from loadmaster.models.adapters import adapter_shapes, trained_rows
 from loadmaster.models.compat import resize_keeping_ties
-from loadmaster.models.miniature import undisturbing
+from loadmaster.models.tiny import undisturbing
 from loadmaster.models.skeleton import build_weightless
-from loadmaster.models.source import ModelSource
-from loadmaster.models.tokenizer import NoTokenizerError, add_tokens, read_stored_tokenizer
+from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.config.pretrained.tokenizer import NoTokenizerError, add_tokens, read_stored_tokenizer
 
 _CHUNK_ROWS = 4096
 # A row counts as untrained if it lies this close to zero, the mean or another row, as a share of the rows' spread.

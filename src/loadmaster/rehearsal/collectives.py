@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
 from loadmaster.rehearsal.patching import Patches
-from loadmaster.simulation.compat import functions_disabled, modes_disabled
+from loadmaster.tracing.compat import functions_disabled, modes_disabled
 
 _BOTH = "cpu:gloo,cuda:gloo"
 

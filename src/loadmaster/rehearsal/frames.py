@@ -13,7 +13,7 @@ from torch import nn
 
 Stack = list[tuple[FrameType, int]]  # From the outermost frame, with line numbers.
 _PLUMBING = (
-    *("loadmaster.rehearsal.", "loadmaster.simulation.", "torch._", "torch.overrides.", "torch.utils._"),
+    *("loadmaster.rehearsal.", "loadmaster.tracing.", "torch._", "torch.overrides.", "torch.utils._"),
     *("torch.autograd.function.", "torch.distributed.distributed_c10d.", "torch.distributed.c10d_logger."),
 )
 

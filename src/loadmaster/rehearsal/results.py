@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from loadmaster.diagnosis.findings import Finding
-from loadmaster.hardware.devices import Device
-from loadmaster.plans import Plan
+from loadmaster.config.findings import Finding
+from loadmaster.config.devices import Device
+from loadmaster.config.plan import Plan
 
 LAUNCH = "LOADMASTER_REHEARSAL"  # For one of `train`'s workers: the rehearsal's folder, the launch and its module.
 _REQUEST = "request.json"

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from loadmaster.diagnosis.faults.other import CANNOT_SIMULATE
-from loadmaster.diagnosis.findings import Finding
-from loadmaster.launching.environment import expands_segments
-from loadmaster.rehearsal import harmless
+from loadmaster.diagnose.faults.other import CANNOT_SIMULATE
+from loadmaster.config.findings import Finding
+from loadmaster.launch.environment import expands_segments
+from loadmaster.rehearsal import sandbox
 from loadmaster.rehearsal.collectives import use_gloo
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
 from loadmaster.rehearsal.cuda.machine import virtual_machine
@@ -26,7 +26,7 @@ def rehearsing(request: Request, rendezvous: Path, overlay: Overlay) -> Iterator
         use_gloo(patches, gpus, rendezvous)
         if not request.compute:
             use_hollow_weights(patches, gpus)
-        harmless.redirect_native_files(patches, overlay)
+        sandbox.redirect_native_files(patches, overlay)
         overlay.apply(patches)
         yield gpus, patches
 

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from loadmaster.diagnosis.faults.other import MODEL_MOVED
-from loadmaster.diagnosis.faults.ranks import ACCIDENTAL_DATA_PARALLEL
-from loadmaster.diagnosis.findings import Finding
+from loadmaster.diagnose.faults.other import MODEL_MOVED
+from loadmaster.diagnose.faults.ranks import ACCIDENTAL_DATA_PARALLEL
+from loadmaster.config.findings import Finding
 from loadmaster.rehearsal.cuda.functions import located
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
 from loadmaster.rehearsal.frames import called_by_user, current_stack, place

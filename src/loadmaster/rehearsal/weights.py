@@ -20,14 +20,14 @@ import transformers
 from torch.utils._pytree import tree_leaves
 from transformers import modeling_utils
 
-from loadmaster.errors import InputError
+from loadmaster.config.errors import InputError
 from loadmaster.models.compat import loads_untied
-from loadmaster.models.files import fetch, read_json
+from loadmaster.config.pretrained.hub import fetch, read_json
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus, where
 from loadmaster.rehearsal.frames import current_stack, place
 from loadmaster.rehearsal.patching import Patches
-from loadmaster.simulation.compat import functions_disabled
-from loadmaster.simulation.hollow import UnsupportedError, is_hollow, is_small
+from loadmaster.tracing.compat import functions_disabled
+from loadmaster.tracing.shape_only import UnsupportedError, is_hollow, is_small
 
 _CODES = {
     torch.float64: "F64",

@@ -6,8 +6,8 @@ from loadmaster.report.findings_view import PlainConsole, print_findings, say
 from loadmaster.report.wording import count
 
 if TYPE_CHECKING:
-    from loadmaster.diagnosis.checking import Check
-    from loadmaster.diagnosis.explaining import Explanation
+    from loadmaster.diagnose.checking import Check
+    from loadmaster.diagnose.explaining import Explanation
 
 
 def print_check(check: "Check") -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from loadmaster.plans import Plan
+from loadmaster.config.plan import Plan
 from loadmaster.report import wording
 
 _DOCTYPE = "<!doctype html>\n"

@@ -7,7 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from loadmaster.plans import DevicePlan, Plan
+from loadmaster.config.plan import DevicePlan, Plan
 from loadmaster.report import wording
 from loadmaster.report.findings_view import PlainConsole
 

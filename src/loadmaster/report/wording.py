@@ -4,9 +4,9 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass
 
-from loadmaster.hardware.devices import size as size
+from loadmaster.config.devices import size as size
 from loadmaster.hardware.overhead import MARGIN
-from loadmaster.plans import DevicePlan, Plan
+from loadmaster.config.plan import DevicePlan, Plan
 
 _RATES = {
     "catalogue": "Speeds rest on the catalogue's rates; `loadmaster selftest` measures a machine's own.",

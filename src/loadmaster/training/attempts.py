@@ -6,8 +6,8 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from loadmaster.launching.environment import way_round
-from loadmaster.launching.failures import (
+from loadmaster.launch.environment import way_round
+from loadmaster.launch.failures import (
     AllocatorError,
     BrokenLinkError,
     Fp16OverflowError,
@@ -15,9 +15,9 @@ from loadmaster.launching.failures import (
     SnapshotError,
     StoppedError,
 )
-from loadmaster.launching.heartbeat import Watchdog
-from loadmaster.planning.planner import Question
-from loadmaster.training.assignment import Assignment
+from loadmaster.launch.heartbeat import Watchdog
+from loadmaster.planner.planner import Question
+from loadmaster.training.worker_config import Assignment
 from loadmaster.training.events import Activity, Inbox, Listener, Loaded, Notice, Prepared, Replanned, Step, as_notices
 from loadmaster.training.nodes import Alone
 from loadmaster.training.output import Output

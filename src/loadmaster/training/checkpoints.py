@@ -17,13 +17,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from loadmaster.checksums import Checksum
-from loadmaster.engines.base import Engine
-from loadmaster.engines.peers import anywhere, gather
-from loadmaster.errors import first_line
-from loadmaster.hardware.devices import size
-from loadmaster.launching.claims import turn
-from loadmaster.launching.heartbeat import tick
-from loadmaster.planning.disk import room_for
+from loadmaster.parallel.engine import Engine
+from loadmaster.parallel.collectives import anywhere, gather
+from loadmaster.config.errors import first_line
+from loadmaster.config.devices import size
+from loadmaster.launch.claims import turn
+from loadmaster.launch.heartbeat import tick
+from loadmaster.planner.disk import room_for
 from loadmaster.training.compat import INDEX_CLASSES, stored_at
 from loadmaster.training.resumption import (
     STEP_PREFIX,

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from loadmaster.data.collation import MicroBatch
-from loadmaster.data.feed import Feed
-from loadmaster.data.transcripts import word_error_rate
-from loadmaster.engines.base import Engine
-from loadmaster.engines.peers import gather
+from loadmaster.data.batching.collation import MicroBatch
+from loadmaster.data.batching.feed import Feed
+from loadmaster.data.media.transcripts import word_error_rate
+from loadmaster.parallel.engine import Engine
+from loadmaster.parallel.collectives import gather
 from loadmaster.training.events import Evaluation
 
 _EXAMPLES_DIVIDED_AT_ONCE = 512

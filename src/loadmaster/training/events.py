@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from loadmaster.data.summary import DataSummary
-from loadmaster.job import Job
-from loadmaster.plans import Plan
+from loadmaster.config.job import Job
+from loadmaster.config.plan import Plan
 
 _FILE = "events.jsonl"
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from loadmaster.data.preparation import PreparedData, prepare_data
-from loadmaster.job import Job
-from loadmaster.models.files import Pinned, fetch_weights, pin
-from loadmaster.models.source import ModelSource
-from loadmaster.models.tokenizer import read_tokenizer
+from loadmaster.config.job import Job
+from loadmaster.config.pretrained.hub import Pinned, fetch_weights, pin
+from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.config.pretrained.tokenizer import read_tokenizer
 from loadmaster.models.vocabulary import untrained_tokens
-from loadmaster.planning.inquiry import open_job
+from loadmaster.planner.request import open_job
 from loadmaster.training.resumption import (
     Identity,
     Origin,

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 
-from loadmaster.data.feed import Feed, Share
-from loadmaster.data.order import StepExamples, order_steps
-from loadmaster.engines.peers import anywhere
-from loadmaster.errors import RunError, first_line
-from loadmaster.launching.failures import Fp16OverflowError, SnapshotError
-from loadmaster.models.precision import PRECISIONS
-from loadmaster.step.stepper import LossScale, Outcome, Stepper
-from loadmaster.training.assignment import Assignment
+from loadmaster.data.batching.feed import Feed, Share
+from loadmaster.data.batching.order import StepExamples, order_steps
+from loadmaster.parallel.collectives import anywhere
+from loadmaster.config.errors import RunError, first_line
+from loadmaster.launch.failures import Fp16OverflowError, SnapshotError
+from loadmaster.config.precision import PRECISIONS
+from loadmaster.training.stepper import LossScale, Outcome, Stepper
+from loadmaster.training.worker_config import Assignment
 from loadmaster.training.checkpoints import Checkpoints
 from loadmaster.training.evaluation import Evaluator
 from loadmaster.training.events import Activity, Evaluation, Notice, Step, WorkerEvent

@@ -6,18 +6,18 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from loadmaster.errors import InputError, LoadmasterError, RunError
-from loadmaster.hardware.devices import Device, Machine
-from loadmaster.job import Job
-from loadmaster.launching.claims import RunClaims
-from loadmaster.launching.cluster import Cluster
-from loadmaster.launching.failures import LostPeerError, StoppedError, as_plain, from_plain
-from loadmaster.launching.workers import run_workers
-from loadmaster.models.files import fetch_weights, pin
+from loadmaster.config.errors import InputError, LoadmasterError, RunError
+from loadmaster.config.devices import Device, Machine
+from loadmaster.config.job import Job
+from loadmaster.launch.claims import RunClaims
+from loadmaster.launch.cluster import Cluster
+from loadmaster.launch.failures import LostPeerError, StoppedError, as_plain, from_plain
+from loadmaster.launch.workers import run_workers
+from loadmaster.config.pretrained.hub import fetch_weights, pin
 from loadmaster.models.lora import resolve_lora
-from loadmaster.models.source import open_source
-from loadmaster.options import flag
-from loadmaster.training.assignment import Assignment
+from loadmaster.config.pretrained.source import open_source
+from loadmaster.config.options import flag
+from loadmaster.training.worker_config import Assignment
 from loadmaster.training.resumption import differences
 from loadmaster.training.run import Run
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import filelock
 
-from loadmaster.errors import InputError, listing
-from loadmaster.job import Job
-from loadmaster.training.ownership import (
+from loadmaster.config.errors import InputError, listing
+from loadmaster.config.job import Job
+from loadmaster.config.ownership import (
     RECORD,
     are_alike,
     by_name,

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from loadmaster.errors import InputError, RunError
+from loadmaster.config.errors import InputError, RunError
 from loadmaster.hardware.compatibility import torch_problem
-from loadmaster.hardware.devices import AMPERE, Machine, size
-from loadmaster.launching.failures import full_disk
-from loadmaster.planning.advice import plan_with_advice
-from loadmaster.planning.defaults import default_plan
-from loadmaster.planning.planner import Planner, Question
-from loadmaster.planning.tracer import TraceError
-from loadmaster.plans import Plan
+from loadmaster.config.devices import AMPERE, Machine, size
+from loadmaster.launch.failures import full_disk
+from loadmaster.planner.advice import plan_with_advice
+from loadmaster.planner.defaults import default_plan
+from loadmaster.planner.planner import Planner, Question
+from loadmaster.planner.profile.tracer import TraceError
+from loadmaster.config.plan import Plan
 
 _SHRINK = 0.75  # Of what the failed plan was to hold, the room that the next one gets.
 

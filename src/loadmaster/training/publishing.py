@@ -11,8 +11,8 @@ import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from loadmaster.settings import load_json
-from loadmaster.training.ownership import (
+from loadmaster.config.files import load_json
+from loadmaster.config.ownership import (
     RECORD,
     are_alike,
     by_name,

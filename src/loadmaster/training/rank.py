@@ -6,22 +6,22 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from loadmaster.data.feed import Feed, media_sample
+from loadmaster.data.batching.feed import Feed, media_sample
 from loadmaster.data.languages import use_languages
 from loadmaster.data.store import Examples
-from loadmaster.data.transcripts import generate_as_transcribed
-from loadmaster.engines.base import Engine, Site
-from loadmaster.engines.peers import gather
-from loadmaster.errors import RunError
-from loadmaster.launching.heartbeat import tick
-from loadmaster.layouts import LAYOUTS
-from loadmaster.models.files import find_commit
-from loadmaster.step.stepper import Stepper
-from loadmaster.training.assignment import Assignment
+from loadmaster.data.media.transcripts import generate_as_transcribed
+from loadmaster.parallel.engine import Engine, Site
+from loadmaster.parallel.collectives import gather
+from loadmaster.config.errors import RunError
+from loadmaster.launch.heartbeat import tick
+from loadmaster.planner.cost import LAYOUTS
+from loadmaster.config.pretrained.hub import find_commit
+from loadmaster.training.stepper import Stepper
+from loadmaster.training.worker_config import Assignment
 from loadmaster.training.checkpoints import Checkpoints
 from loadmaster.training.evaluation import Evaluator, Translator, generate_target_language
 from loadmaster.training.events import Activity, Finished, Loaded, Notice, WorkerEvent, send
-from loadmaster.training.group import check_links, join
+from loadmaster.training.process_group import check_links, join
 from loadmaster.training.loop import Loop
 from loadmaster.training.meter import PeakMeter
 from loadmaster.training.results import name_base, put_in_place, staging_for

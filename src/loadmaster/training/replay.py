@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from loadmaster.errors import InputError
+from loadmaster.config.errors import InputError
 from loadmaster.hardware.selection import Hardware
-from loadmaster.planning.planner import Question
-from loadmaster.plans import Pins, Plan
+from loadmaster.planner.planner import Question
+from loadmaster.config.plan import Pins, Plan
 
 
 def replay(saved: Plan, hardware: Hardware, pins: Pins) -> tuple[Hardware, Pins]:

@@ -7,8 +7,8 @@ import re
 import shutil
 from pathlib import Path
 
-from loadmaster.settings import load_json
-from loadmaster.training.ownership import RECORD, files_in, move, unchanged_files, write_record, write_through
+from loadmaster.config.files import load_json
+from loadmaster.config.ownership import RECORD, files_in, move, unchanged_files, write_record, write_through
 from loadmaster.training.resumption import read_origin
 from loadmaster.training.run import RUN_FILE
 

@@ -15,14 +15,14 @@ from typing import Any
 from loadmaster.checksums import Checksum, checksum_of
 from loadmaster.data.preparation import PreparedData
 from loadmaster.data.store import Examples
-from loadmaster.errors import InputError, excerpt, first_line
-from loadmaster.job import Job
+from loadmaster.config.errors import InputError, excerpt, first_line
+from loadmaster.config.job import Job
 from loadmaster.models.adapters import ADAPTER_WEIGHTS
-from loadmaster.models.files import Pinned, fetch_first, fetch_weights
-from loadmaster.options import flag
-from loadmaster.settings import load_json
+from loadmaster.config.pretrained.hub import Pinned, fetch_first, fetch_weights
+from loadmaster.config.options import flag
+from loadmaster.config.files import load_json
 from loadmaster.training.events import Evaluation, Step, decode, encode
-from loadmaster.training.ownership import files_in, move, sampled_digest, write_whole
+from loadmaster.config.ownership import files_in, move, sampled_digest, write_whole
 
 VERSION = 2
 CHECKPOINTS = "checkpoints"

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from loadmaster.data.summary import DataSummary
-from loadmaster.job import Job
-from loadmaster.plans import Plan
+from loadmaster.config.job import Job
+from loadmaster.config.plan import Plan
 from loadmaster.training.events import Evaluation, Event, Finished, Loaded, Prepared, Step
 
 METRICS_FILE = "metrics.jsonl"

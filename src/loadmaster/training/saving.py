@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from loadmaster.engines.base import Engine
-from loadmaster.engines.peers import gather
-from loadmaster.launching.heartbeat import tick
-from loadmaster.layouts.host import SHARD_BYTES
+from loadmaster.parallel.engine import Engine
+from loadmaster.parallel.collectives import gather
+from loadmaster.launch.heartbeat import tick
+from loadmaster.planner.cost.host import SHARD_BYTES
 from loadmaster.models.results import (
     GENERATION_CONFIG,
     ResultFormat,

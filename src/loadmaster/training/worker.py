@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
-from loadmaster.imports import without_collecting
-from loadmaster.launching.heartbeat import start_beating
-from loadmaster.launching.lifetime import serve
+from loadmaster.config.imports import without_collecting
+from loadmaster.launch.heartbeat import start_beating
+from loadmaster.launch.lifetime import serve
 
 
 def work(folder: Path, rank: int) -> None:

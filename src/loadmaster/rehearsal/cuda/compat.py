@@ -7,7 +7,7 @@ import torch
 import torch.utils._device
 from torch.overrides import _get_current_function_mode_stack
 
-from loadmaster.simulation.compat import Operator
+from loadmaster.tracing.compat import Operator
 
 parse_to = torch._C._nn._parse_to
 function_modes = _get_current_function_mode_stack

@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from loadmaster.rehearsal.cuda import compat
 from loadmaster.rehearsal.cuda.gpus import HOST, UNPLACED, VirtualGpus, spelt, where
-from loadmaster.simulation.compat import functions_disabled, modes_disabled
-from loadmaster.simulation.cuda import LikeCuda, differs_on_cuda
-from loadmaster.simulation.hollow import is_hollow
+from loadmaster.tracing.compat import functions_disabled, modes_disabled
+from loadmaster.tracing.cuda import LikeCuda, differs_on_cuda
+from loadmaster.tracing.shape_only import is_hollow
 
 _CPU = torch.device("cpu")
 Arguments = tuple[Any, ...]

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loadmaster.hardware.devices import Device, size
+from loadmaster.config.devices import Device, size
 from loadmaster.hardware.overhead import CONTEXT_BYTES
 from loadmaster.hardware.visibility import visible
 from loadmaster.rehearsal.cuda.compat import is_batched, unbatched
 from loadmaster.rehearsal.cuda.host import Host
 from loadmaster.rehearsal.cuda.nccl import Nccl
 from loadmaster.rehearsal.frames import caller, current_stack, place
-from loadmaster.simulation.arithmetic import run_like_cuda
-from loadmaster.simulation.hollow import ShapeOnly
-from loadmaster.simulation.ledger import CUDA_BLOCK_BYTES, Account, Execute
+from loadmaster.tracing.arithmetic import run_like_cuda
+from loadmaster.tracing.shape_only import ShapeOnly
+from loadmaster.tracing.ledger import CUDA_BLOCK_BYTES, Account, Execute
 
 HOST = -1
 UNPLACED = -2  # Made inside C++, such as by a gradient formula. It joins the first GPU that it meets.

@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 
 from loadmaster.hardware.overhead import pinned_bytes
-from loadmaster.simulation.ledger import Account
+from loadmaster.tracing.ledger import Account
 
 
 class Host(Account):

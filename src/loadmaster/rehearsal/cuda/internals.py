@@ -11,7 +11,7 @@ from loadmaster.rehearsal.cuda.functions import Functions, move
 from loadmaster.rehearsal.cuda.gpus import HOST, VirtualGpus, spelt
 from loadmaster.rehearsal.cuda.operators import Operators
 from loadmaster.rehearsal.patching import Patches
-from loadmaster.simulation.compat import modes_disabled
+from loadmaster.tracing.compat import modes_disabled
 
 
 def keep_modes_on(patches: Patches, gpus: VirtualGpus, functions: Functions) -> None:

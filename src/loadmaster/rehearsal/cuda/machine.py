@@ -12,16 +12,16 @@ from unittest import mock
 import torch
 from transformers import PreTrainedModel
 
-from loadmaster.hardware.devices import AMPERE, Device
-from loadmaster.placement.compat import function_modes, leave_mode
+from loadmaster.config.devices import AMPERE, Device
+from loadmaster.parallel.device_map.compat import function_modes, leave_mode
 from loadmaster.rehearsal.cuda import internals
-from loadmaster.rehearsal.cuda.answers import answer_as_cuda
+from loadmaster.rehearsal.cuda.api import answer_as_cuda
 from loadmaster.rehearsal.cuda.functions import Functions
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
 from loadmaster.rehearsal.cuda.operators import Operators
 from loadmaster.rehearsal.patching import Patches
-from loadmaster.simulation.compat import modes_disabled
-from loadmaster.simulation.flash import flash_stand_in
+from loadmaster.tracing.compat import modes_disabled
+from loadmaster.tracing.flash import flash_stand_in
 
 
 @contextlib.contextmanager

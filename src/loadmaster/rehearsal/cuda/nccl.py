@@ -5,7 +5,7 @@ from typing import Any
 
 from loadmaster.rehearsal.cuda.compat import group_of
 from loadmaster.rehearsal.frames import caller
-from loadmaster.simulation.compat import Operator
+from loadmaster.tracing.compat import Operator
 
 POINT_TO_POINT = {"send", "recv_"}
 # They ask a group which devices it takes, and gloo's answer differs from NCCL's.

@@ -10,10 +10,10 @@ from loadmaster.rehearsal.cuda import compat
 from loadmaster.rehearsal.cuda.gpus import HOST, UNPLACED, VirtualGpus, spelt, where
 from loadmaster.rehearsal.cuda.nccl import POINT_TO_POINT
 from loadmaster.rehearsal.frames import current_stack, place
-from loadmaster.simulation.compat import Operator, TorchDispatchMode, functions_disabled, schema, sums_in_place
-from loadmaster.simulation.hollow import ABOUT_SHAPES, UnsupportedError, is_small, map_nested
-from loadmaster.simulation.ledger import Account, new_storages, tensors_in
-from loadmaster.simulation.operators import scratch_rule
+from loadmaster.tracing.compat import Operator, TorchDispatchMode, functions_disabled, schema, sums_in_place
+from loadmaster.tracing.shape_only import ABOUT_SHAPES, UnsupportedError, is_small, map_nested
+from loadmaster.tracing.ledger import Account, new_storages, tensors_in
+from loadmaster.tracing.operators import scratch_rule
 
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"}
 _READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}

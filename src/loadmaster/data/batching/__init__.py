@@ -1,0 +1,1 @@
+"""From tokenized examples to each rank's micro-batches."""

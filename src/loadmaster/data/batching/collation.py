@@ -1,0 +1,91 @@
+"""Examples as the tensors of one forward pass."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from loadmaster.data.encoding import IGNORED, Ids
+from loadmaster.data.media.prefetch import Pending
+from loadmaster.data.media.processing import Tensors, beside_tokens
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    inputs: dict[str, torch.Tensor]  # The model's keyword arguments, labels included.
+    positions: torch.Tensor  # [labelled]: where in the flattened output each label is predicted.
+    targets: torch.Tensor  # [labelled]
+    documents: tuple[int, ...] = ()  # The lengths of a packed row's examples.
+    padded: bool = False  # Whether any of the inputs is padding.
+    media: bool = False  # Whether the inputs include images or clips.
+    pending: Pending | None = None  # Those, until `cast` or `to` puts them among the inputs.
+
+    def cast(self, dtype: torch.dtype) -> "MicroBatch":
+        """With pixels and spectra in the dtype that the model computes in."""
+        batch = with_media(self, self.pending.take()) if self.pending else self
+        inputs = {name: each.to(dtype) if each.is_floating_point() else each for name, each in batch.inputs.items()}
+        return replace(batch, inputs=inputs)
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        if self.pending:
+            return with_media(self, self.pending.take()).to(device)
+        if device.type == "cpu":
+            return self
+
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.pin_memory().to(device, non_blocking=True)  # From pageable memory, it would wait.
+
+        inputs = {name: move(tensor) for name, tensor in self.inputs.items()}
+        return replace(self, inputs=inputs, positions=move(self.positions), targets=move(self.targets))
+
+
+def pack(examples: Sequence[tuple[Ids, Ids]]) -> MicroBatch:
+    """One row with no padding. No example's first token is labelled, so none predicts its neighbour."""
+    ids = np.concatenate([inputs for inputs, _ in examples])[None]
+    labels = np.concatenate([labels for _, labels in examples])[None]
+    documents = tuple(len(inputs) for inputs, _ in examples)
+    inputs: dict[str, NDArray[np.integer]] = {
+        "input_ids": ids,
+        "labels": labels,
+        "position_ids": np.concatenate([np.arange(length) for length in documents])[None],
+        # Without a mask, transformers reads the positions back from the device to look for documents.
+        "attention_mask": np.ones_like(ids),
+    }
+    return replace(_micro_batch(inputs, shifted=True), documents=documents)
+
+
+def pad(examples: Sequence[tuple[Ids, Ids]], pad_id: int, encoder_decoder: bool) -> MicroBatch:
+    inputs = {
+        "input_ids": _padded([inputs for inputs, _ in examples], pad_id),
+        "labels": _padded([labels for _, labels in examples], IGNORED),
+        "attention_mask": _padded([np.ones_like(inputs) for inputs, _ in examples], 0),
+    }
+    return replace(_micro_batch(inputs, shifted=not encoder_decoder), padded=not inputs["attention_mask"].all())
+
+
+def with_media(batch: MicroBatch, media: Sequence[Tensors]) -> MicroBatch:
+    """Each example's tensors are joined on their first axis, and padded with zeros on the others, as processors do."""
+    inputs = dict(batch.inputs) if any("input_ids" in each for each in media) else {"labels": batch.inputs["labels"]}
+    media = [beside_tokens(each, batch.inputs["input_ids"].shape[1]) for each in media]
+    for name in dict.fromkeys(name for each in media for name in each):
+        tensors = [torch.atleast_1d(each[name]) for each in media if name in each]
+        largest = np.max([each.shape for each in tensors], axis=0)
+        gaps = [[int(side) for gap in (largest - each.shape)[:0:-1] for side in (0, gap)] for each in tensors]
+        inputs[name] = torch.cat([torch.nn.functional.pad(*each) for each in zip(tensors, gaps, strict=True)])
+    return replace(batch, inputs=inputs, media=True, pending=None)
+
+
+def _padded(rows: Sequence[Ids], filler: int) -> NDArray[np.int64]:
+    padded = np.full((len(rows), max(map(len, rows))), filler, dtype=np.int64)
+    for line, row in zip(padded, rows, strict=True):
+        line[: len(row)] = row
+    return padded
+
+
+def _micro_batch(arrays: Mapping[str, NDArray[np.integer]], shifted: bool) -> MicroBatch:
+    inputs = {name: torch.from_numpy(array.astype(np.int64)) for name, array in arrays.items()}
+    labels = inputs["labels"].flatten()
+    labelled = (labels != IGNORED).nonzero().flatten()
+    return MicroBatch(inputs, labelled - int(shifted), labels[labelled])

@@ -1,0 +1,138 @@
+"""One rank's micro-batches for a set of examples."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from loadmaster.data.batching.collation import MicroBatch, pack, pad, with_media
+from loadmaster.data.batching.division import divide_packed, divide_padded
+from loadmaster.data.media.prefetch import Pending
+from loadmaster.data.store import Examples, Indices, StoredSplit
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batching:
+    """How a model takes its examples, and what they cost it, counted in tokens."""
+
+    packed: bool
+    encoder_decoder: bool
+    pad_id: int
+    most_tokens: int  # In a micro-batch.
+    most_examples: int | None = None
+    longest_row: int | None = None  # Past which a packed row would not be exact.
+    pass_tokens: int  # The fixed cost of a forward pass.
+    label_cost: float  # The head's cost for one label.
+    attention_span: float  # The length at which attention costs as much as the rest of a block.
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one rank runs of a step."""
+
+    micro_batches: list[MicroBatch]
+    counted: int  # So many of them, from the first. The others only keep the collectives in step.
+    labelled: int  # Over all ranks.
+    tokens: int  # Over all ranks, without padding.
+
+
+def media_sample(split: StoredSplit) -> MicroBatch | None:
+    """One example to try the model on, if it is loaded with its towers. Its labels are as an encoder-decoder's."""
+    if not split.processor:
+        return None
+    examples = Examples(split)
+    index = examples.lightest_media
+    batch = pad([examples[index or 0]], 0, encoder_decoder=True)
+    return batch if index is None else with_media(batch, examples.media([index]))
+
+
+@dataclass(frozen=True)
+class Feed:
+    examples: Examples
+    batching: Batching
+    rank: int
+    shares: Sequence[float]  # Of each rank, of a step's work.
+    lockstep: bool = False  # Every rank runs as many passes, since they meet at each block.
+
+    def share(self, indices: Indices) -> Share:
+        groups, counted = self.turns(indices)
+        return Share(
+            self._with_media_pending(groups),
+            counted=counted,
+            labelled=int(self.examples.labelled[indices].sum()),
+            tokens=int(self.widths(indices).sum()),
+        )
+
+    def stand_in(self, indices: Indices) -> Indices:
+        """For a rank with no example: one of the step's own, so it reaches no weight that the step does not."""
+        return indices[[self.examples.input_lengths[indices].argmin()]]
+
+    def turns(self, indices: Indices) -> tuple[list[Indices], int]:
+        """The examples of each of this rank's passes, and how many of those come before the stand-ins."""
+        division = self.divide(indices)
+        own = division[self.rank]
+        passes = max(map(len, division)) if self.lockstep else max(len(own), 1)
+        if 0 < len(own) < passes:
+            parts = replace(self, shares=[1] * passes).divide(np.concatenate(own))
+            spread = [group for groups in parts for group in groups]
+            own = spread if len(spread) <= passes else own
+        return own + [self.stand_in(indices)] * (passes - len(own)), len(own)
+
+    def divide(self, indices: Indices) -> list[list[Indices]]:
+        """The same for every rank."""
+        batching, widths = self.batching, self.widths(indices)
+        if batching.packed:
+            lengths = widths[:, 0]
+            costs = lengths * (1 + lengths / batching.attention_span)
+            costs += self.examples.labelled[indices] * batching.label_cost
+            division = divide_packed(
+                lengths.tolist(),
+                costs,
+                self.shares,
+                min(batching.most_tokens, batching.longest_row or batching.most_tokens),
+            )
+        else:
+            most_examples = batching.most_examples or len(indices)
+            widths = np.maximum(widths, self._media_widths(indices))
+            division = divide_padded(widths, self.shares, batching.most_tokens, most_examples, batching.pass_tokens)
+        return [[part for group in groups for part in self._by_kind(indices[group])] for groups in division]
+
+    def collate(self, indices: Indices) -> MicroBatch:
+        batch = self._of_ids(indices)
+        return with_media(batch, self.examples.media(indices)) if self.examples.media_sizes[indices].any() else batch
+
+    def _with_media_pending(self, groups: list[Indices]) -> list[MicroBatch]:
+        batches, pending = list(map(self._of_ids, groups)), None
+        for place, group in reversed(list(enumerate(groups))):
+            if self.examples.media_sizes[group].any():
+                pending = Pending(functools.partial(self.examples.media, group), pending)
+                batches[place] = replace(batches[place], media=True, pending=pending)
+        if pending:
+            pending.start()
+        return batches
+
+    def _of_ids(self, indices: Indices) -> MicroBatch:
+        examples = [self.examples[index] for index in indices]
+        if self.batching.packed:
+            return pack(examples)
+        return pad(examples, self.batching.pad_id, self.batching.encoder_decoder)
+
+    def widths(self, indices: Indices) -> Indices:
+        """[examples, sides]: the lengths that are run."""
+        sides = [self.examples.input_lengths, self.examples.label_lengths]
+        return np.stack([side[indices] for side in sides[: 1 + self.batching.encoder_decoder]], axis=1)
+
+    def _media_widths(self, indices: Indices) -> Indices:
+        """Memory is planned for the longest example with the largest media, so those take as much room as it."""
+        widths = np.zeros((len(indices), 1 + self.batching.encoder_decoder), dtype=np.int64)
+        if self.examples.split.processor:
+            widths[:, 0] = np.round(self.examples.media_sizes[indices] * self.examples.tokens_per_media)
+        return widths
+
+    def _by_kind(self, group: Indices) -> list[Indices]:
+        """Some models want an image for every row of a batch that has any."""
+        if not self.examples.split.processor:
+            return [group]
+        attached = self.examples.media_sizes[group] > 0
+        return [part for part in (group[attached], group[~attached]) if len(part)]

@@ -1,0 +1,41 @@
+"""Which examples make each optimizer step. Only the job decides this, never the devices."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from loadmaster.data.store import Indices, sequences_of
+from loadmaster.config.job import Job
+
+
+@dataclass(frozen=True)
+class StepExamples:
+    number: int  # From 1.
+    epoch: float  # Epochs done once this step is.
+    indices: Indices  # Of the examples' sequences.
+    ends_epoch: bool
+
+
+def count_steps(examples: int, job: Job) -> int:
+    return job.steps or max(1, math.ceil(round(job.epochs * math.ceil(examples / job.batch_size), 6)))
+
+
+def order_steps(bounds: Indices, job: Job) -> Iterator[StepExamples]:
+    """Draw the steps from a split's `bounds`. An epoch's last is as short as it falls, so nothing is dropped."""
+    return itertools.islice(_endless_steps(bounds, job), count_steps(len(bounds) - 1, job))
+
+
+def _endless_steps(bounds: Indices, job: Job) -> Iterator[StepExamples]:
+    examples = len(bounds) - 1
+    numbers = itertools.count(1)
+    for epoch in itertools.count():
+        order = np.arange(examples, dtype=np.int64)
+        if job.shuffle:
+            np.random.default_rng([job.seed, epoch, 1]).shuffle(order)
+        for start in range(0, examples, job.batch_size):
+            end = min(start + job.batch_size, examples)
+            indices = sequences_of(bounds, order[start:end])
+            yield StepExamples(next(numbers), epoch + end / examples, indices, end == examples)

@@ -1,0 +1,1 @@
+"""Images and audio clips: finding, decoding and processing them."""

@@ -1,0 +1,77 @@
+"""One example through the model's own processor.
+
+Pixels and spectra are far larger than their files, so an example stores the call, and each step makes it again.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loadmaster.data.compat import mend
+from loadmaster.data.media.decoding import Attachment
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Call:
+    attachments: tuple[Attachment, ...]
+    options: Mapping[str, Any]  # The processor's other arguments, the text among them.
+
+    def to_bytes(self) -> bytes:
+        items = [(each.kind, each.path, len(each.content)) for each in self.attachments]
+        return json.dumps([items, self.options]).encode() + b"\n" + b"".join(each.content for each in self.attachments)
+
+    @classmethod
+    def from_bytes(cls, stored: bytes) -> "Call":
+        header, _, contents = stored.partition(b"\n")
+        items, options = json.loads(header)
+        attachments, start = [], 0
+        for kind, path, size in items:
+            attachments.append(Attachment(kind, path, contents[start : start + size]))
+            start += size
+        return cls(tuple(attachments), options)
+
+
+def audio_extractor(processor: Any) -> Any:
+    return getattr(processor, "audio_processor", None) or getattr(processor, "feature_extractor", None)
+
+
+def sampling_rate(processor: Any) -> int:
+    return getattr(audio_extractor(processor), "sampling_rate", 16000)
+
+
+def process(processor: Any, media: Sequence[tuple[str, Any]], options: Mapping[str, Any]) -> Tensors:
+    """`media` has the kind and the decoded content of each attachment."""
+    mend(processor)
+    arguments = dict(options)
+    if images := [content for kind, content in media if kind == "image"]:
+        arguments["images"] = images
+    if clips := [content for kind, content in media if kind == "audio"]:
+        arguments |= {"audio": clips, "sampling_rate": sampling_rate(processor)}
+    outputs = processor(**arguments, return_tensors="pt")
+    return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
+
+
+def elements(outputs: Tensors) -> int:
+    """How much there is for a tower to read."""
+    return sum(each.numel() for each in outputs.values() if each.is_floating_point())
+
+
+def beside_tokens(outputs: Tensors, width: int) -> Tensors:
+    """What goes to the model beside an example's ids, which may have been cut, continued or padded to `width`."""
+    ids = outputs.get("input_ids")
+    kept = {}
+    for name, each in outputs.items():
+        if name in {"input_ids", "labels"} or (name == "attention_mask" and ids is not None):
+            continue
+        if ids is not None and each.shape[:2] == ids.shape and not (each.is_floating_point() or "feature" in name):
+            # A token that is added has the type of text, and sees the images that the last one saw.
+            added = (each[:, -1:] * (each.ndim > 2)).repeat_interleave(max(width - ids.shape[1], 0), dim=1)
+            each = torch.cat([each[:, :width], added], dim=1)
+        kept[name] = each
+    return kept

@@ -1,0 +1,1 @@
+"""Reading files, folders and hub data sets as records."""

@@ -1,0 +1,113 @@
+"""The shape of an entry in the catalogue."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from loadmaster.diagnose.commands.correction import Edit
+from loadmaster.diagnose.commands.words import shown
+from loadmaster.config.findings import Finding
+from loadmaster.diagnose.logs.excerpt import Excerpt
+from loadmaster.diagnose.logs.smi import Table
+from loadmaster.diagnose.secrets import scrub
+from loadmaster.diagnose.situation import Situation
+
+ERROR, WARNING = "error", "warning"
+_CUE_CHARACTERS = 24  # A longer one is likelier to be cut by the end of a line.
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One occurrence of a fault."""
+
+    message: str
+    fix: str = ""  # The fault's own, if empty.
+    severity: str = ERROR
+    edit: Edit | None = None
+    place: dict[str, Any] = field(default_factory=dict)
+
+
+class Force(IntEnum):
+    """What a message proves. The root cause is the first message of the strongest kind."""
+
+    RAISED = 0
+    FOLLOWS = 1  # It ended the run, but is only an effect if anything else failed.
+    PRINTED = 2  # The run went on, and is wrong.
+    NOTICE = 3  # Never more than a warning.
+
+
+@dataclass(frozen=True)
+class Sign:
+    """One wording of a fault in a log.
+
+    `pattern` starts with literal text, by which a large log is searched. `says` is a template over its named groups,
+    or a function that may also decline.
+    """
+
+    pattern: str
+    says: str | Callable[[Excerpt], Problem | None]
+    fix: str = ""
+    force: Force = Force.RAISED
+    within: str = ""  # A pattern that the traceback or the message must hold.
+    unless: str = ""  # One that neither may hold.
+
+    @property
+    def cue(self) -> str:
+        return self.literal[:_CUE_CHARACTERS]
+
+    @property
+    def literal(self) -> str:
+        literal = re.match(r"(?:(?:[^\\.^$*+?{}\[\]|()]|\\\W)(?![*+?{]))+", self.pattern)
+        return re.sub(r"\\(.)", r"\1", literal[0]) if literal else ""
+
+    def read(self, excerpt: Excerpt) -> Problem | None:
+        if self.within or self.unless:
+            text = f"{excerpt.trace}\n{excerpt.message}"
+            if not re.search(self.within, text) or (self.unless and re.search(self.unless, text)):
+                return None
+        return (
+            Problem(self.says.format_map(excerpt.found), self.fix) if isinstance(self.says, str) else self.says(excerpt)
+        )
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One of the ways in which a fault comes about, known by its traceback."""
+
+    name: str
+    pattern: str
+    says: str
+    fix: str
+
+
+def first_variant(variants: Sequence[Variant], text: str) -> Variant | None:
+    return next((variant for variant in variants if variant.pattern and re.search(variant.pattern, text)), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    code: str
+    summary: str
+    fix: str
+    check: Callable[[Situation], Iterable[Problem]] | None = None
+    signs: tuple[Sign, ...] = ()
+    table: Callable[[Table], Iterable[Problem]] | None = None  # For nvidia-smi's output.
+    variants: tuple[Variant, ...] = ()
+    causes: tuple[str, ...] = ()  # The codes of faults that are its effects, wherever they stand in a log.
+
+    def variant(self, name: str) -> Variant:
+        """For a name that it does not have, one with the fault's own fix."""
+        return next((each for each in self.variants if each.name == name), Variant(name, "", "", self.fix))
+
+    def finding(self, message: str, fix: str = "", severity: str = ERROR, **place: Any) -> Finding:
+        """Whatever made the text, it leaves here with no secret in it."""
+        place |= {"source": scrub(place["source"])} if place.get("source") else {}
+        return Finding(
+            code=self.code, severity=severity, message=scrub(shown(message)), fix=scrub(shown(fix or self.fix)), **place
+        )
+
+
+def severity_if(certain: object) -> str:
+    return ERROR if certain else WARNING

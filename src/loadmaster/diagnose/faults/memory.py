@@ -1,0 +1,341 @@
+"""Faults of memory: too little, or in the wrong place."""
+
+import re
+from collections.abc import Iterator
+
+from loadmaster.diagnose.fault import WARNING, Fault, Force, Problem, Sign, Variant, first_variant, severity_if
+from loadmaster.diagnose.faults import cards
+from loadmaster.diagnose.faults import placement
+from loadmaster.diagnose.logs.excerpt import Excerpt
+from loadmaster.diagnose.logs.shortage import OUT_OF_MEMORY_CUE, Shortage, read_shortage
+from loadmaster.diagnose.logs.smi import Card, Process, Table
+from loadmaster.diagnose.scripts.library import chooses_device
+from loadmaster.diagnose.scripts.values import Call
+from loadmaster.diagnose.situation import Situation
+from loadmaster.config.devices import size
+
+_UNEVEN = 1.5  # The fullest card's share over the emptiest's.
+_WORTH_EVENING_MIB = 2048
+_IDLE_PERCENT, _BUSY_PERCENT = 5, 50
+_FRAGMENTED = 0.1  # Of the card, reserved and unused.
+_DATA = re.compile(r"data|cache|token|feature|example|sample|batch|label|vocab", re.IGNORECASE)  # Saved from the host.
+
+
+def _lands_on_one_card(call: Call, has_own_device: bool) -> tuple[str, bool] | None:
+    """What the call does, and whether that is surely a fault."""
+    if call.last in {"to", "cuda", "set_device"} and placement.is_fixed_card(call.given(0, "device")):
+        return "names the same card on every rank", call.certain
+    if (call.last == "cuda" and not call.arguments and not call.keywords) or (
+        call.last == "to" and call.given(0, "device") == "cuda"
+    ):
+        return (
+            None
+            if has_own_device
+            else ("means GPU 0 on every rank, since nothing has called torch.cuda.set_device", False)
+        )
+    if call.open_ended:
+        return None
+    if call.last == "load_adapter" or re.search(r"(^|\.)PeftModel\w*\.from_pretrained$|load_peft_weights$", call.name):
+        device = call.keywords.get("torch_device", call.keywords.get("device"))
+        if not call.name.startswith("loadmaster.") and (device in (None, "cuda") or placement.is_fixed_card(device)):
+            return "reads the adapter onto GPU 0 in every rank", False
+    if call.name == "torch.load":
+        target = call.given(1, "map_location")
+        if placement.is_fixed_card(target) or (target == "cuda" and not has_own_device):
+            return "loads onto the same card on every rank", False
+        if target is None and not _DATA.search(call.source):
+            return "has no map_location, so every rank restores the tensors to the card that saved them", False
+    if call.last == "load_file" and (
+        call.given(1, "device") == "cuda" or placement.is_fixed_card(call.given(1, "device"))
+    ):
+        return "reads the file onto the same card in every rank", False
+    return None
+
+
+def _crowded(situation: Situation) -> Iterator[Problem]:
+    has_own_device = False
+    for call in situation.calls if situation.shares_cards and situation.cards != [] else ():
+        if found := _lands_on_one_card(call, has_own_device):
+            yield Problem(f"`{call.source}` {found[0]}.", severity=severity_if(found[1]), place=situation.place(call))
+            return
+        has_own_device |= chooses_device(call)
+
+
+def _crowded_in_log(excerpt: Excerpt) -> Problem | None:
+    shortage = read_shortage(excerpt)
+    if not shortage.is_crowded:
+        return None
+    rank = shortage.rank or shortage.local_rank
+    who = f"Rank {rank} ran out of memory on GPU 0" if rank else "GPU 0 ran out of memory"
+    holders = ", ".join(f"process {pid} has {text}" for pid, text, _ in shortage.others[:8])
+    return Problem(
+        f"{who}{' while loading' * shortage.loading}: every rank uses that card, and not only its "
+        f"own{f' ({holders})' if holders else ''}."
+    )
+
+
+def _visitors(table: Table, card: Card) -> list[Process]:
+    """Ranks that are on a card which is another's own."""
+    here = table.on(card)
+    owners = [each for each in here if len(table.of(each.pid)) == 1]
+    visitors = [each for each in here if len(table.of(each.pid)) == 2]
+    homes = {other.index for each in visitors for other in table.of(each.pid)} - {card.index}
+    related = any(abs(owner.pid - each.pid) < 1000 for owner in owners for each in visitors)
+    if related and len(homes) == len(visitors):
+        return visitors
+    # Or they are all here, and the other cards stand empty.
+    together = len(owners) > 1 and max(each.pid for each in owners) - min(each.pid for each in owners) < 100
+    empty = sum(not table.on(other) for other in table.cards)
+    return owners[1:] if together and empty >= len(owners) - 1 else []
+
+
+def _crowded_in_table(table: Table) -> Iterator[Problem]:
+    for card in table.cards:
+        if visitors := _visitors(table, card):
+            pids = ", ".join(f"{each.pid} ({each.used_mib:,} MiB)" for each in visitors)
+            yield Problem(
+                f"{card}. Ranks that should be on other cards hold {sum(each.used_mib for each in visitors):,} MiB "
+                f"of that: {pids}."
+            )
+            return
+
+
+CROWDED_FIRST_GPU = Fault(
+    code="crowded-first-gpu",
+    summary="Every rank also holds memory on GPU 0, from loading an adapter, a checkpoint or an optimizer.",
+    fix="give each rank its own device: torch.cuda.set_device(local_rank) first, device_map={'': local_rank}, "
+    "and torch_device or map_location ('cpu', or the rank's card) when loading.",
+    check=_crowded,
+    signs=(Sign(OUT_OF_MEMORY_CUE, _crowded_in_log), Sign("CUDA error: out of memory", _crowded_in_log)),
+    table=_crowded_in_table,
+    causes=("out-of-memory", "uneven-memory", "busy-device"),
+)
+
+
+def _uneven(table: Table) -> Iterator[Problem]:
+    ours = [card for card in table.cards if not cards.stranger_on(table, card) or card.utilisation == 0]
+    # A container sees no processes, and a few hundred MiB may be a desktop.
+    used = [card for card in ours if table.on(card) or card.used_mib > 1024]
+    fullest = max(used, key=lambda card: card.share, default=None)
+    if fullest is None or len(ours) < 2 or fullest.used_mib < _WORTH_EVENING_MIB:
+        return
+    if len(used) == 1:
+        rest = ", ".join(str(card.index) for card in ours if card is not fullest)
+        yield Problem(
+            f"{fullest}, and the other cards ({rest}) are unused.",
+            "start a process for each card with `loadmaster launch`, or split the model with `loadmaster.load`.",
+            WARNING,
+        )
+        return
+    emptiest = min(used, key=lambda card: card.share)
+    split = any(len(table.of(each.pid)) > 1 for each in table.on(fullest))
+    cause = (
+        " One process has split its model by the size of its weights, which leaves out activations and logits." * split
+    )
+    busy = [card for card in used if card.utilisation is None or card.utilisation > _IDLE_PERCENT]
+    if fullest.share > _UNEVEN * emptiest.share and fullest.used_mib - emptiest.used_mib > _WORTH_EVENING_MIB:
+        yield Problem(f"{fullest}, but {emptiest}.{cause}", severity=severity_if(_one_job(table, fullest, emptiest)))
+    elif len(busy) == 1 and (busy[0].utilisation or 0) >= _BUSY_PERCENT:
+        yield Problem(
+            f"{busy[0]}, and the other cards hold memory but are idle. The cards of a split model take turns.",
+            "`loadmaster plan MODEL` finds a layout that keeps every card busy.",
+            severity_if(split),
+        )
+
+
+def _one_job(table: Table, one: Card, other: Card) -> bool:
+    """Ranks are started together, so their ids are close. With no list of processes, nothing speaks against it."""
+    gaps = [abs(here.pid - there.pid) for here in table.on(one) for there in table.on(other)]
+    return min(gaps, default=0) < 100
+
+
+UNEVEN_MEMORY = Fault(
+    code="uneven-memory",
+    summary="One card is far fuller than the rest, or only one is busy.",
+    fix="load the model with loadmaster.load, which places by training peak; device_map='auto' counts only weights.",
+    table=_uneven,
+)
+
+_SMALLER = "turn on gradient checkpointing, or lower the batch size or length."
+# The first that the traceback holds is the phase, so those that contain others come first.
+_PHASES = (
+    Variant(
+        "resume",
+        r"_load_optimizer|_load_from_checkpoint|_load_best_model|deepspeed_load_checkpoint|load_fsdp_|\bload_state\b"
+        r"|load_accelerator_state|optim\w*(\.|\.py )load_state_dict|engine\.py load_checkpoint|torch\.load\(",
+        "on resume, while a checkpoint was read beside the live model",
+        "load the checkpoint with map_location='cpu', or onto each rank's own card.",
+    ),
+    Variant(
+        "save",
+        r"_save_checkpoint|save_model|save_pretrained|save_state|save_checkpoint|save_fsdp|get_state_dict|[ "
+        r".]state_dict[:(]|torch\.save",
+        "at save, while the whole model or optimizer was gathered on one card",
+        "save a sharded state dict, or offload it to the CPU.",
+    ),
+    Variant(
+        "load",
+        r"from_pretrained|_load_state_dict_into|load_adapter|set_module_tensor_to_device|dispatch_model"
+        r"|_move_model_to_device"
+        r"|\b_apply\b|caching_allocator_warmup|prepare_model_for_kbit|prepare_model\b|model\.(to|cuda)\(",
+        "at load, while the weights were put on the card",
+        "load in 4 bits or in bf16, or spread the model over more cards.",
+    ),
+    Variant(
+        "gathered logits",
+        r"nested_concat|torch_pad_and_concatenate|(?s:(evaluation|prediction)_loop.*(pad_across_processes"
+        r"|_gpu_gather|gather_for_metrics))",
+        "in evaluation, which keeps the gathered logits of every batch on the card",
+        "set eval_accumulation_steps, or reduce the logits with preprocess_logits_for_metrics.",
+    ),
+    Variant(
+        "evaluation",
+        r"evaluation_loop|prediction_step|\bevaluate\b|\bgenerate\b",
+        "in evaluation",
+        "lower per_device_eval_batch_size, and set eval_accumulation_steps.",
+    ),
+    Variant(
+        "optimizer",
+        r"([/\\]optim[/\\]|optimizer\.step|opt\w*\.step\(|_init_group|_multi_tensor_|exp_avg"
+        r"|initialize_optimizer_states|_configure_\w*optimizer)"
+        r"(?![\s\S]* (forward|backward):)",
+        "in the optimizer step, whose state is several times the size of the trained weights",
+        "shard the optimizer with ZeRO or FSDP, use a fused or 8-bit one, or train an adapter.",
+    ),
+    Variant(
+        "logits",
+        r"(cross_entropy|ForCausalLMLoss|logits|lm_head|log_softmax|loss_fct|convert_to_fp32)[^\n]*(\n[^\n]*(torch"
+        r"|hooks\.py)[^\n]*){0,6}$",
+        "at the logits, which take tokens × vocabulary × 4 bytes, several times over",
+        "compute the loss in chunks (use_liger_kernel=True, or chunked_loss=True in loadmaster.load), or lower the "
+        "batch size or length.",
+    ),
+    Variant("backward", r"backward", "in the backward pass", _SMALLER),
+    Variant("forward", r"forward|training_step|compute_loss", "in the forward pass, on activations", _SMALLER),
+    Variant(
+        "fragmentation",
+        "",
+        "through fragmentation",
+        "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and keep the batches' shapes alike.",
+    ),
+)
+
+
+def _figures(shortage: Shortage) -> str:
+    words = {"requested": "{} was asked for", "free": "{} was free", "allocated": "torch had allocated {}"}
+    parts = [text.format(shortage.texts[name]) for name, text in words.items() if name in shortage.texts]
+    return f": {', '.join(parts)}" if parts else ""
+
+
+def _out_of_memory(excerpt: Excerpt) -> Problem:
+    shortage, phase = read_shortage(excerpt), first_variant(_PHASES, excerpt.trace)
+    card = "A GPU" if shortage.gpu is None else f"GPU {shortage.gpu}"
+    card += f" ({shortage.texts['capacity']})" if shortage.capacity else ""
+    message = f"{card} ran out of memory{f' {phase.says}' if phase else ''}{_figures(shortage)}."
+    fix = phase.fix if phase else _SMALLER
+    if shortage.capacity and shortage.idle_bytes > max(
+        shortage.bytes("requested") or 0, _FRAGMENTED * shortage.capacity
+    ):
+        idle = shortage.texts.get("idle") or size(shortage.idle_bytes)
+        message += f" The cause is fragmentation: {idle} was reserved but unused, in pieces too small for the request."
+        fix = _PHASES[-1].fix
+    return Problem(message, f"{fix} `loadmaster plan --stock` says what fits.")
+
+
+OUT_OF_MEMORY = Fault(
+    code="out-of-memory",
+    summary="A GPU is full. The finding names the phase.",
+    fix=_SMALLER,
+    variants=_PHASES,
+    signs=(
+        *(
+            Sign(pattern, _out_of_memory)
+            for pattern in (
+                OUT_OF_MEMORY_CUE,
+                "HIP out of memory",
+                "CUDA error: out of memory",
+                r"Cuda failure (?:2 )?'out of memory'",
+                r"Triton Error \[CUDA\]: out of memory",
+                "CUBLAS_STATUS_ALLOC_FAILED",
+                "Failed to CUDA calloc",
+                "OutOfMemoryError: Allocation on device",
+                "CUDA driver error: out of memory",
+                "No executable batch size found",
+            )
+        ),
+        Sign(
+            "Some modules are dispatched on the CPU or the disk",
+            "The quantized model did not fit the GPUs' free memory at load, so a part was mapped to the CPU.",
+            "free the cards or add one; `loadmaster plan --stock` says what fits.",
+        ),
+    ),
+)
+
+
+def _killed(excerpt: Excerpt) -> Problem:
+    loading = re.search(r"Loading (checkpoint shards|weights)", excerpt.before[-6000:])
+    when = (
+        " It was loading, when each rank holds a whole copy of the model in RAM."
+        if loading
+        else " Each rank loads a whole copy of the model into RAM."
+    )
+    rank = re.search(r"local_rank: (\d+)", excerpt.line)
+    return Problem(
+        f"{f'Rank {rank[1]}' if rank else 'A process'} was killed by signal 9 (SIGKILL), which is how Linux ends "
+        f"one when the host's RAM runs out.{when}"
+    )
+
+
+def _killed_unasked(excerpt: Excerpt) -> Problem | None:
+    by_others = re.search(
+        r"DUE TO (TIME LIMIT|PREEMPTION)|forcefully exiting via|Received (Signals\.SIG|\d+ death)", excerpt.before
+    )
+    return None if by_others else _killed(excerpt)
+
+
+def _shell_said_killed(excerpt: Excerpt) -> Problem | None:
+    return (
+        _killed_unasked(excerpt)
+        if re.search(r"^Killed\s*$|line \d+: +\d+ Killed|task \d+: Killed|\] +Killed |\]Killed\s*$", excerpt.line)
+        else None
+    )
+
+
+_RAM = "The host's RAM ran out"
+
+HOST_OUT_OF_MEMORY = Fault(
+    code="host-out-of-memory",
+    summary="Each rank loads a whole copy into RAM, and the launcher reports signal 9.",
+    fix="load straight onto each rank's card (device_map={'': local_rank}, dtype=torch.bfloat16); under FSDP set "
+    "fsdp_cpu_ram_efficient_loading, and under ZeRO-3 zero3_init_flag; or ask for more RAM.",
+    signs=(
+        *(
+            Sign(pattern, _killed_unasked, force=Force.FOLLOWS)
+            for pattern in (
+                r"exitcode *: -9\b",
+                r"exits with return code = -9\b",
+                r"Signal 9 \(SIGKILL\) received",
+                r"died with <Signals\.SIGKILL",
+                "terminated with signal SIGKILL",
+                r"exited on signal 9\b",
+                r"exit code 137\b",
+                r"exit status 137\b",
+                "is killed by signal: Killed",
+            )
+        ),
+        Sign("Killed", _shell_said_killed, force=Force.FOLLOWS),
+        Sign(
+            r"Detected (?P<count>\d+) oom.kill event",
+            f"{_RAM}: Slurm counted {{count}} kill for exceeding the job's --mem.",
+        ),
+        Sign(r"Out Of Memory\s", f"{_RAM}: Slurm ended a task for exceeding the job's --mem.", within="srun: error"),
+        Sign(r"ut of memory: Kill(?:ed)? process (?P<pid>\d+)", f"{_RAM}, and Linux killed process {{pid}}."),
+        Sign("OOMKilled", f"{_RAM}, and the container was killed.", unless='OOMKilled"?: ?false'),
+        Sign(
+            r"DefaultCPUAllocator: (?:can't allocate|not enough) memory: you tried to allocate (?P<size>\d+)",
+            f"{_RAM} when {{size}} bytes were asked for.",
+        ),
+        Sign(r"Cannot allocate memory", f"{_RAM}.", within=r"Error", unless="DefaultCPUAllocator|NCCL|ibv_"),
+    ),
+    causes=("collective-timeout",),
+)

@@ -1,0 +1,78 @@
+"""The machine that a launch is checked for: this one, or one that is described."""
+
+import errno
+import re
+import socket
+from dataclasses import dataclass, field, replace
+
+import psutil
+
+from loadmaster.hardware import discovery
+from loadmaster.hardware.catalogue import in_any_size
+from loadmaster.hardware.compatibility import driver_problem
+from loadmaster.config.devices import Device
+from loadmaster.hardware.discovery import Survey
+from loadmaster.hardware.selection import Hardware, select_machine
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    survey: Survey = field(default_factory=lambda: Survey([]))
+    described: bool = False
+    on_cpu: bool = False  # CPU workers were asked for, so having no GPU is no gap.
+
+    @property
+    def iommu(self) -> bool:
+        return self.survey.iommu
+
+    @property
+    def cards(self) -> list[list[Device]]:
+        return self.survey.cards
+
+    def tenants(self, card: Device) -> str:
+        return ", ".join(str(tenant) for tenant in self.survey.tenants if tenant.index == card.index)
+
+
+def find_site(devices: str | None) -> Site:
+    """`devices` is the whole machine. Local indices make a machine of just those cards."""
+    if not devices:
+        return Site(survey=discovery.survey())
+    # No rule depends on a described card's memory, so `8xA100` need not say which.
+    named = re.sub(
+        r"(^|[+,])(\s*\d+\s*[x×*])?([^+,]+)", lambda part: f"{part[1]}{part[2] or ''}{in_any_size(part[3])}", devices
+    )
+    machine = select_machine(Hardware(devices=(named,)), _local_gpus, print)
+    if machine.devices[0].kind == "cpu":
+        return Site(on_cpu=True)
+    cards = [[device] for device in machine.devices]
+    if machine.described:
+        return Site(survey=Survey(cards), described=True)
+    return Site(survey=replace(discovery.survey(), cards=cards, lost=()))
+
+
+def _local_gpus() -> list[Device]:
+    found = discovery.survey()
+    if problem := driver_problem(found, {}):
+        raise problem
+    return [card[0] for card in found.cards if card]
+
+
+def port_holder(port: int) -> str | None:
+    """Who listens on a port of this machine, or None if it is free. It binds for a moment, and connects to nothing."""
+    with socket.socket() as probe:
+        probe.setsockopt(
+            socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
+        )  # As torch does, so closing connections don't count.
+        try:
+            probe.bind(("", port))
+            return None
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                return None
+    try:
+        for connection in psutil.net_connections("tcp"):
+            if connection.status == psutil.CONN_LISTEN and connection.laddr[1:] == (port,) and connection.pid:
+                return f"{psutil.Process(connection.pid).name()} (pid {connection.pid})"
+    except psutil.Error:
+        pass
+    return "another process"

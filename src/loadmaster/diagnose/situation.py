@@ -1,0 +1,337 @@
+"""Everything that is known about one launch on one machine. The catalogue's rules read this, and nothing else."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from loadmaster.diagnose.commands.command import Command
+from loadmaster.diagnose.commands.configs import read_config, text_at
+from loadmaster.diagnose.commands.flags import Setting, all_flags, is_true
+from loadmaster.diagnose.commands.launchers import ALL_VISIBLE, Launch, read_launch
+from loadmaster.diagnose.commands.words import is_known, shown, whole_number
+from loadmaster.diagnose.files import Unreadable, read_text
+from loadmaster.diagnose.scripts.library import SETS_VARIABLE
+from loadmaster.diagnose.scripts.values import UNKNOWN, Call, Name, Rank, Surroundings, from_text
+from loadmaster.config.devices import Device
+from loadmaster.hardware.visibility import Resolved, resolve
+
+if TYPE_CHECKING:  # `explain` shares the catalogue, and needs nothing that looks at a machine or a script.
+    from loadmaster.diagnose.site import Site
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+_STARTS_CUDA = re.compile(
+    r"torch\.cuda\.(is_available|init|current_device|set_device|get_device_\w+|mem_get_info|synchronize|is_bf16_supported"
+    r"|current_stream|Stream|\w+Tensor|reset_peak_memory_stats)|torch\.accelerator\.is_available|.*\.cuda"
+    r"|(.*\.)?(Accelerator|PartialState|\w*TrainingArguments|parse_args_into_dataclasses)|trl\.(SFT|DPO|GRPO)Config"
+)
+
+
+@dataclass(frozen=True)
+class Given:
+    """A value that the script is given or gives, under one of the names that the libraries share."""
+
+    name: str
+    value: Any
+    origin: str
+    call: Call | None = None
+
+    @property
+    def certain(self) -> bool:
+        return self.call is None or self.call.certain
+
+
+@dataclass
+class Situation:
+    site: "Site"
+    command: Command
+    inherited: Mapping[str, str]  # The environment before the command or its script changes it.
+    gaps: list[str] = field(default_factory=list)  # What could not be checked.
+
+    @cached_property
+    def launch(self) -> Launch:
+        seen = self.cards_of(self.command.environment.get(VISIBLE))
+        return read_launch(self.command, len(seen) if seen else None, len(self.site.cards) or None, self.gaps)
+
+    # The cards.
+
+    def resolved(self, setting: str | None) -> Resolved | None:
+        """None if it cannot be known. A described machine's cards have whichever UUIDs the setting names."""
+        cards = self.site.cards
+        if not cards or not is_known(setting or ""):
+            return None
+        if setting and self.site.described:
+            ids = dict.fromkeys(entry.strip() for entry in setting.split(",") if re.match(r"\s*(GPU|MIG)-", entry))
+            named = [[replace(card[0], uuid=uuid)] for card, uuid in zip(cards, ids, strict=False)]
+            cards = [*named, *cards[len(named) :]]
+        return resolve(cards, setting)
+
+    def cards_of(self, setting: str | None) -> list[Device] | None:
+        found, step = self.resolved(setting), self.command.step
+        limit = step and step.gpus_per_task or self.allocated  # noqa: RUF021
+        return None if found is None else found.devices[:limit]
+
+    @property
+    def allocated(self) -> int | None:
+        """The GPUs that Slurm gives on each node."""
+        asked = self.command.step or self.command.job
+        return asked.gpus if asked else None
+
+    @cached_property
+    def outer_choices(self) -> list[Setting]:
+        value = self.command.environment.get(VISIBLE)
+        own = [] if value is None else [Setting(value, f"{VISIBLE}={value}")]
+        return own + ([self.launch.cards] if self.launch.cards else [])
+
+    @cached_property
+    def choices(self) -> list[Setting]:
+        """Each setting of the visible GPUs, in order. A later one replaces an earlier one, and does not narrow it."""
+        early = [call for call in self.visibility_calls if not self.started_cuda_before(call) and call.certain]
+        values = [(call, call.arguments[1]) for call in early if isinstance(call.arguments[1], str)]
+        return self.outer_choices + [
+            Setting(value, f"{VISIBLE}={value} in {self.script_name}, line {call.line}") for call, value in values
+        ]
+
+    @cached_property
+    def cards(self) -> list[Device] | None:
+        """What each process sees. None if that is not known."""
+        flags = {name: each.value for name, each in self.options.items()}
+        by_flag = flags.get("device") == "cpu" or is_true(flags.get("cpu"))
+        if self.site.on_cpu or self.launch.cpu or by_flag or is_true(self.value("use_cpu", "no_cuda")):
+            return []
+        early = [call for call in self.visibility_calls if not self.started_cuda_before(call)]
+        if early and not (early[-1].certain and isinstance(early[-1].arguments[1], str)):
+            return None
+        return self.cards_of(self.choices[-1].value if self.choices else None)
+
+    @property
+    def listed(self) -> list[str]:
+        """The entries of the list of visible GPUs, if there is one and all of them are numbers."""
+        setting = self.choices[-1].value if self.choices and not self.visibility_calls else ""
+        return setting.split(",") if re.fullmatch(r"\d+(,\d+)*", setting) else []
+
+    @cached_property
+    def meant_cards(self) -> list[str] | None:
+        """Of a list in a spelling that CUDA misreads, such as `0-3`, `[0,1]` or `0 1`."""
+        setting = self.choices[-1].value if self.choices else ""
+        if not is_known(setting) or re.search(r"GPU-|MIG-|(?<!\d)-\d", setting):
+            return None
+        if all(entry.strip().isdecimal() or not entry.strip() for entry in setting.split(",")):
+            return None
+        spans = re.findall(r"(\d{1,3})(?:(?:-|\.\.)(\d{1,3}))?", setting)
+        numbers = dict.fromkeys(
+            str(each) for first, last in spans for each in range(int(first), int(last or first) + 1)
+        )
+        meant = [number for number in numbers if int(number) < len(self.site.cards)]
+        return meant if meant and self.cards_of(",".join(meant)) != self.cards_of(setting) else None
+
+    @property
+    def used(self) -> list[Device]:
+        """The cards that the run works on. One process works on the first, unless it spreads itself."""
+        spreads = self.processes == 1 and (self.device_maps or self.trainers)
+        return (self.cards or [])[: None if spreads else self.processes]
+
+    # The processes.
+
+    @cached_property
+    def started(self) -> int | None:
+        """By one launcher, on its node."""
+        launch = self.launch
+        if not launch.distributed or launch.processes is None:
+            return 1
+        if launch.processes.value in {ALL_VISIBLE, "gpu"}:
+            seen = self.cards_of(self.outer_choices[-1].value if self.outer_choices else None)
+            return len(seen) if seen else None
+        total = whole_number(launch.processes.value)
+        return total // launch.nodes if total and launch.nodes else None
+
+    @property
+    def tasks(self) -> int | None:
+        """How many times srun starts the command on each node."""
+        return self.command.step.tasks if self.command.step else 1
+
+    @property
+    def processes(self) -> int | None:
+        """On each node."""
+        return self.tasks and self.started and self.tasks * self.started
+
+    @cached_property
+    def several(self) -> bool:
+        """Whether the run has more than one rank. A launcher with an unknown count is taken to start several."""
+        launch, step = self.launch, self.command.step
+        nodes = max(launch.nodes or 2, step.nodes if step else 1, whole_number(launch.flags.get("nnodes")) or 1)
+        return self.processes != 1 or (nodes > 1 and (launch.distributed or step is not None))
+
+    @property
+    def shares_cards(self) -> bool:
+        """Whether there are several ranks that see each other's cards, so that `cuda:0` is not each one's own."""
+        bound = self.command.step and self.command.step.gpus_per_task and not self.launch.distributed
+        narrowed = any(isinstance(call.given(1, ""), Rank) for call in self.visibility_calls)
+        return self.several and not bound and not narrowed and (self.cards is None or len(self.cards) != 1)
+
+    # The script.
+
+    @property
+    def script_name(self) -> str:
+        return shown("".join(self.command.words[self.launch.script_at :][:1]))
+
+    @cached_property
+    def options(self) -> dict[str, Setting]:
+        """The script's flags, over the settings of a config file that it is given."""
+        words, start = self.command.words, self.launch.script_at + 1
+        flags, options = all_flags(words, start), {}
+        name = flags.get("config") or flags.get("config_file") or "".join(words[start:][:1])
+        if name.endswith((".yaml", ".yml", ".json")) and not name.startswith("-"):
+            config = read_config(name, self.command.folder, self.gaps) or {}
+            for key, value in config.items():
+                reentrant = text_at(value, "use_reentrant")
+                if text := text_at(config, key) or (reentrant and f'{{"use_reentrant": {reentrant.lower()}}}'):
+                    options[key] = Setting(text, f"{key}: {text} in {name}")
+        return options | {key: setting for key in flags.given if (setting := flags.setting(key))}
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        from loadmaster.diagnose.scripts.walker import calls_of
+
+        name, launch = self.script_name, self.launch
+        if launch.launcher == "trl" or "no_python" in launch.flags.given:
+            return []
+        paths = [f"{name.replace('.', '/')}{end}" for end in ("/__main__.py", ".py")] if launch.module else [name]
+        path = next((each for each in paths[:-1] if (self.command.folder / each).is_file()), paths[-1])
+        try:
+            return calls_of(read_text(self.command.folder / path), self._surroundings())
+        except Unreadable as reason:
+            self.gaps.append(f"The script {name} {reason}." if name else "The command names no script.")
+            return []
+
+    def _surroundings(self) -> Surroundings:
+        environment: dict[str, Any] = {
+            name: value if is_known(value) else UNKNOWN for name, value in self.command.environment.items()
+        }
+        rank = Rank(self.several)
+        size = str(max(self.processes, 1 + self.several)) if self.processes else "2"
+        if self.launch.distributed:
+            environment |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+        if self.command.step:
+            environment |= {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "LOCAL_RANK": rank, "SLURM_NTASKS": size}
+        if sharding := self.launch.sharding:
+            environment[f"ACCELERATE_USE_{'FSDP' if 'FSDP' in sharding.value else 'DEEPSPEED'}"] = "true"
+        seen = self.cards_of(self.outer_choices[-1].value if self.outer_choices else None)
+        return Surroundings(
+            environment=environment,
+            options=self.options,
+            argv=tuple(word if is_known(word) else UNKNOWN for word in self.command.words[self.launch.script_at :]),
+            gpus=len(seen) if seen else None,
+            capability=seen[0].capability if seen else None,
+        )
+
+    @cached_property
+    def visibility_calls(self) -> list[Call]:
+        return [call for call in self.calls if call.name == SETS_VARIABLE and call.given(0, "") == VISIBLE]
+
+    def started_cuda_before(self, later: Call) -> Call | None:
+        """Importing torch starts nothing, and nor does `device_count`, which asks NVML."""
+        for call in self.calls[: self.calls.index(later)]:
+            targets = [
+                call.keywords.get("device"),
+                call.keywords.get("device_map"),
+                call.last == "to" and call.given(0, ""),
+            ]
+            on_gpu = any(isinstance(each, str) and each.startswith(("cuda", "auto", "balanced")) for each in targets)
+            holds_settings = re.search(r"^(setattr|dict|__main__\..*)$|(Config|Cfg|Args|Namespace)$", call.name)
+            if _STARTS_CUDA.fullmatch(call.name) or (on_gpu and not holds_settings):
+                return call
+        return None
+
+    def given(self, *names: str) -> list[Given]:
+        """From the script's calls. A flag counts only if they do not settle the matter."""
+        found = [
+            Given(name, value, f"{self.script_name}, line {call.line}", call)
+            for call in self.calls
+            if call.last not in {"add_argument", "dict", "field"}
+            for name, value in _keywords(call)
+            if name in names
+        ]
+        if any(not isinstance(each.value, Name) or not each.value.dotted.startswith("?") for each in found):
+            return found
+        flags = [(name, self.options[name]) for name in names if name in self.options]
+        return [
+            Given(name, from_text(flag.value), flag.origin) for name, flag in flags if is_known(flag.value)
+        ] or found
+
+    def value(self, *names: str) -> Any:
+        """The last that is given, or None."""
+        return next((each.value for each in reversed(self.given(*names))), None)
+
+    def place(self, call: Call | None) -> dict[str, Any]:
+        """The fields of a finding that say where it is."""
+        return {"file": self.script_name, "line": call.line, "source": call.source} if call else {}
+
+    @cached_property
+    def device_maps(self) -> list[Given]:
+        return [each for each in self.given("device_map") if each.value is not None and not _kept_to_own(each.call)]
+
+    @cached_property
+    def trainers(self) -> list[Call]:
+        """Those of transformers and TRL."""
+        return [call for call in self.calls if re.fullmatch(r"(transformers|trl)\.[\w.]*Trainer|\w*Trainer", call.name)]
+
+    @cached_property
+    def deepspeed(self) -> tuple[dict[str, Any], str] | None:
+        """DeepSpeed's config, and its name."""
+        named = [each.value for each in self.given("deepspeed", "deepspeed_config", "hf_ds_config")]
+        named += [
+            call.keywords.get("config", call.keywords.get("config_params"))
+            for call in self.calls
+            if call.name == "deepspeed.initialize"
+        ]
+        for source in [*named, self.launch.deepspeed_config]:
+            if isinstance(source, dict):
+                return source, f"the DeepSpeed config in {self.script_name}"
+            if isinstance(source, str) and source and (config := read_config(source, self.command.folder, self.gaps)):
+                return config, source
+        return None
+
+    @cached_property
+    def sharding(self) -> Setting | None:
+        """Which engine runs in place of DDP. Under a stage that is not known, its value is `ZeRO-?`."""
+        if self.deepspeed:
+            config, name = self.deepspeed
+            stage = text_at(config, "zero_optimization", "stage") or "0"
+            if stage != "auto":
+                return Setting(f"ZeRO-{stage}", f"stage {stage} in {name}")
+        for each in self.given("zero_stage"):
+            if isinstance(each.value, int):
+                return Setting(f"ZeRO-{each.value}", each.origin)
+        wrappers = {
+            "FullyShardedDataParallel": "FSDP",
+            "FullyShardedDataParallelPlugin": "FSDP",
+            "fully_shard": "FSDP2",
+        }
+        for call in self.calls:
+            if call.last in wrappers and call.certain:
+                return Setting(wrappers[call.last], f"{self.script_name}, line {call.line}")
+        for each in self.given("fsdp"):
+            if isinstance(each.value, str | bool | tuple) and each.value and not self.launch.sharding:
+                return Setting("FSDP", each.origin)
+        unread = self.launch.launcher == "deepspeed" or isinstance(self.value("deepspeed"), str)
+        return self.launch.sharding or (Setting("ZeRO-?", "DeepSpeed") if unread else None)
+
+    @property
+    def shards_weights(self) -> Setting | None:
+        sharding = self.sharding
+        return sharding if sharding and sharding.value in {"FSDP", "FSDP2", "ZeRO-3"} else None
+
+
+def _kept_to_own(call: Call | None) -> bool:
+    """An automatic map uses only the cards that `max_memory` names."""
+    limits = call and call.keywords.get("max_memory")
+    return isinstance(limits, dict) and any(isinstance(card, Rank) for card in limits)
+
+
+def _keywords(call: Call) -> Iterator[tuple[str, Any]]:
+    yield from call.keywords.items()
+    for name in ("model_init_kwargs", "quantization_config"):  # TRL hands the first to from_pretrained.
+        if isinstance(nested := call.keywords.get(name), dict):
+            yield from nested.items()

@@ -1,0 +1,103 @@
+"""One process of a rehearsal: set the stage, run the script on it, and write down what happened."""
+
+import json
+import os
+import runpy
+import signal
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from loadmaster.config.findings import Finding
+from loadmaster.config.errors import LoadmasterError
+from loadmaster.rehearsal import sandbox
+from loadmaster.rehearsal import watching
+from loadmaster.rehearsal.collectives import bucket_by_card
+from loadmaster.rehearsal.cuda.compat import hide_real_gpus
+from loadmaster.harness.failures import HaltedError, as_finding, print_traceback
+from loadmaster.rehearsal.overlay import Overlay
+from loadmaster.rehearsal.step_limit import OverError, Pacer
+from loadmaster.rehearsal.results import Request
+from loadmaster.rehearsal.setup import rehearsing, result_of
+from loadmaster.harness.train_driver import rehearse_train
+
+
+def _stop(*_: object) -> None:
+    raise HaltedError
+
+
+def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
+    """Whether the script ran to its end."""
+    request = Request.read(folder)
+    hide_real_gpus()
+    _restore_environment(request)
+    findings: list[Finding] = []
+    skipped: dict[str, None] = {}
+    failed_at, stopped = None, False
+    with rehearsing(request, folder / "rendezvous", overlay) as (gpus, patches):
+        pacer = Pacer(gpus, request.steps)
+        bucket_by_card(patches)
+        sandbox.send_nothing(patches, skipped.setdefault)
+        sandbox.run_no_commands(patches, skipped.setdefault)
+        watching.name_phases(patches, gpus)
+        watching.watch_models(patches, findings)
+        pacer.apply(patches)
+        rehearse_train(patches, gpus, request, folder, overlay, skipped.setdefault)
+        try:
+            _run_script(request)
+        except HaltedError:
+            stopped = True
+        except OverError:
+            skipped["whatever follows the training loop, which went on and was ended"] = None
+        except BaseException as error:
+            if not isinstance(error, SystemExit) or error.code not in {None, 0}:
+                failed_at = time.time()
+                if isinstance(error, SystemExit) and isinstance(error.__context__, LoadmasterError):
+                    error = error.__context__  # Our command has printed it.
+                else:
+                    print_traceback(error)
+                if not (gpus.unsupported and isinstance(error, NotImplementedError)):
+                    findings.append(as_finding(error, request.processes or 1))
+    finished = failed_at is None and not stopped
+    if pacer.cut_short:
+        skipped["whatever the script does only at later steps; --steps reaches further"] = None
+    if request.compute and not pacer.cut_short and finished:
+        _hand_over(overlay, folder, rank)
+    notes = [f"Not run: {what}." for what in skipped]
+    result = result_of(gpus, findings, rank=rank, steps=pacer.steps, notes=notes, failed_at=failed_at)
+    uses = [
+        replace(use, projected_bytes=pacer.projected_bytes.get(at, 0), generated_bytes=pacer.generated_bytes.get(at, 0))
+        for at, use in enumerate(result.uses)
+    ]
+    replace(result, uses=uses).write(folder)
+    return finished
+
+
+def _restore_environment(request: Request) -> None:
+    """From here on the script sees the environment that it would have been started in."""
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    if request.visible is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = request.visible
+    if request.processes is None:
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+            del os.environ[name]
+
+
+def _run_script(request: Request) -> None:
+    sys.argv = [request.script, *request.arguments]
+    sys.path.insert(0, str(Path.cwd() if request.module else Path(request.script).absolute().parent))
+    signal.signal(signal.SIGTERM, _stop)
+    try:
+        if request.module:
+            runpy.run_module(request.script, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(request.script, run_name="__main__")
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Only its result is left to write.
+
+
+def _hand_over(overlay: Overlay, folder: Path, rank: int) -> None:
+    """List the new files that the script's own code wrote in a whole, computed run. They hold real results."""
+    kept = {name: str(overlay.mirror_of(name)) for name in overlay.created_by_user}
+    (folder / f"kept-{rank}.json").write_text(json.dumps(kept))

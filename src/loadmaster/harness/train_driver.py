@@ -1,0 +1,142 @@
+"""`train`, `plan` and `selftest` in a rehearsed script: they find the virtual machine, and the workers start on it.
+
+The parent of a run never touches a GPU, so it runs as ever, with the virtual GPUs suspended.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import socket
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from loadmaster.config.errors import InputError, RunError
+from loadmaster.hardware import discovery, torch_build
+from loadmaster.config.devices import Device, Machine
+from loadmaster.hardware.overhead import CONTEXT_BYTES
+from loadmaster.hardware.selection import Hardware
+from loadmaster.config.job import Job
+from loadmaster.launch import claims
+from loadmaster.launch.failures import StoppedError, quoting_log
+from loadmaster.config.pretrained.tokenizer import rough_tokenizer
+from loadmaster.planner import request
+from loadmaster.config.plan import Pins
+from loadmaster.rehearsal.cuda.gpus import VirtualGpus
+from loadmaster.rehearsal.cuda.machine import suspended
+from loadmaster.harness.failures import HaltedError
+from loadmaster.rehearsal.sandbox import Skipped
+from loadmaster.rehearsal.overlay import Overlay
+from loadmaster.rehearsal.patching import Patches
+from loadmaster.rehearsal.results import LAUNCH, Request
+from loadmaster.training.selftest import driver
+from loadmaster.training.selftest import machine as selftest_machine
+from loadmaster.training import driver
+from loadmaster.training import inputs
+from loadmaster.training import nodes
+from loadmaster.training import publishing
+from loadmaster.training import resumption
+from loadmaster.training.events import Listener, Notice
+from loadmaster.training.run import Run
+
+
+def rehearse_train(
+    patches: Patches, gpus: VirtualGpus, request: Request, folder: Path, overlay: Overlay, skipped: Skipped
+) -> None:
+    launches = itertools.count(1)
+
+    def as_parent(real: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if gpus.suspended:
+            return real(*args, **options)
+        kept = set(overlay.created_by_user)
+        try:
+            with suspended(gpus), _on_the_virtual_machine(gpus, request):
+                return real(*args, **options)
+        finally:
+            overlay.created_by_user = kept  # The run's files are not the script's own, to be kept.
+
+    def lead(real: Any, model: str, data: str, job: Job, pins: Pins, out: Any, listen: Listener, *rest: Any) -> Run:
+        made_up = "speeds" if request.compute else "speeds and losses"
+        listen(Notice(f"this is a rehearsal: nothing is really saved to {out}, and the {made_up} below mean nothing."))
+        run: Run = real(model, data, job, pins, out, listen, *rest)
+        return run
+
+    def start_workers(
+        real: Callable[..., None],
+        module: str,
+        devices: Sequence[Device],
+        scratch: Path,
+        logs: Path,
+        poll: Callable[[], None],
+        environment: Mapping[str, str],
+        ranks: Sequence[int] | None = None,
+        *rest: Any,
+    ) -> None:
+        threads = max(1, int(os.environ.get("OMP_NUM_THREADS", 1)) // len(ranks or devices))
+        added = {LAUNCH: json.dumps([str(folder), next(launches), module]), "OMP_NUM_THREADS": str(threads)}
+        # A worker reports its failure once the overlay is gone, so it is given the place where the folder really is.
+        scratch = Path(overlay.for_reading(scratch))
+        try:
+            real("loadmaster.harness.worker", devices, scratch, logs, poll, {**environment, **added}, ranks, *rest)
+        except StoppedError:
+            raise HaltedError from None  # The run must not offer to resume: its checkpoint goes with the rehearsal.
+        except RunError as error:
+            raise quoting_log(error, logs) from None
+
+    def alone(real: Any, *args: Any) -> None:
+        if real(*args) is not None:
+            raise InputError("a rehearsal has one machine, but the run is one of several nodes.", "rehearse one node.")
+
+    def any_tokenizer(real: Any, *args: Any) -> Any:
+        try:
+            return real(*args)
+        except InputError:
+            skipped("the model's tokenizer, which is not there, so lengths are guessed at four characters a token")
+            return rough_tokenizer()
+
+    patches.wrap_everywhere(driver, "conduct", as_parent)
+    patches.wrap_everywhere(request, "inquire", as_parent)
+    patches.wrap_everywhere(driver, "run_selftest", as_parent)
+    for starter in (nodes, selftest_machine):
+        patches.wrap(starter, "run_workers", start_workers)
+    patches.wrap(driver, "_lead", lead)
+    patches.wrap(driver, "find_meeting", alone)
+    patches.set(claims, "_claim", lambda name: socket.socket(socket.AF_UNIX))  # Other rehearsals have these names too.
+    for module in (driver, inquiry):
+        patches.set(module, "room_for", lambda *_: None)  # Nothing large is written, and not where it seems to be.
+    patches.set(publishing, "set_aside", lambda path, _: path.unlink())  # Moving a real file would copy it.
+    if not request.compute:
+        # With no weights to compare, an unfinished run in `--out` is taken to be of this model.
+        for module in (driver, inputs):
+            patches.set(module, "identify_weights", lambda *_: {})
+        patches.set(driver, "find_untrained_tokens", lambda _: ())
+        patches.set(resumption, "verify_checksums", lambda _: None)  # A rehearsal's own checkpoints are holes.
+        patches.wrap(inputs, "read_tokenizer", any_tokenizer)
+
+
+@contextlib.contextmanager
+def _on_the_virtual_machine(gpus: VirtualGpus, request: Request) -> Iterator[None]:
+    def with_its_ram(real: Any, hardware: Hardware, *args: Any) -> Machine:
+        machine: Machine = real(hardware, *args)
+        if hardware.host_memory or machine.described:
+            return machine
+        return replace(machine, host_bytes=request.host_bytes, host_assumed=request.host_assumed)
+
+    # The script itself may hold something on a card.
+    cards = [
+        replace(gpu.card, free_bytes=gpu.card.free_bytes - gpu.live_bytes - CONTEXT_BYTES * bool(gpu.most_bytes))
+        for gpu in gpus.gpus
+    ]
+    with Patches() as patches:
+        patches.set(discovery, "survey", lambda: discovery.Survey([[card] for card in cards], driver="virtual"))
+        # It stands for whichever build those cards need.
+        patches.set(
+            torch_build, "installed_torch", lambda: torch_build.TorchBuild(version=version("torch"), cuda=(13, 0))
+        )
+        patches.wrap_everywhere(request, "find_machine", with_its_ram)
+        patches.enter_context(mock.patch.dict(os.environ, CUDA_DEVICE_ORDER="PCI_BUS_ID"))
+        yield

@@ -1,0 +1,210 @@
+"""Loading adapters without touching a card that does not own them.
+
+peft reads a whole adapter onto "cuda", which for every rank is the first card. Read on the host instead, where
+a safetensors file is only mapped, each tensor is copied once: into the layer that it belongs to.
+"""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from types import MethodType
+from typing import Any
+
+import torch
+
+from loadmaster.config.errors import InputError, listing
+from loadmaster.models.adapters import check_adapter, inner_adapters, own_keys
+from loadmaster.models.compat import resize_keeping_ties
+from loadmaster.config.pretrained.hub import UnreachableError, fetch, locate
+from loadmaster.models.results import GENERATION_CONFIG, as_id_list, stop_ids
+from loadmaster.models.vocabulary import grow, rows_of_adapter
+from loadmaster.parallel.device_map.compat import peft_model_under_construction
+from loadmaster.parallel.device_map.hooks import cards_of
+from loadmaster.parallel.device_map.extension import base_of, extend
+from loadmaster.parallel.device_map.dispatch import split_model
+
+# Two adapters of one shape that differ in these compute different things from the same tensors.
+_DEFINING = ("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
+_FIX = "give the model that it was trained on; if it was saved from a wrapped model, save the unwrapped one."
+
+
+def keep_adapters_home(model: Any) -> None:
+    """Also for the PeftModel that a script builds around it later, on which Trainer resumes."""
+    extend(base_of(model), _watching_for_peft)
+    if base_of(model) is not model:
+        model.load_adapter = MethodType(_load_at_home, model)
+
+
+def load_adapter(model: Any, path: str, name: str | None, trainable: bool | None) -> Any:
+    """A PeftModel with the adapter at `path`, and any that were saved with it in folders of their own."""
+    from peft import PeftConfig
+
+    path, was_training = locate(path), model.training
+    found = inner_adapters(path)
+    for each in found.values():
+        check_adapter(each)
+    first = "default" if "default" in found else next(iter(found))
+    if base_of(model) is model:
+        with _grown_for(model, found[first]):
+            model = _wrap(model, found[first], name or first, trainable is not False)
+        name = name or first
+    else:
+        keep_adapters_home(model)
+        chosen = name or _name_for(model, found[first], first, PeftConfig.from_pretrained(found[first]))
+        is_active = name is None or chosen in model.active_adapters
+        model.load_adapter(found[first], chosen, is_trainable=is_active if trainable is None else trainable)
+        if is_active and chosen not in model.active_adapters:
+            model.set_adapter(chosen)
+        if trainable is False:
+            model.set_requires_grad(chosen, False)
+        name = chosen
+    vars(model).setdefault("loadmaster_adapters", {})[name] = found.pop(first)
+    for other, folder in found.items():
+        model.load_adapter(folder, other)
+    _stop_as_trained(base_of(model), path)
+    return model.train(was_training)
+
+
+@contextlib.contextmanager
+def _grown_for(model: Any, adapter: str) -> Iterator[None]:
+    """Give the model the rows of the adapter's added tokens, and take them back if the adapter does not fit."""
+    size = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+    if not size or (needed := rows_of_adapter(adapter, model)) <= size:
+        yield
+        return
+    try:
+        grow(model, needed)
+        yield
+    except InputError:
+        resize_keeping_ties(model, size)
+        raise
+    finally:
+        if cards_of(model):
+            split_model(model)  # The head is a new module.
+
+
+def _stop_as_trained(model: Any, adapter: str) -> None:
+    """peft ignores an adapter's generation config, so the model would write on past the end of its turn."""
+    with contextlib.suppress(UnreachableError):
+        if (stops := stop_ids(fetch(adapter, GENERATION_CONFIG))) and model.can_generate():
+            own = as_id_list(model.generation_config.eos_token_id)
+            if more := [each for each in stops if each not in own]:
+                model.generation_config.eos_token_id = own + more
+
+
+def _name_for(model: Any, path: str, saved_as: str, config: Any) -> str:
+    """The active adapter's, if that is the script's own and of this shape. Otherwise a new one, so none is lost."""
+    active, origins = model.active_adapters[0], vars(model).get("loadmaster_adapters", {})
+    if again := [name for name, origin in origins.items() if origin == path and name in model.peft_config]:
+        return again[0]
+    wanted = saved_as if saved_as in model.peft_config and saved_as != "default" else active
+    if wanted not in origins and not _differences(model.peft_config[wanted], config):
+        return wanted
+    name = Path(path).name.replace(".", "_")
+    while name in model.peft_config or hasattr(torch.nn.ModuleDict, name):
+        name += "_"
+    return name
+
+
+def _wrap(model: Any, path: str, name: str, trainable: bool) -> Any:
+    from peft import PeftConfig, get_peft_model
+
+    config, flags = PeftConfig.from_pretrained(path), {weight: weight.requires_grad for weight in model.parameters()}
+    config.inference_mode, config.base_model_name_or_path = not trainable, model.name_or_path or None
+    keep_adapters_home(model)
+    wrapped = None
+    try:
+        with _refusing(path):
+            wrapped = get_peft_model(model, config, adapter_name=name)
+        keep_adapters_home(wrapped)
+        wrapped.load_adapter(path, name, is_trainable=trainable)
+    except InputError:
+        if wrapped is not None and not config.is_prompt_learning:
+            wrapped.unload()
+        vars(model).pop("peft_config", None)
+        for weight, flag in flags.items():
+            weight.requires_grad = flag
+        raise
+    return wrapped
+
+
+def _watching_for_peft(parent: Any) -> dict[str, Any]:
+    def assign(model: Any, name: str, value: Any) -> None:
+        if name == "peft_config" and (wrapper := peft_model_under_construction()) is not None:
+            vars(wrapper)["load_adapter"] = MethodType(_load_at_home, wrapper)
+        parent.__setattr__(model, name, value)
+
+    return {"__setattr__": assign}
+
+
+def _load_at_home(
+    model: Any, model_id: Any, adapter_name: str, is_trainable: bool = False, torch_device: Any = None, **options: Any
+) -> Any:
+    """`PeftModel.load_adapter`, except that an adapter that does not fit is an error, and changes nothing."""
+    from peft import PeftConfig, get_peft_model_state_dict, set_peft_model_state_dict
+
+    def load() -> Any:
+        given = options | {"torch_device": torch_device or "cpu"}
+        return type(model).load_adapter(model, model_id, adapter_name, is_trainable=is_trainable, **given)
+
+    if options.get("ignore_mismatched_sizes") or options.get("strict_adapter_check") == "ignore":
+        return load()
+    folder, existing = Path(os.fspath(model_id), options.get("subfolder") or ""), model.peft_config.get(adapter_name)
+    if folder.is_dir():
+        check_adapter(str(folder))
+        if existing and (differences := _differences(existing, PeftConfig.from_pretrained(str(folder)))):
+            raise InputError(
+                f"the adapter in {folder} cannot be loaded into {adapter_name!r}: {'; '.join(differences)}.",
+                "load it under another name, or give the script's LoraConfig the adapter's settings.",
+            )
+    held = get_peft_model_state_dict(model, adapter_name=adapter_name, save_embedding_layers=False) if existing else {}
+    before = {key: tensor.detach().to("cpu", copy=True) for key, tensor in held.items() if not tensor.is_meta}
+    flags = {weight: weight.requires_grad for weight in model.parameters()}
+    try:
+        with _refusing(model_id), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*(missing|unexpected) adapter keys")
+            result = load()
+        missing = [key for key in result.missing_keys if f".{adapter_name}." in f"{key}."]
+        # A text adapter for a model with towers has each tensor under two names, of which the model knows one.
+        known = get_peft_model_state_dict(model, adapter_name=adapter_name, save_embedding_layers=False)
+        twins = own_keys(result.unexpected_keys, [*known, *model.state_dict()])
+        unexpected = [key for key in result.unexpected_keys if key not in twins]
+        if missing or unexpected:
+            raise InputError(
+                f"the adapter in {model_id} does not fit the model: {len(unexpected)} of its tensors have "
+                f"no layer, and {len(missing)} that the model needs are missing, "
+                f"such as {[*unexpected, *missing][0]}.",
+                _FIX,
+            )
+    except InputError:
+        if before:
+            set_peft_model_state_dict(model, before, adapter_name=adapter_name)
+        elif not existing and adapter_name in model.peft_config:
+            model.delete_adapter(adapter_name)
+        for weight, flag in flags.items():  # Some releases of peft freeze another adapter's saved modules.
+            weight.requires_grad = flag
+        raise
+    return result
+
+
+@contextlib.contextmanager
+def _refusing(path: Any) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (ValueError, RuntimeError, KeyError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(f"the adapter in {path} does not fit the model: {reason}", _FIX) from None
+
+
+def _differences(own: Any, saved: Any) -> list[str]:
+    names = _DEFINING if own.peft_type == "LORA" else _DEFINING[:1]  # AdaLoRA's ranks change as it trains.
+    pairs = {name: (getattr(saved, name, None) or None, getattr(own, name, None) or None) for name in names}
+    return [
+        f"its {name} is {listing([theirs])}, not {listing([ours])}"
+        for name, (theirs, ours) in pairs.items()
+        if theirs != ours
+    ]

@@ -1,0 +1,154 @@
+"""A LoRA layer as one operation: no copy of its input, and no sum or scaling over its output."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
+from loadmaster.config.precision import Precision
+from loadmaster.kernels.activations import Gated, gated_gradients, gated_product
+from loadmaster.kernels.checks import require_same, sample
+from loadmaster.kernels.compat import is_4bit, own_forward, set_forward, small_4bit_layer
+from loadmaster.kernels.onednn import add_product, matrix_of, narrow_product
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """The forward of a frozen layer with an adapter. Weights are read at each call, since sharding swaps them."""
+
+    base: Any
+    down: Any
+    up: Any
+    scale: float
+    dropout: Callable[[Tensor], Tensor] | None
+    compute: torch.dtype
+    onednn: bool
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        rows = inputs.reshape(-1, inputs.shape[-1]).to(self.compute)
+        outputs = self._apply(rows.detach(), None, rows, self.dropout(rows) if self.dropout else None)
+        outputs = outputs.view(*inputs.shape[:-1], outputs.shape[-1])
+        return outputs.to(inputs.dtype) if is_4bit(self.base) else outputs  # As bitsandbytes answers.
+
+    def of_gated(self, gate: Tensor, up: Tensor, activation: str) -> Tensor:
+        """Of the rows `activation(gate) * up`, which are not kept: the backward pass works them out again."""
+        if self.dropout:
+            return self(Gated.apply(gate, up, activation))
+        return self._apply(gated_product(gate, up, activation=activation)[0], activation, gate, up)
+
+    def _apply(self, rows: Tensor, activation: str | None, first: Tensor, second: Tensor | None) -> Tensor:
+        weight = self.base.weight
+        outputs = _Adapter.apply(self, activation, rows, weight, self.down.weight, self.up.weight, first, second)
+        # Recomputation stops once the last tensor is saved, so with the frozen product after that, it skips a
+        # block's last one. The gradient above is already that of the sum.
+        add_product(outputs.detach(), rows, matrix_of(self.base, weight.detach(), self.compute), self.onednn)
+        return outputs
+
+
+class _Adapter(torch.autograd.Function):
+    """Its value is the adapter's term and the bias. Its gradient is the whole layer's.
+
+    With an activation, `first` and `second` are the gate and its values. Without, they are the rows and, if there
+    is dropout, what it leaves of them.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        layer: Adapted,
+        activation: str | None,
+        rows: Tensor,
+        weight: Tensor,
+        down: Tensor,
+        up: Tensor,
+        first: Tensor,
+        second: Tensor | None,
+    ) -> Tensor:
+        down, up, bias = down.to(rows.dtype), up.to(rows.dtype), layer.base.bias
+        seen = rows if activation or second is None else second
+        ctx.product = product = narrow_product(len(rows), layer.onednn)
+        low_rank = product(seen, down).mul_(layer.scale)
+        ctx.layer, ctx.activation = layer, activation
+        ctx.save_for_backward(weight, down, up, low_rank, *((first, second) if activation else (seen,)))
+        return product(low_rank, up, None if bias is None else bias.to(rows.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        layer, product, (weight, down, up, low_rank, *kept) = ctx.layer, ctx.product, ctx.saved_tensors
+        gradient = gradient.contiguous()
+        of_low_rank = product(gradient, up.T).mul_(layer.scale)
+        of_first, of_second, seen = None, None, kept[0]
+        if ctx.activation or ctx.needs_input_grad[-2]:
+            of_first = product(of_low_rank, down.T)
+            if layer.dropout:
+                of_first, of_second = torch.zeros_like(of_first), of_first
+            add_product(of_first, gradient, matrix_of(layer.base, weight, layer.compute).T, layer.onednn)
+            if ctx.activation:
+                of_first, of_second, seen = gated_gradients(
+                    of_first, *kept, activation=ctx.activation, with_product=True
+                )
+        of_down, of_up = product(of_low_rank.T, seen.T), product(low_rank.T, gradient.T).T
+        return None, None, None, None, of_down, of_up, of_first, of_second
+
+
+def find_adapters(blocks: list[nn.Module], compute: torch.dtype) -> list[Any]:
+    """Outside blocks they are left alone, since hooks on the frozen layer may move its inputs between devices."""
+    layers = (each for block in blocks for each in block.modules() if isinstance(each, lora.LoraLayer))
+    return [layer for layer in layers if _is_plain(layer, compute)]
+
+
+def fuse_adapters(layers: list[Any], compute: torch.dtype, onednn: bool) -> None:
+    for layer in layers:
+        name = layer.active_adapters[0]
+        dropout = None if isinstance(layer.lora_dropout[name], nn.Identity) else layer.lora_dropout[name]
+        parts = layer.base_layer, layer.lora_A[name], layer.lora_B[name], layer.scaling[name], dropout
+        set_forward(layer, Adapted(*parts, compute, onednn))
+
+
+def fused_adapter(layer: nn.Module) -> Adapted | None:
+    forward = own_forward(layer)
+    return forward if isinstance(forward, Adapted) else None
+
+
+def check_adapters(quantized: bool, precision: Precision, onednn: bool, device: torch.device) -> None:
+    """On a layer of its own, since the model's may be sharded."""
+    inputs, outputs, rank, scale, compute = 128, 192, 8, 1.5, precision.compute
+    weight, bias = sample(outputs, inputs, dtype=compute) / 8, sample(outputs, dtype=compute, device=device)
+    if quantized:
+        base = small_4bit_layer(weight, device)
+    else:
+        base = nn.Linear(inputs, outputs, device="meta")
+        base.weight = nn.Parameter(weight.to(device), requires_grad=False)
+    base.bias = nn.Parameter(bias, requires_grad=False)
+
+    def fast(rows: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        with precision.autocast(device):
+            return Adapted(base, _Holder(down), _Holder(up), scale, None, compute, onednn)(rows)
+
+    def plain(rows: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        with precision.autocast(device):
+            return base(rows) + scale * (rows @ down.T @ up.T)
+
+    factors = [
+        sample(*shape, dtype=precision.trainable, device=device) / 4 for shape in ((rank, inputs), (outputs, rank))
+    ]
+    require_same(fast, plain, [sample(2, 67, inputs, dtype=compute, device=device, seed=1), *factors], compute)
+
+
+@dataclass(frozen=True)
+class _Holder:
+    weight: Tensor
+
+
+def _is_plain(layer: Any, compute: torch.dtype) -> bool:
+    base = layer.base_layer
+    return (
+        # By name, since importing bitsandbytes starts CUDA.
+        {type(layer).__name__, type(base).__name__} <= {"Linear", "Linear4bit", "Conv1D"}
+        and not (layer.lora_variant or any(layer.lora_bias.values()))
+        and not any(each.requires_grad for each in base.parameters())
+        and (is_4bit(base) or base.weight.dtype == compute)
+    )

@@ -1,0 +1,172 @@
+"""Deciding how a user's script starts: on which devices, with which variables, and where its ranks meet."""
+
+import contextlib
+import functools
+import os
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from loadmaster.diagnose.checking import Check, check_command
+from loadmaster.diagnose.commands.command import Command
+from loadmaster.diagnose.commands.words import command_line
+from loadmaster.diagnose.faults.other import NOT_CHECKED
+from loadmaster.diagnose.site import Site, find_site, port_holder
+from loadmaster.config.errors import InputError, RunError
+from loadmaster.hardware import discovery
+from loadmaster.hardware.compatibility import torch_problem, usable_gpus
+from loadmaster.config.devices import Device
+from loadmaster.hardware.peers import nccl_settings
+from loadmaster.hardware.selection import Hardware, select_machine
+from loadmaster.hardware.visibility import is_mig
+from loadmaster.launch.claims import claim_gpus
+from loadmaster.launch.environment import usual_tuning
+from loadmaster.launch.rendezvous import Meeting, find_meeting, started_twice
+from loadmaster.hardware.slurm import slurm_job
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """What the user asks for."""
+
+    script: str
+    arguments: tuple[str, ...] = ()
+    devices: str | None = None
+    count: int | None = None
+    wait: bool = False
+    nodes: int | None = None
+    node_rank: int | None = None
+    rendezvous: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    devices: list[Device]
+    variables: dict[str, str]  # Added to the environment.
+    arguments: list[str]  # torchrun's.
+    check: Check
+    listener: socket.socket | None  # Bound to the rendezvous port, on one machine.
+    claims: list[socket.socket]
+
+    def command_line(self) -> str:
+        return command_line(self.variables, ["torchrun", *self.arguments])
+
+
+@contextlib.contextmanager
+def prepare(order: Order, environment: Mapping[str, str], tell: Callable[[str], None]) -> Iterator[Start]:
+    """The GPUs and the port are held until the block ends."""
+    if not Path(order.script).is_file():
+        raise InputError(
+            f"the script {order.script} does not exist.", "give the Python file, and then its own arguments."
+        )
+    meeting = _meeting(order, environment)
+    with contextlib.ExitStack() as held:
+        devices, claims = _devices(order, environment, tell, held)
+        listener = None
+        if meeting.nodes == 1:
+            listener = held.enter_context(socket.socket())
+            listener.bind((LOOPBACK, 0))
+            meeting = replace(meeting, port=listener.getsockname()[1])
+        variables = _variables(devices, meeting, environment)
+        script = [os.path.join(".", order.script) if order.script.startswith("-") else order.script, *order.arguments]  # noqa: PTH118
+        shape = [f"--nproc_per_node={len(devices)}", f"--nnodes={meeting.nodes}"]
+        # The port and the allocation are settled already, so the check is told of neither.
+        command = Command(
+            words=["torchrun", "--standalone", *shape, *script],
+            environment={**environment, **variables},
+            folder=Path.cwd(),
+        )
+        site = find_site(None) if devices[0].kind == "cuda" else Site(on_cpu=True)
+        findings = check_command(command, site, {}).findings
+        place = [f"--node_rank={meeting.node}", f"--master_addr={meeting.host}", f"--master_port={meeting.port}"]
+        yield Start(
+            devices=devices,
+            variables=variables,
+            arguments=[*shape, *place, *script],
+            check=Check([each for each in findings if each.code != NOT_CHECKED.code]),
+            listener=listener,
+            claims=claims,
+        )
+
+
+def _meeting(order: Order, environment: Mapping[str, str]) -> Meeting:
+    job = slurm_job(environment)
+    if job and job.in_step and job.local_task:
+        raise started_twice()
+    meeting = find_meeting(order.nodes or (job.nodes if job else 1), order.node_rank, order.rendezvous, environment)
+    if meeting and meeting.node == 0 and (holder := port_holder(meeting.port)):
+        raise RunError(
+            f"port {meeting.port} is taken by {holder}.",
+            f"give every machine another, as in --rendezvous {meeting.host}:{meeting.port + 1}.",
+        )
+    return meeting or Meeting(host=LOOPBACK, port=0, nodes=1, node=0, hosted=False)
+
+
+def _devices(
+    order: Order, environment: Mapping[str, str], tell: Callable[[str], None], held: contextlib.ExitStack
+) -> tuple[list[Device], list[socket.socket]]:
+    tell_once = functools.cache(tell)  # The machine is read again for as long as the launch waits.
+
+    def gpus() -> list[Device]:
+        return usable_gpus(_within_allocation(environment), tell_once, named=bool(order.devices))
+
+    def find() -> list[Device]:
+        if not order.devices and (found := gpus()):
+            return found
+        machine = select_machine(Hardware(devices=(order.devices,) if order.devices else None), gpus, tell_once)
+        if machine.described:
+            raise InputError(
+                f"--devices {order.devices} describes a machine, and nothing can be started on that.",
+                "give local GPUs as in 0,2; `loadmaster check` and `loadmaster rehearse` take a described machine.",
+            )
+        return list(machine.devices)
+
+    found = find()
+    on_cpu = found[0].kind == "cpu"
+    if on_cpu and not order.devices:
+        setting = environment.get("CUDA_VISIBLE_DEVICES")
+        if order.count:
+            raise RunError(
+                f"no GPU is visible{f' (CUDA_VISIBLE_DEVICES={setting})' if setting is not None else ''}.",
+                f"see `loadmaster check`, or use CPU workers with --devices {order.count or 1}xcpu.",
+            )
+        tell("No GPU is visible, so the script runs in one process on the CPU.")
+    if order.count and order.count > len(found):
+        raise RunError(
+            f"--count {order.count} asks for more than the {len(found)} visible devices.",
+            f"use --count {len(found)} or less.",
+        )
+    if on_cpu:
+        return found[: order.count], []
+    if problem := torch_problem(found):
+        raise problem
+    count = order.count or (len(found) if order.devices else None)
+    claims = held.enter_context(
+        claim_gpus(find, count, named=bool(order.devices and not order.count), wait=order.wait, tell=tell)
+    )
+    return list(claims), list(claims.values())
+
+
+def _within_allocation(environment: Mapping[str, str]) -> Mapping[str, str]:
+    """Slurm hides the other jobs' cards or sets CUDA_VISIBLE_DEVICES. If neither holds, its own list still does."""
+    granted = environment.get("SLURM_STEP_GPUS") or environment.get("SLURM_JOB_GPUS")
+    if not granted or "CUDA_VISIBLE_DEVICES" in environment:
+        return environment
+    if not set(granted.split(",")) <= {str(index) for index in range(len(discovery.survey().cards))}:
+        return environment
+    return {**environment, "CUDA_VISIBLE_DEVICES": granted, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def _variables(devices: list[Device], meeting: Meeting, environment: Mapping[str, str]) -> dict[str, str]:
+    """Tuning that the user has set stays as it is."""
+    tuning = usual_tuning(len(devices), one_machine=meeting.nodes == 1)
+    gpus = [device for device in devices if device.kind == "cuda"]
+    # Numbers, since libraries parse them. Beside a MIG instance or a lost card, CUDA's need not be nvidia-smi's.
+    by_uuid = bool(gpus) and any(not card or is_mig(card[0]) for card in discovery.survey().cards)
+    ids = [str(gpu.uuid if by_uuid else gpu.index) for gpu in gpus]
+    chosen = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpus else {}
+    chosen |= {"CUDA_VISIBLE_DEVICES": ",".join(ids)} | nccl_settings(devices, environment)
+    return chosen | {name: value for name, value in tuning.items() if name not in environment}

@@ -1,0 +1,1 @@
+"""Pipeline parallelism on an unmodified model, for micro-batches of any shape."""

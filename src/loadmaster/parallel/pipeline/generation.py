@@ -1,0 +1,73 @@
+"""Generation under a pipeline: all stages run `generate` together, and each tells the others what its part gave."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import Cache, EncoderDecoderCache
+
+from loadmaster.parallel.pipeline.p2p import blank_label, label_of, room_for, tensors_of
+from loadmaster.parallel.pipeline.stage import Stage
+
+
+class Chorus:
+    def __init__(self, stage: Stage, device: torch.device, chain: dist.ProcessGroup) -> None:
+        self._stage, self._device, self._chain = stage, device, chain
+        self._last = chain.size() - 1
+        names = list(stage.stages)
+        runs = {(name.rpartition(".")[0], stage.stages[name]): name for name in names}
+        self._run_ends = set(runs.values())  # The last block that a stage has of a stack.
+        self._following = dict(zip(names, [*list(stage.stages.values())[1:], self._last], strict=True))
+        self._heard: Any = None
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        stage, model = self._stage, self._stage.model
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.multiple(stage, around_block=self._block, around_encoder=self._encoder))
+            stack.enter_context(model.register_forward_hook(self._share_logits))
+            if stage.number != self._last:
+                head = model.get_output_embeddings()
+                width = len(head.weight)
+                stack.enter_context(mock.patch.object(head, "forward", lambda x: x.new_zeros(*x.shape[:-1], width)))
+            yield
+
+    def _block(self, name: str, forward: Callable[..., Any], given: Any, named: Any) -> Any:
+        owner = self._stage.stages[name]
+        if owner == self._stage.number:
+            output = forward(*given, **named)
+            return self._tell(output, owner) if name in self._run_ends else output
+        if name.endswith(".0"):
+            _advance_cache([*given, *named.values()], given[0])
+        output = self._tell(None, owner) if self._heard is None else self._heard
+        self._heard = None if name in self._run_ends else output
+        return output
+
+    def _encoder(self, run: Callable[[], Any]) -> Any:
+        """What follows its last block, such as a final norm, lies with the next block."""
+        return self._tell(run(), self._following[self._stage.encoder_blocks[-1]])
+
+    def _share_logits(self, model: Any, given: Any, outputs: Any) -> None:
+        outputs.logits = self._tell(outputs.logits, self._last)
+
+    def _tell(self, parcel: Any, owner: int) -> Any:
+        """The owner's parcel, on every stage."""
+        own = owner == self._stage.number
+        label = label_of(parcel) if own else blank_label()
+        dist.broadcast(label, group=self._chain, group_src=owner)
+        parcel = parcel if own else room_for(label, self._device)
+        for tensor in tensors_of(parcel):
+            dist.broadcast(tensor.contiguous(), group=self._chain, group_src=owner)
+        return parcel
+
+
+def _advance_cache(arguments: list[Any], hidden: Tensor) -> None:
+    """A model reads the number of past tokens from its cache's first layer, which another stage fills."""
+    for cache in arguments:
+        if isinstance(cache, Cache):
+            keys = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
+            (cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache).update(keys, keys, 0)

@@ -1,0 +1,98 @@
+"""A stage as torch's pipeline schedules drive it, for micro-batches that each have a shape of their own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
+
+from loadmaster.parallel.compat import stage_base
+from loadmaster.parallel.pipeline.p2p import blank_label, label_of, room_for, tensors_of
+from loadmaster.parallel.pipeline.stage import Stage
+
+_LABEL_TAG = 1
+
+
+class Relay(stage_base()):  # type: ignore[misc]
+    def __init__(self, stage: Stage, device: torch.device, chain: dist.ProcessGroup) -> None:
+        super().__init__(nn.Identity(), stage.number, chain.size(), device, chain)
+        self._stage = stage
+        self._schedules: dict[tuple[int, bool], Any] = {}
+        self._received: dict[int, Any] = {}
+        self._outputs: dict[int, Any] = {}
+        self._slopes: dict[int, list[Tensor]] = {}
+        self._announcements: list[Any] = []
+
+    def run(
+        self, passes: Sequence[Callable[[], Tensor]], weight: Tensor | None, after_pass: Callable[[], None]
+    ) -> list[Tensor]:
+        """Each pass's loss on the last stage, and nothing on the others. `weight` is None when evaluating."""
+        self._passes, self._weight, self._after_pass = passes, weight, after_pass
+        self._losses: list[Tensor] = []
+        count, training = len(passes), weight is not None
+        if (count, training) not in self._schedules:
+            # 1F1B needs a micro-batch for each stage. With fewer, GPipe holds no more than it would.
+            kind = Schedule1F1B if training and count >= self.num_stages else ScheduleGPipe
+            # The stage keeps its own loss. The schedule only wants some tensor to hand back.
+            loss_fn = (lambda _, target: target) if training else None
+            self._schedules[count, training] = kind(self, count, loss_fn=loss_fn, scale_grads=False)
+        self._schedules[count, training].step(target=torch.arange(count), return_outputs=False)
+        while self._announcements:
+            self._announcements.pop().wait()
+        return self._losses
+
+    def get_fwd_recv_ops(self, place: int) -> list[dist.P2POp]:
+        self._received[place] = {}
+        if not self.is_first:
+            label = blank_label()
+            dist.recv(label, group=self.group, group_src=self.stage_index - 1, tag=_LABEL_TAG)
+            self._received[place] = room_for(label, self.device)
+        return self._ops(dist.irecv, tensors_of(self._received[place]), -1)
+
+    def forward_one_chunk(self, place: int, *unused: Any, **also_unused: Any) -> None:
+        output = self._outputs[place] = self._stage.run(self._passes[place], self._received[place], self.is_last)
+        if self.is_last:
+            self._losses.append(output.detach())
+        else:
+            announcement = dist.isend(label_of(output), None, self.group, _LABEL_TAG, self.stage_index + 1)
+            self._announcements.append(announcement)
+
+    def get_fwd_send_ops(self, place: int) -> list[dist.P2POp]:
+        output = self._outputs[place]
+        if not self.has_backward:
+            del self._outputs[place], self._received[place]
+        return [] if self.is_last else self._ops(dist.isend, tensors_of(output), 1)
+
+    def get_bwd_recv_ops(self, place: int) -> list[dist.P2POp]:
+        if self.is_last or not self.has_backward:
+            return []
+        self._slopes[place] = [each.new_empty(each.shape) for each in _differentiable(self._outputs[place])]
+        return self._ops(dist.irecv, self._slopes[place], 1)
+
+    def backward_one_chunk(self, place: int, **unused: Any) -> None:
+        if self.has_backward:
+            outputs = _differentiable(self._outputs.pop(place))
+            if outputs:
+                torch.autograd.backward(outputs, [self._weight] if self.is_last else self._slopes[place])
+            self._slopes.pop(place, None)
+        self._after_pass()
+
+    def get_bwd_send_ops(self, place: int) -> list[dist.P2POp]:
+        if not self.has_backward:
+            return []
+        inputs = _differentiable(self._received.pop(place))
+        return self._ops(
+            dist.isend, [torch.zeros_like(each) if each.grad is None else each.grad for each in inputs], -1
+        )
+
+    def _ops(self, operation: Any, tensors: list[Tensor], towards: int) -> list[dist.P2POp]:
+        peer = self.stage_index + towards
+        return [
+            dist.P2POp(operation, each.detach().contiguous(), group=self.group, group_peer=peer) for each in tensors
+        ]
+
+
+def _differentiable(parcel: Any) -> list[Tensor]:
+    return [each for each in tensors_of(parcel) if each.requires_grad]

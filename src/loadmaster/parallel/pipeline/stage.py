@@ -1,0 +1,121 @@
+"""One stage of an unmodified model.
+
+Every stage runs the model's own forward pass, so masks and positions are made as ever. The blocks of earlier stages
+answer with what was received, and the pass ends after the stage's last block.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from loadmaster.parallel.compat import tree_leaves, tree_map_only
+from loadmaster.parallel.partial import vacate
+from loadmaster.config.fallback import ShortcutError
+
+_ENCODER = "encoder's output"
+
+Crossing = dict[str, Any]  # By stack, the output of its latest block; and the encoder's, once that has finished.
+
+
+class _EndOfStage(Exception):
+    pass
+
+
+class Stage:
+    def __init__(self, model: Any, stages: Mapping[str, int], number: int) -> None:
+        """`stages` gives each block's stage, in the order in which they run. A stage with no block is the head."""
+        self.model, self.stages, self.number = model, stages, number
+        self.blocks = {name: model.get_submodule(name) for name in stages}
+        self.around_block: Callable[..., Any] = self._train_block
+        self.around_encoder: Callable[..., Any] = self._train_encoder
+        self._entry = next((name for name in reversed(list(stages)) if stages[name] < number), None)
+        self._exit: str | None = None
+        self._crossing: Crossing = {}
+        self._inside = False  # Whether the pass has come to this stage's own part.
+        for name, block in self.blocks.items():
+            block.forward = functools.partial(self._block, name, block.forward)
+            if stages[name] != number:
+                for weight in block.parameters():
+                    release(weight)
+        if model.config.is_encoder_decoder:
+            encoder = model.get_encoder()
+            encoder.forward = functools.update_wrapper(
+                functools.partial(self._encoder, encoder.forward), encoder.forward
+            )
+            self.encoder_blocks = [name for name, block in self.blocks.items() if block in set(encoder.modules())]
+
+    def run(self, work: Callable[[], Any], received: Crossing, last: bool) -> Any:
+        """What `work` returns if this is the last stage; else what crosses to the next."""
+        self._crossing = tree_map_only(Tensor, torch.clone, received)  # A block may change its input in place.
+        self._inside = self._entry is None
+        self._exit = None if last else [name for name, stage in self.stages.items() if stage == self.number][-1]
+        try:
+            return work()
+        except _EndOfStage:
+            return self._crossing
+        finally:
+            self._crossing = {}
+
+    @contextlib.contextmanager
+    def noting_reads(self) -> Iterator[set[str]]:
+        """The names of the weights that this stage's own part of the enclosed passes reads."""
+        names, read = {id(weight): name for name, weight in self.model.named_parameters()}, set[str]()
+        with _Reading(lambda tensors: read.update(names.get(id(each), "") for each in tensors if self._inside)):
+            yield read
+
+    def release_unread(self, reads: Sequence[set[str]]) -> None:
+        """`reads` are those of all stages. The first keeps what none reads, such as a tower that text never runs."""
+        in_blocks = {id(weight) for block in self.blocks.values() for weight in block.parameters()}
+        for name, weight in self.model.named_parameters():
+            keepers = [number for number, read in enumerate(reads) if name in read] or [0]
+            # A quantized layer's kernel cannot run on a vacant weight, and its output is ignored only afterwards.
+            if self.number not in keepers and id(weight) not in in_blocks and type(weight) is nn.Parameter:
+                release(weight)
+
+    def _block(self, name: str, forward: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        return self.around_block(name, forward, given, named)
+
+    def _encoder(self, forward: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        return self.around_encoder(lambda: forward(*given, **named))
+
+    def _train_block(self, name: str, forward: Callable[..., Any], given: Any, named: Any) -> Any:
+        stack = name.rpartition(".")[0]
+        if self.stages[name] < self.number:
+            self._inside = name == self._entry
+            if stack not in self._crossing:
+                raise ShortcutError(f"{name} runs after the end of its stage")
+            return self._crossing[stack]
+        self._crossing[stack] = forward(*given, **named)
+        if name == self._exit:
+            raise _EndOfStage
+        return self._crossing[stack]
+
+    def _train_encoder(self, run: Callable[[], Any]) -> Any:
+        if _ENCODER not in self._crossing:
+            self._crossing = {_ENCODER: run()}
+        return self._crossing[_ENCODER]
+
+
+def release(weight: Any) -> None:
+    vacate(weight.requires_grad_(False))
+    if getattr(weight, "quant_state", None) is not None:
+        weight.quant_state = weight.module.quant_state = None
+
+
+class _Reading(TorchFunctionMode):
+    """Tells of the tensors that each operation computes from. Asking for a dtype or a shape is no reading."""
+
+    def __init__(self, tell: Callable[[list[Tensor]], object]) -> None:
+        super().__init__()
+        self._tell = tell
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if any(isinstance(each, torch.Tensor) for each in tree_leaves(result)):
+            self._tell([each for each in tree_leaves((args, kwargs)) if isinstance(each, nn.Parameter)])
+        return result

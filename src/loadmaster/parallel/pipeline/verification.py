@@ -1,0 +1,86 @@
+"""Whether a model can be cut into given stages: a small copy of it must give the gradients that it gives whole."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from loadmaster.data.batching.collation import MicroBatch, pack, pad
+from loadmaster.data.encoding import IGNORED
+from loadmaster.parallel.pipeline.p2p import label_of, tensors_of
+from loadmaster.parallel.pipeline.stage import Stage
+from loadmaster.config.errors import first_line
+from loadmaster.config.fallback import ShortcutError, raise_unless_refusal
+from loadmaster.models.tiny import MiniatureError, build_miniature, undisturbing
+from loadmaster.config.pretrained.source import ModelSource
+
+_TOLERANCE = 1e-4
+_LENGTHS = (7, 5)
+
+
+def trial_batch(config: Any, packed: bool) -> MicroBatch:
+    """Ids from the middle of the vocabulary, since special tokens lie at its ends."""
+    vocabulary = config.get_text_config(decoder=True).vocab_size
+    rows = [np.arange(length, dtype=np.int32) + vocabulary // 4 + length for length in _LENGTHS]
+    examples = [(ids, ids if config.is_encoder_decoder else np.insert(ids[1:], 0, IGNORED)) for ids in rows]
+    return pack(examples) if packed else pad(examples, 0, config.is_encoder_decoder)
+
+
+def why_not_staged(source: ModelSource, auto_class: Any, stages: Mapping[str, int], count: int) -> str | None:
+    with undisturbing():
+        try:
+            model = build_miniature(source, auto_class, torch.device("cpu"))
+        except MiniatureError as error:
+            return f"its cuts cannot be checked, since {error.problem}"
+        try:
+            return _difference(model, stages, count)
+        except Exception as error:  # A model whose blocks talk past each other may fail in any way.
+            raise_unless_refusal(error)
+            return f"a small copy of the model fails when it is cut into stages ({first_line(error)})"
+
+
+def _difference(model: Any, stages: Mapping[str, int], count: int) -> str | None:
+    inputs = trial_batch(model.config, packed=False).inputs | {"use_cache": False}
+    parts = [Stage(_sharing_weights(model), stages, number) for number in range(count)]
+    whole = model(**inputs).loss
+    whole.backward()
+
+    def through_all(reads: list[set[str]]) -> Any:
+        crossing: Any = {}
+        for part in parts:
+            with part.noting_reads() as read:
+                crossing = part.run(lambda part=part: part.model(**inputs).loss, crossing, part is parts[-1])  # type: ignore[misc]
+            reads.append(read)
+            try:
+                label_of(crossing)
+            except (TypeError, AttributeError) as error:  # What pickle raises for an object that it cannot take.
+                raise ShortcutError(f"a block's output cannot be sent: {first_line(error)}") from None
+        return crossing
+
+    reads: list[set[str]] = []
+    with torch.no_grad():
+        through_all(reads)
+    for part in parts:
+        part.release_unread(reads)
+    (loss,) = tensors_of(through_all([]))
+    loss.backward()
+
+    cause = "when a small copy of the model is cut into stages, since its blocks share more than their outputs"
+    if not torch.isclose(loss, whole, rtol=_TOLERANCE):
+        return f"the loss changes from {whole.item():.6g} to {loss.item():.6g} {cause}"
+    copies = [dict(part.model.named_parameters()) for part in parts]
+    expected = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    noise = _TOLERANCE**2 * torch.nn.utils.get_total_norm(expected.values())
+    for name, gradient in expected.items():
+        found = sum(each[name].grad for each in copies if each[name].grad is not None)
+        if not (found - gradient).norm() <= _TOLERANCE * gradient.norm() + noise:
+            return f"the gradient of {name} changes {cause}"
+    return None
+
+
+def _sharing_weights(model: Any) -> Any:
+    """A copy with gradients of its own, over the same memory."""
+    aliases = {id(each): torch.nn.Parameter(each.data, each.requires_grad) for each in model.parameters()}
+    return copy.deepcopy(model, aliases)

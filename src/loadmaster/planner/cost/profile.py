@@ -1,0 +1,119 @@
+"""What tracing learned about a model, for the layouts to cost. Plain numbers, the same for any machine.
+
+A model is a chain of units: each block, and each stretch between stacks of blocks, such as the embedding
+or the head with its loss. Arrays have one entry a unit, in the order of the forward pass.
+"""
+
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loadmaster.data.batching.feed import Batching
+
+Array = NDArray[np.float64]
+
+
+class Weights(NamedTuple):
+    frozen_bytes: Array
+    trainable: Array  # A count.
+    trainable_bytes: Array  # Also those of the gradients.
+    state_bytes: Array  # The optimizer's.
+
+    @property
+    def weight_bytes(self) -> Array:
+        return self.frozen_bytes + self.trainable_bytes
+
+
+class Tie(NamedTuple):
+    """A weight that several units use. It is counted in the first."""
+
+    units: list[int]
+    weights: Weights
+
+
+class Parameters(NamedTuple):
+    """Weights of one size."""
+
+    number: int
+    size_bytes: int
+    rows: int  # Sharding divides these among the ranks.
+    trainable: bool
+
+    def shard_bytes(self, ranks: int) -> int:
+        return -(-self.rows // ranks) * self.size_bytes // self.rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Structure:
+    names: list[str]
+    modules: list[list[str]]  # As a device map names them.
+    is_block: NDArray[np.bool_]
+    block_order: NDArray[np.int64]  # A block's place among those that `--recompute N` counts; else their number.
+    weights: Weights
+    ties: list[Tie]
+    parameters: list[Parameters]
+    staging_bytes: float  # What loading holds beside the weights, to quantize or dequantize one.
+    result_bytes: float  # Of the saved model or adapter.
+    result_is_cast: bool  # To a narrower dtype, one weight at a time.
+    quantized: bool
+    update_scratch_bytes: float  # For the largest trainable tensor.
+    update_scratch_share: float  # Of the other trainable bytes.
+    update_moved_share: float  # Memory traffic of an optimizer step, for each trainable byte.
+    largest_trainable_bytes: float
+    paged: bool  # The optimizer's state lies outside torch's allocator.
+    batching: Batching
+    unquantized_bytes: int  # In a 4-bit model, of the weights in blocks that bitsandbytes leaves as they are.
+    chunk_rows: int  # The most labels whose logits exist at once.
+    block_classes: list[str]
+    media_tokens: int
+    inputs: str  # What an example holds besides text.
+
+    @property
+    def blocks(self) -> int:
+        return int(self.block_order.max())
+
+    @property
+    def is_adapted(self) -> bool:
+        return bool(self.weights.frozen_bytes.sum() > self.weights.trainable_bytes.sum())
+
+    def update_scratch(self, trainable_bytes: Array | float) -> Array:
+        largest = np.minimum(self.largest_trainable_bytes, trainable_bytes)
+        scale = self.update_scratch_bytes / max(self.largest_trainable_bytes, 1)
+        return largest * scale + (trainable_bytes - largest) * self.update_scratch_share
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Structure":
+        converted: dict[str, Any] = {
+            "is_block": np.array(fields["is_block"]),
+            "block_order": np.array(fields["block_order"]),
+            "weights": Weights(*np.array(fields["weights"])),
+            "ties": [Tie(units, Weights(*np.array(weights))) for units, weights in fields["ties"]],
+            "parameters": [Parameters(*each) for each in fields["parameters"]],
+            "batching": Batching(**fields["batching"]),
+        }
+        return cls(**fields | converted)
+
+
+class Pass(NamedTuple):
+    """One micro-batch's forward and backward pass. Bytes are relative to the level at the unit's start."""
+
+    kept: Array  # Still live after its forward pass.
+    forward_peak: Array
+    change: Array  # Over its backward pass, not counting weights' gradients.
+    backward_peak: Array  # When gradients are added into ones that exist.
+    fresh_peak: Array  # When the gradients that it makes are the first, and stay.
+    gradients: Array
+    output: Array  # What crosses a cut after it.
+    largest: Array  # Its largest single allocation.
+    forward_work: Array  # [half flops, fp32 flops, moved bytes, launches] × units
+    backward_work: Array
+    dropped: Array  # Of what it kept, what a later unit lets go before the backward pass.
+
+    def towards(self, other: "Pass", share: Array | float) -> "Pass":
+        """A share of the way to another pass, by unit if `share` is an array."""
+        return Pass(*(mine + (theirs - mine) * share for mine, theirs in zip(self, other, strict=True)))

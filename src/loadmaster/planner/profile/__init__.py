@@ -1,0 +1,1 @@
+"""Measuring: the real training step, traced with no weights."""

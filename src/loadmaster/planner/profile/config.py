@@ -1,0 +1,90 @@
+"""What a profile is a profile of: everything that changes a trace, and nothing else about the machine."""
+
+import functools
+import hashlib
+import json
+import os
+from dataclasses import asdict, dataclass
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from loadmaster.config.job import Job
+from loadmaster.config.pretrained.hub import fetch
+from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.models.vocabulary import TokenRows, token_rows
+from loadmaster.kernels.onednn import blas_is_slow_here
+
+_TRACED_FIELDS = ("method", "optimizer", "lora_rank", "lora_dropout", "lora_targets", "max_grad_norm", "weight_decay")
+# Where one of the optional ones is installed, transformers runs other code in some blocks.
+_LIBRARIES = ("torch", "transformers", "peft", "kernels", "mamba-ssm", "causal-conv1d", "flash-linear-attention")
+
+
+class Sample(NamedTuple):
+    """A stored example whose images or clips are traced."""
+
+    split: tuple[Any, ...]  # The fields of its StoredSplit.
+    number: int
+    digest: str  # Of the split, since a trace is cached under this tuple.
+
+
+class Lengths(NamedTuple):
+    """Of one example. A causal model's labels are as long as its inputs."""
+
+    inputs: int
+    labels: int
+    labelled: int
+    sample: Sample | None = None
+
+
+class Script(NamedTuple):
+    """What a user's own script does to its model. Dtypes go by torch's names."""
+
+    weights: str
+    autocast: str | None
+    upcast: bool  # It calls prepare_model_for_kbit_training.
+    chunked_loss: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    source: ModelSource
+    job: Job
+    precision: str
+    capability: float | None  # Which attention kernels there are; None on the CPU.
+    stock: bool
+    attention: str | None
+    media: bool  # Each example has an image or a clip, if the model takes one.
+    text_is_given: bool  # Lengths are of the text, and an image adds to them.
+    script: Script | None = None  # For a stock loop. None is the script that `plan --emit` describes.
+    processed: bool = False  # The data went through the processor, so no image or clip is guessed.
+
+    @property
+    def device_kind(self) -> str:
+        return "cpu" if self.capability is None else "cuda"
+
+    @functools.cached_property
+    def token_rows(self) -> TokenRows:
+        return token_rows(self.source, self.job, guess=True)
+
+    def fingerprint(self) -> str | None:
+        """None if a trace cannot be reused, because remote code may have changed."""
+        if self.source.trust_remote_code:
+            return None
+        job, package = asdict(self.job), Path(__file__).parent.parent
+        adapter = self.job.adapter and fetch(self.job.adapter, "adapter_config.json")
+        facts = [
+            self.source.config.to_json_string(use_diff=False),
+            [job[name] for name in _TRACED_FIELDS],
+            [self.token_rows.size, self.token_rows.trained, self.job.precision == "fp32"],
+            adapter and adapter.read_text(encoding="utf-8"),
+            [self.precision, self.capability, self.stock, self.attention, self.media, self.text_is_given],
+            [self.script, self.processed],
+            self.capability is None and [blas_is_slow_here(), torch.get_num_threads()],  # They choose CPU kernels.
+            os.environ.get("USE_HUB_KERNELS"),
+            [[each.version for each in distributions(name=name)] for name in _LIBRARIES],
+            sorted((str(path.relative_to(package)), path.stat().st_mtime_ns) for path in package.rglob("*.py")),
+        ]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()

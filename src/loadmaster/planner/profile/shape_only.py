@@ -1,0 +1,129 @@
+"""The model that `train` would load, with hollow weights and only one block of each kind."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from loadmaster.models.adapters import adapter_shapes
+from loadmaster.models.compat import kept_in_fp32, peft_without_bitsandbytes, unquantized_modules
+from loadmaster.models.dequantization import dequantizing_bytes, is_dequantized
+from loadmaster.models.lora import add_lora
+from loadmaster.config.precision import Precision
+from loadmaster.models.quantization import kept_quantization, stored_bits
+from loadmaster.models.results import adapter_format, full_format, stored_dtypes
+from loadmaster.models.skeleton import Slot, build_weightless, thin_out
+from loadmaster.models.vocabulary import find_ends, grow
+from loadmaster.planner.profile.config import Subject
+from loadmaster.tracing.flash import flash_stand_in
+from loadmaster.tracing.shape_only import hollow_like
+from loadmaster.tracing.int8 import Linear8bit
+from loadmaster.tracing.nf4 import Linear4bit
+from loadmaster.kernels.compat import set_attention
+
+
+class ResultSize(NamedTuple):
+    """The saved result takes `fixed_bytes`, and `copies` times the bytes of the trained weights."""
+
+    fixed_bytes: int
+    copies: int
+    narrowed: bool  # Its weights are cast one at a time, and meet in files.
+
+
+@dataclass(frozen=True)
+class Weightless:
+    model: Any
+    slots: list[Slot]
+    owners: dict[str, list[torch.Tensor]]  # The tensors outside the blocks, by their names in a device map.
+    staging_bytes: int
+    quantized: bool
+    result: ResultSize
+
+
+def load_weightless(subject: Subject, precision: Precision, keep_all: bool) -> Weightless:
+    job = subject.job
+    dtype = precision.trainable if job.method == "full" else precision.compute
+    options = {"attn_implementation": subject.attention} if subject.attention in {"sdpa", "eager"} else {}
+    model = build_weightless(subject.source, dtype, subject.media, **options)
+    if subject.attention and not options:
+        set_attention(model.config, flash_stand_in())
+    rows = subject.token_rows
+    with torch.device("meta"):
+        copied_bytes = grow(model, rows.needed)
+    result = _size_of_model(model, full_format(subject.source, job, precision).dtype) if job.method == "full" else None
+    slots = thin_out(model, keep_all)
+    stored = kept_quantization(subject.source)
+    quantized = job.method == "qlora" or bool(stored_bits(stored))
+    staging_bytes = dequantizing_bytes(model) if is_dequantized(subject.source) else 0
+    staging_bytes += _quantize(model, precision.compute, stored) if quantized else 0
+    # A stock QLoRA script calls prepare_model_for_kbit_training, which upcasts all that is not quantized.
+    upcast = quantized and (subject.script.upcast if subject.script else subject.stock)
+    _fill_hollow(model, [""] if upcast else kept_in_fp32(model, dtype))
+    owners = _owners(model, slots)
+    if result is None:
+        ends = {name: end.weight for name, end in find_ends(model).items()}
+        for parameter in model.parameters():
+            parameter.requires_grad = False
+        with peft_without_bitsandbytes(), torch.device("meta"):
+            model = add_lora(model, job, rows)
+        _fill_hollow(model, [], only_trainable=precision.trainable)
+        form = adapter_format(model, ends, subject.source, adapter_shapes(job.adapter) if job.adapter else ())
+        copies = 2 if form.aliases else 1
+        result = ResultSize(copies * sum(model.get_parameter(name).nbytes for name in form.frozen), copies, False)
+    return Weightless(model.train(), slots, owners, max(staging_bytes, copied_bytes), quantized, result)
+
+
+def _size_of_model(model: Any, dtype: torch.dtype | None) -> ResultSize:
+    if dtype is None:
+        return ResultSize(0, 1, False)
+    dtypes = stored_dtypes(model, dtype)
+    return ResultSize(sum(each.numel() * dtypes[name].itemsize for name, each in model.named_parameters()), 0, True)
+
+
+def _quantize(model: Any, compute: torch.dtype, settings: dict[str, Any]) -> int:
+    """Returns the bytes of the largest weight before it is quantized. With no `settings`, they are our own."""
+    left_out = unquantized_modules(model, settings.get("llm_int8_skip_modules"))
+    compute = getattr(torch, settings.get("bnb_4bit_compute_dtype") or "", compute)
+    nested = settings.get("bnb_4bit_use_double_quant", True)
+    layer = Linear8bit if stored_bits(settings) == 8 else functools.partial(Linear4bit, compute=compute, nested=nested)
+    largest = 0
+    for name, module in list(model.named_modules()):
+        if type(module) in {nn.Linear, Conv1D} and not any(f".{each}." in f".{name}." for each in left_out):
+            outputs, inputs = module.weight.T.shape if isinstance(module, Conv1D) else module.weight.shape
+            largest = max(largest, module.weight.nbytes)
+            with torch.device("meta"):
+                model.set_submodule(name, layer(inputs, outputs, module.bias))
+    return largest
+
+
+def _fill_hollow(model: nn.Module, in_fp32: list[str], only_trainable: torch.dtype | None = None) -> None:
+    """Give each tensor a hollow body. Tied weights stay tied."""
+    bodies: dict[torch.Tensor, torch.Tensor] = {}
+    for prefix, module in model.named_modules():
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if only_trainable and not (tensor.requires_grad or tensor.is_meta):
+                continue
+            if tensor not in bodies:
+                is_weight = isinstance(tensor, nn.Parameter)
+                upcast = tensor.is_floating_point() and any(re.search(each, f"{prefix}.{name}") for each in in_fp32)
+                body = hollow_like(tensor, torch.float32 if upcast else only_trainable if is_weight else None)
+                bodies[tensor] = nn.Parameter(body, tensor.requires_grad) if is_weight else body
+            setattr(module, name, bodies[tensor])
+
+
+def _owners(model: nn.Module, slots: list[Slot]) -> dict[str, list[torch.Tensor]]:
+    blocks = tuple(f"{slot.name}." for slot in slots)
+    owners = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        tensors = dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
+        if not tensors or f"{prefix}.".startswith(blocks):
+            continue
+        if next(module.children(), None) is None:
+            owners[prefix] = list(tensors.values())
+        else:
+            owners |= {f"{prefix}.{name}".lstrip("."): [tensor] for name, tensor in tensors.items()}
+    return owners

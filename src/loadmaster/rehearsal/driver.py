@@ -1,0 +1,113 @@
+"""The parent's part of a rehearsal. It runs nothing of the script's, and imports torch only to start it."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from loadmaster.diagnose.faults.other import SCRIPT_ERROR
+from loadmaster.config.errors import InputError, LoadmasterError
+from loadmaster.hardware.cpu import cpu_workers
+from loadmaster.config.devices import Machine
+from loadmaster.hardware.discovery import visible_gpus
+from loadmaster.hardware.selection import Hardware, select_machine
+from loadmaster.launch.failures import StoppedError
+from loadmaster.launch.workers import run_workers
+from loadmaster.rehearsal.report import judge
+from loadmaster.rehearsal.results import RankResult, Rehearsal, Request
+
+DEFAULT_STEPS = 2  # The second is the first that holds the optimizer's state throughout.
+_QUIET = {
+    "WANDB_MODE": "disabled",
+    "COMET_MODE": "DISABLED",
+    "NEPTUNE_MODE": "debug",
+    "SWANLAB_MODE": "disabled",
+    "CLEARML_OFFLINE_MODE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "PYTHONDONTWRITEBYTECODE": "1",
+}
+_WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".distcp"}
+
+
+def virtual_machine_of(hardware: Hardware) -> Machine:
+    """The whole machine, before CUDA_VISIBLE_DEVICES applies."""
+    machine = select_machine(hardware, lambda: visible_gpus({}), lambda _: None)
+    if machine.devices[0].kind != "cuda" or machine.devices[-1].node:
+        raise InputError(
+            "a rehearsal needs the GPUs of one machine to stand in for.", "describe them, as in --devices 2xA6000."
+        )
+    return replace(machine, devices=tuple(replace(card, index=index) for index, card in enumerate(machine.devices)))
+
+
+def conduct_rehearsal(
+    script: str,
+    arguments: Sequence[str],
+    hardware: Hardware,
+    compute: bool,
+    processes: int | None,
+    steps: int | None,
+    module: bool = False,
+) -> Rehearsal:
+    if module and not _is_module(script):
+        raise InputError(f"there is no module {script!r} to run.", "give its name as `python -m` takes it.")
+    if not module and not Path(script).is_file():
+        raise InputError(
+            f"the script {script} does not exist.", "give the Python file or -m MODULE, and then its own arguments."
+        )
+    machine = virtual_machine_of(hardware)
+    request = Request(
+        script=script,
+        module=module,
+        arguments=list(arguments),
+        cards=list(machine.devices),
+        host_bytes=machine.host_bytes,
+        host_assumed=machine.host_assumed,
+        compute=compute,
+        steps=steps or (None if compute else DEFAULT_STEPS),
+        processes=processes,
+        visible=os.environ.get("CUDA_VISIBLE_DEVICES"),
+    )
+    with tempfile.TemporaryDirectory(prefix="loadmaster-") as temporary:
+        folder = Path(temporary).resolve()
+        request.write(folder)
+        (folder / "tmp").mkdir()
+        environment = _QUIET | {"TMPDIR": str(folder / "tmp"), "HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "0")}
+        environment |= {name: str(folder / "tmp") for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
+        if processes:
+            environment |= {"LOCAL_WORLD_SIZE": str(processes), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+        crash = None
+        try:
+            run_workers(
+                "loadmaster.harness.worker", cpu_workers(processes or 1, None), folder, environment=environment
+            )
+        except StoppedError:
+            raise StoppedError("the rehearsal was stopped before it had a verdict.", "run it again.") from None
+        except LoadmasterError as error:
+            crash = SCRIPT_ERROR.finding(error.problem, "see its output above.")
+        results = sorted(map(RankResult.read, folder.glob("result-*.json")), key=lambda result: result.rank)
+        if crash is None and sum(not result.launch for result in results) < (processes or 1):
+            message = "The script ended its process outright, so nothing is known of what it held."
+            crash = SCRIPT_ERROR.finding(message, "let it return, or use sys.exit.")
+        _keep_results(folder)
+    return judge(request, results, crash)
+
+
+def _is_module(name: str) -> bool:
+    """By its top package alone, since finding more would run that package's code here, unguarded."""
+    top = name.partition(".")[0]
+    return bool(top) and bool(PathFinder.find_spec(top, [str(Path.cwd())]) or find_spec(top))
+
+
+def _keep_results(folder: Path) -> None:
+    """New files that a whole, computed run wrote with its own code, in folders that exist. Never weights."""
+    for listing in folder.glob("kept-*.json"):
+        for name, mirror in json.loads(listing.read_text()).items():
+            path = Path(name)
+            if Path(mirror).is_file() and path.parent.is_dir() and not path.exists() and path.suffix not in _WEIGHTS:
+                shutil.copyfile(mirror, path)

@@ -1,0 +1,220 @@
+"""Finding the fastest exact route by trying it on the loaded model, with a few tokens.
+
+No list of architectures is kept: a shortcut is taken only where it reproduces the plain pass.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from loadmaster.data.batching.collation import MicroBatch, pack, pad
+from loadmaster.data.encoding import IGNORED, Ids
+from loadmaster.config.errors import InputError, first_line
+from loadmaster.config.fallback import ShortcutError, raise_unless_refusal
+from loadmaster.models.tiny import MiniatureError, build_miniature, undisturbing
+from loadmaster.config.precision import PRECISIONS, Precision
+from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.kernels.packed_attention import attend_per_document, documents_of
+from loadmaster.kernels.attention import AttentionKernel
+from loadmaster.kernels.checks import sample
+from loadmaster.kernels.compat import attention_name, set_attention
+from loadmaster.kernels.deferred_logits import run_without_logits
+from loadmaster.tasks.objective import Route
+
+_LENGTHS = (7, 5)
+_EARLY = 2  # The predictions that no later token may reach.
+_MOST_TOLERANCE = 0.2
+_log = logging.getLogger(__name__)
+
+
+def choose_route(
+    model: Any,
+    pad_id: int,
+    precision: Precision,
+    device: torch.device,
+    media: MicroBatch | None = None,
+    kernel: AttentionKernel = "stock",
+) -> Route:
+    """Leaves the model's attention set for the route it returns. With `media`, a real example, rows are not packed."""
+    probe = _Probe(model, pad_id, precision, device)
+    if media and model.config.is_encoder_decoder:
+        probe.padded = media.cast(precision.compute).to(device)
+    stock_attention = attention_name(model.config)
+    model.eval()
+    with precision.autocast(device):
+        with torch.no_grad():
+            plain = probe.logits(probe.padded)
+        _require_causal(
+            model, media, probe.gradient_reaches_ahead, probe.logits_follow_later_tokens, probe.tiny_copy_reads_ahead
+        )
+        chunked = _holds(lambda: probe.deferring_is_exact(plain))
+        packable = not (media or model.config.is_encoder_decoder)
+        packed = packable and _holds(lambda: probe.packing_is_exact(plain, kernel))
+    model.train()
+    if not packed:
+        set_attention(model.config, stock_attention)
+    return Route(packed=packed, chunked=chunked)
+
+
+def require_causal(
+    model: Any, precision: Precision, media: MicroBatch | None, run: Callable[[MicroBatch], object]
+) -> None:
+    """Refuse a model that reads its labels, where only `run` can make a forward pass, as under sharding."""
+    probe = _Probe(model, 0, precision, torch.device("cpu"))
+
+    def logits(batch: MicroBatch) -> Tensor:
+        seen: list[Tensor] = []
+        with model.register_forward_hook(lambda _, arguments, outputs: seen.append(outputs.logits)):
+            run(batch)
+        return seen[0][0].float()
+
+    model.eval()
+    _require_causal(model, media, lambda: probe.logits_follow_later_tokens(logits))
+    model.train()
+
+
+def _require_causal(model: Any, media: MicroBatch | None, *tests: Callable[[], bool]) -> None:
+    """The first test that can run says whether the model reads ahead. If none can, it is refused."""
+    marked = media and "token_type_ids" in media.inputs  # The processor says which tokens are read both ways.
+    if model.config.is_encoder_decoder or marked:
+        return
+    failures = []
+    for reads_ahead in tests:
+        try:
+            if not reads_ahead():
+                return
+        except Exception as error:  # A model may refuse a test in any way.
+            raise_unless_refusal(error)
+            failures.append(first_line(error))
+        else:
+            raise InputError(
+                f"{model.name_or_path} lets each token see those after it, so it would read its labels.",
+                "give a causal or an encoder-decoder model.",
+            )
+    raise InputError(
+        f"{model.name_or_path} cannot be shown not to read its labels: {'; '.join(failures)}.",
+        "try --precision fp32, or give another model.",
+    )
+
+
+def _holds(check: Callable[[], bool]) -> bool:
+    try:
+        return check()
+    except Exception as error:  # A model that cannot take the shortcut may fail in any way; the plain route is left.
+        raise_unless_refusal(error)
+        _log.warning("a shortcut does not apply to this model", exc_info=True)
+        return False
+
+
+class _Probe:
+    def __init__(self, model: Any, pad_id: int, precision: Precision, device: torch.device) -> None:
+        self._model, self._compute = model, precision.compute
+        self._tolerance = 1e-4 if precision.compute == torch.float32 else 5e-2
+        encoder_decoder = model.config.is_encoder_decoder
+        # Ids from the middle of the vocabulary, since special tokens lie at its ends.
+        vocabulary = model.config.get_text_config(decoder=True).vocab_size
+        random = np.random.default_rng(0)
+        examples: list[tuple[Ids, Ids]] = []
+        for length in _LENGTHS:
+            ids = random.integers(vocabulary // 4, vocabulary // 2, length, dtype=np.int32)
+            examples.append((ids, ids if encoder_decoder else np.insert(ids[1:], 0, IGNORED)))
+        self.padded = pad(examples, pad_id, encoder_decoder).to(device)
+        self.alone = pad(examples[:1], pad_id, encoder_decoder).to(device)
+        self.packed = pack(examples).to(device)
+
+    def logits(self, batch: MicroBatch) -> Tensor:
+        """[labelled, vocabulary], from the model's own head."""
+        logits = self._model(**batch.inputs, use_cache=False).logits
+        return logits.flatten(0, 1)[batch.positions].float()
+
+    @torch.no_grad()
+    def deferring_is_exact(self, plain: Tensor) -> bool:
+        deferred = run_without_logits(self._model, self.padded.inputs | {"use_cache": False})
+        logits = deferred.logits(deferred.hidden[self.padded.positions])
+        return bool(deferred.auxiliary_loss.isfinite()) and self._agree(logits, plain)
+
+    def packing_is_exact(self, plain: Tensor, kernel: AttentionKernel) -> bool:
+        """The logits must agree, and the second example's must not depend on the first at all.
+
+        The second test is a gradient that is exactly zero, so low precision cannot hide a faint leak
+        through a convolution or a recurrent state.
+        """
+        if self._compute != torch.float32:  # Through many blocks, two kernels' roundings alone differ by hundredths.
+            self._tolerance = min(max(self._tolerance, self._rounding_noise(plain)), _MOST_TOLERANCE)
+        attend_per_document(self._model.config, kernel)
+        first = _LENGTHS[0]
+        with documents_of(_LENGTHS):
+            logits, influences = self._influences(self.packed, slice(first - 1, None))
+        isolated = not influences[:first].any() and influences[first:].any()
+        return bool(isolated) and self._agree(logits, plain)
+
+    @torch.no_grad()
+    def _rounding_noise(self, plain: Tensor) -> float:
+        """How far the logits move when each embedding is off by about its last bit."""
+
+        def nudge(module: Any, arguments: Any, output: Tensor) -> Tensor:
+            noise = sample(*output.shape, device=output.device) * torch.finfo(self._compute).eps
+            return (output * (1 + noise)).to(output.dtype)
+
+        with self._model.get_input_embeddings().register_forward_hook(nudge):
+            return _distance(self.logits(self.padded), plain)
+
+    def gradient_reaches_ahead(self) -> bool:
+        """Whether the first predictions have a gradient with respect to later tokens."""
+        _, influences = self._influences(self.alone, slice(0, _EARLY))
+        if not influences.any():
+            raise ShortcutError("no gradient reaches its embeddings")
+        return bool(influences[_EARLY:].any())
+
+    @torch.no_grad()
+    def logits_follow_later_tokens(self, logits: Callable[[MicroBatch], Tensor] | None = None) -> bool:
+        """Whether the first predictions change with later tokens. Experts then get other rows, and round otherwise."""
+        ids = self.alone.inputs["input_ids"].clone()
+        ids[:, _EARLY:] += 1
+        changed = replace(self.alone, inputs=self.alone.inputs | {"input_ids": ids})
+        before, after = ((logits or self.logits)(batch)[:_EARLY] for batch in (self.alone, changed))
+        if not (before.isfinite().all() and after.isfinite().all()):
+            raise ShortcutError("its logits are not finite")
+        return not self._agree(after, before)
+
+    def tiny_copy_reads_ahead(self) -> bool:
+        """The gradient test on a small copy in fp32, for a model that overflows."""
+        model, cpu = self._model, torch.device("cpu")
+        source = ModelSource(model.name_or_path, model.config, model.is_remote_code())
+        with undisturbing(), torch.autocast("cpu", enabled=False):
+            try:
+                miniature = build_miniature(source, source.auto_class(not source.takes_text_alone), cpu)
+            except MiniatureError as error:
+                raise ShortcutError(error.problem) from None
+            return _Probe(miniature, 0, PRECISIONS["fp32"], cpu).gradient_reaches_ahead()
+
+    def _influences(self, batch: MicroBatch, predictions: slice) -> tuple[Tensor, Tensor]:
+        """The logits of a single row, and for each of its tokens whether some predictions depend on it."""
+        embedded: list[Tensor] = []
+
+        def watch(module: Any, arguments: Any, output: Tensor) -> Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        with self._model.get_input_embeddings().register_forward_hook(watch):
+            logits = self.logits(batch)
+        if not embedded:
+            raise ShortcutError("it does not call its input embeddings")
+        (gradient,) = torch.autograd.grad(logits[predictions].amax(dim=-1).sum(), embedded[0])
+        return logits.detach(), gradient.flatten(0, 1).nan_to_num(0, 0, 0).any(dim=-1)[
+            -batch.inputs["input_ids"].numel() :
+        ]
+
+    def _agree(self, logits: Tensor, plain: Tensor) -> bool:
+        return _distance(logits, plain) <= self._tolerance
+
+
+def _distance(logits: Tensor, plain: Tensor) -> float:
+    """Relative to the logits' spread, since a shift of all of them changes nothing."""
+    difference, spread = ((each - each.mean(dim=-1, keepdim=True)).norm() for each in (logits.float() - plain, plain))
+    return (difference / spread.clamp(min=torch.finfo().tiny)).item()

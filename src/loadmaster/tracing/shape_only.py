@@ -1,0 +1,226 @@
+"""Running operators for their shapes alone.
+
+A hollow tensor is an ordinary CPU tensor over address space that is never touched. Small and integer tensors
+stay real, so masks, positions and `.item()` work, and a model takes the branches that it takes in training.
+"""
+
+import contextlib
+import functools
+import mmap
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loadmaster.tracing.compat import Operator, schema
+from loadmaster.tracing.ledger import tensors_in
+from loadmaster.tracing.refusals import INDEXING, check_dtypes, check_indices
+
+aten = torch.ops.aten
+
+ABOUT_SHAPES = {"_has_compatible_shallow_copy_type", "_unsafe_view", "is_pinned", "is_same_size", "is_set_to"}
+_MOST_REAL_FLOATS = 2**12
+_MOST_REAL_INTEGERS = 2**21
+_LEAST_MAPPED_BYTES = 2**17
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE: a mapping may exceed the RAM.
+
+
+class UnsupportedError(NotImplementedError):
+    """An operator whose output shape depends on data that a shape-only run does not have."""
+
+
+@dataclass(frozen=True)
+class _Shape:
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+    @functools.cached_property
+    def elements(self) -> int:
+        spans = ((size - 1) * stride for size, stride in zip(self.size, self.stride, strict=True))
+        return 0 if 0 in self.size else 1 + sum(spans)
+
+    @property
+    def can_be_real(self) -> bool:
+        bulk = self.dtype.is_floating_point or self.dtype.is_complex or self.dtype in {torch.uint8, torch.int8}
+        return self.elements <= (_MOST_REAL_FLOATS if bulk else _MOST_REAL_INTEGERS)
+
+
+def is_hollow(tensor: Tensor) -> bool:
+    return "hollow" in tensor.untyped_storage().__dict__
+
+
+def hollow_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return _hollow(_Shape(tuple(tensor.shape), tensor.stride(), dtype or tensor.dtype))
+
+
+def is_small(tensor: Tensor) -> bool:
+    """By its shape alone, which all ranks agree on."""
+    return _Shape((tensor.numel(),), (1,), tensor.dtype).can_be_real
+
+
+def _hollow(shape: _Shape) -> Tensor:
+    size = shape.elements * shape.dtype.itemsize
+    if size < _LEAST_MAPPED_BYTES:
+        tensor = torch.zeros(shape.elements, dtype=shape.dtype)  # Scripts read these, through NumPy.
+    else:
+        space = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+        tensor = torch.frombuffer(space, dtype=shape.dtype)
+    tensor.as_strided_(shape.size, shape.stride)
+    tensor.untyped_storage().__dict__["hollow"] = True
+    return tensor
+
+
+def _invented(shape: _Shape) -> Tensor:
+    """The output of an operator that did not run. Small ones are read by models: indices are 0, floats 1."""
+    if shape.dtype.is_floating_point and shape.elements > 1 or not shape.can_be_real:  # noqa: RUF021
+        return _hollow(shape)
+    tensor = torch.empty_strided(shape.size, shape.stride, dtype=shape.dtype)
+    tensor.as_strided((shape.elements,), (1,)).fill_(int(shape.dtype.is_floating_point))
+    return tensor
+
+
+class ShapeOnly:
+    """An `execute` for the ledger. Output shapes come from torch's meta kernels, and are remembered."""
+
+    def __init__(self) -> None:
+        self._shapes: dict[Any, Any] = {}
+
+    def __call__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        role = _role(operator)
+        if role == "view":
+            return operator(*args, **kwargs)
+        real = not any(map(is_hollow, tensors_in([*args, *kwargs.values()])))
+        if role == "value" and real:
+            return operator(*args, **kwargs)
+        if role == "value":
+            return True if operator is not aten._local_scalar_dense.default else args[0].new_ones(()).item()
+        if role == "in place":
+            return operator(*args, **kwargs) if real else _written(operator, args, kwargs)
+        if role == "gather" and not real:
+            _, output, _, length, rank = args
+            return output.narrow(0, length * rank, length), output
+        if operator is aten.rand.default and not args[0]:
+            return torch.ones(())  # LayerDrop's draw. Memory must hold when no layer is dropped.
+        if operator is aten.index.Tensor and args[0].numel():  # A real mask decides the shape.
+            args = (args[0], [index for each in args[1] for index in _as_indices(each)])
+        if operator in INDEXING and not is_hollow(args[1]):
+            check_indices(operator, args)
+        shapes = self._predict(operator, args, kwargs)
+        if real and (shapes is None or all(shape.can_be_real for shape in _leaves(shapes))):
+            with contextlib.suppress(NotImplementedError):  # The CPU lacks some of CUDA's, such as its attention.
+                return operator(*args, **kwargs)
+        if shapes is None:
+            raise UnsupportedError(f"{operator} cannot be run without data")
+        result = map_nested(_invented, shapes, _Shape)
+        if operator is aten.topk.default and not is_hollow(indices := result[1]):  # Route experts evenly.
+            choices = args[0].shape[args[2] if len(args) > 2 else -1]
+            indices.copy_(torch.arange(indices.numel()).view(indices.shape) % choices)
+        if operator.overloadpacket is aten.all and not is_hollow(result):  # Such as a check that all is finite.
+            result.fill_(True)
+        return result
+
+    def _predict(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        key = (operator, _key(args), _key(tuple(kwargs.items())))
+        if key not in self._shapes:
+            self._shapes[key] = _meta_shapes(operator, args, kwargs)
+        return self._shapes[key]
+
+
+@functools.cache
+def _role(operator: Operator) -> str:
+    if operator.is_view or torch.Tag.inplace_view in operator.tags:
+        return "view"
+    if operator.namespace == "profiler" or operator.overloadpacket.__name__ in ABOUT_SHAPES:
+        return "view"  # It touches no data, and must really run.
+    if operator.name() == "fsdp::all_gather_copy_in":
+        return "gather"  # It returns views of its buffer, which its schema does not say.
+    if torch.Tag.data_dependent_output in operator.tags:
+        return "value"
+    # One that returns nothing has no shape to predict.
+    return "in place" if schema(operator).is_mutable or not schema(operator).returns else "pure"
+
+
+def _written(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What an operator that writes into its arguments returns."""
+    described = schema(operator)
+    values = dict(zip((each.name for each in described.arguments), args, strict=False)) | kwargs
+    written = [values[each.name] for each in described.arguments if each.is_write and each.name in values]
+    resized = any(
+        name.startswith("out") and not value.numel() for name, value in kwargs.items() if isinstance(value, Tensor)
+    )
+    if resized or not all(each.alias_info for each in described.returns):
+        raise UnsupportedError(f"{operator} cannot be run without data")
+    return None if not described.returns else written[0] if len(described.returns) == 1 else tuple(written)
+
+
+def _as_indices(index: Tensor | None) -> list[Tensor | None]:
+    if index is None or index.dtype != torch.bool or is_hollow(index):
+        return [index]
+    return list(index.nonzero().unbind(1))
+
+
+def _meta_shapes(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    check_dtypes(operator, args)
+    if operator.name() in _WITHOUT_OUTLIERS:
+        return map_nested(_shape_of, _WITHOUT_OUTLIERS[operator.name()](*args), Tensor)
+    grouped = operator is aten._grouped_mm.default  # Its meta kernel accepts only bf16.
+
+    def to_meta(tensor: Tensor) -> Tensor:
+        dtype = torch.bfloat16 if grouped and tensor.is_floating_point() else tensor.dtype
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
+
+    meta_kwargs = {name: map_nested(to_meta, value, Tensor) for name, value in kwargs.items()}
+    if any(argument.name == "device" and argument.kwarg_only for argument in schema(operator).arguments):
+        meta_kwargs |= {"device": torch.device("meta")}
+    try:
+        result = operator(*map_nested(to_meta, args, Tensor), **meta_kwargs)
+    except (NotImplementedError, RuntimeError) as error:
+        needs_data = torch.Tag.dynamic_output_shape in operator.tags or "data-dependent" in str(error)
+        if any(map(is_hollow, tensors_in(args))) and not needs_data:
+            raise
+        return None
+    return map_nested(_shape_of, result.to(args[0].dtype) if grouped else result, Tensor)
+
+
+def _shape_of(tensor: Tensor) -> _Shape:
+    return _Shape(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+def _meta(*size: int, dtype: torch.dtype) -> Tensor:
+    return torch.empty(size, dtype=dtype, device="meta")
+
+
+# bitsandbytes' 8-bit operators set outlier columns aside, and how many depends on the data.
+_WITHOUT_OUTLIERS: dict[str, Any] = {
+    "bitsandbytes::int8_vectorwise_quant": lambda rows, *_: (
+        _meta(*rows.shape, dtype=torch.int8),
+        _meta(rows.numel() // rows.shape[-1], dtype=torch.float32),
+        None,
+    ),
+    "bitsandbytes::int8_mixed_scaled_mm": lambda rows, quantized, weight, *_: (
+        _meta(*quantized.shape[:-1], len(weight), dtype=rows.dtype),
+        _meta(0, dtype=rows.dtype),
+    ),
+}
+
+
+def map_nested(function: Any, value: Any, kind: type) -> Any:
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, list | tuple):
+        mapped = [map_nested(function, each, kind) for each in value]
+        return mapped if isinstance(value, list) else tuple(mapped)
+    return value
+
+
+def _leaves(shapes: Any) -> list[_Shape]:
+    return [each for each in (shapes if isinstance(shapes, list | tuple) else [shapes]) if isinstance(each, _Shape)]
+
+
+def _key(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    return tuple(map(_key, value)) if isinstance(value, list | tuple) else (type(value), value)

@@ -1,0 +1,203 @@
+"""The parent's part of a run: check everything, start the workers, publish the result."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from loadmaster.data.batching.order import count_steps
+from loadmaster.config.errors import InputError, LoadmasterError, is_full_disk, listing, require_package
+from loadmaster.hardware.selection import Hardware
+from loadmaster.config.job import Job
+from loadmaster.launch.claims import RunClaims
+from loadmaster.launch.cluster import Cluster
+from loadmaster.launch.failures import full_disk
+from loadmaster.launch.rendezvous import find_meeting
+from loadmaster.models.results import unheeded_stops
+from loadmaster.planner.disk import room_for
+from loadmaster.planner.request import find_machine
+from loadmaster.planner.planner import Question
+from loadmaster.config.plan import Loop, Pins, Plan
+from loadmaster.training.worker_config import Assignment
+from loadmaster.training.attempts import train_to_the_end
+from loadmaster.training.events import Activity, Listener, Prepared, as_notices
+from loadmaster.training.inputs import AnotherJobError, Inputs, find_untrained_tokens, read_inputs
+from loadmaster.training.nodes import Alone, Together
+from loadmaster.training.output import Output, already_holds, claim_output
+from loadmaster.training.planning import check_runnable, plan_run, require_disk
+from loadmaster.training.replay import as_saved
+from loadmaster.training.results import BEST, SNAPSHOTS
+from loadmaster.training.resumption import (
+    CHECKPOINTS,
+    Origin,
+    checkpoint_bytes,
+    identify_weights,
+)
+from loadmaster.training.run import RUN_FILE, Run
+
+
+def conduct(
+    model: str,
+    data: str,
+    job: Job,
+    hardware: Hardware,
+    pins: Pins,
+    out: str | os.PathLike[str],
+    listen: Listener,
+    saved: Plan | None = None,
+    stop_after: int | None = None,
+) -> Run:
+    """`saved` is the plan that is replayed, if any. Its devices and pins are in `hardware` and `pins` already.
+
+    With `stop_after`, the run stops after that step as it would on a signal.
+    """
+
+    tell = as_notices(listen)
+    if job.method == "qlora":
+        require_package("bitsandbytes", "--method qlora")
+    if job.optimizer in {"adamw-8bit", "paged-adamw"}:
+        require_package("bitsandbytes", f"--optimizer {job.optimizer}")
+    machine = find_machine(replace(hardware, nodes=1), tell)
+    check_runnable(machine)
+    lead = functools.partial(_lead, model, data, job, pins, out, listen, saved, stop_after)
+    meeting = find_meeting(
+        hardware.nodes if hardware.nodes > 1 else None, hardware.node_rank, hardware.rendezvous, os.environ
+    )
+    try:
+        with contextlib.ExitStack() as held:
+            # A launcher has chosen the cards, and may hold their claims itself.
+            named = bool(hardware.devices) or "TORCHELASTIC_RUN_ID" in os.environ
+            claims = held.enter_context(contextlib.closing(RunClaims(machine.devices, named=named, tell=tell)))
+            machine = replace(machine, devices=claims.devices)
+            if meeting is None:
+                return lead(Alone(machine, tell, claims))
+            tell(f"node {meeting.node} of {meeting.nodes} is waiting for the others at {meeting.host}:{meeting.port}.")
+            claims.keep_only(machine.devices)
+            cluster = Cluster(meeting)
+            held.callback(cluster.leave)
+            nodes = Together(cluster, machine, job, tell)
+            return nodes.follow() if meeting.node else nodes.lead(lambda: lead(nodes))
+    except Exception as error:
+        if isinstance(error, LoadmasterError) or not is_full_disk(error):
+            raise
+        where = getattr(error, "filename", None) or f"a file in {out} or in TMPDIR"
+        raise full_disk(f"{where} cannot be written.") from None
+
+
+def _lead(
+    model: str,
+    data: str,
+    job: Job,
+    pins: Pins,
+    out: str | os.PathLike[str],
+    listen: Listener,
+    saved: Plan | None,
+    stop_after: int | None,
+    nodes: Alone,
+) -> Run:
+    tell = as_notices(listen)
+    with claim_output(out, job, model) as output:
+        listen(Activity("reading the model and the data"))
+        read = functools.partial(read_inputs, model, data, job, output.scratch, tell)
+        if output.published:
+            tell(f"the run that was stopped while its result moved into {output.folder} is now finished.")
+            with contextlib.suppress(AnotherJobError):
+                read(_without_own_adapter(output.published, job, output.folder))
+                return Run.from_json((output.folder / RUN_FILE).read_text(encoding="utf-8"), output.folder)
+            if not job.overwrite:
+                raise already_holds(output.folder)
+        output, inputs = _resume_or_begin(output, job, read)
+        with inputs.model.named_in_errors():
+            return _train(inputs, output, pins, listen, saved, stop_after, nodes)
+
+
+def _resume_or_begin(output: Output, job: Job, read: Callable[[Origin | None], Inputs]) -> tuple[Output, Inputs]:
+    """Go on with an unfinished run of this very job, if there is one."""
+    for live, origin in output.unfinished(job.overwrite):
+        try:
+            return replace(output, live=live), read(origin)
+        except AnotherJobError as changes:
+            if not job.overwrite:
+                raise InputError(
+                    f"{output.folder} holds an unfinished run of another job: {'; '.join(changes.args)}.",
+                    "change that back to resume it, give another --out, or add --overwrite to start again.",
+                ) from None
+        except InputError:  # What that run fixed may be the cause, such as a commit that the hub no longer has.
+            if not job.overwrite:
+                raise
+    return output, read(None)
+
+
+def _without_own_adapter(published: Origin, job: Job, folder: Path) -> Origin:
+    """Leave out an adapter that was continued in place, since the result has replaced it."""
+    if not job.adapter or not Path(job.adapter).resolve().is_relative_to(folder.resolve()):
+        return published
+    return replace(
+        published, identity={name: each for name, each in published.identity.items() if name != "the adapter"}
+    )
+
+
+def _train(
+    inputs: Inputs,
+    output: Output,
+    pins: Pins,
+    listen: Listener,
+    saved: Plan | None,
+    stop_after: int | None,
+    nodes: Alone,
+) -> Run:
+    tell = as_notices(listen)
+    model, job, tokenizer, stored = inputs.model, inputs.job, inputs.tokenizer, inputs.data
+    output.refuse_collisions(stored.tokenizer)
+    checkpoints, snapshots = output.live / CHECKPOINTS, output.live / SNAPSHOTS
+    machine = replace(nodes.machine, disk_bytes=room_for(output.folder, checkpoint_bytes(checkpoints)))
+    question = Question(source=inputs.source, job=job, machine=machine, pins=pins, loop=Loop(), data=stored)
+    question = as_saved(question, saved) if saved else question
+    plan = plan_run(question, tell)
+    question = replace(question, machine=nodes.keep_only(plan.devices, question.machine))
+    # Last, since it is the one slow download. The weights may go to the same disk.
+    origin = replace(inputs.origin, identity=inputs.origin.identity | identify_weights(job, model))
+    if untrained := find_untrained_tokens(inputs):
+        tell(f"the model never learnt {listing(untrained)}, so those rows of its embedding and head train too.")
+        tokens = (*(job.add_tokens or ()), *untrained)
+        job, question = replace(job, add_tokens=tokens), replace(question, job=replace(question.job, add_tokens=tokens))
+        plan = plan_run(question, lambda _: None)
+    if job.method != "full" and (warning := unheeded_stops(inputs.source, stored.tokenizer, tokenizer)):
+        tell(warning)
+    plan = replace(plan, model=model.name)
+    require_disk(plan, room_for(output.folder, checkpoint_bytes(checkpoints)))
+
+    result = snapshots / BEST if job.keep_best else output.scratch / "result"
+    assignment = Assignment(
+        model=model.name,
+        job=job,
+        plan=plan,
+        steps=count_steps(stored.train.examples, job),
+        train=stored.train,
+        held_out=stored.held_out,
+        pad_id=tokenizer.pad_token_id or 0,  # Any id serves, since padding is masked.
+        languages=stored.summaries[0].languages,
+        target_lang=job.target_lang or stored.summaries[0].target_column,
+        tokenizer=str(stored.tokenizer),
+        snapshots=str(snapshots),
+        result=str(result),
+        checkpoints=str(checkpoints),
+        stop_after=stop_after,
+    )
+    prepared = Prepared(
+        model=model.name,
+        job=job,
+        plan=plan,
+        data=stored.summaries,
+        examples=stored.train.examples,
+        held_out_examples=stored.held_out.examples if stored.held_out else 0,
+        steps=assignment.steps,
+        folder=output.folder,
+    )
+    with output.resumable(origin):
+        listen(prepared)
+        run = train_to_the_end(assignment, prepared, question, output, nodes, listen)
+        output.publish(result, run, origin)
+    return run

@@ -1,0 +1,173 @@
+"""One device's part of a selftest, in a worker: its links, its rates, and each kernel against the plain path."""
+
+import copy
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed as dist
+
+from loadmaster.data.batching.collation import pack, pad
+from loadmaster.data.encoding import IGNORED
+from loadmaster.parallel.collectives import gather
+from loadmaster.config.devices import AMPERE
+from loadmaster.config.job import Job
+from loadmaster.launch.heartbeat import tick
+from loadmaster.models.lora import add_lora, cast_trainable
+from loadmaster.config.precision import PRECISIONS, Precision
+from loadmaster.config.plan import Plan, read_plan
+from loadmaster.training.selftest.models import Size, build_model
+from loadmaster.kernels.lora import check_adapters
+from loadmaster.kernels.packed_attention import attend_per_document
+from loadmaster.kernels.checks import Checks, require_close, sample
+from loadmaster.kernels.compat import compiler_is_off
+from loadmaster.kernels.compiling import start_compiling
+from loadmaster.tasks.objective import PLAIN_ROUTE, Objective, Route
+from loadmaster.kernels.registry import checked_attention, speed_up
+from loadmaster.training.process_group import check_links, join
+
+PLAN_FILE = "plan.json"
+_KERNEL_MODEL = Size(width=256, blocks=2, vocabulary=512, length=0)
+_LENGTHS = (150, 3, 41)
+_MIN_TIMED_SECONDS = 0.02  # Work grows until it takes this long, so that launching it does not count.
+_MAX_SIDE = 8192  # Of a matrix that is multiplied.
+_MIN_MOVED_ELEMENTS, _MAX_MOVED_ELEMENTS = 2**22, 2**26
+_TIMINGS = 5
+
+
+@dataclass
+class _Recorded(Checks):
+    outcomes: dict[str, str | None] = field(default_factory=dict)  # Why each failed, or None.
+
+    def passes(self, name: str, check: Callable[[], object]) -> bool:
+        self.outcomes.setdefault(name, None)
+        return super().passes(name, check)
+
+    def drop(self, name: str, reason: str) -> None:
+        self.dropped.append(name)
+        self.outcomes[name] = reason
+
+
+def result_file(folder: Path, rank: int) -> Path:
+    return folder / f"device-{rank}.json"
+
+
+def try_device(folder: Path, rank: int) -> None:
+    plan = read_plan(folder / PLAN_FILE)
+    device = join(plan, rank, str(folder / "rendezvous"))
+    check_links(plan, rank, device)
+    found: dict[str, Any] = {"kernels": _kernels(plan, rank, device)}
+    found["overhead"] = _overhead(plan, rank, device)  # A CPU worker would keep the memory of what is timed next.
+    found["rates"] = _rates(plan, device)
+    result_file(folder, rank).write_text(json.dumps(found))
+    gather(None)
+
+
+def _overhead(plan: Plan, rank: int, device: torch.device) -> dict[str, int]:
+    """What this process holds besides tensors: of host RAM that is not a file's, and of its GPU."""
+    memory = psutil.Process().memory_info()
+    found = {"host_bytes": memory.rss - memory.shared}
+    if device.type == "cuda":
+        free_bytes = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        found["gpu_bytes"] = plan.devices[rank].free_bytes - free_bytes
+    return found
+
+
+def _rates(plan: Plan, device: torch.device) -> dict[str, float]:
+    """What the best products, copies and all-reduces reach, in TFLOP/s and GB/s."""
+
+    def products(dtype: torch.dtype) -> float:
+        def at(side: int) -> tuple[Callable[[], object], float]:
+            matrix = torch.randn(side, side, dtype=dtype, device=device)
+            return lambda: matrix @ matrix, 2 * side**3 / 1e12
+
+        return _best_rate(at, 512, _MAX_SIDE, device)
+
+    def copies(elements: int) -> tuple[Callable[[], object], float]:
+        origin, destination = (torch.ones(elements, device=device) for _ in range(2))
+        return lambda: destination.copy_(origin), 2 * origin.nbytes / 1e9
+
+    def reductions(elements: int) -> tuple[Callable[[], object], float]:
+        values = torch.zeros(elements, device=device)
+        return lambda: dist.all_reduce(values), 2 * (1 - 1 / plan.processes) * values.nbytes / 1e9
+
+    gather(None)
+    rates = {
+        "fp32_tflops": products(torch.float32),
+        "memory_gbps": _best_rate(copies, _MAX_MOVED_ELEMENTS // 4, _MAX_MOVED_ELEMENTS, device),
+    }
+    if (compute := PRECISIONS[plan.precision].compute) != torch.float32:
+        rates["half_tflops"] = products(compute)
+    if plan.processes > 1:
+        rates["link_gbps"] = _best_rate(reductions, _MIN_MOVED_ELEMENTS, _MAX_MOVED_ELEMENTS, device)
+    return rates
+
+
+def _best_rate(
+    at: Callable[[int], tuple[Callable[[], object], float]], size: int, max_size: int, device: torch.device
+) -> float:
+    """`at` gives a piece of work of some size, and its amount. All ranks work at once, as they do in training."""
+
+    def seconds(run: Callable[[], object]) -> float:
+        tick()
+        started = time.perf_counter()
+        run()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter() - started
+
+    while True:
+        run, amount = at(size)
+        seconds(run)  # The first call chooses a kernel.
+        best = min(seconds(run) for _ in range(_TIMINGS))
+        if max(gather(best)) >= _MIN_TIMED_SECONDS or size >= max_size:
+            return amount / best
+        size *= 2
+
+
+def _kernels(plan: Plan, rank: int, device: torch.device) -> dict[str, str | None]:
+    precision, checks = PRECISIONS[plan.precision], _Recorded(device)
+    model = _adapted_model(precision).to(device)
+    plain = copy.deepcopy(model)
+    capability = plan.devices[rank].capability
+    speed_up(model, precision, device.type, checks)
+    attend_per_document(model.config, checked_attention(model, precision, capability, checks))
+    if find_spec("bitsandbytes"):
+        checks.passes("fused adapters on 4-bit weights", lambda: check_adapters(True, precision, False, device))
+    ids = np.random.default_rng(0).integers(1, _KERNEL_MODEL.vocabulary, sum(_LENGTHS), dtype=np.int32)
+    examples = [(each, np.insert(each[1:], 0, IGNORED)) for each in np.split(ids, np.cumsum(_LENGTHS)[:-1])]
+    expected = _loss_and_gradient(Objective(plain, PLAIN_ROUTE, precision, device), pad(examples, 0, False))
+
+    def whole_step() -> None:
+        found = _loss_and_gradient(Objective(model, Route(True, True), precision, device), pack(examples))
+        require_close(found, expected, precision.compute)
+
+    checks.passes("a packed step with the chunked loss", whole_step)
+    if rank == 0 and (capability or 0) >= AMPERE and not compiler_is_off():
+        start_compiling(checks)
+        checks.passes("the compiled step", whole_step)
+    return checks.outcomes
+
+
+def _adapted_model(precision: Precision) -> Any:
+    job = Job(lora_rank=8, lora_alpha=16, lora_dropout=0)
+    model = add_lora(build_model(_KERNEL_MODEL, precision.compute), job)
+    cast_trainable(model, precision.trainable)
+    for seed, weight in enumerate(each for each in model.parameters() if each.requires_grad):
+        weight.data = sample(*weight.shape, dtype=weight.dtype, seed=seed) / 32  # Half of them start at zero.
+    return model.train()
+
+
+def _loss_and_gradient(objective: Objective, batch: Any) -> list[torch.Tensor]:
+    weight = torch.ones((), device=objective.device)
+    objective.zero_grad()
+    loss = objective(batch, weight)
+    loss.backward(weight)
+    return [loss.detach(), torch.cat([each.grad.flatten() for each in objective.parameters() if each.grad is not None])]
