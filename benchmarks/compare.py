@@ -137,7 +137,7 @@ def print_table(results, flops, rates):
     print(
         "One core multiplies at", " and ".join(f"{rate / 1e9:.0f} GFLOP/s with {name}" for name, rate in rates.items())
     )
-    least_seconds = flops / (RANKS * max(rates.values()))
+    min_seconds = flops / (RANKS * max(rates.values()))
     print(
         "\n| Trainer | Tokens/s | Loadmaster is | Of the best matrix rate "
         "| Whole command, s | Resident MiB a rank | First and last loss |"
@@ -147,7 +147,7 @@ def print_table(results, flops, rates):
         seconds, losses = median(name, "seconds"), runs[0]["losses"]
         print(
             f"| {name} | {tokens / seconds:,.0f} | {seconds / median('Loadmaster', 'seconds'):.1f}× "
-            f"| {least_seconds / seconds:.0%} "
+            f"| {min_seconds / seconds:.0%} "
             f"| {median(name, 'wall'):.0f} | {median(name, 'resident_mib'):,.0f} | {losses[0]:.4f}, {losses[-1]:.4f} |"
         )
 

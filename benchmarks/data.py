@@ -72,9 +72,9 @@ def measure(model: str, path: Path) -> tuple[float, float, int]:
     """Seconds of the clock and of the CPU, and bytes of memory."""
     use_empty_cache(path.parent)
     from loadmaster import Job
-    from loadmaster.data.preparation import prepare_data
     from loadmaster.config.pretrained.tokenizer import read_tokenizer
     from loadmaster.planner.request import open_job
+    from loadmaster.tasks import prepare_data
 
     source, job = open_job(model, Job())
     tokenizer, process, done = read_tokenizer(source), psutil.Process(), threading.Event()

@@ -27,9 +27,9 @@ def evenness(models):
             rehearsal = loadmaster.rehearse(FOUNDING / f"{script}{suffix}.py", [models / model], devices=devices)
             assert rehearsal.ok, rehearsal.findings
             peaks = [device.peak_allocated_bytes / 2**20 for device in rehearsal.devices]
-            ratio = f"{max(peaks) / min(peaks):.2f}" if min(peaks) >= 1 else "a card is idle"
+            ratio = f"{max(peaks) / min(peaks):.2f}" if min(peaks) >= 1 else "a GPU is idle"
             cells.append(f"{ratio} ({' / '.join(f'{peak:,.0f}' for peak in peaks)} MiB)")
-        yield f"{label} on {devices}: fullest card over emptiest", *cells
+        yield f"{label} on {devices}: fullest GPU over emptiest", *cells
 
 
 def longest(models):

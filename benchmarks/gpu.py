@@ -53,7 +53,7 @@ def trainers(name, job, on_gpu):
     fast = {"gradient_checkpointing": False, "use_liger_kernel": on_gpu and bool(find_spec("liger_kernel"))}
     attention = "flash_attention_2" if on_gpu and find_spec("flash_attn") else "sdpa"
     tuned = f"{'Liger' if fast['use_liger_kernel'] else 'Liger absent'}, no recomputation"
-    ours = {"Loadmaster": (0, {"trainer": "loadmaster", "pins": {}})}
+    ours = {"Loadmaster": (0, {"trainer": "loadmaster", "overrides": {}})}
     if job["mixed"]:  # Five packed rows hold about as many tokens as a step's examples.
         packed = {"packing": True} | batches(5, 5)
         peers = {
@@ -62,11 +62,11 @@ def trainers(name, job, on_gpu):
         }
         unsloth = {"recompute": False, "arguments": packed}
     elif job["method"] == "lora":
-        ours["Loadmaster, start of a long run"] = (1, {"trainer": "loadmaster", "pins": {}, "long": True})
+        ours["Loadmaster, start of a long run"] = (1, {"trainer": "loadmaster", "overrides": {}, "long": True})
         peers = {f"TRL, {tuned}": (2, {"trainer": "trl", "attention": attention, "arguments": fast | batches(1)})}
         unsloth = {"recompute": False, "arguments": batches(1)}
     else:
-        ours = {"Loadmaster": (0, {"trainer": "loadmaster", "pins": {"recompute": "all"}})}
+        ours = {"Loadmaster": (0, {"trainer": "loadmaster", "overrides": {"recompute": "all"}})}
         least = batches(1) | {"gradient_checkpointing": True}
         peers = {
             "Trainer, recomputation": (0, {"trainer": "plain", "arguments": least}),

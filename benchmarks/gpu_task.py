@@ -62,7 +62,7 @@ def run_loadmaster():
     settings = {"method": TASK["method"], "batch_size": TASK["batch"], "max_length": TASK["length"], "lr": LR}
     settings |= {"precision": "bf16-mixed", "lora_rank": LORA["r"], "shuffle": False, "warmup": 0}
     job = Job(**settings, steps=LONG_RUN_STEPS if TASK.get("long") else steps)
-    options = TASK["pins"] | ({} if ON_GPU else {"devices": "cpu"})
+    options = TASK["overrides"] | ({} if ON_GPU else {"devices": "cpu"})
     lines, result = [], {"peak_bytes": None}
     if TASK.get("long"):
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has background jobs ignore it.

@@ -15,9 +15,9 @@ import time
 from pathlib import Path
 
 from loadmaster import Job, RunError
+from loadmaster.config.plan import Overrides
 from loadmaster.hardware.selection import Hardware
-from loadmaster.config.plan import Pins
-from loadmaster.training.driver import conduct
+from loadmaster.training.driver import run_training
 from loadmaster.training.events import Activity, Loaded, Prepared, Step
 
 CHAT, TRANSLATOR = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
@@ -41,7 +41,7 @@ def timed(model, data, job, layout, out, stop):
                 os.kill(os.getpid(), signal.SIGTERM)
 
     with contextlib.suppress(*[RunError] * stop):
-        conduct(model, str(data), job, Hardware(devices=("2xcpu",)), Pins(layout=layout), out, listen)
+        run_training(model, str(data), job, Hardware(devices=("2xcpu",)), Overrides(layout=layout), out, listen)
     seconds = collections.Counter()
     for (start, phase), (end, _) in zip(marks, [*marks[1:], (time.perf_counter(), "")], strict=True):
         seconds[phase] += end - start

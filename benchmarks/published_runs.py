@@ -3,7 +3,7 @@
     python benchmarks/published_runs.py RUNS.json MODELS_FOLDER
 
 RUNS.json lists runs with `model`, `setup`, `hardware` and `measured`. MODELS_FOLDER has a config for each model.
-The planner is told only what a user could: the card's name, never the links that a run measured.
+The planner is told only what a user could: the GPU's name, never the links that a run measured.
 """
 
 import itertools
@@ -137,9 +137,7 @@ def print_totals(rows):
     print(f"allocated on the {len(a100)} one-GPU a100 runs: worst error {max(a100, default=0):.1%}")
     failed, roomy = [row for row in rows if row.run["measured"].get("oom")], [row for row in rows if row.roomy]
     print(f"said to fit: {sum(row.plan.fits for row in failed)} of the {len(failed)} runs that ran out of memory")
-    print(
-        f"said to fit: {sum(row.plan.fits for row in roomy)} of the {len(roomy)} runs that used under 90% of the card"
-    )
+    print(f"said to fit: {sum(row.plan.fits for row in roomy)} of the {len(roomy)} runs that used under 90% of the GPU")
     ranked = [
         (fast, slow)
         for fast, slow in itertools.permutations((row for row in rows if row.seconds), 2)

@@ -29,8 +29,8 @@ def main():
         arguments = [models / model, layout, 2, 1024, *["checkpointing"] * (recompute == "all")]
         script = ROOT / "tests/rehearsal/scripts/stock_loop.py"
         rehearsal = loadmaster.rehearse(script, arguments, devices=devices, processes=cards if cards > 1 else None)
-        pins = {"layout": layout, "micro_batch": 2, "recompute": recompute}
-        plan = loadmaster.plan(models / model, job, devices=devices, stock=True, **pins)
+        overrides = {"layout": layout, "micro_batch": 2, "recompute": recompute}
+        plan = loadmaster.plan(models / model, job, devices=devices, stock=True, **overrides)
         rehearsed, planned = (each.devices[0].peak_allocated_bytes / 2**20 for each in (rehearsal, plan))
         rows.append(
             f"| {model}, {layout} on {cards} | {rehearsed:,.0f} | {planned:,.0f} | {rehearsed / planned - 1:+.1%} |"

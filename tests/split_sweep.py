@@ -55,7 +55,7 @@ def build(model_type, folder):
             config.get_text_config().ignore_keys_at_rope_validation = {"mrope_section"}
     auto_class = ModelSource(folder, config).auto_class(media=True)
     with torch.device("meta"):
-        if auto_class.from_config(config).num_parameters() > sweep.MOST_PARAMETERS:
+        if auto_class.from_config(config).num_parameters() > sweep.MAX_PARAMETERS:
             raise ValueError("too large")
     torch.manual_seed(0)
     auto_class.from_config(config).save_pretrained(folder)

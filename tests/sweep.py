@@ -22,7 +22,7 @@ from loadmaster import InputError
 from tests.support import plain, tiny
 from tests.support.tuned import Case, Rank
 
-MOST_PARAMETERS = 30_000_000
+MAX_PARAMETERS = 30_000_000
 SIZES = {
     64: "hidden_size d_model n_embd embed_dim emb_dim embedding_size word_embed_proj_dim lru_width mamba_d_ssm "
     "intermediate_size ffn_dim d_ff dff n_inner encoder_ffn_dim decoder_ffn_dim ffn_hidden_size attention_hidden_size "
@@ -66,7 +66,7 @@ def small_config(default, small=SMALL, **overrides):
 def build(model_type, folder):
     config = small_config(transformers.AutoConfig.for_model(model_type))
     with torch.device("meta"):
-        if tiny.auto_class(config).from_config(config).num_parameters() > MOST_PARAMETERS:
+        if tiny.auto_class(config).from_config(config).num_parameters() > MAX_PARAMETERS:
             raise ValueError("too large")
     torch.manual_seed(0)
     tiny.auto_class(config).from_config(config).save_pretrained(folder)

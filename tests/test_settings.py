@@ -6,9 +6,9 @@ import pytest
 
 from loadmaster import InputError
 from loadmaster.cli.flags import read_config
-from loadmaster.diagnose.commands import configs
-from loadmaster.config.pretrained.source import open_source
 from loadmaster.config.plan import read_plan
+from loadmaster.config.pretrained.source import open_source
+from loadmaster.diagnose.commands import configs
 
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12))
 CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 100))

@@ -1,4 +1,4 @@
-"""Case 1 with loadmaster.load: every card takes its share, and the model stays there. Usage: SCRIPT MODEL"""
+"""Case 1 with loadmaster.load: every GPU takes its share, and the model stays there. Usage: SCRIPT MODEL"""
 
 import collections
 import sys

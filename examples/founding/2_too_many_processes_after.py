@@ -1,4 +1,4 @@
-"""Case 2 with loadmaster.load, which refuses a rank that has no card of its own. Usage: SCRIPT MODEL"""
+"""Case 2 with loadmaster.load, which refuses a rank that has no GPU of its own. Usage: SCRIPT MODEL"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Case 5 with loadmaster: each rank reads the adapter to its own card. Usage: SCRIPT MODEL"""
+"""Case 5 with loadmaster: each rank reads the adapter to its own GPU. Usage: SCRIPT MODEL"""
 
 import sys
 

@@ -7,30 +7,29 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from loadmaster.config.findings import Finding
-from loadmaster.integration.loading import choose_map, load_model, mend_model
 from loadmaster.config.errors import explaining_full_disk
-from loadmaster.hardware.selection import Hardware
+from loadmaster.config.findings import Finding
 from loadmaster.config.job import Job
-from loadmaster.config.pretrained.hub import at_revision
 from loadmaster.config.options import sort_into
-from loadmaster.integration import adapters
-from loadmaster.integration import mending
-from loadmaster.planner.request import inquire
-from loadmaster.config.plan import Loop, Pins, Plan, read_plan
-from loadmaster.rehearsal.driver import conduct_rehearsal, virtual_machine_of
+from loadmaster.config.plan import Loop, Overrides, Plan, read_plan
+from loadmaster.config.pretrained.hub import at_revision
+from loadmaster.hardware.selection import Hardware
+from loadmaster.integration import adapters, mending
+from loadmaster.integration.loading import choose_map, load_model, mend_model
+from loadmaster.planner.request import plan_job
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
 from loadmaster.rehearsal.cuda.machine import virtual_machine
+from loadmaster.rehearsal.driver import run_rehearsal, virtual_machine_of
 from loadmaster.rehearsal.patching import Patches
 from loadmaster.rehearsal.results import Rehearsal
-from loadmaster.training import summaries
 from loadmaster.report.plan_table import print_plan
-from loadmaster.training.progress import ProgressView
-from loadmaster.training.trackers import Trackers
-from loadmaster.training.driver import conduct
+from loadmaster.training import summaries
+from loadmaster.training.driver import run_training
 from loadmaster.training.events import Event
+from loadmaster.training.progress import ProgressView
 from loadmaster.training.replay import replay
 from loadmaster.training.run import Run
+from loadmaster.training.trackers import Trackers
 
 PathLike = str | os.PathLike[str]
 
@@ -44,10 +43,10 @@ def plan(
     `stock=True`. `out` is where the run would be written, whose disk must have room. If nothing fits, the plan's `fits`
     is false and its `advice` says what would.
     """
-    hardware, pins, loop = sort_into(options, Hardware, Pins, Loop)
+    hardware, overrides, loop = sort_into(options, Hardware, Overrides, Loop)
     job = job or Job()
     with explaining_full_disk(), at_revision(os.fspath(model), job.revision) as name:
-        found = inquire(name, None if data is None else os.fspath(data), job, hardware, pins, loop, out)
+        found = plan_job(name, None if data is None else os.fspath(data), job, hardware, overrides, loop, out)
     return replace(found, model=os.fspath(model)) if job.revision else found
 
 
@@ -67,22 +66,22 @@ def train(
 ) -> Run:
     """Fine-tune `model`, a hub id or a folder, on `data`, and save the result in `out`.
 
-    `options` are the devices and the pins, such as `devices="0,2"` or `recompute="all"`; `plan` pins everything.
+    `options` are the devices and the overrides, such as `devices="0,2"` or `recompute="all"`; `plan` pins everything.
     Workers are processes of their own, so this works from a notebook and needs no `__main__` guard.
     Raises `InputError` for what cannot be used as given, and `RunError` if training fails.
     """
     job = job or Job()
-    hardware, pins = sort_into(options, Hardware, Pins)
+    hardware, overrides = sort_into(options, Hardware, Overrides)
     saved = plan if plan is None or isinstance(plan, Plan) else read_plan(Path(plan))
     if saved:
-        hardware, pins = replay(saved, hardware, pins)
+        hardware, overrides = replay(saved, hardware, overrides)
     with ProgressView() as view, Trackers(job.report_to) as trackers:
 
         def listen(event: Event) -> None:
             trackers(event)
             view(event)
 
-        run = conduct(os.fspath(model), os.fspath(data), job, hardware, pins, out, listen, saved)
+        run = run_training(os.fspath(model), os.fspath(data), job, hardware, overrides, out, listen, saved)
         view.say(summaries.result(run))
     return run
 
@@ -123,7 +122,7 @@ def check_placement(model: Any) -> list[Finding]:
 
 
 def mend(model: Any) -> Any:
-    """Make cut blocks whole and every cut safe, in place. All else stays on the card that it was given."""
+    """Make cut blocks whole and every cut safe, in place. All else stays on the GPU that it was given."""
     return mend_model(model)
 
 
@@ -145,16 +144,16 @@ def rehearse(
     (hardware,) = sort_into(options, Hardware)
     words = list(map(str, arguments))
     with explaining_full_disk():
-        return conduct_rehearsal(os.fspath(script), words, hardware, compute, processes, steps, module)
+        return run_rehearsal(os.fspath(script), words, hardware, compute, processes, steps, module)
 
 
 @contextlib.contextmanager
 def virtual_gpus(devices: str, *, compute: bool = True) -> Iterator[VirtualGpus]:
     """Virtual GPUs in this process, as the pytest fixture gives them. Files and the network are not guarded."""
-    from loadmaster.rehearsal.weights import use_hollow_weights
+    from loadmaster.rehearsal.weights import use_shape_only_weights
 
     cards = virtual_machine_of(Hardware(devices=(devices,))).devices
     with virtual_machine(cards, shape_only=not compute) as gpus, Patches() as patches:
         if not compute:
-            use_hollow_weights(patches, gpus)
+            use_shape_only_weights(patches, gpus)
         yield gpus

@@ -11,7 +11,7 @@ import pytest
 def virtual_gpus(monkeypatch: pytest.MonkeyPatch) -> Iterator[Callable[..., Any]]:
     """Call it with a machine, such as "2xA6000". The GPUs are there until the test ends.
 
-    The arithmetic is real unless `compute=False`, which also gives `from_pretrained` hollow weights.
+    The arithmetic is real unless `compute=False`, which also gives `from_pretrained` shape-only weights.
     """
     with contextlib.ExitStack() as stack:
 

@@ -3,11 +3,11 @@ from pathlib import Path
 import transformers
 
 from loadmaster import Job
+from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.data.columns import recognise
-from loadmaster.data.preparation import prepare_data
 from loadmaster.data.readers.sources import open_splits
 from loadmaster.data.store import Examples
-from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.tasks import prepare_data
 from tests.support import tiny
 
 

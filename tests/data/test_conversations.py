@@ -9,15 +9,16 @@ import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from loadmaster import InputError, Job
-from loadmaster.data.media.attachments import MediaReader
+from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.data.chat import UNPROMPTED
+from loadmaster.data.columns import recognise
 from loadmaster.data.encoding import CausalEncoder, Limits
 from loadmaster.data.examples import Chat, Turn
 from loadmaster.data.formats import Format
+from loadmaster.data.media.attachments import MediaReader
 from loadmaster.data.readers.records import Record
 from loadmaster.data.splits import choose_parts
 from loadmaster.data.tokenizing import Tokenizing
-from loadmaster.config.pretrained.source import ModelSource
 from tests.data.helpers import Prepared
 from tests.support import tiny
 from tests.support.tiny import write_jsonl
@@ -465,7 +466,14 @@ def test_the_order_of_files_does_not_decide_whether_pairs_are_templated(names, t
 def tokenized(folder, rows, tokenizer, **options):
     job = Job(max_length=500, **options)
     tokenizing = Tokenizing(
-        job, ModelSource("tiny", transformers.LlamaConfig()), tokenizer, print, datetime.datetime.now(), print
+        job,
+        ModelSource("tiny", transformers.LlamaConfig()),
+        tokenizer,
+        0,
+        recognise,
+        print,
+        datetime.datetime.now(),
+        print,
     )
     parts, _ = choose_parts(str(write_jsonl(folder / "d.jsonl", rows)), job, print)
     tokenizing.write(parts, folder / "tokens")

@@ -38,12 +38,12 @@ def test_two_ranks_finish_within_a_percent_or_two():
 
 
 @given(st.lists(st.tuples(st.integers(1, 300), st.integers(1, 300)), min_size=1, max_size=40), RANKS, TOKENS, RANKS)
-def test_padded_groups_fit(widths, ranks, tokens, most_examples):
+def test_padded_groups_fit(widths, ranks, tokens, max_examples):
     widths = np.array(widths)
-    division = divide_padded(widths, [1] * ranks, tokens, most_examples, 20)
+    division = divide_padded(widths, [1] * ranks, tokens, max_examples, 20)
     assert_each_example_once(division, len(widths), ranks)
     for group in itertools.chain(*division):
-        assert len(group) <= most_examples
+        assert len(group) <= max_examples
         assert len(group) == 1 or widths[group].max() * len(group) <= tokens
 
 

@@ -14,13 +14,13 @@ from PIL import Image
 
 import loadmaster
 from loadmaster import Job
-from loadmaster.data.media.decoding import Attachment, decode
-from loadmaster.data.batching.feed import Batching, Feed
-from loadmaster.data.preparation import prepare_data
-from loadmaster.data.store import Examples
 from loadmaster.config.errors import InputError, RunError
 from loadmaster.config.pretrained.tokenizer import read_tokenizer
+from loadmaster.data.batching.feed import Batching, Feed
+from loadmaster.data.media.decoding import Attachment, decode
+from loadmaster.data.store import Examples
 from loadmaster.planner.request import open_job
+from loadmaster.tasks import prepare_data
 from tests.data.helpers import Prepared
 from tests.support import media
 from tests.support.tiny import write_jsonl
@@ -188,7 +188,7 @@ def test_a_step_holds_the_images_of_two_passes_at_most(prepare, monkeypatch):
     examples, processed = prepare([{"image": "cat.png", "text": "a"}] * 5), []
     monkeypatch.setattr(examples, "media", lambda group, real=examples.media: processed.append(1) or real(group))
     costs = {"pass_tokens": 1, "label_cost": 0, "attention_span": 1}
-    batching = Batching(packed=False, encoder_decoder=False, pad_id=0, most_tokens=1, **costs)
+    batching = Batching(packed=False, encoder_decoder=False, pad_id=0, max_tokens=1, **costs)
     batches = Feed(examples, batching, 0, [1]).share(np.arange(5)).micro_batches
     for number, batch in enumerate(batches * 2, 1):  # An overflow in fp16 runs a step again.
         assert batch.cast(torch.bfloat16).inputs["pixel_values"].dtype == torch.bfloat16

@@ -11,15 +11,15 @@ import transformers
 
 import loadmaster
 from loadmaster import Job
-from loadmaster.data.batching.feed import media_sample
-from loadmaster.data.preparation import prepare_data
-from loadmaster.data.store import Examples
-from loadmaster.parallel.engine import Site
-from loadmaster.hardware.cpu import cpu_workers
+from loadmaster.config.plan import Overrides
 from loadmaster.config.pretrained.tokenizer import read_tokenizer
+from loadmaster.data.batching.feed import media_sample
+from loadmaster.data.store import Examples
+from loadmaster.hardware.cpu import cpu_workers
+from loadmaster.parallel.engine import RankContext
 from loadmaster.planner.defaults import default_plan
 from loadmaster.planner.request import open_job
-from loadmaster.config.plan import Pins
+from loadmaster.tasks import prepare_data
 from tests.support import command, media, plain, tiny, tuned
 from tests.support.ranks import on_ranks
 
@@ -56,16 +56,16 @@ class Case:
 
 class Rank(tuned.Rank):
     def __init__(self, case, rank=0, ranks=1, layout=None):
-        pins = Pins(layout=layout, micro_batch_tokens=300, recompute=3 * (ranks - 1))
+        overrides = Overrides(layout=layout, micro_batch_tokens=300, recompute=3 * (ranks - 1))
         where = {
-            "plan": default_plan(case.job, cpu_workers(ranks, None), pins),
+            "plan": default_plan(case.job, cpu_workers(ranks, None), overrides),
             "rank": rank,
             "device": torch.device("cpu"),
         }
-        site = Site(
-            model=str(case.model), job=case.job, pad_id=0, tell=pytest.fail, media=media_sample(case.split), **where
+        context = RankContext(
+            model=str(case.model), job=case.job, pad_id=0, log=pytest.fail, media=media_sample(case.split), **where
         )
-        self.start(site, Examples(case.split))
+        self.start(context, Examples(case.split))
 
 
 def _train(trial, rank, ranks):

@@ -12,12 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loadmaster import InputError, Job
+from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.data import cache, preparation
+from loadmaster.data.batching.order import order_steps
 from loadmaster.data.encoding import CausalEncoder, Limits
 from loadmaster.data.examples import Text
-from loadmaster.data.batching.order import order_steps
 from loadmaster.data.store import Examples
-from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.tasks import prepare_data
 from tests.data.helpers import Prepared
 from tests.support import tiny
 from tests.support.tiny import sums, write_jsonl
@@ -138,7 +139,7 @@ def test_whatever_changes_a_token_misses_the_cache(tokenized, tmp_path):
         for day, hour in ((1, 9), (1, 17), (2, 9)):
             job, source = Job(chat_template=template), ModelSource("tiny", LONG)
             today = datetime.datetime(2020, 1, day, hour)
-            stored = preparation.prepare_data(str(data), job, source, tiny.tokenizer(), tmp_path, print, today)
+            stored = prepare_data(str(data), job, source, tiny.tokenizer(), tmp_path, print, today)
             digests.append(Examples(stored.train).digest)
     data.write_text(data.read_text().replace("add", "sum"))
     digests.append(Prepared(data, tmp_path).train.digest)

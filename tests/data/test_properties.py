@@ -14,10 +14,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from loadmaster import InputError, Job
 from loadmaster.cli.flags import read_config, split_job
-from loadmaster.data.media.attachments import MediaReader
 from loadmaster.data.columns import recognise
 from loadmaster.data.encoding import CausalEncoder, EncoderDecoderEncoder, Limits
 from loadmaster.data.examples import Chat, Text, Turn
+from loadmaster.data.media.attachments import MediaReader
 from loadmaster.data.readers.records import Record
 from loadmaster.data.readers.sources import open_splits
 from tests.data.helpers import Prepared, pairs, quotes_read_two_ways

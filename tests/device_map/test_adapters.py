@@ -1,4 +1,4 @@
-"""Adapters reach the layers that own them and no other card, or are refused with nothing changed."""
+"""Adapters reach the layers that own them and no other GPU, or are refused with nothing changed."""
 
 import os
 import shutil
@@ -10,8 +10,8 @@ import torch
 
 import loadmaster
 from loadmaster import InputError, Job
-from loadmaster.models.lora import resolve_lora
 from loadmaster.config.pretrained.source import open_source
+from loadmaster.models.lora import resolve_lora
 from loadmaster.parallel.device_map.dispatch import split_model
 from tests.support import plain
 
@@ -48,7 +48,7 @@ def test_several_adapters_on_a_split_model(base, adapters, virtual_gpus):
     for adapter, reference in zip(adapters, expected, strict=True):
         model = loadmaster.load_adapter(model, adapter)
         torch.testing.assert_close(logits(model), reference)
-    assert list(model.peft_config) == ["default", "second"] and not gpus.gpus[0].most_bytes
+    assert list(model.peft_config) == ["default", "second"] and not gpus.gpus[0].max_bytes
     assert {".second." in name for name in plain.trainable(model)} == {True}
     assert {weight.device.index for weight in model.get_base_model().model.layers[1].parameters()} == {2}
 
@@ -66,9 +66,9 @@ def test_pefts_own_calls_stay_home_only_on_our_models(base, adapters, virtual_gp
     gpus = virtual_gpus("2xA6000")
     model = peft.PeftModel.from_pretrained(loadmaster.load(base, Job(max_length=8)), adapters[0])
     model.load_adapter(adapters[1], "second")
-    assert not gpus.gpus[0].most_bytes
+    assert not gpus.gpus[0].max_bytes
     peft.PeftModel.from_pretrained(plain.load(base, device_map={"": 1}), adapters[0])
-    assert gpus.gpus[0].most_bytes
+    assert gpus.gpus[0].max_bytes
 
 
 @pytest.mark.parametrize(

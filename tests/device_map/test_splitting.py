@@ -11,16 +11,16 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from loadmaster import InputError
-from loadmaster.data.batching.collation import pack, pad
-from loadmaster.models.blocks import find_stacks
 from loadmaster.config.precision import PRECISIONS
+from loadmaster.data.batching.collation import pack, pad
+from loadmaster.kernels.checkpointing import apply_checkpointing
+from loadmaster.models.blocks import find_stacks
 from loadmaster.models.quantization import keep_trainable_format, nf4_config
 from loadmaster.parallel.device_map.compat import function_modes
 from loadmaster.parallel.device_map.dispatch import head_device, load_split, split_model
 from loadmaster.parallel.device_map.transfer import Carrier
 from loadmaster.tasks.objective import Objective
 from loadmaster.tasks.probe import choose_route
-from loadmaster.kernels.checkpointing import recompute_blocks
 from tests.support import plain, tiny
 from tests.support.tuned import Case
 
@@ -28,7 +28,7 @@ IDS = torch.randint(5, 200, (2, 9), generator=torch.Generator().manual_seed(0))
 
 
 def scattered(model):
-    """Over three cards, with a cut after every block and the head apart from the embedding."""
+    """Over three GPUs, with a cut after every block and the head apart from the embedding."""
     blocks = [f"{name}.{index}" for name, stack in find_stacks(model).items() for index in range(len(stack))]
     return {"": 1, "lm_head": 2} | {name: (place + 2) % 3 for place, name in enumerate(blocks)}
 
@@ -48,7 +48,7 @@ def test_our_step_runs_split(name, model_folder, virtual_gpus):
     device, precision = head_device(model), PRECISIONS["fp32"]
     route = choose_route(model, 0, precision, device)
     assert route.chunked and route.packed == (name not in tiny.NOT_PACKED)
-    recompute_blocks(model, "all")
+    apply_checkpointing(model, "all")
     batch = pack(examples) if route.packed else pad(examples, 0, model.config.is_encoder_decoder)
     weight = torch.full((), 1 / len(batch.targets), device=device)
     summed = Objective(model, route, precision, device)(batch, weight)

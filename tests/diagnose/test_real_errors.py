@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from loadmaster import explain
 from loadmaster.diagnose.commands import launchers
+from loadmaster.diagnose.explaining import explain
 from loadmaster.harness.failures import _as_printed, as_finding
 
 

@@ -22,8 +22,8 @@ def test_a_card_that_cannot_be_opened_is_left_out_of_the_numbering(machine, monk
 
 
 def select(spec, notices=None, **environment):
-    tell = (notices if notices is not None else []).append
-    return select_machine(Hardware(devices=spec), lambda: visible_gpus(environment), tell).devices
+    log = (notices if notices is not None else []).append
+    return select_machine(Hardware(devices=spec), lambda: visible_gpus(environment), log).devices
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_a_mig_instance(machine):
 def test_unlike_cards_are_numbered_as_the_driver_does(machine, monkeypatch):
     machine[3].name = "H100"
     assert select(None, CUDA_VISIBLE_DEVICES="3", CUDA_DEVICE_ORDER="PCI_BUS_ID")[0].name == "H100"
-    with pytest.raises(InputError, match="CUDA_DEVICE_ORDER=PCI_BUS_ID"):  # No driver knows these cards.
+    with pytest.raises(InputError, match="CUDA_DEVICE_ORDER=PCI_BUS_ID"):  # No driver knows these GPUs.
         select(None, CUDA_VISIBLE_DEVICES="0")
     monkeypatch.setattr(visibility, "driver_order", lambda _: ["GPU-cc4", "GPU-aa1", "GPU-aa2", "GPU-bb3"])
     assert [gpu.index for gpu in select(None, CUDA_VISIBLE_DEVICES="0,1")] == [3, 0]
@@ -118,7 +118,7 @@ def test_refused(spec, message, machine):
         ("A10G", ["A10G"]),
         ("L40S-48GB", ["L40S"]),
         ("rtx_6000_ada", ["RTX 6000 Ada"]),
-        ("2x24GiB", ["24 GiB card"] * 2),
+        ("2x24GiB", ["24 GiB GPU"] * 2),
     ],
 )
 def test_described_machines(spec, names):

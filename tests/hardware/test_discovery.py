@@ -1,13 +1,13 @@
-"""What discovery makes of unusual cards and links."""
+"""What discovery makes of unusual GPUs and links."""
 
 from dataclasses import asdict
 
 import pynvml
 import pytest
 
+from loadmaster.config.devices import Device
 from loadmaster.hardware import discovery, host, peers
 from loadmaster.hardware.catalogue import described_card, listed_card
-from loadmaster.config.devices import Device
 from loadmaster.hardware.selection import Hardware, select_machine
 from tests.hardware.conftest import GIB, card, write
 

@@ -1,4 +1,4 @@
-"""Two DDP ranks with two cards each, in Trainer: 4-bit, a chunked loss, and a resume. Usage: SCRIPT MODEL RESULT"""
+"""Two DDP ranks with two GPUs each, in Trainer: 4-bit, a chunked loss, and a resume. Usage: SCRIPT MODEL RESULT"""
 
 import json
 import sys

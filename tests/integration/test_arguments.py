@@ -65,7 +65,7 @@ def test_refused(environment, options, message, model_folder, virtual_gpus):
     for call in (loadmaster.load, loadmaster.device_map):
         with pytest.raises(InputError, match=message):
             call(folder, SMALL, **options)
-    assert not any(gpu.most_bytes for gpu in gpus.gpus)
+    assert not any(gpu.max_bytes for gpu in gpus.gpus)
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def test_case_1_trains_with_its_own_device_map(model_folder, virtual_gpus, monke
     monkeypatch.syspath_prepend(FOUNDING)
     gpus = virtual_gpus("2xTITANV")
     exec(script.replace("AutoModelForCausalLM.from_pretrained", "loadmaster.load"), {"loadmaster": loadmaster})
-    assert [gpu.most_bytes > 0 for gpu in gpus.gpus] == [False, True]
+    assert [gpu.max_bytes > 0 for gpu in gpus.gpus] == [False, True]
 
 
 def test_case_2_is_refused_before_anything_is_loaded(model_folder, virtual_gpus, monkeypatch):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import loadmaster
 from loadmaster import InputError, Job, LoadmasterError
-from loadmaster.integration.launcher import read_start
+from loadmaster.integration.launcher import detect_launcher
 from tests.support import plain
 
 QLORA = Job(method="qlora", batch_size=2, max_length=2048)
@@ -24,7 +24,7 @@ def cards(model):
 
 
 def touched(gpus):
-    return {index for index, gpu in enumerate(gpus.gpus) if gpu.most_bytes}
+    return {index for index, gpu in enumerate(gpus.gpus) if gpu.max_bytes}
 
 
 def blocks(device_map):
@@ -49,7 +49,7 @@ def test_a_rank_touches_only_its_own_card(environment, visible, card, model_fold
 
 
 def test_a_batch_script_is_no_rank():
-    assert read_start({"SLURM_LOCALID": "0", "SLURM_NTASKS": "4", "ENVIRONMENT": "BATCH"}, None).local_rank is None
+    assert detect_launcher({"SLURM_LOCALID": "0", "SLURM_NTASKS": "4", "ENVIRONMENT": "BATCH"}, None).local_rank is None
 
 
 @given(st.lists(st.tuples(st.integers(1, 8), st.integers(1, 3)), min_size=1, max_size=4), st.data())
@@ -58,7 +58,7 @@ def test_slurms_tasks_for_each_node(runs, data):
     node = data.draw(st.integers(0, len(counts) - 1))
     text = ",".join(f"{count}(x{repeats})" if repeats > 1 else str(count) for count, repeats in runs)
     environment = {"SLURM_LOCALID": "0", "SLURM_NTASKS": "99", "SLURM_NODEID": str(node), "SLURM_TASKS_PER_NODE": text}
-    assert read_start(environment, None).local_ranks == counts[node]
+    assert detect_launcher(environment, None).local_ranks == counts[node]
 
 
 def test_ranks_take_groups_when_one_card_is_too_small_and_cut_alike(config_folder, virtual_gpus):
@@ -125,7 +125,7 @@ def test_8_bit_peaks_are_as_expected(config_folder, virtual_gpus, capsys):
     assert "on 8-bit weights" in said
     for index, gpu in enumerate(gpus.gpus):
         expected = float(said.partition(f" GiB on GPU {index}")[0].rpartition(" ")[2])
-        assert gpu.most_bytes / 2**30 == pytest.approx(expected, abs=0.1)
+        assert gpu.max_bytes / 2**30 == pytest.approx(expected, abs=0.1)
 
 
 def test_what_will_not_fit_is_refused_with_what_would(config_folder, virtual_gpus):

@@ -84,7 +84,7 @@ def test_trainer(name, options, model_folder, virtual_gpus, capsys):
     assert ",".join(map(str, sorted(set(before.values())))) == options.get("devices", "0,1,2")
     assert losses_of(model) == pytest.approx(expected, rel=1e-4)
     assert homes(model) == before and "full logits" not in capsys.readouterr().err
-    assert {index for index, gpu in enumerate(gpus.gpus) if gpu.most_bytes} == set(before.values())
+    assert {index for index, gpu in enumerate(gpus.gpus) if gpu.max_bytes} == set(before.values())
 
 
 def test_trainer_never_makes_a_left_out_gpu_current(model_folder, virtual_gpus, monkeypatch):
@@ -168,7 +168,7 @@ def test_accelerator_leaves_a_quantized_model_in_place(bits, devices, model_fold
     gpus = virtual_gpus("2xA6000")
     model = loadmaster.load(folder, devices=devices, quantization_config=quantization, chunked_loss=True)
     assert train(model) == pytest.approx(expected, rel=1e-2)
-    assert (gpus.gpus[0].most_bytes > 0) == ("0" in devices)
+    assert (gpus.gpus[0].max_bytes > 0) == ("0" in devices)
 
 
 def test_trainer_resumes_an_adapter_on_the_cards_that_own_it(model_folder, virtual_gpus):
@@ -177,7 +177,7 @@ def test_trainer_resumes_an_adapter_on_the_cards_that_own_it(model_folder, virtu
     gpus = virtual_gpus("3xA6000")
     model = with_lora(loadmaster.load(folder, Job(max_length=12), devices="1,2"), r=64)
     assert losses_of(model, resume="out/checkpoint-1") == pytest.approx(expected, rel=1e-4)
-    assert gpus.gpus[0].most_bytes == 0
+    assert gpus.gpus[0].max_bytes == 0
 
 
 def test_chunked_loss_keeps_a_routers_term_and_builds_no_logits(model_folder, virtual_gpus):
@@ -187,7 +187,7 @@ def test_chunked_loss_keeps_a_routers_term_and_builds_no_logits(model_folder, vi
     gpus = virtual_gpus("2xA6000")
     model = loadmaster.load(folder, FULL, chunked_loss=True).train()
     model(ids.cuda(), labels=labels.cuda()).loss.backward()
-    assert max(gpu.most_bytes for gpu in gpus.gpus) < ids.numel() * 2**17 * 4 / 4
+    assert max(gpu.max_bytes for gpu in gpus.gpus) < ids.numel() * 2**17 * 4 / 4
     short = {"input_ids": ids[:, :9].cuda(), "labels": ids[:, :9].cuda(), "num_items_in_batch": 40}
     chunked, whole = model(**short), model.eval()(**short)
     assert chunked.loss.item() == pytest.approx(whole.loss.item(), rel=1e-5)

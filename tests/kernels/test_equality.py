@@ -6,8 +6,7 @@ import pytest
 import torch
 import transformers
 
-from loadmaster.kernels import cross_entropy
-from loadmaster.kernels import registry
+from loadmaster.kernels import cross_entropy, registry
 from tests.support import plain, tiny
 from tests.support.tuned import Case, Rank
 
@@ -58,7 +57,7 @@ def test_qlora(targets, model_folder, tmp_path):
 @pytest.mark.parametrize("name", ["llama-tied", "gemma2-capped", "bart"])
 def test_many_chunks_of_logits(name, model_folder, monkeypatch):
     monkeypatch.setattr(cross_entropy, "_CHUNK_LOGITS", {"cpu": 1})
-    monkeypatch.setattr(cross_entropy, "_LEAST_CHUNK_ROWS", 3)
+    monkeypatch.setattr(cross_entropy, "_MIN_CHUNK_ROWS", 3)
     case = Case(model_folder(name))
     plain.assert_equal(Rank(case).train(), case.plain())
 
@@ -66,14 +65,16 @@ def test_many_chunks_of_logits(name, model_folder, monkeypatch):
 @pytest.mark.parametrize("recompute", ["all", 1])
 @pytest.mark.parametrize("name", ["mistral-sliding", "t5"])
 def test_recomputation(name, recompute, model_folder):
-    case = Case(model_folder(name), pins={"recompute": recompute})
+    case = Case(model_folder(name), overrides={"recompute": recompute})
     plain.assert_equal(Rank(case).train(), case.plain())
 
 
 @pytest.mark.parametrize("recompute", ["none", "all"])
 @pytest.mark.parametrize("name", ["mixtral", "qwen3-moe"])
 def test_a_router_loss_is_kept(name, recompute, model_folder):
-    case = Case(model_folder(name, output_router_logits=True, router_aux_loss_coef=0.5), pins={"recompute": recompute})
+    case = Case(
+        model_folder(name, output_router_logits=True, router_aux_loss_coef=0.5), overrides={"recompute": recompute}
+    )
     rank = Rank(case)
     assert rank.objective.route.chunked and rank.objective.route.packed
     ours = rank.train()
@@ -103,4 +104,4 @@ def test_a_step_waits_for_the_gpu_only_to_see_an_fp16_overflow(precision, syncs,
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum("synchronizing CUDA operation" in str(each.message) for each in caught) == syncs
-    assert cross_entropy.isfinite()
+    assert loss.isfinite()

@@ -7,16 +7,12 @@ import pytest
 import torch
 import transformers
 
-from loadmaster.models.blocks import find_blocks
-from loadmaster.kernels import activations
-from loadmaster.kernels import attention
-from loadmaster.kernels import compiling
-from loadmaster.kernels import norm
-from loadmaster.kernels import registry
+from loadmaster.kernels import activations, attention, compiling, norm, registry
 from loadmaster.kernels.checks import Checks
 from loadmaster.kernels.compat import attention_name, own_forward
 from loadmaster.kernels.gated import find_gated
 from loadmaster.kernels.rotary import find_rotary
+from loadmaster.models.blocks import find_blocks
 from tests.support import flash, plain, tiny
 from tests.support.tuned import Case, Rank
 
@@ -53,7 +49,7 @@ def needs_bf16(device):
 
 @pytest.mark.parametrize("name", ["llama-tied", "mistral-sliding", "gemma2-capped", "qwen3-moe", "gpt2", "t5"])
 def test_in_fp32_it_equals_the_plain_loop(name, device, model_folder, caplog):
-    case = Case(model_folder(name), pins={"micro_batch": 2, "recompute": 1})
+    case = Case(model_folder(name), overrides={"micro_batch": 2, "recompute": 1})
     plain.assert_equal(Rank(case, device=device).train(), case.plain())
     assert not notices(caplog)
 

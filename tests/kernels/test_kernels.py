@@ -9,10 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from loadmaster.kernels import lora
-from loadmaster.kernels import attention
-from loadmaster.kernels import dropout
-from loadmaster.kernels import cross_entropy
+from loadmaster.kernels import attention, cross_entropy, dropout, lora
 from loadmaster.kernels.checks import require_close, require_same, sample
 from loadmaster.kernels.compat import own_forward, set_forward
 from tests.support import plain
@@ -70,13 +67,13 @@ def test_dropout_from_bits_drops_its_share_and_follows_the_seed(share):
     assert layer.eval()(inputs).equal(inputs)
 
 
-@pytest.mark.parametrize("slopes", [cross_entropy._sliced_slopes, cross_entropy._whole_slopes])
-def test_either_form_of_the_cross_entropy_in_16_bits(slopes, monkeypatch):
+@pytest.mark.parametrize("slopes", [cross_entropy._sliced_grads, cross_entropy._whole_grads])
+def test_either_form_of_the_cross_entropy_in_16_bits(grads, monkeypatch):
     monkeypatch.setattr(cross_entropy, "_SLICE_LOGITS", 150)
     logits, labels = (5 * sample(11, 50)).half().requires_grad_(), torch.arange(11)
     summed = nn.functional.cross_entropy(logits.float(), labels, reduction="sum")
     expected = summed, *torch.autograd.grad(summed * 3, logits)
-    require_close(slopes(logits.detach(), labels, torch.full((11, 1), 3.0)), expected, torch.float16)
+    require_close(grads(logits.detach(), labels, torch.full((11, 1), 3.0)), expected, torch.float16)
 
 
 def test_a_replaced_forward_stays_inside_accelerates_hook():

@@ -6,16 +6,15 @@ import transformers
 
 import loadmaster
 from loadmaster import InputError
-from loadmaster.parallel import partial
-from loadmaster.parallel.pipeline import verification
-from loadmaster.models import tiny
 from loadmaster.config.precision import PRECISIONS
 from loadmaster.config.pretrained.source import open_source
 from loadmaster.integration.chunked_loss import use_chunked_loss
-from loadmaster.kernels import compat
-from loadmaster.kernels import deferred_logits
-from loadmaster.tasks import probe
+from loadmaster.kernels import compat, deferred_logits
 from loadmaster.kernels.checks import Checks
+from loadmaster.models import tiny as tiny_models
+from loadmaster.parallel import partial
+from loadmaster.parallel.pipeline import verification
+from loadmaster.tasks import probe
 from tests.support import plain
 from tests.support.ranks import on_ranks
 from tests.support.tuned import Case, Rank
@@ -45,7 +44,7 @@ def _staged(folder):
         (deferred_logits, "_constant", _chunked_pass),
         (deferred_logits, "plain_tensor_functions", lambda folder: loadmaster.plan(folder, devices="T4")),
         (verification, "label_of", _staged),
-        (tiny, "_narrowed", _staged),
+        (tiny_models, "_narrowed", _staged),
     ],
 )
 def test_a_bug_of_ours_surfaces(module, name, work, model_folder, monkeypatch, tmp_path):
@@ -97,9 +96,9 @@ def test_a_model_that_no_test_can_clear_is_refused(model_folder, monkeypatch):
 
 def _without_a_small_copy(case, rank, ranks):
     def refuse(*_):
-        raise tiny.MiniatureError("it has no small copy", "")
+        raise tiny_models.TinyModelError("it has no small copy", "")
 
-    partial.build_miniature = refuse
+    partial.build_tiny_model = refuse
     try:
         return Rank(case, rank, ranks).train().losses
     except InputError as error:
@@ -107,8 +106,10 @@ def _without_a_small_copy(case, rank, ranks):
 
 
 def test_a_sharded_model_with_no_small_copy_is_tested_itself(model_folder):
-    pins = {"layout": "zero3", "micro_batch": 2}
-    cases = {each: Case(model_folder("llama-tied", is_causal=each), pins=pins, count=5) for each in (True, False)}
+    overrides = {"layout": "zero3", "micro_batch": 2}
+    cases = {
+        each: Case(model_folder("llama-tied", is_causal=each), overrides=overrides, count=5) for each in (True, False)
+    }
     results = on_ranks(2, _without_a_small_copy, cases)
     assert results[True][0] == pytest.approx(cases[True].plain().losses)
     assert all("lets each token see those after it" in each for each in results[False])

@@ -81,7 +81,7 @@ class Watch(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", ["llama-tied", "gemma2-capped"])
 def test_a_step_reads_nothing_back_and_builds_no_full_logits(name, model_folder):
-    rank = Rank(Case(model_folder(name), {"method": "lora"}, pins={}))
+    rank = Rank(Case(model_folder(name), {"method": "lora"}, overrides={}))
     (batch,) = rank.shares[0].micro_batches
     tokens = batch.inputs["input_ids"].numel()
     assert tokens == rank.shares[0].tokens
@@ -93,7 +93,7 @@ def test_a_step_reads_nothing_back_and_builds_no_full_logits(name, model_folder)
 
 
 def test_padded_rows_read_nothing_back_either(model_folder):
-    rank = Rank(Case(model_folder("t5"), pins={}))
+    rank = Rank(Case(model_folder("t5"), overrides={}))
     assert any(batch.padded for batch in rank.shares[0].micro_batches)
     with Watch() as watch:
         rank.stepper.step(rank.shares[0])
@@ -109,7 +109,7 @@ def test_the_default_adapter_learns_on_each_architecture(name, model_folder):
 
 def test_recomputation_keeps_less(model_folder):
     def kept(recompute):
-        rank, sizes = Rank(Case(model_folder("llama-tied"), pins={"recompute": recompute})), []
+        rank, sizes = Rank(Case(model_folder("llama-tied"), overrides={"recompute": recompute})), []
         with torch.autograd.graph.saved_tensors_hooks(
             lambda each: sizes.append(each.numel()) or each, lambda each: each
         ):

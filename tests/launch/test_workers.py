@@ -6,10 +6,10 @@ import signal
 
 import pytest
 
+from loadmaster.config.ownership import RECORD, files_in, write_record
 from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.launch.environment import worker_environment
 from loadmaster.launch.failures import first_cause, write_report
-from loadmaster.config.ownership import RECORD, files_in, write_record
 from tests.support import command
 from tests.support.tiny import sums, write_jsonl
 

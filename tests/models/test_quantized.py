@@ -11,15 +11,15 @@ from safetensors.torch import load_file, save_file
 
 import loadmaster
 from loadmaster import InputError, Job
-from loadmaster.parallel.compat import after_each_weight
-from loadmaster.models import dequantization
-from loadmaster.config.precision import PRECISIONS
-from loadmaster.models.builder import load_for_training
-from loadmaster.planner.constraints import barred_layouts
-from loadmaster.planner.request import open_job
-from loadmaster.planner.profile.config import Subject
-from loadmaster.planner.profile.shape_only import load_weightless
 from loadmaster.config.plan import Loop
+from loadmaster.config.precision import PRECISIONS
+from loadmaster.models import dequantization
+from loadmaster.models.builder import load_for_training
+from loadmaster.parallel.compat import after_each_weight
+from loadmaster.planner.constraints import layout_constraints
+from loadmaster.planner.profile.config import TraceConfig
+from loadmaster.planner.profile.shape_only import build_shape_only
+from loadmaster.planner.request import open_job
 from loadmaster.training.saving import save_model
 from tests.support import quantized, tiny
 from tests.support.ranks import on_ranks
@@ -96,7 +96,7 @@ def test_it_loads_in_parts(pair):
     }
     sharded, sharded_dense, staged, staged_dense = on_ranks(2, _first_loss, cases).values()
     assert (sharded, staged) == (sharded_dense, staged_dense)
-    assert barred_layouts(*open_job(str(pair("fp8")[0]), Job()), Loop(), media=False) == {}
+    assert layout_constraints(*open_job(str(pair("fp8")[0]), Job()), Loop(), media=False) == {}
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "fp8-experts"])
@@ -113,10 +113,10 @@ def test_it_is_planned_as_dense_with_room_to_dequantize(method, pair):
     def planned(folder):
         source, job = open_job(str(folder), Job(method=method))
         settings = {"capability": 8.0, "stock": False, "attention": None, "media": False, "text_is_given": True}
-        subject = Subject(source=source, job=job, precision="bf16-mixed", **settings)
-        weightless = load_weightless(subject, PRECISIONS["bf16-mixed"], keep_all=True)
-        assert weightless.quantized == (method == "qlora")
-        return sum(each.nbytes for each in weightless.model.parameters()), weightless.staging_bytes
+        trace_config = TraceConfig(source=source, job=job, precision="bf16-mixed", **settings)
+        shape_only_model = build_shape_only(trace_config, PRECISIONS["bf16-mixed"], keep_all=True)
+        assert shape_only_model.quantized == (method == "qlora")
+        return sum(each.nbytes for each in shape_only_model.model.parameters()), shape_only_model.staging_bytes
 
     (held, staging), (dense_held, dense_staging) = map(planned, pair("fp8"))
     assert held == dense_held

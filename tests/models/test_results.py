@@ -12,13 +12,13 @@ import loadmaster
 from loadmaster import Job
 from loadmaster.config.errors import InputError
 from loadmaster.config.pretrained.hub import fetch_weights
-from loadmaster.models.lora import add_lora
 from loadmaster.config.pretrained.source import open_source
 from loadmaster.config.pretrained.tokenizer import read_processor, read_tokenizer
+from loadmaster.models.lora import add_lora
 from loadmaster.models.vocabulary import TokenRows, find_ends, untrained_tokens
-from loadmaster.planner.request import open_job
+from loadmaster.planner.profile.config import Lengths, TraceConfig
 from loadmaster.planner.profile.profiler import Profiler
-from loadmaster.planner.profile.config import Lengths, Subject
+from loadmaster.planner.request import open_job
 from loadmaster.training.evaluation import Evaluator
 from loadmaster.training.saving import save_from
 from tests.support import media, plain, tiny
@@ -202,8 +202,8 @@ def test_the_planner_counts_added_rows(method, has_tokenizer, tmp_path):
     def trainable(tokens):
         source, job = open_job(str(model), Job(method=method, add_tokens=tokens))
         settings = {"capability": None, "stock": False, "attention": None, "media": False, "text_is_given": True}
-        subject = Subject(source=source, job=job, precision="fp32", **settings)
-        return Profiler(subject).structure([Lengths(8, 8, 4)]).weights.trainable.sum()
+        trace_config = TraceConfig(source=source, job=job, precision="fp32", **settings)
+        return Profiler(trace_config).structure([Lengths(8, 8, 4)]).weights.trainable.sum()
 
     rows = 2 if method == "full" and has_tokenizer else 3
     assert trainable(TOKENS) - trainable(None) == 2 * rows * 32

@@ -5,11 +5,11 @@ import torch
 import transformers
 
 from loadmaster import InputError, Job
-from loadmaster.models.blocks import find_blocks
 from loadmaster.config.pretrained.hub import fetch_weights
-from loadmaster.models.lora import resolve_lora
 from loadmaster.config.pretrained.source import ModelSource, open_source
 from loadmaster.config.pretrained.tokenizer import read_tokenizer
+from loadmaster.models.blocks import find_blocks
+from loadmaster.models.lora import resolve_lora
 from tests.support import plain
 from tests.support.tuned import Case, Rank
 

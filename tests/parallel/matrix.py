@@ -16,9 +16,9 @@ import torch
 import transformers
 from torch.distributed.fsdp import FSDPModule
 
-from loadmaster.parallel.collectives import gather
 from loadmaster.models.blocks import find_stacks
 from loadmaster.models.quantization import keep_trainable_format, nf4_config
+from loadmaster.parallel.collectives import gather
 from loadmaster.training.evaluation import Evaluator
 from loadmaster.training.saving import save_from
 from tests.support import plain, tiny
@@ -36,15 +36,15 @@ class Trial:
     out: Path
 
 
-def trial(model, out, layout, method, ranks=2, cuts=None, replicas=None, pins=None, **job):
+def trial(model, out, layout, method, ranks=2, cuts=None, replicas=None, overrides=None, **job):
     """`cuts` are the numbers of blocks in the stages but the last; by default they are as even as can be."""
     out.mkdir(parents=True, exist_ok=True)
     if method != "full":
         job["adapter"] = plain.save_adapter(model, out / "adapter", **job.pop("lora", {}))
-    pins = (
+    overrides = (
         {"micro_batch": 1, "layout": layout}
         | ({"layout": "zero3", "offload": True} if layout == "offload" else {})
-        | (pins or {})
+        | (overrides or {})
     )
     stages = None
     if layout == "pipeline":
@@ -55,7 +55,7 @@ def trial(model, out, layout, method, ranks=2, cuts=None, replicas=None, pins=No
         ends = np.cumsum(cuts or [max(1, len(blocks) // count)] * (count - 1))
         stages = {name: int(np.searchsorted(ends, place, "right")) for place, name in enumerate(blocks)}
         replicas = replicas or 1
-    return Trial(Case(model, {"method": method} | job, pins, stages=stages, replicas=replicas), out)
+    return Trial(Case(model, {"method": method} | job, overrides, stages=stages, replicas=replicas), out)
 
 
 def run(trial, rank, ranks):
@@ -109,7 +109,7 @@ def check(trial, results):
     for replica, generated in (result["generated"] for result in results if "generated" in result):
         assert generated.tolist() == opened.generate(**prompt(replica)).tolist()
 
-    layout, whole_bytes = case.pins["layout"], sum(each.nbytes for each in (*whole.parameters(), *whole.buffers()))
+    layout, whole_bytes = case.overrides["layout"], sum(each.nbytes for each in (*whole.parameters(), *whole.buffers()))
     if layout.startswith("zero"):
         parts = len(results) // (case.replicas or 1)
         assert all(result["groups"] > 1 and result["held_bytes"] < 1.1 * whole_bytes / parts for result in results)

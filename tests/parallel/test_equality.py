@@ -22,8 +22,8 @@ TWO = {
     for method in [matrix.METHODS[(row + column) % 3]]
 } | {
     "unused experts": ("switch-sparse", "zero3", "full", {}),
-    "zero3 recomputed": ("gpt2", "zero3", "qlora", {"pins": {"recompute": "all"}}),
-    "zero2 in one pass": ("bart", "zero2", "full", {"pins": {"micro_batch": None}}),
+    "zero3 recomputed": ("gpt2", "zero3", "qlora", {"overrides": {"recompute": "all"}}),
+    "zero2 in one pass": ("bart", "zero2", "full", {"overrides": {"micro_batch": None}}),
     "sharded adapter of the head": (
         "llama-untied",
         "zero3",
@@ -33,11 +33,11 @@ TWO = {
     "staged adapter of the head": ("llama-untied", "pipeline", "lora", {"lora": {"target_modules": ["lm_head"]}}),
     "sharded rows": ("llama-untied", "zero3", "qlora", {"lora": {"trainable_token_indices": _ROWS}}),
     "tied rows across stages": ("gemma2-capped", "pipeline", "lora", {"lora": {"trainable_token_indices": _IDS}}),
-    "tied across stages": ("gemma2-capped", "pipeline", "full", {"pins": {"recompute": "all"}}),
+    "tied across stages": ("gemma2-capped", "pipeline", "full", {"overrides": {"recompute": "all"}}),
     "cut in the encoder": ("t5", "pipeline", "full", {"cuts": [1]}),
     "cut in the decoder": ("m2m100", "pipeline", "full", {"cuts": [3]}),
     "the head alone": ("qwen2", "pipeline", "lora", {"cuts": [2]}),
-    "fewer passes than stages": ("mamba-recurrent", "pipeline", "full", {"pins": {"micro_batch": None}}),
+    "fewer passes than stages": ("mamba-recurrent", "pipeline", "full", {"overrides": {"micro_batch": None}}),
 }
 FOUR = {
     "zero3": ("llama-tied", "zero3", "qlora", {}),
@@ -133,6 +133,8 @@ def test_a_pipeline_keeps_weights_that_no_stage_reads(tmp_path):
     model = media.save_model("gemma3", tmp_path / "model")
     whole = plain.load(model)
     blocks = [name for name, module in whole.named_modules() if module in set(whole.get_decoder().layers)]
-    case = Case(model, pins={"layout": "pipeline"}, stages={blocks[0]: 0} | dict.fromkeys(blocks[1:], 1), replicas=1)
+    case = Case(
+        model, overrides={"layout": "pipeline"}, stages={blocks[0]: 0} | dict.fromkeys(blocks[1:], 1), replicas=1
+    )
     (names, _) = on_ranks(2, _trained_names, {"text": matrix.Trial(case, tmp_path)})["text"]
     assert names == set(plain.trainable(whole)) and any("vision" in name for name in names)

@@ -48,10 +48,10 @@ def _on_ranks(ranks, cases, folder):
 def cases(model_folder, tmp_path_factory):
     llama = model_folder("llama-tied")
     adapter = {"adapter": plain.save_adapter(llama, tmp_path_factory.mktemp("adapter"))}
-    return {name: Case(model_folder(name), pins={"micro_batch": 1}) for name in tiny.ARCHITECTURES} | {
+    return {name: Case(model_folder(name), overrides={"micro_batch": 1}) for name in tiny.ARCHITECTURES} | {
         "lora": Case(llama, adapter),
         "lora-recomputed": Case(llama, adapter, {"recompute": "all", "micro_batch": 1}),
-        "one-pass": Case(llama, pins={}),
+        "one-pass": Case(llama, overrides={}),
         "new-adapter": Case(llama, {"method": "lora", "seed": 7}),
         "layerdrop": Case(model_folder("m2m100", encoder_layerdrop=0.5, decoder_layerdrop=0.5)),
     }

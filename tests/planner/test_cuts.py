@@ -9,15 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loadmaster import Job
+from loadmaster.config.plan import Loop, Overrides
 from loadmaster.hardware.selection import Hardware, select_machine
-from loadmaster.planner.cost import pipeline
-from loadmaster.planner.cost import split
+from loadmaster.planner.cost import pipeline, split
 from loadmaster.planner.cost.chain import Chain
-from loadmaster.planner.cost.cuts import best_cuts, even_cuts, range_maxima, range_sums
 from loadmaster.planner.cost.context import Choice
+from loadmaster.planner.cost.cuts import best_cuts, even_cuts, range_maxima, range_sums
+from loadmaster.planner.planner import Planner, PlanRequest
 from loadmaster.planner.request import open_job
-from loadmaster.planner.planner import Planner, Question
-from loadmaster.config.plan import Loop, Pins
 
 
 def every_way(units, stages):
@@ -46,27 +45,27 @@ def test_ranges(values):
 
 
 @pytest.fixture(scope="module")
-def setting(config_folder):
+def context(config_folder):
     source, job = open_job(str(config_folder("1b-tied")), Job(method="full", batch_size=8, max_length=2048))
     machine = select_machine(Hardware(devices="1xRTX3090+1xRTX4090+1xA6000"), list, print)
-    return Planner(Question(source=source, job=job, machine=machine, pins=Pins(), loop=Loop()))._setting()
+    return Planner(PlanRequest(source=source, job=job, machine=machine, overrides=Overrides(), loop=Loop()))._context()
 
 
 @settings(max_examples=12)
 @given(st.lists(st.integers(8, 30), min_size=3, max_size=3), st.integers(0, 16), st.sampled_from([pipeline, split]))
-def test_a_real_model_on_unlike_cards(setting, rooms, recompute, layout):
+def test_a_real_model_on_unlike_cards(context, rooms, recompute, layout):
     devices = tuple(
-        replace(each, free_bytes=room << 30) for each, room in zip(setting.machine.devices, rooms, strict=True)
+        replace(each, free_bytes=room << 30) for each, room in zip(context.machine.devices, rooms, strict=True)
     )
     choice = Choice(
         layout=layout.__name__.rpartition(".")[2], devices=devices, group=3, tokens=2048, recompute=recompute
     )
-    found = layout.estimate(setting, choice)
+    found = layout.estimate(context, choice)
 
     def with_cuts(bounds):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(layout, "even_cuts" if layout is split else "best_cuts", lambda costs: bounds)
-            return layout.estimate(setting, choice)
+            return layout.estimate(context, choice)
 
     def fill(estimate):
         return max(
@@ -91,9 +90,9 @@ def test_a_heavy_unit_leaves_no_stage_nearly_empty():
 
 
 @pytest.mark.parametrize("tokens", [2048, 8 * 2048])
-def test_a_splits_peaks_for_all_ranges_are_those_of_each(setting, tokens):
-    devices = setting.machine.devices
-    chain = Chain(setting, Choice(layout="split", devices=devices, tokens=tokens, recompute=5), returns_logits=False)
+def test_a_splits_peaks_for_all_ranges_are_those_of_each(context, tokens):
+    devices = context.machine.devices
+    chain = Chain(context, Choice(layout="split", devices=devices, tokens=tokens, recompute=5), returns_logits=False)
     needs = chain.fills(devices)[1] * devices[1].free_bytes
     for at in itertools.combinations(range(chain.pinned, 19), 2):
         assert needs[at] == pytest.approx(chain.footprint.needed(chain.timeline(*at).peak_bytes))

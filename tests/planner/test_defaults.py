@@ -3,17 +3,17 @@ from dataclasses import replace
 import pytest
 
 from loadmaster import InputError, Job
+from loadmaster.config.plan import Overrides, Plan
 from loadmaster.hardware.catalogue import described_card
 from loadmaster.planner.defaults import default_plan
-from loadmaster.config.plan import Pins, Plan
 
 
-def plan(*capabilities, precision="auto", **pins):
+def plan(*capabilities, precision="auto", **overrides):
     gpus = tuple(
         replace(described_card("T4"), index=index, name="card", capability=each, free_bytes=index)
         for index, each in enumerate(capabilities)
     )
-    return default_plan(Job(precision=precision, max_length=100), gpus, Pins(**pins))
+    return default_plan(Job(precision=precision, max_length=100), gpus, Overrides(**overrides))
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def test_auto_precision_suits_the_oldest_card(capabilities, precision):
 
 
 def test_bf16_is_refused_where_it_is_emulated():
-    with pytest.raises(InputError, match=r"(?s)needs compute capability 8.0, but GPU 1 \(card\) has 7.5.*fp16-mixed"):
+    with pytest.raises(InputError, match=r"(?s)needs compute capability 8.0, but GPU 1 \(GPU\) has 7.5.*fp16-mixed"):
         plan(8.0, 7.5, precision="bf16")
 
 

@@ -15,7 +15,7 @@ from loadmaster.planner.cost import LAYOUTS
 from loadmaster.planner.request import find_machine
 from loadmaster.report import wording
 from loadmaster.training import nodes
-from loadmaster.training.worker_config import Assignment
+from loadmaster.training.worker_config import WorkerConfig
 from tests.support import nvml, tiny
 
 GIB = 2**30
@@ -65,8 +65,8 @@ def test_offload_counts_pinned_rounding(folders):
 
 
 def test_offload_on_one_gpu_hides_no_copy(folders):
-    job, pins = Job(batch_size=1), {"layout": "zero3", "recompute": "all", "devices": "A6000"}
-    resident, offloaded = (loadmaster.plan(folders / "7b", job, offload=each, **pins) for each in (False, True))
+    job, overrides = Job(batch_size=1), {"layout": "zero3", "recompute": "all", "devices": "A6000"}
+    resident, offloaded = (loadmaster.plan(folders / "7b", job, offload=each, **overrides) for each in (False, True))
     copies_seconds = 2 * 7.6e9 * 2 / 16e9  # The weights, for each direction of the pass, at half of PCIe 4.
     assert offloaded.step_seconds - resident.step_seconds == pytest.approx(copies_seconds, rel=0.05)
 
@@ -87,8 +87,8 @@ def test_unified_memory_is_counted_once(folders):
 
 
 def test_each_communicator_takes_memory(folders):
-    def overhead(devices, **pins):
-        device = loadmaster.plan(folders / "7b", devices=devices, **pins).devices[0]
+    def overhead(devices, **overrides):
+        device = loadmaster.plan(folders / "7b", devices=devices, **overrides).devices[0]
         return round((device.peak_total_bytes - 1.03 * device.peak_allocated_bytes) / 2**20) - 768
 
     assert overhead("2xRTX4090", layout="zero3") == 256
@@ -146,12 +146,16 @@ def test_tool_calls_count_without_the_models_tokenizer(folders, tmp_path):
 def test_a_late_step_that_accumulates_is_planned_like_an_early_one(layout, epochs, folders, tmp_path):
     """It holds the gradients throughout its second micro-batch. A long run's steps are not all looked at."""
     job = Job(method="full", batch_size=4, epochs=epochs, shuffle=False)
-    pins = {"layout": layout, "micro_batch_tokens": 2048, "recompute": "none"}
+    overrides = {"layout": layout, "micro_batch_tokens": 2048, "recompute": "none"}
 
     def peak(heavy_step):
         rows = [{"text": "word" * (2000 if number // 4 == heavy_step else 100)} for number in range(80)]
         data = tiny.write_jsonl(tmp_path / f"{heavy_step}.jsonl", rows)
-        return loadmaster.plan(folders / "7b", job, data=data, devices="2xB200", **pins).devices[0].peak_allocated_bytes
+        return (
+            loadmaster.plan(folders / "7b", job, data=data, devices="2xB200", **overrides)
+            .devices[0]
+            .peak_allocated_bytes
+        )
 
     assert peak(19) == peak(1)
 
@@ -167,7 +171,7 @@ def test_the_disk_holds_two_checkpoints_and_every_snapshot(folders, tmp_path):
 
 def test_a_saved_plan_repeats_after_a_selftest_has_measured_other_rates(model_folder, tmp_path, monkeypatch):
     def start(module, devices, scratch, *_):
-        raise EOFError(Assignment.read(scratch).plan)
+        raise EOFError(WorkerConfig.read(scratch).plan)
 
     def followed(**options):
         with pytest.raises(EOFError) as started:

@@ -10,8 +10,7 @@ import transformers
 import loadmaster
 from loadmaster import InputError, Job, Plan, RunError
 from loadmaster.models.skeleton import thin_out
-from loadmaster.planner.profile import tracer
-from loadmaster.planner.profile import shape_only
+from loadmaster.planner.profile import shape_only, tracer
 from tests.support import configs, tiny
 
 GIB = 2**30

@@ -9,7 +9,7 @@ from tests.data.helpers import Prepared
 from tests.support import tiny
 
 PACKED = Batching(
-    packed=True, encoder_decoder=False, pad_id=0, most_tokens=512, pass_tokens=50, label_cost=0.1, attention_span=5000
+    packed=True, encoder_decoder=False, pad_id=0, max_tokens=512, pass_tokens=50, label_cost=0.1, attention_span=5000
 )
 
 

@@ -65,7 +65,7 @@ def rehearse(options, *arguments, status=0):
 @pytest.mark.parametrize(("layout", "method", "precision"), PAIRWISE)
 def test_each_layout_method_and_precision(layout, method, precision, model, data, losses_on_the_cpu):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in JOB.items()]
-    flags += ["--precision=fp32"] * (precision == "fp32")  # The others are what `auto` picks on their cards.
+    flags += ["--precision=fp32"] * (precision == "fp32")  # The others are what `auto` picks on their GPUs.
     flags += ["--method", method, "--micro-batch-tokens", 100, "--layout", *layout.split()]
     report = rehearse(["--devices", PRECISIONS[precision], "--compute"], model, data, *flags)
 

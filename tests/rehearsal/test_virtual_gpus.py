@@ -58,7 +58,7 @@ def test_torch_cuda_answers_for_the_visible_cards(virtual_gpus, monkeypatch):
     assert torch.cuda.get_device_properties(1).total_memory == 15 * GIB and "H100" in torch.cuda.get_device_name()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")  # Too late: CUDA has started.
     torch.ones(200, device="cuda")
-    assert [gpu.most_bytes for gpu in gpus.gpus] == [0, 0, 1024]
+    assert [gpu.max_bytes for gpu in gpus.gpus] == [0, 0, 1024]
 
 
 def test_threads_and_saved_files_keep_devices(virtual_gpus, tmp_path):

@@ -17,9 +17,9 @@ import yaml
 
 import loadmaster
 from loadmaster import InputError, Job
-from loadmaster.models.skeleton import build_weightless
 from loadmaster.config.pretrained.source import open_source
-from loadmaster.integration.emit import check_folder, emit
+from loadmaster.integration.emit import check_folder, write_configs
+from loadmaster.models.skeleton import build_on_meta
 from tests.support import plain
 
 pytestmark = pytest.mark.xdist_group("emission")  # DeepSpeed compiles its CPU collectives on first use.
@@ -29,7 +29,7 @@ SCRIPT = Path(__file__).parent.parent / "support/stock_script.py"
 
 def emitted(model, folder, devices="2xcpu", **options):
     job = Job(method="full", batch_size=8, max_length=20)
-    emit(loadmaster.plan(model, job, devices=devices, stock=True, micro_batch=2, **options), folder)
+    write_configs(loadmaster.plan(model, job, devices=devices, stock=True, micro_batch=2, **options), folder)
     return folder
 
 
@@ -92,7 +92,7 @@ def test_the_launch_finds_its_gpus_on_any_node(model_folder, tmp_path):
     stand_in.chmod(0o755)
 
     def launched(plan, **environment):
-        emit(plan, tmp_path / "emitted")
+        write_configs(plan, tmp_path / "emitted")
         environment["PATH"] = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
         finished = subprocess.run([tmp_path / "emitted/launch.sh"], env=environment, capture_output=True, text=True)
         return finished.stderr if finished.returncode else finished.stdout.strip()
@@ -114,9 +114,9 @@ def test_the_launch_finds_its_gpus_on_any_node(model_folder, tmp_path):
 @pytest.mark.parametrize("name", ["8b", "1b-tied", "nllb", "t5", "llava", "whisper"])
 def test_a_device_map_covers_the_model_and_keeps_ties_together(name, config_folder, tmp_path):
     plan = loadmaster.plan(config_folder(name), devices="4xA100-80GB", stock=True, layout="split")
-    emit(plan, tmp_path)
+    write_configs(plan, tmp_path)
     device_map = json.loads((tmp_path / "device_map.json").read_text())
-    model = build_weightless(open_source(str(config_folder(name))), torch.float32, media=True)
+    model = build_on_meta(open_source(str(config_folder(name))), torch.float32, media=True)
     accelerate.utils.check_device_map(model, device_map)
     assert set(device_map.values()) == {0, 1, 2, 3}
     homes = {}

@@ -4,12 +4,12 @@ from pathlib import Path
 import pytest
 
 from loadmaster import Job
+from loadmaster.config.plan import Overrides
 from loadmaster.data.summary import DataSummary
 from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.planner.defaults import default_plan
-from loadmaster.config.plan import Pins
-from loadmaster.training.progress import ProgressView
 from loadmaster.training.events import Loaded, Prepared, Step
+from loadmaster.training.progress import ProgressView
 
 
 @pytest.mark.parametrize("terminal", [False, True])
@@ -19,7 +19,7 @@ def test_loss_speed_and_time_left(terminal, capsys, monkeypatch):
         monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     job = Job(method="full", max_length=9).with_defaults()
-    plan = default_plan(job, cpu_workers(2, None), Pins())
+    plan = default_plan(job, cpu_workers(2, None), Overrides())
     data = [DataSummary("[/red] :smile:.csv", ["a -> b"], examples=40, cut=3, unlabelled=1)]
     with ProgressView() as view:
         view(

@@ -15,7 +15,7 @@ CU130 = torch_build.TorchBuild(
 
 
 def machine(names, taken=(), driver="580.65.06", cuda=(13, 0), tag=None):
-    """`taken` cards are nearly full. Each machine's UUIDs are its own, so that tests do not claim each other's."""
+    """`taken` GPUs are nearly full. Each machine's UUIDs are its own, so that tests do not claim each other's."""
     tag = tag or uuid.uuid4().hex
     cards = [replace(described_card(name), index=index, uuid=f"GPU-{index}-{tag}") for index, name in enumerate(names)]
     cards = [replace(card, free_bytes=2**29) if card.index in taken else card for card in cards]

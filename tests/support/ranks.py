@@ -11,7 +11,12 @@ import torch.distributed as dist
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["tests.support.tuned", "loadmaster.parallel.fsdp", "loadmaster.parallel.pipeline.transform", "loadmaster.training.rank"]
+    [
+        "tests.support.tuned",
+        "loadmaster.parallel.fsdp",
+        "loadmaster.parallel.pipeline.transform",
+        "loadmaster.training.rank",
+    ]
 )
 
 

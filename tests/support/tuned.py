@@ -10,18 +10,18 @@ import torch
 import transformers
 
 from loadmaster import Job
-from loadmaster.data.encoding import Encoded
-from loadmaster.data.batching.order import count_steps, order_steps
-from loadmaster.data.store import Examples, StoredSplit, write_tokens
-from loadmaster.parallel.engine import Site
-from loadmaster.parallel.collectives import gather
-from loadmaster.hardware.cpu import cpu_workers
-from loadmaster.planner.cost import LAYOUTS
-from loadmaster.models.lora import resolve_lora
+from loadmaster.config.plan import Overrides
 from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.data.batching.order import count_steps, order_steps
+from loadmaster.data.encoding import Encoded
+from loadmaster.data.store import Examples, StoredSplit, write_tokens
+from loadmaster.hardware.cpu import cpu_workers
+from loadmaster.models.lora import resolve_lora
 from loadmaster.models.vocabulary import token_rows
+from loadmaster.parallel.collectives import gather
+from loadmaster.parallel.engine import RankContext
+from loadmaster.planner.cost import LAYOUTS
 from loadmaster.planner.defaults import default_plan
-from loadmaster.config.plan import Pins
 from loadmaster.training.stepper import Stepper
 from tests.support import plain, tiny
 
@@ -34,7 +34,7 @@ class Case:
 
     model: Path
     job: dict = field(default_factory=dict)
-    pins: dict = field(default_factory=lambda: {"micro_batch": 2})
+    overrides: dict = field(default_factory=lambda: {"micro_batch": 2})
     count: int = 11
     stages: dict | None = None
     replicas: int | None = None
@@ -68,24 +68,26 @@ class Case:
 class Rank:
     def __init__(self, case, rank=0, ranks=1, device="cpu"):
         self.job = case.job
-        pins = Pins(**case.pins)
-        plan = default_plan(self.job, cpu_workers(ranks, None), replace(pins, layout="ddp") if case.stages else pins)
-        plan = replace(
-            plan, layout=pins.layout or plan.layout, stages=case.stages, replicas=case.replicas or plan.replicas
+        overrides = Overrides(**case.overrides)
+        plan = default_plan(
+            self.job, cpu_workers(ranks, None), replace(overrides, layout="ddp") if case.stages else overrides
         )
-        site = Site(
+        plan = replace(
+            plan, layout=overrides.layout or plan.layout, stages=case.stages, replicas=case.replicas or plan.replicas
+        )
+        context = RankContext(
             model=str(case.model),
             job=self.job,
             plan=plan,
             pad_id=0,
             rank=rank,
             device=torch.device(device),
-            tell=logging.getLogger("loadmaster").warning,
+            log=logging.getLogger("loadmaster").warning,
         )
-        self.start(site, store(case.examples()))
+        self.start(context, store(case.examples()))
 
-    def start(self, site, examples):
-        self.job, self.plan, self.engine = site.job, site.plan, LAYOUTS[site.plan.layout].apply(site)
+    def start(self, context, examples):
+        self.job, self.plan, self.engine = context.job, context.plan, LAYOUTS[context.plan.layout].apply(context)
         self.model, self.objective = self.engine.model, self.engine.objective
         self.feed = self.engine.feed(examples)
         self.stepper = Stepper(self.objective, self.engine, self.job, count_steps(len(examples), self.job))
@@ -97,7 +99,7 @@ class Rank:
         own = {name: each.detach().cpu().clone() for name, each in own.items() if each is not None}
         if self.engine.holds_whole_model:
             return own
-        plan, ranks = self.engine.site.plan, gather(own)
+        plan, ranks = self.engine.context.plan, gather(own)
         if plan.layout == "pipeline":
             return {name: each for held in ranks for name, each in held.items()}
         ranks = ranks[: len(ranks) // plan.replicas]

@@ -5,9 +5,9 @@ import torch
 from torch.nn import functional
 
 from loadmaster.tracing.cuda import LikeCuda
-from loadmaster.tracing.shape_only import ShapeOnly, UnsupportedError, is_hollow
 from loadmaster.tracing.ledger import Ledger
 from loadmaster.tracing.nf4 import Linear4bit
+from loadmaster.tracing.shape_only import ShapeOnly, UnsupportedError, is_shape_only
 from loadmaster.training.meter import PeakMeter
 from tests.support import plain
 
@@ -30,10 +30,10 @@ def test_a_terabyte_takes_no_memory_and_integers_stay_real():
         product = torch.ones(2**19, 8) @ torch.ones(8, 2**19)
         chosen = product[torch.arange(2**19) < 3]
         assert torch.arange(5).sum().item() == 10
-    assert is_hollow(product) and chosen.shape == (3, 2**19)
+    assert is_shape_only(product) and chosen.shape == (3, 2**19)
     assert ledger.peak_bytes > 2**40
     assert psutil.Process().memory_info().rss - before < 2**28
-    assert not is_hollow(torch.ones(10**6))  # Nothing lasts beyond the context.
+    assert not is_shape_only(torch.ones(10**6))  # Nothing lasts beyond the context.
 
 
 def test_a_shape_that_depends_on_data_is_refused():

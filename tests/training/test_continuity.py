@@ -14,15 +14,10 @@ from safetensors.torch import load_file
 
 import loadmaster
 from loadmaster import InputError, Job
+from loadmaster.config.plan import Overrides, read_plan
 from loadmaster.hardware.selection import Hardware
 from loadmaster.launch.failures import SnapshotError, StoppedError
-from loadmaster.config.plan import Pins, read_plan
-from loadmaster.training import checkpoints
-from loadmaster.training import driver
-from loadmaster.training import inputs
-from loadmaster.training import loop
-from loadmaster.training import nodes
-from loadmaster.training import publishing
+from loadmaster.training import checkpoints, driver, inputs, loop, nodes, publishing
 from loadmaster.training.compat import stop_recording_allocations
 from loadmaster.training.rank import train_rank
 from loadmaster.training.resumption import checkpoint_bytes, checkpoints_in
@@ -63,9 +58,11 @@ def train(model, data, job, out):
 
 
 def stop(model, data, job, out, after=3):
-    pins = Pins(micro_batch=2, recompute="none")
+    overrides = Overrides(micro_batch=2, recompute="none")
     with pytest.raises(StoppedError):
-        driver.conduct(str(model), str(data), job, Hardware(devices="cpu"), pins, out, lambda _: None, None, after)
+        driver.run_training(
+            str(model), str(data), job, Hardware(devices="cpu"), overrides, out, lambda _: None, None, after
+        )
 
 
 def losses(out):
@@ -183,7 +180,7 @@ def test_a_lost_job_file_is_named_and_a_note_in_a_checkpoint_outlives_it(data, t
 
 
 def test_saves_that_have_no_room_are_skipped_and_the_result_keeps_its_own(data, tmp_path, monkeypatch, capsys):
-    out, usage, train_on = tmp_path / "out", shutil.disk_usage(tmp_path), loop.Loop.run
+    out, usage, train_on = tmp_path / "out", shutil.disk_usage(tmp_path), loop.TrainingLoop.run
 
     def on_a_small_disk(running):
         def used():
@@ -193,7 +190,7 @@ def test_saves_that_have_no_room_are_skipped_and_the_result_keeps_its_own(data, 
         monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=size - used()))
         return train_on(running)
 
-    monkeypatch.setattr(loop.Loop, "run", on_a_small_disk)
+    monkeypatch.setattr(loop.TrainingLoop, "run", on_a_small_disk)
     assert train(MODEL, data, job(save_every=1), out).steps == 6
     printed = capsys.readouterr().out
     assert printed.count("note: the checkpoint of step") == printed.count("note: the snapshot of step") == 1
@@ -203,7 +200,7 @@ def test_saves_that_have_no_room_are_skipped_and_the_result_keeps_its_own(data, 
 def test_a_disk_that_holds_two_checkpoints_is_enough_for_all(data, tmp_path, monkeypatch):
     """The planner asks for no more, since the result takes the room of the older one."""
     full = Job(method="full", batch_size=2)
-    monkeypatch.setattr(loop, "_LEAST_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop, "_MIN_CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(loop, "_CHECKPOINT_SHARE", float("inf"))
     model, folder, saved = tiny.save_model("llama-untied", tmp_path / "base"), tmp_path / "out/checkpoints", set()
     stop(model, data, full, tmp_path / "out", after=1)
@@ -220,7 +217,7 @@ def test_a_disk_that_holds_two_checkpoints_is_enough_for_all(data, tmp_path, mon
 
 def test_saves_that_fail_are_skipped(data, tmp_path, monkeypatch, capsys):
     """A quota does not show in the free space."""
-    after, limit = loop.Loop._after, resource.getrlimit(resource.RLIMIT_FSIZE)
+    after, limit = loop.TrainingLoop._after, resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def under_a_quota(running, step):
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096 if running.progress.step == 2 else limit[0], limit[1]))
@@ -229,7 +226,7 @@ def test_saves_that_fail_are_skipped(data, tmp_path, monkeypatch, capsys):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limit)
 
-    monkeypatch.setattr(loop.Loop, "_after", under_a_quota)
+    monkeypatch.setattr(loop.TrainingLoop, "_after", under_a_quota)
     out = train(MODEL, data, job(save_every=2), tmp_path / "out").out
     printed = capsys.readouterr().out
     assert printed.count("of step 2 is skipped, since it could not be written") == 2 and "File too large" in printed
@@ -240,7 +237,7 @@ def test_a_snapshot_that_breaks_off_among_ranks_costs_only_the_snapshots(data, t
     def break_off(*_):
         raise SnapshotError("a rank had no room.", "")
 
-    monkeypatch.setattr(loop.Loop, "_snapshot", break_off)
+    monkeypatch.setattr(loop.TrainingLoop, "_snapshot", break_off)
     assert train(MODEL, data, job(save_every=2), tmp_path / "out").steps == 6
     assert "Going on without snapshots.\nnote: resuming after step 2" in capsys.readouterr().out
 

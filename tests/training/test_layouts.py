@@ -9,9 +9,9 @@ import pytest
 
 import loadmaster
 from loadmaster import InputError, Job
+from loadmaster.config.plan import Overrides
 from loadmaster.hardware.selection import Hardware
-from loadmaster.launch.rendezvous import Meeting, find_meeting
-from loadmaster.config.plan import Pins
+from loadmaster.launch.rendezvous import Rendezvous, find_rendezvous
 from loadmaster.training.replay import replay
 from tests.support import command, plain, tiny
 
@@ -25,14 +25,14 @@ def _plain_losses(folder, rows, size):
     return pytest.approx(plain.train(plain.load(folder), steps, 1e-3, weight_decay=0.01).losses, rel=1e-4)
 
 
-@pytest.mark.parametrize("pins", [{}, {"layout": "zero3"}], ids=str)
-def test_a_budget_that_replicas_exceed_is_kept_by_rare_long_batches_too(pins, model_folder, tmp_path):
+@pytest.mark.parametrize("overrides", [{}, {"layout": "zero3"}], ids=str)
+def test_a_budget_that_replicas_exceed_is_kept_by_rare_long_batches_too(overrides, model_folder, tmp_path):
     folder, rows = model_folder("llama-tied", **WIDE), tiny.sums(12)
     rows[-1]["answer"] *= 12
     job = Job(method="full", batch_size=4, lr=1e-3, shuffle=False, save_every=2)
     data, budget = tiny.write_jsonl(tmp_path / "d.jsonl", rows), 100 * 2**20
     assert not loadmaster.plan(folder, job, data=data, devices="2xcpu:100MiB", layout="ddp").fits
-    run = loadmaster.train(folder, data, job, out=tmp_path / "out", devices="2xcpu:100MiB", **pins)
+    run = loadmaster.train(folder, data, job, out=tmp_path / "out", devices="2xcpu:100MiB", **overrides)
     assert run.plan.layout in {"zero2", "zero3", "pipeline"}
     for device, planned in zip(run.devices, run.plan.devices, strict=True):
         assert (
@@ -127,18 +127,18 @@ def test_where_nodes_meet(flags, environment, found):
     flags = dict.fromkeys(("nodes", "node_rank", "rendezvous")) | flags
     if isinstance(found, str):
         with pytest.raises(InputError, match=found):
-            find_meeting(**flags, environment=environment)
+            find_rendezvous(**flags, environment=environment)
     else:
         fields = found and dict(zip(("host", "port", "nodes", "node", "hosted"), found, strict=True))
-        assert find_meeting(**flags, environment=environment) == (fields and Meeting(**fields))
+        assert find_rendezvous(**flags, environment=environment) == (fields and Rendezvous(**fields))
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_a_saved_pipeline_keeps_its_shape(replicas, model_folder):
     folder, job = model_folder("t5"), Job(max_length=32)
     saved = loadmaster.plan(folder, job, devices="4xcpu", layout="pipeline", replicas=replicas)
-    hardware, pins = replay(saved, Hardware(), Pins())
-    again = loadmaster.plan(folder, job, **vars(hardware), **vars(pins))
+    hardware, overrides = replay(saved, Hardware(), Overrides())
+    again = loadmaster.plan(folder, job, **vars(hardware), **vars(overrides))
     assert (again.replicas, again.stages) == (replicas, saved.stages)
 
 

@@ -32,10 +32,10 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def train(model, data, tmp_path_factory):
     @functools.cache
-    def run(method, precision, devices, **pins):
+    def run(method, precision, devices, **overrides):
         job = Job(method=method, precision=precision, batch_size=5, lr=1e-3, eval_split=3, save_every=2)
         out = tmp_path_factory.mktemp("out")
-        return loadmaster.train(model, data, job, out=out, devices=devices, micro_batch_tokens=100, **pins)
+        return loadmaster.train(model, data, job, out=out, devices=devices, micro_batch_tokens=100, **overrides)
 
     return run
 
@@ -44,9 +44,9 @@ def losses(run):
     return [*(line["loss"] for line in command.metrics(run.out)), run.evaluations[-1].loss]
 
 
-@pytest.mark.parametrize("pins", LAYOUTS, ids=str)
-def test_each_layout_equals_one_gpu(pins, train, model):
-    one, two = train("full", "fp32", "0"), train("full", "fp32", "0,1", **pins)
+@pytest.mark.parametrize("overrides", LAYOUTS, ids=str)
+def test_each_layout_equals_one_gpu(overrides, train, model):
+    one, two = train("full", "fp32", "0"), train("full", "fp32", "0,1", **overrides)
     assert losses(two) == pytest.approx(losses(one), rel=1e-4)
     start, expected, found = (
         torch.cat([weight.flatten() for _, weight in sorted(load_file(folder / "model.safetensors").items())])
@@ -56,9 +56,11 @@ def test_each_layout_equals_one_gpu(pins, train, model):
 
 
 @pytest.mark.parametrize("method", ["full", "qlora"])
-@pytest.mark.parametrize("pins", LAYOUTS, ids=str)
-def test_each_layout_in_the_cards_own_precision(pins, method, train):
-    assert losses(train(method, "auto", "0,1", **pins)) == pytest.approx(losses(train(method, "auto", "0")), rel=2e-2)
+@pytest.mark.parametrize("overrides", LAYOUTS, ids=str)
+def test_each_layout_in_the_cards_own_precision(overrides, method, train):
+    assert losses(train(method, "auto", "0,1", **overrides)) == pytest.approx(
+        losses(train(method, "auto", "0")), rel=2e-2
+    )
 
 
 def test_killed_under_zero3_it_resumes_under_a_pipeline(model, data, tmp_path):

@@ -16,17 +16,15 @@ import torch
 
 import loadmaster
 from loadmaster import InputError, Job, RunError
+from loadmaster.config.plan import Overrides, read_plan
 from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.hardware.selection import Hardware
-from loadmaster.launch import claims
-from loadmaster.launch import environment
-from loadmaster.launch import heartbeat
+from loadmaster.launch import claims, environment, heartbeat
+from loadmaster.planner.planner import PlanRequest
 from loadmaster.planner.request import find_machine, open_job
-from loadmaster.planner.planner import Question
-from loadmaster.config.plan import Loop, Pins, read_plan
-from loadmaster.training import process_group
-from loadmaster.training import nodes
+from loadmaster.training import nodes, process_group
 from loadmaster.training.checkpoints import Checkpoints
+from loadmaster.training.loop import TrainingLoop
 from loadmaster.training.planning import plan_run, smaller_plan
 from loadmaster.training.resumption import Progress
 from loadmaster.training.run import Run
@@ -182,9 +180,9 @@ def test_two_runs_never_take_one_gpu_unasked(model_folder, data, tmp_path, monke
 
     # One that is still planning holds both, and the next waits to see which it keeps.
     cards = [card for (card,) in found.cards]
-    planning = claims.RunClaims(cards, named=False, tell=pytest.fail)
+    planning = claims.RunClaims(cards, named=False, log=pytest.fail)
     monkeypatch.setattr(claims.time, "sleep", lambda _: planning.keep_only(cards[:1]))
-    waiting = claims.RunClaims(cards, named=False, tell=print)
+    waiting = claims.RunClaims(cards, named=False, log=print)
     assert (planning.devices, waiting.devices) == (tuple(cards), (cards[1],))
     planning.close(), waiting.close()
 
@@ -192,9 +190,9 @@ def test_two_runs_never_take_one_gpu_unasked(model_folder, data, tmp_path, monke
 def test_after_running_out_of_memory_an_older_card_stays_out(config_folder):
     source, job = open_job(str(config_folder("1b-tied")), Job(batch_size=2, max_length=2048))
     machine = find_machine(Hardware(devices="A100-40GB+T4"), print)
-    question = Question(source=source, job=job, machine=machine, pins=Pins(), loop=Loop())
-    failed = plan_run(question, print)
-    smaller = smaller_plan(question, failed)
+    request = PlanRequest(source=source, job=job, machine=machine, overrides=Overrides(), loop=TrainingLoop())
+    failed = plan_run(request, print)
+    smaller = smaller_plan(request, failed)
     assert (failed.precision, smaller.precision, len(smaller.devices)) == ("bf16-mixed", "bf16-mixed", 1)
     assert smaller.devices[0].peak_total_bytes < failed.devices[0].peak_total_bytes
 

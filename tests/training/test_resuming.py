@@ -11,10 +11,10 @@ import torch
 
 import loadmaster
 from loadmaster import InputError, RunError
+from loadmaster.config.plan import Overrides
 from loadmaster.hardware.selection import Hardware
-from loadmaster.config.plan import Pins
 from loadmaster.training.checkpoints import Checkpoints
-from loadmaster.training.driver import conduct
+from loadmaster.training.driver import run_training
 from loadmaster.training.resumption import Progress
 from tests.support import command, plain, tiny
 from tests.support.tuned import Case, Rank
@@ -172,9 +172,9 @@ def test_ranks_take_turns_at_pieces_larger_than_their_own(model, data, reference
         "checkpoints._LARGE_BYTES, turn = 2**14, checkpoints.turn\n"
         f"checkpoints.turn = lambda *given: open({str(tmp_path / 'turns')!r}, 'a').write('x') and turn(*given)\n"
     )
-    arguments = str(model), str(data), job(), Hardware(devices="cpu"), Pins(), tmp_path / "out", lambda _: None
+    arguments = str(model), str(data), job(), Hardware(devices="cpu"), Overrides(), tmp_path / "out", lambda _: None
     with pytest.raises(RunError, match="stopped"):
-        conduct(*arguments, stop_after=27)
+        run_training(*arguments, stop_after=27)
     loadmaster.train(model, data, job(), out=tmp_path / "out", **ZERO3)
     assert (tmp_path / "turns").read_text() == "xx"
     assert_same(tmp_path / "out", reference, exactly=False)

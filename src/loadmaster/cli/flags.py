@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 
 from loadmaster.config.errors import InputError, excerpt, suggestion
+from loadmaster.config.files import LimitError, parse_yaml
 from loadmaster.config.job import Job
 from loadmaster.config.options import SWITCH, convert, flag
-from loadmaster.config.files import LimitError, parse_yaml
 
 MAX_CONFIG_BYTES = 2**20
 _NULLS = ("~", "null", "Null", "NULL")

@@ -31,7 +31,7 @@ def launch(
     from loadmaster.report.diagnosis_view import print_explanation
     from loadmaster.report.findings_view import PlainConsole, print_findings
 
-    def tell(text: str) -> None:
+    def log(text: str) -> None:
         print(visible(text), file=sys.stderr, flush=True)
 
     order = Order(
@@ -44,18 +44,18 @@ def launch(
         node_rank=node_rank,
         rendezvous=rendezvous,
     )
-    with prepare(order, os.environ, tell) as start:
+    with prepare(order, os.environ, log) as start:
         print_findings(PlainConsole(stderr=True), start.check.findings)
         if not start.check.ok:
-            tell("Nothing was started.")
+            log("Nothing was started.")
             raise typer.Exit(1)
         if dry_run:
             print(visible(start.command_line()))
             return
-        tell(f"Starting {script} on {', '.join(map(str, start.devices))}.")
+        log(f"Starting {script} on {', '.join(map(str, start.devices))}.")
         status, explanation = supervise(start)
     if explanation:
-        tell(f"\n{script} failed with status {status}.\n")
+        log(f"\n{script} failed with status {status}.\n")
         if explanation.findings or explanation.first_error:
             print_explanation(explanation, stderr=True)
     raise typer.Exit(status)

@@ -10,14 +10,14 @@ import typer
 from loadmaster.cli.flags import ConfigFile, Model, settings_of, split_job, with_flags
 from loadmaster.cli.reports import ReportFile
 from loadmaster.config.errors import InputError, visible
-from loadmaster.hardware.selection import Hardware
 from loadmaster.config.imports import without_collecting
 from loadmaster.config.job import Job
 from loadmaster.config.options import PATH, convert
-from loadmaster.config.plan import Loop, Pins
+from loadmaster.config.plan import Loop, Overrides
+from loadmaster.hardware.selection import Hardware
 
 
-@with_flags(Hardware, Job, Pins, Loop)
+@with_flags(Hardware, Job, Overrides, Loop)
 def plan(
     model: Model,
     data: Annotated[str | None, typer.Argument(metavar="DATA", help="Plan with this data's real lengths.")] = None,
@@ -38,20 +38,20 @@ def plan(
 
     with without_collecting():
         from loadmaster import api
-    from loadmaster.integration import emit
+    from loadmaster.integration.emit import check_folder, write_configs
     from loadmaster.report import page
 
     page_file = ReportFile("--html", html, page.is_our_page) if html else None
     if page_file:
         page_file.check()
     if emit:
-        emit.check_folder(emit, on_deepspeed=options.get("engine") == "deepspeed")
+        check_folder(emit, on_deepspeed=options.get("engine") == "deepspeed")
     options |= {"stock": True} if emit else {}
     found = api.plan(model, job, data=data, **options)
     written = []
     try:
         if emit and found.fits:
-            written += emit.emit(found, emit)
+            written += write_configs(found, emit)
     except OSError as error:
         raise InputError(
             f"{error.filename or emit} cannot be written: {error.strerror}.", "give another path."

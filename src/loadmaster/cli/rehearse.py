@@ -16,7 +16,7 @@ def rehearse(
     devices: Annotated[
         str | None, typer.Option(metavar="LIST", help="The machine, as 2xA6000. Default: the GPUs of this one.")
     ] = None,
-    reserve: Annotated[str | None, typer.Option(metavar="A,B", help="Keep room on a card, as 0:4GiB.")] = None,
+    reserve: Annotated[str | None, typer.Option(metavar="A,B", help="Keep room on a GPU, as 0:4GiB.")] = None,
     host_memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Its free RAM. Default: this one's, or 3 × described GPUs'.")
     ] = None,
@@ -34,9 +34,9 @@ def rehearse(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it as a page.")] = None,
 ) -> None:
     """Run a script on virtual GPUs, and say whether it will work."""
-    from loadmaster.rehearsal.driver import conduct_rehearsal
-    from loadmaster.report.page import is_our_page
+    from loadmaster.rehearsal.driver import run_rehearsal
     from loadmaster.rehearsal.view import is_our_report, print_rehearsal, render_rehearsal
+    from loadmaster.report.page import is_our_page
 
     if report and html and report.resolve() == html.resolve():
         raise InputError(f"--report and --html are both {html}.", "give each a file of its own.")
@@ -45,7 +45,7 @@ def rehearse(
     for each in filter(None, (report_file, page_file)):
         each.check()
     hardware = Hardware(devices=devices, reserve=reserve, host_memory=host_memory)  # type: ignore[arg-type]
-    rehearsal = conduct_rehearsal(script, arguments or (), hardware, compute, processes, steps, module)
+    rehearsal = run_rehearsal(script, arguments or (), hardware, compute, processes, steps, module)
     print_rehearsal(rehearsal)
     if report_file:
         report_file.write(rehearsal.to_json())

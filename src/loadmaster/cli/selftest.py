@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from loadmaster.hardware.selection import Hardware
 from loadmaster.config.imports import without_collecting
+from loadmaster.hardware.selection import Hardware
 
 
 def selftest(
@@ -20,8 +20,8 @@ def selftest(
     """Prove this machine and these libraries in about two minutes, with no network."""
     hardware = Hardware(devices=devices)  # type: ignore[arg-type]
     with without_collecting():
-        from loadmaster.training.selftest.view import row, summary
         from loadmaster.training.selftest.driver import run_selftest
+        from loadmaster.training.selftest.view import row, summary
 
     table = sys.stderr if as_json else sys.stdout
     found = run_selftest(hardware, lambda result: print(row(result), file=table, flush=True))

@@ -5,14 +5,14 @@ from typing import Annotated, Any
 import typer
 
 from loadmaster.cli.flags import ConfigFile, Model, settings_of, split_job, with_flags
-from loadmaster.hardware.selection import Hardware
 from loadmaster.config.imports import without_collecting
 from loadmaster.config.job import Job
 from loadmaster.config.options import PATH, convert
-from loadmaster.config.plan import Pins
+from loadmaster.config.plan import Overrides
+from loadmaster.hardware.selection import Hardware
 
 
-@with_flags(Hardware, Job, Pins)
+@with_flags(Hardware, Job, Overrides)
 def train(
     model: Model,
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, a folder or a hub data set.")],

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+MARGIN = 0.03  # A plan fits if its predicted total, and this share more, is within each device's free memory.
+
+
 GIB = 2**30
 AMPERE = 8.0  # The compute capability that brought bf16, TF32 and flash attention.
 _LINK_EFFICIENCY = 0.75  # Of a link's rated speed, what a collective reaches.
@@ -41,7 +44,7 @@ class Device:
     capability: float | None = None  # CUDA compute capability.
     uuid: str | None = None  # None for a described GPU.
     node: int = 0
-    nvlink_group: int | None = None  # Cards of a node with the same one are joined by NVLink.
+    nvlink_group: int | None = None  # GPUs of a node with the same one are joined by NVLink.
     unified_memory: bool = False  # Its memory is the host's RAM, as on a GB10 or a Jetson.
 
     @classmethod
@@ -85,7 +88,7 @@ class Machine:
         inside = self.link_gbps or inside * min(device.rates.link_factor for device in group)
         if len({device.node for device in group}) == 1:
             return inside * 1e9
-        # NVLink servers are sold with a 200 Gbit/s adapter for each card; others share one of 100 Gbit/s.
+        # NVLink servers are sold with a 200 Gbit/s adapter for each GPU; others share one of 100 Gbit/s.
         clustered = all(device.nvlink_group is not None for device in group)
         cards = sum(device.node == group[0].node for device in group)
         usual = (25 * cards if clustered else 12.5) * _LINK_EFFICIENCY

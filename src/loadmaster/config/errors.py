@@ -5,8 +5,10 @@ import difflib
 import errno
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.util import find_spec
+
+Log = Callable[[str], None]  # Shows a line to the user.
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 # numpy, tempfile and the Rust libraries report a full disk with no error number.

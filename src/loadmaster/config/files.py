@@ -1,6 +1,8 @@
-"""Parsing YAML and JSON settings, within limits that keep a small file from taking minutes or all memory."""
+"""Small files: YAML and JSON within limits, checksums, and the cache folder."""
 
 import json
+import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -68,3 +70,20 @@ def _values(value: Any) -> Iterator[Any]:
 
 def _too_deep() -> LimitError:
     return LimitError(f"is nested deeper than the limit of {MAX_DEPTH} levels")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "loadmaster")
+
+
+_READ_BYTES = 2**22
+
+Checksum = tuple[int, int]  # A file's size and its CRC-32.
+
+
+def checksum_of(path: Path) -> Checksum:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(_READ_BYTES):
+            crc = zlib.crc32(block, crc)
+        return file.tell(), crc

@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from loadmaster.config import options as kinds
+from loadmaster.config.devices import MARGIN, Device
 from loadmaster.config.errors import InputError, first_line
-from loadmaster.config.devices import Device
-from loadmaster.hardware.overhead import MARGIN
-from loadmaster.config.options import choice, convert_fields, either, flag, option, whole
 from loadmaster.config.files import load_json
+from loadmaster.config.options import choice, convert_fields, either, flag, option, whole
 
 VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pins:
+class Overrides:
     """The parts of the plan that the user fixes. The planner chooses the rest."""
 
     layout: str | None = option(

@@ -16,13 +16,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from loadmaster.checksums import checksum_of
-from loadmaster.data.readers.sources import Part
-from loadmaster.data.template import read_template
-from loadmaster.hardware.measured import cache_folder
+from loadmaster.config.files import cache_folder, checksum_of
 from loadmaster.config.job import Job
 from loadmaster.config.pretrained.source import ModelSource
-from loadmaster.models.vocabulary import token_rows
+from loadmaster.data.readers.sources import Part
+from loadmaster.data.template import read_template
 
 MAX_BYTES = 16 * 2**30
 MIN_ENTRY_BYTES = 2**22  # Less is tokenized in a few seconds.
@@ -38,7 +36,13 @@ _UNRELATED_FIELDS = {
 
 
 def key(
-    splits: list[list[Part]], job: Job, source: ModelSource, tokenizer: Any, today: datetime.datetime, scratch: Path
+    splits: list[list[Part]],
+    job: Job,
+    source: ModelSource,
+    tokenizer: Any,
+    vocabulary: int,
+    today: datetime.datetime,
+    scratch: Path,
 ) -> str:
     """Hash the data, the tokenizer, the template, the flags and the code, each by its content."""
     with tempfile.TemporaryDirectory(dir=scratch) as saved:
@@ -49,8 +53,9 @@ def key(
         [[(Path(part.name).suffixes, part.digest()) for part in parts] for parts in splits],
         [tokenizer_files, template, _dates(str(template), today)],
         {name: value for name, value in asdict(job).items() if name not in _UNRELATED_FIELDS},
-        [source.config.to_json_string(), token_rows(source, job, guess=True).size],
-        [_digests(Path(__file__).parent, "*.py"), list(map(version, _LIBRARIES))],
+        [source.config.to_json_string(), vocabulary],
+        [_digests(Path(__file__).parent.with_name(package), "*.py") for package in ("data", "tasks")],
+        list(map(version, _LIBRARIES)),
     ]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 

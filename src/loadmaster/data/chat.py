@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from loadmaster.data.media.attachments import MARK
+from loadmaster.config.errors import InputError, excerpt
 from loadmaster.data.examples import Chat, ToolCall, Turn
+from loadmaster.data.media.attachments import MARK
 from loadmaster.data.messages import numbered_id
 from loadmaster.data.substitution import Substitution
 from loadmaster.data.template import (
@@ -19,7 +20,6 @@ from loadmaster.data.template import (
     shared_text,
     stand_in,
 )
-from loadmaster.config.errors import InputError, excerpt
 
 _SYSTEM_ROLES = ("system", "developer")
 _HERE, _TEXT = stand_in("here"), stand_in("text")

@@ -3,20 +3,18 @@
 import math
 from typing import Any
 
-from loadmaster.data.encoding import Encoded, Ids
 from loadmaster.config.errors import InputError
-from loadmaster.config.job import Job
 from loadmaster.config.pretrained.source import ModelSource
-from loadmaster.models.vocabulary import token_rows
+from loadmaster.data.encoding import Encoded, Ids
 
 
 class ModelLimits:
     """The positions and the ids that a model has embeddings for."""
 
-    def __init__(self, job: Job, source: ModelSource, tokenizer: Any) -> None:
+    def __init__(self, source: ModelSource, tokenizer: Any, vocabulary: int) -> None:
         self._source, self._tokenizer = source, tokenizer
         self._positions = source.position_limit or math.inf
-        self._vocabulary = token_rows(source, job, guess=True).size or math.inf
+        self._vocabulary = vocabulary or math.inf
 
     def check(self, sequences: list[Encoded], inputs: Ids, labels: Ids) -> None:
         """`inputs` and `labels` are those of all the sequences, joined."""

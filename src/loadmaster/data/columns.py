@@ -2,15 +2,15 @@
 
 import functools
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
-from loadmaster.data.media.attachments import MediaReader, is_media_column, kind_of_file, refusal
-from loadmaster.data.formats import Format, flattened
-from loadmaster.data.readers.records import Record, column_key, is_turn, own_name, words_of
 from loadmaster.config.errors import InputError, listing, suggestion
 from loadmaster.config.job import Job
+from loadmaster.data.formats import Format, flattened
+from loadmaster.data.media.attachments import MediaReader, is_media_column, kind_of_file, refusal
+from loadmaster.data.readers.records import Record, column_key, is_turn, own_name, words_of
 
 # Column names, in order of precedence. A new spelling is added here.
 _CHATS = ("messages", "conversations", "conversation")
@@ -339,3 +339,6 @@ def _language_column(columns: list[str], code: str | None) -> str | None:
     exact = [name for name in columns if column_key(name) == key]
     matches = exact or [name for name in columns if len(name) > 1 and key.startswith(column_key(name))]
     return matches[0] if len(matches) == 1 else None
+
+
+Recognise = Callable[[Record, Job, bool, MediaReader | None], Format]  # A task's choice of columns, as `recognise`.

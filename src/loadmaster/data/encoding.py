@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from loadmaster.config.errors import InputError
 from loadmaster.data.chat import ChatRenderer, Exchange
 from loadmaster.data.examples import Chat, Example, Text, Turn
 from loadmaster.data.pieces import PieceTokenizer
 from loadmaster.data.readers.records import MAX_TEXT_CHARACTERS
 from loadmaster.data.template import PLAIN_TEMPLATE, templates_by_use
-from loadmaster.config.errors import InputError
 
 IGNORED = -100  # The label of a position that has no loss, as in transformers.
 MAX_RESPONSES = 2000  # Each costs two renderings of the turns before it.

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from loadmaster.config.errors import InputError
 from loadmaster.data.media.attachments import MARK
 from loadmaster.data.media.decoding import Attachment
-from loadmaster.config.errors import InputError
 
 THINK_OPEN, THINK_CLOSE = "<think>\n", "\n</think>\n\n"
 

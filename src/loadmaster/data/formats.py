@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from loadmaster.data.media.attachments import MARK, MediaReader, kind_of_part, place, refusal
+from loadmaster.config.errors import InputError, excerpt, listing
 from loadmaster.data.examples import Chat, Example, Text, Turn
+from loadmaster.data.media.attachments import MARK, MediaReader, kind_of_part, place, refusal
 from loadmaster.data.messages import REASONING_COLUMNS, MessageReader, is_structured, link_results, said
 from loadmaster.data.readers.records import Record, column_key, is_turn
-from loadmaster.config.errors import InputError, excerpt, listing
 
 _OPTIONS = "chat_template_kwargs"
 _BESIDE_A_CHAT = ("system", "system_prompt", "history", "tools", "functions", _OPTIONS)

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from loadmaster.config.errors import InputError, Log, listing
+from loadmaster.config.job import Job
 from loadmaster.data import columns
+from loadmaster.data.formats import flattened
 from loadmaster.data.media.attachments import is_media_column, kind_of_file
 from loadmaster.data.readers.folders import SPLIT_WORDS
-from loadmaster.data.formats import flattened
 from loadmaster.data.readers.records import (
     Record,
     column_key,
@@ -23,8 +25,6 @@ from loadmaster.data.readers.records import (
     shared_length,
     words_of,
 )
-from loadmaster.config.errors import InputError, listing
-from loadmaster.config.job import Job
 
 # Columns that may hold a verdict on their row, and those in which "true" is the bad one.
 _THUMBS = re.compile(
@@ -90,14 +90,14 @@ class _Treatment:
     divide: Callable[[Record], Record] | None = None
 
 
-def screen(name: str, read: Read, job: Job, tell: Callable[[str], None]) -> Iterator[Record]:
+def screen(name: str, read: Read, job: Job, log: Log) -> Iterator[Record]:
     """Give the records that may be trained on. Each new set of columns is judged once, wherever it first stands."""
-    judge, treatments = _Judge(name, read, job, tell), dict[tuple[str, ...], _Treatment | None]()
+    build_report, treatments = _Judge(name, read, job, log), dict[tuple[str, ...], _Treatment | None]()
     left_out, weighted = Counter[str](), Counter[str]()
     for record in read():
         opened = _opened(record)
         if (names := tuple(opened.fields)) not in treatments:
-            treatments[names] = judge.treatment(record)
+            treatments[names] = build_report.treatment(record)
         if (treatment := treatments[names]) is None:
             yield record
             continue
@@ -115,12 +115,12 @@ def screen(name: str, read: Read, job: Job, tell: Callable[[str], None]) -> Iter
         yield treatment.divide(kept) if treatment.divide else kept
     for column, count in left_out.items():
         verb, them = ("is", "it") if count == 1 else ("are", "them")
-        tell(
+        log(
             f"{count_records(count)} of {name} {verb} left out, since {column!r} marks {them} as not to be learnt. "
             "If it means something else, rename that column."
         )
     for column, count in weighted.items():
-        tell(f"in {count_records(count)} of {name}, {column!r} is neither 0 nor 1, and counts as 1.")
+        log(f"in {count_records(count)} of {name}, {column!r} is neither 0 nor 1, and counts as 1.")
 
 
 def _opened(record: Record) -> Record:
@@ -140,9 +140,9 @@ def _may_judge(name: str) -> bool:
 class _Judge:
     """Tells data that judges its texts from data that only carries metadata, by names and then by values."""
 
-    def __init__(self, name: str, read: Read, job: Job, tell: Callable[[str], None]) -> None:
+    def __init__(self, name: str, read: Read, job: Job, log: Log) -> None:
         self._name, self._read, self._job = name, read, job
-        self._tell = functools.cache(tell)
+        self._log = functools.cache(log)
         self._values = functools.cache(self._scan)
         self._ranks = functools.cache(self._ranks_responses)
 
@@ -288,7 +288,7 @@ class _Judge:
                     f"or train on all of them with {_flags(target=response)}.",
                 )
             if graded and not columns.is_label(response):
-                self._tell(f"every {response!r} of {self._name} is trained on, whatever its {name!r}.")
+                self._log(f"every {response!r} of {self._name} is trained on, whatever its {name!r}.")
 
     def _ranks_responses(self, column: str, prompt: str | None, response: str) -> bool:
         """Tell whether most prompts have several responses of different scores, as in a reward model's data."""

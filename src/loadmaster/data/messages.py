@@ -9,10 +9,10 @@ import re
 import unicodedata
 from typing import Any
 
-from loadmaster.data.media.attachments import MARK, MARKS, kind_of_part
-from loadmaster.data.examples import ToolCall, Turn
-from loadmaster.data.readers.records import Record, column_key, is_turn
 from loadmaster.config.errors import InputError, excerpt
+from loadmaster.data.examples import ToolCall, Turn
+from loadmaster.data.media.attachments import MARK, MARKS, kind_of_part
+from loadmaster.data.readers.records import Record, column_key, is_turn
 
 MAX_TURNS = 100_000
 MAX_NESTING = 64

@@ -5,25 +5,22 @@ import json
 import math
 import re
 import shutil
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from loadmaster.config.errors import InputError, Log
+from loadmaster.config.job import Job
+from loadmaster.config.pretrained.source import GENERATION_CONFIG, ModelSource
 from loadmaster.data import cache
+from loadmaster.data.columns import Recognise
 from loadmaster.data.readers.sources import Part
 from loadmaster.data.splits import choose_parts, scores_the_training_data
 from loadmaster.data.store import Rows, StoredSplit, count_examples, example_digests, select_examples
 from loadmaster.data.summary import DataSummary, split_name
 from loadmaster.data.tokenizing import Tokenizing
-from loadmaster.config.errors import InputError
-from loadmaster.config.job import Job
-from loadmaster.models.results import GENERATION_CONFIG
-from loadmaster.config.pretrained.source import ModelSource
-
-Tell = Callable[[str], None]
 
 _SPLITS = ("train", "held-out")
 _RECORD = "record.json"
@@ -42,40 +39,44 @@ class PreparedData:
         return any(summary.with_media for summary in self.summaries)
 
 
-def prepare_data(
+def tokenize_data(
     data: str,
     job: Job,
     source: ModelSource,
     tokenizer: Any,
+    vocabulary: int,
+    recognise: Recognise,
     folder: Path,
-    tell: Tell,
-    today: datetime.datetime | None = None,
+    log: Log,
+    today: datetime.datetime | None,
 ) -> PreparedData:
     """Tokenize the data into `folder`, or copy it from the cache. `today` is the date that a chat template sees."""
     today, notices = today or datetime.datetime.now(), []
 
     def note(message: str) -> None:
         notices.append(message)
-        tell(message)
+        log(message)
 
     chosen = choose_parts(data, job, note)
     splits = list(filter(None, chosen))
     if keeps_repeats := scores_the_training_data(*chosen):
-        tell("the data to score is the training data itself, so the score says nothing of other examples.")
+        log("the data to score is the training data itself, so the score says nothing of other examples.")
     if job.keep_best and not (splits[1:] or job.eval_split):
         raise _nothing_to_compare("there is none")
     if warning := source.past_its_context(job.max_length):
-        tell(warning)
+        log(warning)
     names = [part.name for parts in splits for part in parts]
-    key = cache.key(splits, job, source, tokenizer, today, folder)
+    key = cache.key(splits, job, source, tokenizer, vocabulary, today, folder)
     shutil.rmtree(folder := folder / "tokenized", ignore_errors=True)  # An earlier reading of the job may have left it.
     if cache.restore(key, folder):
         record = json.loads((folder / _RECORD).read_bytes())
         for notice in record["notices"]:
-            tell(_renamed(notice, dict(zip(record["names"], names, strict=True))))
+            log(_renamed(notice, dict(zip(record["names"], names, strict=True))))
     else:
         notices.clear()  # Those of choosing the parts are given anew each time.
-        record = _tokenize(Tokenizing(job, source, tokenizer, note, today, tell), splits, tokenizer, folder)
+        record = _tokenize(
+            Tokenizing(job, source, tokenizer, vocabulary, recognise, note, today, log), splits, tokenizer, folder
+        )
         (folder / _RECORD).write_text(json.dumps(record | {"names": names, "notices": notices}))
         if not (record["processor"] or any(summary["with_media"] for summary in record["summaries"])):
             cache.keep(key, folder)  # The key knows nothing of the files that records point to.
@@ -83,7 +84,7 @@ def prepare_data(
         DataSummary(**fields | {"name": split_name(parts), "languages": tuple(fields["languages"] or ()) or None})
         for fields, parts in zip(record["summaries"], splits, strict=True)
     ]
-    return _stored(folder, job, source, summaries, record["processor"], keeps_repeats, tell)
+    return _stored(folder, job, source, summaries, record["processor"], keeps_repeats, log)
 
 
 def _tokenize(tokenizing: Tokenizing, splits: list[list[Part]], tokenizer: Any, folder: Path) -> dict[str, Any]:
@@ -111,7 +112,7 @@ def _stored(
     summaries: list[DataSummary],
     processor: bool,
     keeps_repeats: bool,
-    tell: Tell,
+    log: Log,
 ) -> PreparedData:
     """Choose the rows of each split, and fill in the job's length."""
     train, *apart = (np.load(folder / f"{name}.npy") for name in _SPLITS[: len(summaries)])
@@ -120,7 +121,7 @@ def _stored(
     if not apart and isinstance(job.eval_split, float) and job.eval_split:
         train, held_out = _hold_out(train, job.eval_split, job.seed)
     if len(held_out) and not keeps_repeats:
-        held_out = _without_repeats(held_out, train, job, tell)
+        held_out = _without_repeats(held_out, train, job, log)
 
     def store(name: str, tokens: str, rows: Rows) -> StoredSplit:
         np.save(path := folder / f"{name}.npy", rows)
@@ -155,14 +156,14 @@ def _hold_out(rows: Rows, amount: float, seed: int) -> tuple[Rows, Rows]:
     return select_examples(rows, ~chosen), select_examples(rows, chosen)
 
 
-def _without_repeats(held_out: Rows, train: Rows, job: Job, tell: Tell) -> Rows:
+def _without_repeats(held_out: Rows, train: Rows, job: Job, log: Log) -> Rows:
     """Leave out the held-out examples that are trained on, since their score would measure memory."""
     repeated = np.isin(example_digests(held_out), example_digests(train))
     if repeated.all() and job.keep_best:
         raise _nothing_to_compare(f"all {len(repeated):,} held-out examples are in the training data too")
     if count := int(repeated.sum()):
         outcome = "nothing is scored" if repeated.all() else "they are left out of the score"
-        tell(f"{count:,} of {len(repeated):,} held-out examples are in the training data too, so {outcome}.")
+        log(f"{count:,} of {len(repeated):,} held-out examples are in the training data too, so {outcome}.")
     return select_examples(held_out, ~repeated)
 
 

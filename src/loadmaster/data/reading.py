@@ -3,24 +3,24 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from loadmaster.data.media.attachments import MediaReader
-from loadmaster.data.columns import recognise, response_column
+from loadmaster.config.errors import InputError, Log, excerpt, listing
+from loadmaster.config.job import Job
+from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.config.pretrained.tokenizer import ROUGH, require_decoders
+from loadmaster.data.columns import Recognise, response_column
 from loadmaster.data.examples import Chat, Example
 from loadmaster.data.formats import Format
 from loadmaster.data.languages import set_languages
+from loadmaster.data.media.attachments import MediaReader
 from loadmaster.data.messages import USUAL_ROLES
 from loadmaster.data.readers.records import Record, column_key
 from loadmaster.data.readers.sources import Part
 from loadmaster.data.summary import DataSummary
-from loadmaster.config.errors import InputError, excerpt, listing
-from loadmaster.config.job import Job
-from loadmaster.config.pretrained.source import ModelSource
-from loadmaster.config.pretrained.tokenizer import ROUGH, require_decoders
 
 _MAX_ROLES_NAMED = 5
 _RESTATEMENTS = ("text", "summary", "highlights", "translation")  # Beside a conversation, these do not answer it.
@@ -29,7 +29,8 @@ _RESTATEMENTS = ("text", "summary", "highlights", "translation")  # Beside a con
 class ExampleReader:
     """The first file that is read sets the direction of the columns and the languages for all the others."""
 
-    def __init__(self, job: Job, source: ModelSource, tokenizer: Any, log: Callable[[str], None]) -> None:
+    def __init__(self, job: Job, source: ModelSource, tokenizer: Any, recognise: Recognise, log: Log) -> None:
+        self._recognise = recognise
         self._job, self._source, self._tokenizer, self._log = job, source, tokenizer, log
         self._kinds = source.media_kinds
         self._needs_media = source.encoder_decoder and not (source.takes_text_alone or tokenizer.name_or_path == ROUGH)
@@ -56,7 +57,7 @@ class ExampleReader:
         for part in parts:
             with contextlib.suppress(InputError):  # It is raised again in its turn, if it stands.
                 for first in itertools.islice(part.read(), 1):
-                    columns = recognise(first, self._job, False, self._media_reader(part))
+                    columns = self._recognise(first, self._job, False, self._media_reader(part))
                     if _is_conversation(columns.example(first)):
                         return True
         return False
@@ -67,7 +68,7 @@ class ExampleReader:
         media = self._media_reader(part)
         if reused and reused.media and media:
             reused = replace(reused, media=replace(reused.media, folders=media.folders))
-        columns = reused or recognise(first, self._job, self._source.encoder_decoder, media)
+        columns = reused or self._recognise(first, self._job, self._source.encoder_decoder, media)
         if self._job.target_column:  # A target that is named is all that is trained.
             columns = replace(columns, reasons=False)
         else:

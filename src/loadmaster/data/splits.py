@@ -1,23 +1,22 @@
 """Which parts of the data are trained on, and which are held out."""
 
 import shlex
-from collections.abc import Callable
 from pathlib import Path
 
+from loadmaster.config.errors import InputError, Log, listing, suggestion
+from loadmaster.config.job import Job
 from loadmaster.data.readers.folders import OTHER, splits_named
 from loadmaster.data.readers.sources import Part, open_splits, some_of
-from loadmaster.config.errors import InputError, listing, suggestion
-from loadmaster.config.job import Job
 
 _Splits = dict[str, list[Part]]
 
 
-def choose_parts(data: str, job: Job, tell: Callable[[str], None]) -> tuple[list[Part], list[Part]]:
+def choose_parts(data: str, job: Job, log: Log) -> tuple[list[Part], list[Part]]:
     """Give the parts to train on and those to hold out, and name the others."""
-    splits = open_splits(data, job, tell)
+    splits = open_splits(data, job, log)
     found, held_out = _every(splits), []
     if job.eval_data:
-        of_eval_data = open_splits(job.eval_data, job, tell)
+        of_eval_data = open_splits(job.eval_data, job, log)
         found += _every(of_eval_data)
         held_out = _split(job.eval_data, of_eval_data, str(job.eval_split or _usual_held_out(of_eval_data)))
     elif isinstance(job.eval_split, str):
@@ -30,7 +29,7 @@ def choose_parts(data: str, job: Job, tell: Callable[[str], None]) -> tuple[list
         twin = splits.get(name.replace("train", "validation")) if "train" in name else None
         held_out = _without(twin or splits.get("validation", []), train)
     if unused := _without(found, train + held_out):
-        tell(f"neither trained on nor held out: {some_of(dict.fromkeys(part.name for part in unused))}.")
+        log(f"neither trained on nor held out: {some_of(dict.fromkeys(part.name for part in unused))}.")
     return train, held_out
 
 

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.data.media.decoding import decode
-from loadmaster.data.encoding import IGNORED, Encoded, Ids, shared_start
-from loadmaster.data.media.processing import Call, Tensors, process, sampling_rate
 from loadmaster.config.errors import RunError, first_line, listing
 from loadmaster.config.pretrained.tokenizer import load_processor
+from loadmaster.data.encoding import IGNORED, Encoded, Ids, shared_start
+from loadmaster.data.media.decoding import decode
+from loadmaster.data.media.processing import Call, Tensors, process, sampling_rate
 
 # One row per sequence. From `start` bytes into the token file lie its inputs, its labels, its reference
 # and its processor's call.

@@ -2,17 +2,16 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from loadmaster.config.errors import InputError, Log, listing
 from loadmaster.data.encoding import Encoded, Ids
 from loadmaster.data.examples import Example
 from loadmaster.data.readers.records import count_records
 from loadmaster.data.readers.sources import Part
-from loadmaster.config.errors import InputError, listing
 
 _MAX_UNUSED_NAMED = 20
 _NOTABLE_UNKNOWN_SHARE = 0.02
@@ -68,7 +67,7 @@ class Tally:
             found[:] = sorted({*found, *self._added[np.isin(self._added, ids, kind="table")].tolist()})
         self._unknown += int(np.count_nonzero(labels == self._unknown_id)) if self._unknown_id is not None else 0
 
-    def log_records(self, log: Callable[[str], None]) -> None:
+    def log_records(self, log: Log) -> None:
         summary = self.summary
         for change, count in self._changes.items():
             log(f"in {count_records(count)} of {summary.name}, {change}.")
@@ -78,7 +77,7 @@ class Tally:
             more = len(self._unused) - len(summary.unused)
             log(f"not used from {summary.name}: {named}" + f"; and {more:,} more" * bool(more) + ".")
 
-    def log_unknown_tokens(self, labelled: int, log: Callable[[str], None]) -> None:
+    def log_unknown_tokens(self, labelled: int, log: Log) -> None:
         if (share := self._unknown / labelled) >= _NOTABLE_UNKNOWN_SHARE:
             log(
                 f"{share:.0%} of the labelled tokens of {self.summary.name} are unknown to the tokenizer, "

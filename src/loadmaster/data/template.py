@@ -15,12 +15,12 @@ import jinja2
 from jinja2 import nodes
 from transformers.utils.chat_template_utils import _compile_jinja_template  # No public call can fix the date.
 
-from loadmaster.data.media.attachments import MARK, MARKS
-from loadmaster.data.examples import THINK_CLOSE, THINK_OPEN, ToolCall, Turn
-from loadmaster.data.messages import numbered_id
-from loadmaster.data.readers.records import shared_length
 from loadmaster.config.errors import InputError, first_line, listing
 from loadmaster.config.pretrained.hub import UnreachableError, fetch, fetch_first, locate, read_json
+from loadmaster.data.examples import THINK_CLOSE, THINK_OPEN, ToolCall, Turn
+from loadmaster.data.media.attachments import MARK, MARKS
+from loadmaster.data.messages import numbered_id
+from loadmaster.data.readers.records import shared_length
 
 Message = dict[str, Any]
 Switches = tuple[tuple[str, bool], ...]  # The values that a conversation gives to the variables in THINKING.

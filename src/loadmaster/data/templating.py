@@ -4,16 +4,15 @@ import contextlib
 import datetime
 import itertools
 import shlex
-from collections.abc import Callable
 from typing import Any
 
-from loadmaster.data.encoding import Encoded
-from loadmaster.data.examples import Chat, Example
-from loadmaster.data.template import PLAIN_TEMPLATE, ChatTemplate, InexpressibleError, read_template, templates_by_use
-from loadmaster.config.errors import InputError, listing
+from loadmaster.config.errors import InputError, Log, listing
 from loadmaster.config.job import Job
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.config.pretrained.tokenizer import ROUGH
+from loadmaster.data.encoding import Encoded
+from loadmaster.data.examples import Chat, Example
+from loadmaster.data.template import PLAIN_TEMPLATE, ChatTemplate, InexpressibleError, read_template, templates_by_use
 
 
 class GivenTemplate:
@@ -45,7 +44,7 @@ class GivenTemplate:
                     if turn.reasoning:
                         pieces.add("reasoning")
 
-    def log_markers(self, log: Callable[[str], None]) -> None:
+    def log_markers(self, log: Log) -> None:
         """Names all that the examples so far need, unless that has been done."""
         (default, for_tools), (plain, with_tools) = self._templates, self._pieces
         found = default.markers(plain)

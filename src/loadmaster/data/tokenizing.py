@@ -2,7 +2,7 @@
 
 import datetime
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,23 +10,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.data.media.attachments import MARK
+from loadmaster.config.errors import InputError, Log
+from loadmaster.config.job import MAX_LENGTH_LIMIT, Job
+from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.config.pretrained.tokenizer import ROUGH, read_processor
 from loadmaster.data.checks import ModelLimits
+from loadmaster.data.columns import Recognise
 from loadmaster.data.encoding import IGNORED, CausalEncoder, Encoded, EncoderDecoderEncoder, Limits
 from loadmaster.data.examples import Chat, Example
 from loadmaster.data.languages import use_languages
+from loadmaster.data.media.attachments import MARK
 from loadmaster.data.media.encoding import MediaEncoder
-from loadmaster.data.reading import ExampleReader
+from loadmaster.data.media.transcripts import set_spoken_language
 from loadmaster.data.readers.sources import Part
+from loadmaster.data.reading import ExampleReader
 from loadmaster.data.store import write_tokens
 from loadmaster.data.summary import DataSummary, Tally, split_name
 from loadmaster.data.template import PLAIN_TEMPLATE, ChatTemplate
 from loadmaster.data.templating import GivenTemplate, StopTokens
-from loadmaster.data.media.transcripts import set_spoken_language
-from loadmaster.config.errors import InputError
-from loadmaster.config.job import MAX_LENGTH_LIMIT, Job
-from loadmaster.config.pretrained.source import ModelSource
-from loadmaster.config.pretrained.tokenizer import ROUGH, read_processor
 
 _EXAMPLES_AT_ONCE = 512
 _MEDIA_EXAMPLES_AT_ONCE = 32
@@ -43,9 +44,11 @@ class Tokenizing:
         job: Job,
         source: ModelSource,
         tokenizer: Any,
-        log: Callable[[str], None],
+        vocabulary: int,
+        recognise: Recognise,
+        log: Log,
         today: datetime.datetime,
-        progress: Callable[[str], None],
+        progress: Log,
     ) -> None:
         """`today` is the date that a chat template sees. `log` hears of the data, and `progress` of the work."""
         self._job, self._source, self._tokenizer, self._log = job, source, tokenizer, log
@@ -56,8 +59,8 @@ class Tokenizing:
             truncate=job.truncate,
         )
         self._given = GivenTemplate(job.chat_template, job, source, tokenizer, today) if job.chat_template else None
-        self._reader = ExampleReader(job, source, tokenizer, log)
-        self._model_limits = ModelLimits(job, source, tokenizer)
+        self._reader = ExampleReader(job, source, tokenizer, recognise, log)
+        self._model_limits = ModelLimits(source, tokenizer, vocabulary)
         self._stops = StopTokens()
         self._templated = False  # Whether a target of the training data went through a template.
         self.summaries: list[DataSummary] = []

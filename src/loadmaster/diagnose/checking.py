@@ -7,6 +7,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from loadmaster.config.devices import Device, is_taken, size
+from loadmaster.config.errors import InputError
+from loadmaster.config.findings import Finding
 from loadmaster.diagnose.commands.command import Command
 from loadmaster.diagnose.commands.correction import corrected
 from loadmaster.diagnose.commands.words import is_known, shown
@@ -16,12 +19,9 @@ from loadmaster.diagnose.faults.cards import BUSY_DEVICE, taken_card
 from loadmaster.diagnose.faults.other import BROKEN_DRIVER, DRIVER_MISMATCH, LOST_GPU, NOT_CHECKED, UNSUPPORTED_GPU
 from loadmaster.diagnose.faults.visibility import UNKNOWN_DEVICE
 from loadmaster.diagnose.files import MAX_FILE_BYTES, Unreadable, read_text
-from loadmaster.config.findings import Finding
 from loadmaster.diagnose.site import Site, find_site
 from loadmaster.diagnose.situation import Situation
-from loadmaster.config.errors import InputError
 from loadmaster.hardware import compatibility, torch_build
-from loadmaster.config.devices import Device, is_taken, size
 from loadmaster.hardware.peers import nccl_settings
 from loadmaster.hardware.visibility import hides_all
 
@@ -117,7 +117,7 @@ def _check_situation(situation: Situation) -> Check:
     findings += [NOT_CHECKED.finding(gap, severity=WARNING, **at_command) for gap in gaps]
     edits = [problem.edit for _, problem in problems if problem.edit]
     if any(fault is UNKNOWN_DEVICE and each.severity == ERROR and not each.edit for fault, each in problems):
-        edits = []  # The others were worked out for the wrong cards.
+        edits = []  # The others were worked out for the wrong GPUs.
     return Check(_in_order(findings), [corrected(command, situation.launch, edits)] if edits else [], 1)
 
 
@@ -140,7 +140,7 @@ def _in_order(findings: list[Finding]) -> list[Finding]:
 
 
 def _check_machine(site: Site, environment: Mapping[str, str]) -> Check:
-    """As if a process were started on each visible card, with no script."""
+    """As if a process were started on each visible GPU, with no script."""
     command = Command(
         words=["torchrun", "--standalone", "--nproc_per_node=auto"], environment=dict(environment), folder=Path.cwd()
     )

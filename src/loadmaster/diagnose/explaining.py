@@ -9,15 +9,15 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
+from loadmaster.config.errors import InputError
+from loadmaster.config.findings import Finding
 from loadmaster.diagnose.fault import ERROR, WARNING, Fault, Force, Problem, Sign
 from loadmaster.diagnose.faults import FAULTS
-from loadmaster.config.findings import Finding
 from loadmaster.diagnose.logs import errors
 from loadmaster.diagnose.logs.excerpt import LINE_CHARACTERS, Excerpt
 from loadmaster.diagnose.logs.smi import read_table
 from loadmaster.diagnose.logs.stream import AFTER_BYTES, BEFORE_BYTES, CHUNK_BYTES, CueStream, Wanted
 from loadmaster.diagnose.secrets import quoted
-from loadmaster.config.errors import InputError
 
 # These bound the time for any log. A look tries a cue's patterns, and a reading takes in the text around a match.
 _MAX_LOOKS = 100_000

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
+from loadmaster.config.findings import Finding
 from loadmaster.diagnose.commands.correction import Edit
 from loadmaster.diagnose.commands.words import shown
-from loadmaster.config.findings import Finding
 from loadmaster.diagnose.logs.excerpt import Excerpt
 from loadmaster.diagnose.logs.smi import Table
 from loadmaster.diagnose.secrets import scrub

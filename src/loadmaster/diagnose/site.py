@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 
 import psutil
 
+from loadmaster.config.devices import Device
 from loadmaster.hardware import discovery
 from loadmaster.hardware.catalogue import in_any_size
 from loadmaster.hardware.compatibility import driver_problem
-from loadmaster.config.devices import Device
 from loadmaster.hardware.discovery import Survey
 from loadmaster.hardware.selection import Hardware, select_machine
 
@@ -34,10 +34,10 @@ class Site:
 
 
 def find_site(devices: str | None) -> Site:
-    """`devices` is the whole machine. Local indices make a machine of just those cards."""
+    """`devices` is the whole machine. Local indices make a machine of just those GPUs."""
     if not devices:
         return Site(survey=discovery.survey())
-    # No rule depends on a described card's memory, so `8xA100` need not say which.
+    # No rule depends on a described GPU's memory, so `8xA100` need not say which.
     named = re.sub(
         r"(^|[+,])(\s*\d+\s*[x×*])?([^+,]+)", lambda part: f"{part[1]}{part[2] or ''}{in_any_size(part[3])}", devices
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from loadmaster.config.devices import Device
 from loadmaster.diagnose.commands.command import Command
 from loadmaster.diagnose.commands.configs import read_config, text_at
 from loadmaster.diagnose.commands.flags import Setting, all_flags, is_true
@@ -14,7 +15,6 @@ from loadmaster.diagnose.commands.words import is_known, shown, whole_number
 from loadmaster.diagnose.files import Unreadable, read_text
 from loadmaster.diagnose.scripts.library import SETS_VARIABLE
 from loadmaster.diagnose.scripts.values import UNKNOWN, Call, Name, Rank, Surroundings, from_text
-from loadmaster.config.devices import Device
 from loadmaster.hardware.visibility import Resolved, resolve
 
 if TYPE_CHECKING:  # `explain` shares the catalogue, and needs nothing that looks at a machine or a script.
@@ -54,10 +54,10 @@ class Situation:
         seen = self.cards_of(self.command.environment.get(VISIBLE))
         return read_launch(self.command, len(seen) if seen else None, len(self.site.cards) or None, self.gaps)
 
-    # The cards.
+    # The GPUs.
 
     def resolved(self, setting: str | None) -> Resolved | None:
-        """None if it cannot be known. A described machine's cards have whichever UUIDs the setting names."""
+        """None if it cannot be known. A described machine's GPUs have whichever UUIDs the setting names."""
         cards = self.site.cards
         if not cards or not is_known(setting or ""):
             return None
@@ -128,7 +128,7 @@ class Situation:
 
     @property
     def used(self) -> list[Device]:
-        """The cards that the run works on. One process works on the first, unless it spreads itself."""
+        """The GPUs that the run works on. One process works on the first, unless it spreads itself."""
         spreads = self.processes == 1 and (self.device_maps or self.trainers)
         return (self.cards or [])[: None if spreads else self.processes]
 
@@ -165,7 +165,7 @@ class Situation:
 
     @property
     def shares_cards(self) -> bool:
-        """Whether there are several ranks that see each other's cards, so that `cuda:0` is not each one's own."""
+        """Whether there are several ranks that see each other's GPUs, so that `cuda:0` is not each one's own."""
         bound = self.command.step and self.command.step.gpus_per_task and not self.launch.distributed
         narrowed = any(isinstance(call.given(1, ""), Rank) for call in self.visibility_calls)
         return self.several and not bound and not narrowed and (self.cards is None or len(self.cards) != 1)
@@ -325,7 +325,7 @@ class Situation:
 
 
 def _kept_to_own(call: Call | None) -> bool:
-    """An automatic map uses only the cards that `max_memory` names."""
+    """An automatic map uses only the GPUs that `max_memory` names."""
     limits = call and call.keywords.get("max_memory")
     return isinstance(limits, dict) and any(isinstance(card, Rank) for card in limits)
 

@@ -1,4 +1,4 @@
-"""Known GPUs, from gpus.csv: the makers' rated figures. To add a card, add its row.
+"""Known GPUs, from gpus.csv: the makers' rated figures. To add a GPU, add its row.
 
 `half_tflops` is dense, with fp32 accumulation. Where a name fits several rows of one size, it means the first.
 """
@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from loadmaster.config.errors import InputError, listing
 from loadmaster.config.devices import GIB, Device, Rates
+from loadmaster.config.errors import InputError, listing
 
 _BRANDS = re.compile(r"nvidia|geforce|tesla|quadro|generation|hbm\d?e?|rtx|blackwell|workstation|edition")
 _GEFORCE = re.compile(r"GeForce|RTX [2-5]0[5-9]0")  # With fp32 accumulation, their tensor cores run at half rate.
@@ -37,7 +37,7 @@ def _parse(name: str) -> _Name:
 
 @functools.cache
 def _names() -> dict[Device, tuple[_Name, ...]]:
-    """Reads each card with its own name, and then the other names that NVML or people have for it."""
+    """Reads each GPU with its own name, and then the other names that NVML or people have for it."""
     with Path(__file__).with_name("gpus.csv").open(encoding="utf-8", newline="") as file:
         return {
             _card(row): tuple(_parse(name) for name in (row["name"], *row["aliases"].split(";")) if name)
@@ -90,11 +90,11 @@ def _matches(name: _Name) -> list[Device]:
 
 
 def described_card(text: str) -> Device:
-    """The card that a user means, in any spelling. With no form named, the SXM one."""
+    """The GPU that a user means, in any spelling. With no form named, the SXM one."""
     name = _parse(text)
     if not name.model and name.gib:
         memory = int(name.gib * GIB)
-        label = f"{name.gib:g} GiB card"
+        label = f"{name.gib:g} GiB GPU"
         return replace(described_card(_SIZE_ONLY_LIKE), name=label, capacity_bytes=memory, free_bytes=memory)
     matches = [card for card, names in _names().items() if name in names] or _matches(name)
     if len({card.capacity_bytes for card in matches}) > 1:
@@ -114,24 +114,24 @@ def described_card(text: str) -> Device:
 
 
 def in_any_size(text: str) -> str:
-    """A name that means one card, where memory does not matter: `A100` becomes the first of them."""
+    """A name that means one GPU, where memory does not matter: `A100` becomes the first of them."""
     return next((card.name for card in _matches(_parse(text))), text)
 
 
 def listed_card(name: str, capacity_bytes: int | None) -> Device | None:
-    """Finds a local card's row by NVML's name for it. Of several, the one with the nearest memory."""
+    """Finds a local GPU's row by NVML's name for it. Of several, the one with the nearest memory."""
     parsed = _parse(name)
     matches = _matches(parsed) or _matches(replace(parsed, form=None))
     return min(matches, key=lambda card: abs(card.capacity_bytes - (capacity_bytes or 0)), default=None)
 
 
 def nearest_card(name: str, capability: float, capacity_bytes: int | None) -> Device:
-    """Finds a local card's row, or else the slowest of its generation."""
+    """Finds a local GPU's row, or else the slowest of its generation."""
     return listed_card(name, capacity_bytes) or min(_generation(capability), key=lambda card: card.rates.half_tflops)
 
 
 def estimated_rates(name: str, capability: float, fp32_tflops: float, memory_gbps: float) -> Rates:
-    """Rates a card that has no row. A figure that is not known is given as 0, and taken from the slowest sibling.
+    """Rates a GPU that has no row. A figure that is not known is given as 0, and taken from the slowest sibling.
 
     Its tensor cores are taken to be as much faster than its fp32 as those of the sibling that is most like it.
     """

@@ -4,11 +4,11 @@ The `*_problem` functions are pure. The others read the machine, through `discov
 `torch_build.installed_torch` alone. Nothing here imports torch or creates a CUDA context.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from loadmaster.config.errors import RunError
-from loadmaster.hardware import discovery, torch_build
 from loadmaster.config.devices import Device, is_taken
+from loadmaster.config.errors import Log, RunError
+from loadmaster.hardware import discovery, torch_build
 from loadmaster.hardware.discovery import Survey
 from loadmaster.hardware.torch_build import MIN_DRIVER, TorchBuild, pip_command, published_wheels
 from loadmaster.hardware.visibility import hides_all, is_mig, visible
@@ -80,10 +80,10 @@ def torch_problem(devices: Sequence[Device]) -> RunError | None:
     return build_problem(survey, build, gpus) or architecture_problem(survey, build, gpus)
 
 
-def usable_gpus(environment: Mapping[str, str], tell: Callable[[str], None], *, named: bool) -> list[Device]:
+def usable_gpus(environment: Mapping[str, str], log: Log, *, named: bool) -> list[Device]:
     """Lists the visible GPUs that a run may take. Returns none only where the CPU is right, and else raises.
 
-    Unless the user `named` GPUs, those that cannot work with the others are left out, and `tell` hears of them.
+    Unless the user `named` GPUs, those that cannot work with the others are left out, and `log` hears of them.
     """
     if hides_all(environment):
         return []
@@ -91,9 +91,9 @@ def usable_gpus(environment: Mapping[str, str], tell: Callable[[str], None], *, 
     if problem := driver_problem(survey, environment) or amd_problem(survey, build, environment):
         raise problem
     if note := not_granted(survey, environment):
-        tell(note)
+        log(note)
     for lost in survey.lost:
-        tell(f"{lost}, so it is left out.")
+        log(f"{lost}, so it is left out.")
     gpus = visible(survey.cards, environment)
     if any(survey.cards) and not gpus:
         raise RunError(
@@ -105,12 +105,12 @@ def usable_gpus(environment: Mapping[str, str], tell: Callable[[str], None], *, 
         return gpus
     lacking = _without_kernels(survey, build, gpus)
     if len(lacking) < len(gpus) and (problem := architecture_problem(survey, build, gpus)):
-        tell(f"{problem.problem} {'It is' if len(lacking) == 1 else 'They are'} left out.")
+        log(f"{problem.problem} {'It is' if len(lacking) == 1 else 'They are'} left out.")
         gpus = [gpu for gpu in gpus if gpu not in lacking]
     kept = [gpu for gpu in gpus if not is_mig(gpu)] or sorted(gpus, key=is_taken)[:1]
     for gpu in gpus:
         if gpu not in kept:
-            tell(f"{gpu} is a MIG instance, which cannot train with another GPU, so it is left out.")
+            log(f"{gpu} is a MIG instance, which cannot train with another GPU, so it is left out.")
     return kept
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from loadmaster.hardware import host
 from loadmaster.config.devices import Device, Rates
+from loadmaster.hardware import host
 
 # One recent server core. Measuring at each start would let the plan, and so the dropout masks, vary between runs.
 _CORE_TFLOPS = 0.15

@@ -8,13 +8,13 @@ from typing import Any
 import psutil
 import pynvml
 
+from loadmaster.config.devices import Device, Rates, size
 from loadmaster.hardware import host, system
 from loadmaster.hardware.catalogue import estimated_rates, listed_card, nearest_card, pcie_gbps
-from loadmaster.config.devices import Device, Rates, size
 from loadmaster.hardware.visibility import is_mig, visible
 
 _NVLINK_LANE_GBPS = 25.0
-_GA102_LANE_GBPS = 14.0  # The bridges of capability 8.6 cards are slower.
+_GA102_LANE_GBPS = 14.0  # The bridges of capability 8.6 GPUs are slower.
 _INTEGRATED_CAPABILITIES = {5.3, 6.2, 7.2, 8.7, 10.1, 11.0, 12.1}  # Jetsons and the GB10.
 _ON_GRACE = re.compile(r"\bG[HB]\d00")  # These reach the host over NVLink-C2C, whatever their PCIe link is.
 
@@ -58,7 +58,7 @@ _NO_INSTANCES = DriverFailure(
 
 @dataclass(frozen=True)
 class Tenant:
-    """A process that holds memory on a card."""
+    """A process that holds memory on a GPU."""
 
     index: int
     pid: int
@@ -77,12 +77,12 @@ class Tenant:
 class Survey:
     """A whole machine, before CUDA_VISIBLE_DEVICES applies."""
 
-    cards: list[list[Device]]  # Each card's instances, in nvidia-smi's order. A lost card has none.
+    cards: list[list[Device]]  # Each GPU's instances, in nvidia-smi's order. A lost GPU has none.
     tenants: tuple[Tenant, ...] = ()
     driver: str | None = None
     cuda: tuple[int, int] | None = None  # The newest that the driver supports.
     failure: DriverFailure | None = None
-    lost: tuple[str, ...] = ()  # A phrase for each card that does not answer.
+    lost: tuple[str, ...] = ()  # A phrase for each GPU that does not answer.
     container_without_gpus: bool = False  # The machine's GPUs were not passed to this container.
     amd_gpus: tuple[str, ...] = ()  # The discrete ones, by target.
     iommu: bool = False  # It remaps the GPUs' addresses.
@@ -138,7 +138,7 @@ def _ask_nvml() -> Survey:
             processes = _if_supported(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
             cards.append(_instances(_card(index, handle), handle))
         except pynvml.NVMLError as error:
-            # NVML also counts cards that this process may not open. nvidia-smi and CUDA number only the rest.
+            # NVML also counts GPUs that this process may not open. nvidia-smi and CUDA number only the rest.
             if error.value != pynvml.NVML_ERROR_NO_PERMISSION:
                 lost.append(f"GPU {index} does not answer (NVML: {error})")
                 cards.append([])
@@ -167,7 +167,7 @@ def _ask_nvml() -> Survey:
 
 
 def _instances(card: Device, handle: Any) -> list[Device]:
-    """Gives the card itself, or its instances when it is divided by MIG."""
+    """Gives the GPU itself, or its instances when it is divided by MIG."""
     mode = _if_supported(pynvml.nvmlDeviceGetMigMode, handle)
     if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
         return [card]
@@ -229,7 +229,7 @@ def _with_links(cards: list[list[Device]], handles: Mapping[int, Any]) -> list[l
     whole = {card[0].index: card[0] for card in cards if card and not is_mig(card[0])}
 
     def peers(index: int, kind: int) -> set[int]:
-        # An error here may be either card's, so it is taken only as the lack of a link.
+        # An error here may be either GPU's, so it is taken only as the lack of a link.
         return {
             other
             for other in whole.keys() - {index}
@@ -272,7 +272,7 @@ def _slice_of(card: Device, instance: Any) -> Device:
 
 
 def _if_supported(query: Callable[..., Any], *arguments: Any) -> Any:
-    """Asks what not every card or driver can answer. Only the loss of the card raises."""
+    """Asks what not every GPU or driver can answer. Only the loss of the GPU raises."""
     try:
         return query(*arguments)
     except pynvml.NVMLError as error:

@@ -14,12 +14,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from loadmaster.config.devices import Device
+from loadmaster.config.files import cache_folder
 
 Factors = Mapping[str, Mapping[str, float]]  # By the name of a device, then by the field of its `Rates`.
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "loadmaster")
 
 
 def save_factors(factors: Factors) -> Path:

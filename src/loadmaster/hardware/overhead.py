@@ -1,15 +1,15 @@
 """What the driver, NCCL and the allocators add to the bytes of tensors."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from loadmaster.config.devices import Device
+from loadmaster.config.devices import MARGIN, Device
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-MARGIN = 0.03  # A plan fits if its predicted total, and this share more, is within each device's free memory.
 
 _MIB = 2**20
 _CUBLAS_BYTES = 18 * _MIB  # Workspaces for the forward and the backward thread, from torch's allocator.
@@ -58,3 +58,11 @@ class Footprint:
 
     def needed[Bytes: (float, NDArray[np.float64])](self, tensors: Bytes) -> Bytes:
         return self.total(tensors) * (1 + MARGIN)
+
+
+ALLOCATOR_SETTINGS = frozenset({"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"})
+
+
+def expands_segments(environment: Mapping[str, str]) -> bool:
+    """Whether torch's CUDA allocator is told to use expandable segments."""
+    return any("expandable_segments:True" in environment.get(name, "").replace(" ", "") for name in ALLOCATOR_SETTINGS)

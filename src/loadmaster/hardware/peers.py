@@ -1,21 +1,21 @@
-"""Cards whose direct copies to each other cannot be trusted, and what NCCL must be told about them."""
+"""GPUs whose direct copies to each other cannot be trusted, and what NCCL must be told about them."""
 
 import re
 from collections.abc import Mapping, Sequence
 
 from loadmaster.config.devices import Device
 
-FIXED_DRIVER = (550, 40, 7)  # Before it, RTX 40 cards claim peer copies that they cannot make.
+FIXED_DRIVER = (550, 40, 7)  # Before it, RTX 40 GPUs claim peer copies that they cannot make.
 PEER_SETTINGS = ("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL")
 
 
 def is_rtx_40(name: str) -> bool:
-    """Not the workstation cards called RTX 4000."""
+    """Not the workstation GPUs called RTX 4000."""
     return re.search(r"RTX ?40[5-9]0", name) is not None
 
 
 def nccl_settings(cards: Sequence[Device], environment: Mapping[str, str], iommu: bool | None = None) -> dict[str, str]:
-    """What to add to `environment` for one node's cards. What the user has set stays as it is."""
+    """What to add to `environment` for one node's GPUs. What the user has set stays as it is."""
     from loadmaster.hardware import discovery  # `explain` imports this module, and starts faster without NVML.
 
     if len(cards) < 2 or cards[0].kind != "cuda":

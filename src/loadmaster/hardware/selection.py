@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from loadmaster.config import options as kinds
-from loadmaster.config.errors import InputError, RunError
+from loadmaster.config.devices import GIB, Device, Machine, is_taken, size
+from loadmaster.config.errors import InputError, Log, RunError
+from loadmaster.config.options import convert_fields, option, several, whole
 from loadmaster.hardware import host
 from loadmaster.hardware.catalogue import described_card
 from loadmaster.hardware.cpu import cpu_workers
-from loadmaster.config.devices import GIB, Device, Machine, is_taken, size
 from loadmaster.hardware.visibility import is_mig
-from loadmaster.config.options import convert_fields, option, several, whole
 
 MAX_DEVICES_A_NODE = 1024
 MAX_DEVICES = 16384
@@ -36,7 +36,7 @@ class Hardware:
         None, kinds.TEXT, "HOST:PORT of the first node, or none. Default: from torchrun, Slurm or MASTER_ADDR."
     )
     node_rank: int | None = option(None, whole(0, MAX_DEVICES), "This node's number, from 0. Default: likewise.")
-    reserve: tuple[str, ...] = option((), several(kinds.TEXT), "Keep room on a card, as 0:4GiB, or 2GiB on all.")
+    reserve: tuple[str, ...] = option((), several(kinds.TEXT), "Keep room on a GPU, as 0:4GiB, or 2GiB on all.")
     host_memory: str | None = option(None, kinds.TEXT, "A described node's free RAM. Default: 3 × its GPUs'.")
     link_speed: float | None = option(None, kinds.POSITIVE, "Measured all-reduce bus bandwidth in a node, in GB/s.")
     network_speed: float | None = option(None, kinds.POSITIVE, "The same between nodes.")
@@ -45,9 +45,9 @@ class Hardware:
         convert_fields(self)
 
 
-def select_machine(hardware: Hardware, find_gpus: FindGpus, tell: Callable[[str], None]) -> Machine:
-    """`find_gpus` gives the visible GPUs, and is called only if they matter. `tell` hears of skipped ones."""
-    node = _reserved(_node(",".join(hardware.devices or ()), find_gpus, tell), hardware.reserve)
+def select_machine(hardware: Hardware, find_gpus: FindGpus, log: Log) -> Machine:
+    """`find_gpus` gives the visible GPUs, and is called only if they matter. `log` hears of skipped ones."""
+    node = _reserved(_node(",".join(hardware.devices or ()), find_gpus, log), hardware.reserve)
     if len(node) * hardware.nodes > MAX_DEVICES:
         raise InputError(
             f"{hardware.nodes} nodes of {len(node)} devices are more than the limit of {MAX_DEVICES:,}.", "plan fewer."
@@ -68,10 +68,10 @@ def usual_host_bytes(node: Sequence[Device]) -> int:
     return sum(device.capacity_bytes * (1 if device.unified_memory else 3) for device in node)
 
 
-def _node(spec: str, find_gpus: FindGpus, tell: Callable[[str], None]) -> tuple[Device, ...]:
+def _node(spec: str, find_gpus: FindGpus, log: Log) -> tuple[Device, ...]:
     if not spec:
-        return _usable(find_gpus(), tell) or cpu_workers(1, None)
-    if re.fullmatch(r"\d{1,3}(,\d+)*", spec):  # Four digits name a card, as 3090 does.
+        return _usable(find_gpus(), log) or cpu_workers(1, None)
+    if re.fullmatch(r"\d{1,3}(,\d+)*", spec):  # Four digits name a GPU, as 3090 does.
         return _by_index([int(index) for index in spec.split(",")], find_gpus())
     groups = [_GROUP.fullmatch(group.strip()) for group in re.split("[+,]", spec)]
     counted = [(int(group[1] or 1), group[2]) for group in groups if group]
@@ -84,7 +84,7 @@ def _node(spec: str, find_gpus: FindGpus, tell: Callable[[str], None]) -> tuple[
     if len(counted) == 1 and (cpu := re.fullmatch(r"cpus?(?::(.+))?", counted[0][1], re.IGNORECASE)):
         return cpu_workers(total, _size_bytes(cpu[1], "--devices") if cpu[1] else None)
     cards = [card for count, name in counted for card in [described_card(name)] * count]
-    # Unlike cards are never joined by NVLink.
+    # Unlike GPUs are never joined by NVLink.
     groups_of = {card: None if card.nvlink_group is None else cards.index(card) for card in set(cards)}
     return tuple(replace(card, index=index, nvlink_group=groups_of[card]) for index, card in enumerate(cards))
 
@@ -116,8 +116,8 @@ def _reserved(node: tuple[Device, ...], reservations: tuple[str, ...]) -> tuple[
     return tuple(replace(device, free_bytes=max(0, device.free_bytes - kept[device.index])) for device in node)
 
 
-def _usable(gpus: Sequence[Device], tell: Callable[[str], None]) -> tuple[Device, ...]:
-    """The cards that other processes have not mostly taken."""
+def _usable(gpus: Sequence[Device], log: Log) -> tuple[Device, ...]:
+    """The GPUs that other processes have not mostly taken."""
     taken = {
         gpu: f"{gpu} has {gpu.free_bytes / GIB:.1f} of {gpu.capacity_bytes / GIB:.1f} GiB free"
         for gpu in gpus
@@ -129,7 +129,7 @@ def _usable(gpus: Sequence[Device], tell: Callable[[str], None]) -> tuple[Device
             f"wait for one, share one with --devices {gpus[0].index}, or use --devices cpu.",
         )
     for reason in taken.values():
-        tell(f"{reason}, so it is left out. Name it in --devices to use it.")
+        log(f"{reason}, so it is left out. Name it in --devices to use it.")
     return tuple(gpu for gpu in gpus if gpu not in taken)
 
 

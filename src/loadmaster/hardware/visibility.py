@@ -6,12 +6,12 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from loadmaster.config.errors import InputError
 from loadmaster.config.devices import Device
+from loadmaster.config.errors import InputError
 
 HIDES_ALL = {"", "-1", "NoDevFiles", "none"}  # The settings by which people and Slurm mean "no GPU".
 
-# Only the driver knows which of unlike cards it calls fastest. Asking it starts CUDA, so a child asks.
+# Only the driver knows which of unlike GPUs it calls fastest. Asking it starts CUDA, so a child asks.
 _ASK_THE_DRIVER = """
 import ctypes, uuid
 cuda, count, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
@@ -41,7 +41,7 @@ def is_mig(device: Device) -> bool:
 
 
 def visible(cards: list[list[Device]], environment: Mapping[str, str]) -> list[Device]:
-    """Lists the GPUs that the environment allows. `cards` holds each card's instances, in nvidia-smi's order."""
+    """Lists the GPUs that the environment allows. `cards` holds each GPU's instances, in nvidia-smi's order."""
     setting = environment.get("CUDA_VISIBLE_DEVICES")
     by_number = setting is not None and re.search(r"(^|,)\s*\d", setting)
     return _listed(_in_cuda_order(cards, environment) if by_number else cards, setting).devices
@@ -54,7 +54,7 @@ def resolve(cards: list[list[Device]], setting: str | None) -> Resolved:
 
 
 def _listed(cards: list[list[Device]], setting: str | None) -> Resolved:
-    """Follows a setting over `cards`, in CUDA's order. Of a divided card, a number means its first instance."""
+    """Follows a setting over `cards`, in CUDA's order. Of a divided GPU, a number means its first instance."""
     if setting is None:
         return Resolved([card[0] for card in cards if card])
     everything = [device for card in cards for device in card]
@@ -82,15 +82,15 @@ def _in_cuda_order(cards: list[list[Device]], environment: Mapping[str, str]) ->
     order = driver_order(environment)
     if not order or not set(order) <= set(by_uuid):
         raise InputError(
-            f"CUDA_VISIBLE_DEVICES={environment['CUDA_VISIBLE_DEVICES']} is ambiguous on this machine: its cards "
+            f"CUDA_VISIBLE_DEVICES={environment['CUDA_VISIBLE_DEVICES']} is ambiguous on this machine: its GPUs "
             "are unlike, so CUDA numbers them fastest first, and the driver did not say in what order.",
-            "set CUDA_DEVICE_ORDER=PCI_BUS_ID to use nvidia-smi's numbers, or list the cards by UUID.",
+            "set CUDA_DEVICE_ORDER=PCI_BUS_ID to use nvidia-smi's numbers, or list the GPUs by UUID.",
         )
     return [by_uuid[uuid] for uuid in order]
 
 
 def driver_order(environment: Mapping[str, str]) -> list[str]:
-    """The UUIDs of all cards as CUDA numbers them, or none if the driver cannot be asked."""
+    """The UUIDs of all GPUs as CUDA numbers them, or none if the driver cannot be asked."""
     unrestricted = {name: value for name, value in environment.items() if name != "CUDA_VISIBLE_DEVICES"}
     asked = subprocess.run(
         [sys.executable, "-I", "-c", _ASK_THE_DRIVER], env=unrestricted, capture_output=True, text=True

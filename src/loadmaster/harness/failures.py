@@ -9,6 +9,8 @@ import peft
 import torch
 import transformers
 
+from loadmaster.config.errors import LoadmasterError, first_line
+from loadmaster.config.findings import Finding
 from loadmaster.diagnose.explaining import explain_text
 from loadmaster.diagnose.faults import FAULTS
 from loadmaster.diagnose.faults.memory import HOST_OUT_OF_MEMORY, OUT_OF_MEMORY
@@ -16,8 +18,6 @@ from loadmaster.diagnose.faults.mismatch import DEVICE_MISMATCH
 from loadmaster.diagnose.faults.other import CANNOT_SIMULATE, SCRIPT_ERROR
 from loadmaster.diagnose.faults.ranks import TOO_MANY_PROCESSES
 from loadmaster.diagnose.faults.visibility import UNKNOWN_DEVICE
-from loadmaster.config.findings import Finding
-from loadmaster.config.errors import LoadmasterError, first_line
 from loadmaster.launch.failures import OutOfMemoryError
 from loadmaster.rehearsal.frames import Stack, place
 from loadmaster.training.planning import NoFitError

@@ -9,18 +9,17 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from loadmaster.config.findings import Finding
 from loadmaster.config.errors import LoadmasterError
-from loadmaster.rehearsal import sandbox
-from loadmaster.rehearsal import watching
+from loadmaster.config.findings import Finding
+from loadmaster.harness.failures import HaltedError, as_finding, print_traceback
+from loadmaster.harness.train_driver import rehearse_train
+from loadmaster.rehearsal import sandbox, watching
 from loadmaster.rehearsal.collectives import bucket_by_card
 from loadmaster.rehearsal.cuda.compat import hide_real_gpus
-from loadmaster.harness.failures import HaltedError, as_finding, print_traceback
 from loadmaster.rehearsal.overlay import Overlay
-from loadmaster.rehearsal.step_limit import OverError, Pacer
 from loadmaster.rehearsal.results import Request
 from loadmaster.rehearsal.setup import rehearsing, result_of
-from loadmaster.harness.train_driver import rehearse_train
+from loadmaster.rehearsal.step_limit import OverError, StepLimit
 
 
 def _stop(*_: object) -> None:
@@ -36,13 +35,13 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
     skipped: dict[str, None] = {}
     failed_at, stopped = None, False
     with rehearsing(request, folder / "rendezvous", overlay) as (gpus, patches):
-        pacer = Pacer(gpus, request.steps)
+        step_limit = StepLimit(gpus, request.steps)
         bucket_by_card(patches)
         sandbox.send_nothing(patches, skipped.setdefault)
         sandbox.run_no_commands(patches, skipped.setdefault)
         watching.name_phases(patches, gpus)
         watching.watch_models(patches, findings)
-        pacer.apply(patches)
+        step_limit.apply(patches)
         rehearse_train(patches, gpus, request, folder, overlay, skipped.setdefault)
         try:
             _run_script(request)
@@ -60,14 +59,18 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
                 if not (gpus.unsupported and isinstance(error, NotImplementedError)):
                     findings.append(as_finding(error, request.processes or 1))
     finished = failed_at is None and not stopped
-    if pacer.cut_short:
+    if step_limit.cut_short:
         skipped["whatever the script does only at later steps; --steps reaches further"] = None
-    if request.compute and not pacer.cut_short and finished:
+    if request.compute and not step_limit.cut_short and finished:
         _hand_over(overlay, folder, rank)
     notes = [f"Not run: {what}." for what in skipped]
-    result = result_of(gpus, findings, rank=rank, steps=pacer.steps, notes=notes, failed_at=failed_at)
+    result = result_of(gpus, findings, rank=rank, steps=step_limit.steps, notes=notes, failed_at=failed_at)
     uses = [
-        replace(use, projected_bytes=pacer.projected_bytes.get(at, 0), generated_bytes=pacer.generated_bytes.get(at, 0))
+        replace(
+            use,
+            projected_bytes=step_limit.projected_bytes.get(at, 0),
+            generated_bytes=step_limit.generated_bytes.get(at, 0),
+        )
         for at, use in enumerate(result.uses)
     ]
     replace(result, uses=uses).write(folder)

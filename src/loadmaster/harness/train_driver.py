@@ -15,33 +15,29 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from loadmaster.config.errors import InputError, RunError
-from loadmaster.hardware import discovery, torch_build
 from loadmaster.config.devices import Device, Machine
+from loadmaster.config.errors import InputError, RunError
+from loadmaster.config.job import Job
+from loadmaster.config.plan import Overrides
+from loadmaster.config.pretrained.tokenizer import rough_tokenizer
+from loadmaster.hardware import discovery, torch_build
 from loadmaster.hardware.overhead import CONTEXT_BYTES
 from loadmaster.hardware.selection import Hardware
-from loadmaster.config.job import Job
+from loadmaster.harness.failures import HaltedError
 from loadmaster.launch import claims
 from loadmaster.launch.failures import StoppedError, quoting_log
-from loadmaster.config.pretrained.tokenizer import rough_tokenizer
-from loadmaster.planner import request
-from loadmaster.config.plan import Pins
+from loadmaster.planner import request as planner_request
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
 from loadmaster.rehearsal.cuda.machine import suspended
-from loadmaster.harness.failures import HaltedError
-from loadmaster.rehearsal.sandbox import Skipped
 from loadmaster.rehearsal.overlay import Overlay
 from loadmaster.rehearsal.patching import Patches
 from loadmaster.rehearsal.results import LAUNCH, Request
-from loadmaster.training.selftest import driver
-from loadmaster.training.selftest import machine as selftest_machine
-from loadmaster.training import driver
-from loadmaster.training import inputs
-from loadmaster.training import nodes
-from loadmaster.training import publishing
-from loadmaster.training import resumption
+from loadmaster.rehearsal.sandbox import Skipped
+from loadmaster.training import driver, inputs, nodes, publishing, resumption
 from loadmaster.training.events import Listener, Notice
 from loadmaster.training.run import Run
+from loadmaster.training.selftest import driver as selftest_driver
+from loadmaster.training.selftest import machine as selftest_machine
 
 
 def rehearse_train(
@@ -59,10 +55,12 @@ def rehearse_train(
         finally:
             overlay.created_by_user = kept  # The run's files are not the script's own, to be kept.
 
-    def lead(real: Any, model: str, data: str, job: Job, pins: Pins, out: Any, listen: Listener, *rest: Any) -> Run:
+    def lead(
+        real: Any, model: str, data: str, job: Job, overrides: Overrides, out: Any, listen: Listener, *rest: Any
+    ) -> Run:
         made_up = "speeds" if request.compute else "speeds and losses"
         listen(Notice(f"this is a rehearsal: nothing is really saved to {out}, and the {made_up} below mean nothing."))
-        run: Run = real(model, data, job, pins, out, listen, *rest)
+        run: Run = real(model, data, job, overrides, out, listen, *rest)
         return run
 
     def start_workers(
@@ -98,15 +96,15 @@ def rehearse_train(
             skipped("the model's tokenizer, which is not there, so lengths are guessed at four characters a token")
             return rough_tokenizer()
 
-    patches.wrap_everywhere(driver, "conduct", as_parent)
-    patches.wrap_everywhere(request, "inquire", as_parent)
-    patches.wrap_everywhere(driver, "run_selftest", as_parent)
+    patches.wrap_everywhere(driver, "run_training", as_parent)
+    patches.wrap_everywhere(planner_request, "plan_job", as_parent)
+    patches.wrap_everywhere(selftest_driver, "run_selftest", as_parent)
     for starter in (nodes, selftest_machine):
         patches.wrap(starter, "run_workers", start_workers)
     patches.wrap(driver, "_lead", lead)
-    patches.wrap(driver, "find_meeting", alone)
+    patches.wrap(driver, "find_rendezvous", alone)
     patches.set(claims, "_claim", lambda name: socket.socket(socket.AF_UNIX))  # Other rehearsals have these names too.
-    for module in (driver, inquiry):
+    for module in (driver, planner_request):
         patches.set(module, "room_for", lambda *_: None)  # Nothing large is written, and not where it seems to be.
     patches.set(publishing, "set_aside", lambda path, _: path.unlink())  # Moving a real file would copy it.
     if not request.compute:
@@ -126,17 +124,17 @@ def _on_the_virtual_machine(gpus: VirtualGpus, request: Request) -> Iterator[Non
             return machine
         return replace(machine, host_bytes=request.host_bytes, host_assumed=request.host_assumed)
 
-    # The script itself may hold something on a card.
+    # The script itself may hold something on a GPU.
     cards = [
-        replace(gpu.card, free_bytes=gpu.card.free_bytes - gpu.live_bytes - CONTEXT_BYTES * bool(gpu.most_bytes))
+        replace(gpu.card, free_bytes=gpu.card.free_bytes - gpu.live_bytes - CONTEXT_BYTES * bool(gpu.max_bytes))
         for gpu in gpus.gpus
     ]
     with Patches() as patches:
         patches.set(discovery, "survey", lambda: discovery.Survey([[card] for card in cards], driver="virtual"))
-        # It stands for whichever build those cards need.
+        # It stands for whichever build those GPUs need.
         patches.set(
             torch_build, "installed_torch", lambda: torch_build.TorchBuild(version=version("torch"), cuda=(13, 0))
         )
-        patches.wrap_everywhere(request, "find_machine", with_its_ram)
+        patches.wrap_everywhere(planner_request, "find_machine", with_its_ram)
         patches.enter_context(mock.patch.dict(os.environ, CUDA_DEVICE_ORDER="PCI_BUS_ID"))
         yield

@@ -25,16 +25,12 @@ from loadmaster.rehearsal.patching import Patches
 from loadmaster.rehearsal.results import Request
 from loadmaster.rehearsal.setup import rehearsing, result_of
 from loadmaster.tasks.objective import PLAIN_ROUTE
-from loadmaster.training.stepper import Stepper, Update
-from loadmaster.training import checkpoints
-from loadmaster.training import process_group
-from loadmaster.training import loop
-from loadmaster.training import rank
-from loadmaster.training import worker
-from loadmaster.training.worker_config import Assignment
+from loadmaster.training import checkpoints, loop, process_group, rank, worker
 from loadmaster.training.checkpoints import Checkpoints
 from loadmaster.training.evaluation import Evaluator, Translator
 from loadmaster.training.events import Step
+from loadmaster.training.stepper import Stepper, Update
+from loadmaster.training.worker_config import WorkerConfig
 
 _EVALUATED_PASSES = 4
 _GENERATED_TOKENS = 8
@@ -54,7 +50,7 @@ def perform_rank(
 ) -> None:
     """Do the work of `module`. `scratch` and `visible` are the folder and CUDA_VISIBLE_DEVICES it was given."""
     request, work = Request.read(folder), import_module(module).work
-    plan = Assignment.read(scratch).plan if work is worker.work else None
+    plan = WorkerConfig.read(scratch).plan if work is worker.work else None
     hide_real_gpus()
     os.environ |= {"CUDA_VISIBLE_DEVICES": visible, "TORCHDYNAMO_DISABLE": "1"}
     waits: Counter[str] = Counter()
@@ -65,7 +61,7 @@ def perform_rank(
         patches.set(process_group, "_open_store", lambda *_: None)  # The ranks meet at the rehearsal's own.
         patches.set(checkpoints, "room_for", lambda _: None)  # Nothing large is really written.
         _watch(patches, gpus, waits, steps)
-        _pace(patches, request, notes)
+        _limit_steps(patches, request, notes)
         if not request.compute:
             _compute_the_checks(patches, gpus)
         try:
@@ -87,12 +83,12 @@ def _watch(patches: Patches, gpus: VirtualGpus, waits: Counter[str], steps: list
         finally:
             gpus.waits = None
 
-    def record(real: Any, running: loop.Loop, event: Any) -> None:
+    def record(real: Any, running: loop.TrainingLoop, event: Any) -> None:
         real(running, event)
         steps.extend([event] * isinstance(event, Step))
 
     patches.wrap(Stepper, "step", step)
-    patches.wrap(loop.Loop, "_record", record)
+    patches.wrap(loop.TrainingLoop, "_record", record)
     for owner, name, phase in _PHASES:
         patches.wrap(owner, name, _within(lambda phase=phase: gpus.during(phase)))  # type: ignore[misc]
 
@@ -106,11 +102,11 @@ def _within(context: Callable[[], contextlib.AbstractContextManager[Any]]) -> Ca
 
 
 def _compute_the_checks(patches: Patches, gpus: VirtualGpus) -> None:
-    """What a worker tries at its start needs values. Hollow weights have none, so a tiny model shows the route."""
+    """What a worker tries at its start needs values. Shape-only weights have none, so a tiny model shows the route."""
 
     def tune(real: Any, engine: Engine, route: Any = None) -> Any:
         with gpus.computing():
-            return real(engine, route or partial.route_of_tiny_model(engine.site) or PLAIN_ROUTE)
+            return real(engine, route or partial.route_of_tiny_model(engine.context) or PLAIN_ROUTE)
 
     patches.wrap(Engine, "tune", tune)
     patches.wrap(partial, "route_of_tiny_model", _within(gpus.computing))
@@ -118,16 +114,16 @@ def _compute_the_checks(patches: Patches, gpus: VirtualGpus) -> None:
     patches.wrap(rank, "check_links", _within(gpus.computing))
 
 
-def _pace(patches: Patches, request: Request, notes: list[str]) -> None:
+def _limit_steps(patches: Patches, request: Request, notes: list[str]) -> None:
     """Cut the run to the rehearsal's steps, and end it with a checkpoint, which a short run would not reach."""
 
-    def train(real: Any, running: loop.Loop) -> None:
+    def train(real: Any, running: loop.TrainingLoop) -> None:
         with Patches() as own:
-            last = running.progress.step + (request.steps or running.assignment.steps)
-            if last < running.assignment.steps:
+            last = running.progress.step + (request.steps or running.worker_config.steps)
+            if last < running.worker_config.steps:
                 heaviest = None if request.compute else running.feed
                 own.wrap(loop, "order_steps", lambda order, *args: _few(order(*args), last, heaviest))
-                steps, ran = running.assignment.steps, "" if request.compute else _HEAVIEST_RAN
+                steps, ran = running.worker_config.steps, "" if request.compute else _HEAVIEST_RAN
                 notes.append(f"Not run: {steps - last:,} of the {steps:,} steps{ran}. --steps runs more.")
             real(running)
         running._checkpoint()
@@ -143,7 +139,7 @@ def _pace(patches: Patches, request: Request, notes: list[str]) -> None:
             own.set(Feed, "turns", longest)
             return real(evaluator, *args)
 
-    patches.wrap(loop.Loop, "_train", train)
+    patches.wrap(loop.TrainingLoop, "_train", train)
     if not request.compute:
         patches.wrap(Evaluator, "evaluate", evaluate)
         patches.wrap(Translator, "__init__", lambda real, *args: real(*args[:3], _GENERATED_TOKENS, *args[4:]))

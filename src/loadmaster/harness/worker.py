@@ -35,13 +35,13 @@ def _work(given: Path, rank: int) -> None:
     if launch:
         sys.modules["deepspeed"] = None  # type: ignore[assignment]  # As the worker itself would.
         with without_collecting():
-            from loadmaster.rehearsal.overlay import Overlay
             from loadmaster.harness.train_rank import perform_rank
+            from loadmaster.rehearsal.overlay import Overlay
         perform_rank(folder, launch, module, given, rank, visible, Overlay(folder, writable, downloads))
         return
     with without_collecting():
-        from loadmaster.rehearsal.overlay import Overlay
         from loadmaster.harness.script import perform
+        from loadmaster.rehearsal.overlay import Overlay
 
     finished = perform(folder, rank, Overlay(folder, writable, downloads))
     sys.stdout.flush()

@@ -1,6 +1,6 @@
-"""Loading adapters without touching a card that does not own them.
+"""Loading adapters without touching a GPU that does not own them.
 
-peft reads a whole adapter onto "cuda", which for every rank is the first card. Read on the host instead, where
+peft reads a whole adapter onto "cuda", which for every rank is the first GPU. Read on the host instead, where
 a safetensors file is only mapped, each tensor is copied once: into the layer that it belongs to.
 """
 
@@ -15,15 +15,16 @@ from typing import Any
 import torch
 
 from loadmaster.config.errors import InputError, listing
+from loadmaster.config.pretrained.hub import UnreachableError, fetch, locate
+from loadmaster.config.pretrained.source import GENERATION_CONFIG
 from loadmaster.models.adapters import check_adapter, inner_adapters, own_keys
 from loadmaster.models.compat import resize_keeping_ties
-from loadmaster.config.pretrained.hub import UnreachableError, fetch, locate
-from loadmaster.models.results import GENERATION_CONFIG, as_id_list, stop_ids
+from loadmaster.models.results import as_id_list, stop_ids
 from loadmaster.models.vocabulary import grow, rows_of_adapter
 from loadmaster.parallel.device_map.compat import peft_model_under_construction
-from loadmaster.parallel.device_map.hooks import cards_of
-from loadmaster.parallel.device_map.extension import base_of, extend
 from loadmaster.parallel.device_map.dispatch import split_model
+from loadmaster.parallel.device_map.extension import base_of, extend
+from loadmaster.parallel.device_map.hooks import cards_of
 
 # Two adapters of one shape that differ in these compute different things from the same tensors.
 _DEFINING = ("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")

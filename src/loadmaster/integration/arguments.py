@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from accelerate.utils import convert_file_size_to_int
 
-from loadmaster.integration.launcher import Start
 from loadmaster.config.errors import InputError, excerpt, listing, suggestion
-from loadmaster.hardware.selection import Hardware
 from loadmaster.config.job import Job
-from loadmaster.models.skeleton import build_weightless
+from loadmaster.config.plan import Loop, Overrides
 from loadmaster.config.pretrained.source import ModelSource
-from loadmaster.config.plan import Loop, Pins
+from loadmaster.hardware.selection import Hardware
+from loadmaster.integration.launcher import Launcher
+from loadmaster.models.skeleton import build_on_meta
 
 HARDWARE_OPTIONS = ("devices", "reserve")
-PIN_OPTIONS = ("micro_batch", "recompute", "layout")
+OVERRIDE_OPTIONS = ("micro_batch", "recompute", "layout")
 UNEVEN_STRATEGIES = ("balanced_low_0", "sequential")
 _EVEN_STRATEGIES = ("auto", "balanced")
-_OWN = (*HARDWARE_OPTIONS, *PIN_OPTIONS, "chunked_loss", "upcast", "device_map", "max_memory", "torch_dtype")
+_OWN = (*HARDWARE_OPTIONS, *OVERRIDE_OPTIONS, "chunked_loss", "upcast", "device_map", "max_memory", "torch_dtype")
 
 # The arguments of from_pretrained that it honours itself. The first say where to find the config too.
 HUB_ARGUMENTS = frozenset({
@@ -83,17 +83,17 @@ def check_model_arguments(source: ModelSource, arguments: Mapping[str, Any]) -> 
     """Refuse what is left for the model's constructor, unless that takes it."""
     for name, value in arguments.items():
         try:
-            build_weightless(source, torch.float32, media=True, **{name: value})
+            build_on_meta(source, torch.float32, media=True, **{name: value})
         except InputError:
-            build_weightless(source, torch.float32, media=True)  # If the fault is the config's, this raises it.
+            build_on_meta(source, torch.float32, media=True)  # If the fault is the config's, this raises it.
             raise _unknown_argument(name, source) from None
 
 
 def _unknown_argument(name: str, source: ModelSource) -> InputError:
-    if name in {field.name for group in (Hardware, Pins, Loop) for field in fields(group)}:
+    if name in {field.name for group in (Hardware, Overrides, Loop) for field in fields(group)}:
         return InputError(
             f"{name} is an option of `loadmaster plan`, but with load the script and its launcher decide that.",
-            f"leave it out. load takes {listing((*HARDWARE_OPTIONS, *PIN_OPTIONS))}.",
+            f"leave it out. load takes {listing((*HARDWARE_OPTIONS, *OVERRIDE_OPTIONS))}.",
         )
     if name in vars(source.config):
         return InputError(f"{name} cannot override a config object.", f"set config.{name} before load.")
@@ -120,36 +120,36 @@ def read_max_memory(max_memory: Any) -> dict[int | str, int]:
     return limits
 
 
-def read_device_map(value: Any, start: Start) -> tuple[str | None, WrittenMap | None]:
+def read_device_map(value: Any, launcher: Launcher) -> tuple[str | None, WrittenMap | None]:
     """Parse from_pretrained's `device_map` into a strategy's name or a written map."""
     if value is None:
         return None, None
     if isinstance(value, str) and value in (*_EVEN_STRATEGIES, *UNEVEN_STRATEGIES):
-        if value in UNEVEN_STRATEGIES and (start.local_rank is not None or start.engine):
+        if value in UNEVEN_STRATEGIES and (launcher.local_rank is not None or launcher.engine):
             raise InputError(
                 f"device_map={value!r} spreads one process's model unevenly, "
-                f"but under {start.engine or 'a launcher'} every rank trains on its own GPU.",
+                f"but under {launcher.engine or 'a launcher'} every rank trains on its own GPU.",
                 "leave it out, and keep room on a GPU with reserve='0:4GiB'; or start the script with plain python.",
             )
         return value, None
     entries = value if isinstance(value, Mapping) and value else {"": value}
-    written = {name: _device(each, start) for name, each in entries.items()}
+    written = {name: _device(each, launcher) for name, each in entries.items()}
     devices = set(written.values())
     if len(devices) > 1 and torch.device("cpu") in devices:
         raise _offloading("the CPU")
-    if start.engine == "deepspeed" and start.shards_weights:
+    if launcher.engine == "deepspeed" and launcher.shards_weights:
         raise InputError(
             f"device_map={excerpt(value)} places weights that ZeRO-3 shards as they load.", "leave it out."
         )
-    if start.engine and len(devices) > 1:
+    if launcher.engine and len(devices) > 1:
         raise InputError(
-            f"device_map names {listing(sorted(map(str, devices)))}, but under {start.engine} a rank has one GPU.",
+            f"device_map names {listing(sorted(map(str, devices)))}, but under {launcher.engine} a rank has one GPU.",
             "leave it out.",
         )
     return None, written
 
 
-def _device(value: Any, start: Start) -> torch.device:
+def _device(value: Any, launcher: Launcher) -> torch.device:
     if value in ("disk", "meta", torch.device("meta")):
         raise _offloading("the disk" if value == "disk" else "the meta device")
     try:
@@ -160,7 +160,7 @@ def _device(value: Any, start: Start) -> torch.device:
             f"give one of {listing((*_EVEN_STRATEGIES, *UNEVEN_STRATEGIES))}, a device, or a dict of devices.",
         ) from None
     if device.type == "cuda" and device.index is None:  # The rank's own, as from_pretrained has it.
-        return torch.device("cuda", (start.local_rank or 0) % max(torch.cuda.device_count(), 1))
+        return torch.device("cuda", (launcher.local_rank or 0) % max(torch.cuda.device_count(), 1))
     return device
 
 
@@ -170,18 +170,20 @@ def _offloading(place: str) -> InputError:
     )
 
 
-def check_layout(layout: str | None, start: Start, gpus: int, strategy: str | None, written: WrittenMap | None) -> None:
+def check_layout(
+    layout: str | None, launcher: Launcher, gpus: int, strategy: str | None, written: WrittenMap | None
+) -> None:
     """Refuse a `layout` that the launcher, this process's `gpus` or the `device_map` rules out."""
-    if layout == "pipeline" or (layout == "ddp" and start.local_rank is None):
+    if layout == "pipeline" or (layout == "ddp" and launcher.local_rank is None):
         raise InputError(
             f"layout={layout!r} needs processes that a model cannot start for its script.",
             "leave it out, and start the script with `loadmaster launch`.",
         )
-    other_stage = start.engine == "deepspeed" and layout == ("zero2" if start.shards_weights else "zero3")
-    if other_stage or (start.engine and layout in {"ddp", "split"}):
-        stage = f" at stage {3 if start.shards_weights else '1 or 2'}" if start.engine == "deepspeed" else ""
+    other_stage = launcher.engine == "deepspeed" and layout == ("zero2" if launcher.shards_weights else "zero3")
+    if other_stage or (launcher.engine and layout in {"ddp", "split"}):
+        stage = f" at stage {3 if launcher.shards_weights else '1 or 2'}" if launcher.engine == "deepspeed" else ""
         raise InputError(
-            f"layout={layout!r}, but this process was started with {start.engine}{stage}.",
+            f"layout={layout!r}, but this process was started with {launcher.engine}{stage}.",
             "leave layout out, or change the launcher's config.",
         )
     used = len(set(written.values())) if written else None
@@ -192,5 +194,5 @@ def check_layout(layout: str | None, start: Start, gpus: int, strategy: str | No
     if layout == "split" and gpus < 2:
         raise InputError(
             f"layout='split' needs two or more GPUs for each process, but this one has {gpus}.",
-            "leave it out, or start fewer processes than half the GPUs." if start.ranks > 1 else "leave it out.",
+            "leave it out, or start fewer processes than half the GPUs." if launcher.ranks > 1 else "leave it out.",
         )

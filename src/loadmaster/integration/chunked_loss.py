@@ -15,29 +15,29 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from loadmaster.config.errors import first_line
+from loadmaster.config.errors import Log, first_line
 from loadmaster.config.fallback import ShortcutError, raise_unless_refusal
+from loadmaster.kernels.cross_entropy import chunk_rows, summed_cross_entropy
+from loadmaster.kernels.deferred_logits import DeferredLogits, run_without_logits
 from loadmaster.parallel.device_map.compat import enter_mode
 from loadmaster.parallel.device_map.extension import base_of, extend
 from loadmaster.parallel.device_map.outputs import Later, with_later_logits
-from loadmaster.kernels.deferred_logits import DeferredLogits, run_without_logits
-from loadmaster.kernels.cross_entropy import chunk_rows, summed_cross_entropy
 
 
-def use_chunked_loss(model: Any, tell: Callable[[str], None]) -> None:
-    """`tell` hears if the model turns out to need its full logits, which it then builds as before."""
+def use_chunked_loss(model: Any, log: Log) -> None:
+    """`log` hears if the model turns out to need its full logits, which it then builds as before."""
     base = base_of(model)
-    vars(base)["loadmaster_chunks"] = tell
+    vars(base)["loadmaster_chunks"] = log
     extend(base, _chunking, innermost=True)
 
 
 def _chunking(parent: Any) -> dict[str, Any]:
     @functools.wraps(parent.forward)
     def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tell = vars(model).get("loadmaster_chunks")
+        log = vars(model).get("loadmaster_chunks")
         trains = model.training and torch.is_grad_enabled() and kwargs.get("labels") is not None
         # A second try would write a given cache twice.
-        if not (tell and trains) or kwargs.get("return_dict") is False or kwargs.get("past_key_values") is not None:
+        if not (log and trains) or kwargs.get("return_dict") is False or kwargs.get("past_key_values") is not None:
             return parent.forward(model, *args, **kwargs)
         try:
             return _Pass(model, functools.partial(parent.forward, model, *args)).run(kwargs)
@@ -46,7 +46,7 @@ def _chunking(parent: Any) -> dict[str, Any]:
             reason = first_line(error)
         outputs = parent.forward(model, *args, **kwargs)  # If the fault is the batch's, this raises it.
         vars(model)["loadmaster_chunks"] = None
-        tell(f"{type(model).__name__} needs its full logits, so the chunked loss is off: {reason}")
+        log(f"{type(model).__name__} needs its full logits, so the chunked loss is off: {reason}")
         return outputs
 
     return {"forward": forward}
@@ -96,7 +96,7 @@ class _Pass:
         if len(self._question.calls) != 1 or len(self._rows) != 2:
             raise ShortcutError("its loss is not one cross-entropy of its output head")
         targets, options, unknown = self._question.calls[0]
-        device = unknown.device  # The head's. A head that peft has wrapped is given its input on any card.
+        device = unknown.device  # The head's. A head that peft has wrapped is given its input on any GPU.
         deferred = replace(deferred, hidden=deferred.hidden.to(device))
         targets = self._by_position(targets.to(device), options["ignore_index"])
         positions = (targets != options["ignore_index"]).nonzero().squeeze(1)

@@ -9,12 +9,12 @@ from typing import Any
 
 import yaml
 
-from loadmaster.config.errors import InputError
 from loadmaster.config.devices import Device
+from loadmaster.config.errors import InputError
+from loadmaster.config.ownership import refuse_to_replace, unchanged_files, write_record, write_whole
+from loadmaster.config.plan import Plan
 from loadmaster.hardware.visibility import is_mig
 from loadmaster.planner.cost import deepspeed
-from loadmaster.config.plan import Plan
-from loadmaster.config.ownership import refuse_to_replace, unchanged_files, write_record, write_whole
 
 _MARK = "# Written by loadmaster plan."
 _LAUNCHER = "launch.sh"
@@ -41,7 +41,7 @@ def _refuse_collisions(folder: Path, names: Iterable[str]) -> None:
     refuse_to_replace("--emit", folder, (path for path in there if path not in own))
 
 
-def emit(plan: Plan, folder: Path) -> list[Path]:
+def write_configs(plan: Plan, folder: Path) -> list[Path]:
     """Write the files, in place of those of an earlier plan. One that the user wrote or edited is never touched."""
     if _is_sharded(plan) and not _on_deepspeed(plan) and plan.devices[0].kind == "cpu":
         raise InputError(
@@ -180,7 +180,7 @@ def _deepspeed(plan: Plan) -> dict[str, Any]:
     }
     if plan.layout == "zero3":
         zero |= {
-            "stage3_max_live_parameters": deepspeed.MOST_LIVE,
+            "stage3_max_live_parameters": deepspeed.MAX_LIVE,
             "sub_group_size": deepspeed.SUB_GROUP,
             "stage3_gather_16bit_weights_on_model_save": True,
         }

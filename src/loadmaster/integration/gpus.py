@@ -1,4 +1,4 @@
-"""The cards that this process may use, found without touching any other."""
+"""The GPUs that this process may use, found without touching any other."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -6,26 +6,28 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from loadmaster.integration.launcher import Start
+from loadmaster.config.devices import Device, Machine
 from loadmaster.config.errors import InputError
 from loadmaster.hardware.catalogue import nearest_card
 from loadmaster.hardware.compatibility import torch_problem, usable_gpus
-from loadmaster.config.devices import Device, Machine
 from loadmaster.hardware.discovery import visible_gpus
 from loadmaster.hardware.overhead import CONTEXT_BYTES
 from loadmaster.hardware.selection import Hardware, select_machine
+from loadmaster.integration.launcher import Launcher
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cards:
-    machine: Machine  # A rank's own card comes first.
+    machine: Machine  # A rank's own GPU comes first.
     ordinals: dict[int, int]  # CUDA's number for each of nvidia-smi's.
-    # For a rank with a group: the room on the smallest card of all. DDP needs the same cuts on every rank, and
+    # For a rank with a group: the room on the smallest GPU of all. DDP needs the same cuts on every rank, and
     # what is free changes while they load.
     common_bytes: int | None = None
 
 
-def find_cards(start: Start, hardware: Hardware, max_memory: Mapping[int | str, int], named: Collection[int]) -> Cards:
+def find_cards(
+    launcher: Launcher, hardware: Hardware, max_memory: Mapping[int | str, int], named: Collection[int]
+) -> Cards:
     """Find this process's GPUs, and the room on each.
 
     `max_memory` and `named`, the GPUs of a written device map, go by CUDA's numbers. What they leave out is not used.
@@ -39,19 +41,19 @@ def find_cards(start: Start, hardware: Hardware, max_memory: Mapping[int | str, 
     every = tuple(str(card.index) for card in visible) or None
     machine = select_machine(replace(hardware, devices=hardware.devices or every), lambda: visible, lambda _: None)
     if machine.devices[0].kind == "cpu":
-        _check_named(named, [], start)
+        _check_named(named, [], launcher)
         return Cards(machine=machine, ordinals={card.index: card.index for card in machine.devices})
     if machine.described:
         ordinals = {card.index: card.index for card in machine.devices}
-        start = replace(start, local_rank=None)
+        launcher = replace(launcher, local_rank=None)
     _require_usable([card for card in machine.devices if card.uuid in known])
-    # So far each card counts as empty, less what is reserved.
+    # So far each GPU counts as empty, less what is reserved.
     allowed = {ordinals[card.index]: card for card in machine.devices}
     allowed = {ordinal: card for ordinal, card in allowed.items() if not max_memory or max_memory.get(ordinal)}
-    own = list(allowed) if start.local_rank is None else _own(start, len(visible), list(allowed))
+    own = list(allowed) if launcher.local_rank is None else _own(launcher, len(visible), list(allowed))
     if not own:
         raise InputError(f"max_memory={max_memory} leaves room on none of the GPUs.", "give some, or leave it out.")
-    _check_named(named, own, start)
+    _check_named(named, own, launcher)
     own = [ordinal for ordinal in own if not named or ordinal in named]
 
     def room(ordinal: int, taken: int) -> int:
@@ -59,7 +61,7 @@ def find_cards(start: Start, hardware: Hardware, max_memory: Mapping[int | str, 
 
     taken = {each: 0 if machine.described else _taken(each, visible[each], known) for each in own}
     cards = tuple(replace(allowed[each], free_bytes=room(each, taken[each])) for each in own)
-    grouped = start.local_rank is not None and len(own) > 1
+    grouped = launcher.local_rank is not None and len(own) > 1
     return Cards(
         machine=replace(machine, devices=cards),
         ordinals=ordinals,
@@ -67,14 +69,14 @@ def find_cards(start: Start, hardware: Hardware, max_memory: Mapping[int | str, 
     )
 
 
-def _check_named(named: Collection[int], own: list[int], start: Start) -> None:
+def _check_named(named: Collection[int], own: list[int], launcher: Launcher) -> None:
     """Refuse a written map on GPUs that are not this process's, or that misses the one where a rank trains."""
     asked = f"device_map names {_spelt(named)}"
     strays = set(named) - set(own)
-    if named and own and start.local_rank is not None and (strays or own[0] not in named):
+    if named and own and launcher.local_rank is not None and (strays or own[0] not in named):
         group = f", and may add {_spelt(own[1:])}" if own[1:] else ""
         raise InputError(
-            f"{asked}, but rank {start.local_rank} trains on cuda:{own[0]}{group}.",
+            f"{asked}, but rank {launcher.local_rank} trains on cuda:{own[0]}{group}.",
             "leave device_map out, and each rank gets its own GPU.",
         )
     if strays:
@@ -95,7 +97,7 @@ def _require_usable(gpus: list[Device]) -> None:
 
 
 def _visible(count: int, known: dict[str, Device]) -> list[Device]:
-    """In CUDA's order. Reading a card's properties creates no context on it."""
+    """In CUDA's order. Reading a GPU's properties creates no context on it."""
     named = [entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")][:count]
     indices = list(map(int, named)) if len(named) == count and all(map(str.isdigit, named)) else range(count)
     cards = []
@@ -115,29 +117,32 @@ def _visible(count: int, known: dict[str, Device]) -> list[Device]:
 
 
 def _taken(ordinal: int, card: Device, known: dict[str, Device]) -> int:
-    """Where NVML does not know the card, CUDA is asked, which starts the context that plans count anyway."""
+    """Where NVML does not know the GPU, CUDA is asked, which starts the context that plans count anyway."""
     free = known[card.uuid].free_bytes if card.uuid in known else torch.cuda.mem_get_info(ordinal)[0] + CONTEXT_BYTES
     cached = torch.cuda.memory_reserved(ordinal) - torch.cuda.memory_allocated(ordinal)
     return max(0, card.capacity_bytes - free - cached)
 
 
-def _own(start: Start, visible: int, allowed: list[int]) -> list[int]:
-    """A rank's card is the one that Trainer and accelerate give it. Its group is every nth from there."""
-    assert start.local_rank is not None
-    rank, ranks = start.local_rank, start.local_ranks or max(min(start.ranks, visible), start.local_rank + 1)
-    if start.bound or (start.by_slurm and visible == 1):
+def _own(launcher: Launcher, visible: int, allowed: list[int]) -> list[int]:
+    """A rank's GPU is the one that Trainer and accelerate give it. Its group is every nth from there."""
+    assert launcher.local_rank is not None
+    rank, ranks = (
+        launcher.local_rank,
+        launcher.local_ranks or max(min(launcher.ranks, visible), launcher.local_rank + 1),
+    )
+    if launcher.bound or (launcher.by_slurm and visible == 1):
         return sorted(allowed, key=lambda ordinal: ordinal != rank % visible)
     if max(ranks, rank + 1) > visible:
         setting = os.environ.get("CUDA_VISIBLE_DEVICES")
         raise InputError(
             f"{max(ranks, rank + 1)} processes, but only {visible} GPUs are visible"
-            f"{'' if setting is None else f' (CUDA_VISIBLE_DEVICES={setting})'}. Ranks would share a card and crash.",
+            f"{'' if setting is None else f' (CUDA_VISIBLE_DEVICES={setting})'}. Ranks would share a GPU and crash.",
             f"start {visible} processes, as `loadmaster launch` does, and accumulate more to keep the batch size.",
         )
     if missing := sorted(set(range(ranks)) - set(allowed)):
         raise InputError(
             f"rank {missing[0]} trains on cuda:{missing[0]}, which `devices` or `max_memory` leaves out.",
-            "choose a launch's cards with `loadmaster launch --devices`, or with CUDA_VISIBLE_DEVICES.",
+            "choose a launch's GPUs with `loadmaster launch --devices`, or with CUDA_VISIBLE_DEVICES.",
         )
     ordered = sorted(allowed)
     return ordered[rank : len(ordered) // ranks * ranks : ranks]

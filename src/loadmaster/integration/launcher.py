@@ -13,17 +13,17 @@ from loadmaster.config.pretrained.hub import read_json
 
 
 @dataclass(frozen=True, kw_only=True)
-class Start:
+class Launcher:
     local_rank: int | None = None  # None for a plain `python script.py`.
     local_ranks: int | None = None  # None if the launcher does not say.
     ranks: int = 1
-    by_slurm: bool = False  # srun started each rank itself, and may have shown each only its own cards.
+    by_slurm: bool = False  # srun started each rank itself, and may have shown each only its own GPUs.
     bound: bool = False  # It has.
     engine: str | None = None  # "fsdp" or "deepspeed".
     shards_weights: bool = False
 
 
-def read_start(environment: Mapping[str, str], layout: str | None) -> Start:
+def detect_launcher(environment: Mapping[str, str], layout: str | None) -> Launcher:
     """`layout` is the script's word that it shards, for one whose TrainingArguments are not made yet."""
 
     def number(*names: str) -> int | None:
@@ -49,7 +49,7 @@ def read_start(environment: Mapping[str, str], layout: str | None) -> Start:
     stage = _zero_stage(environment)
     fsdp = environment.get("ACCELERATE_USE_FSDP", "").lower() in {"1", "true"} or layout in {"zero2", "zero3"}
     fsdp |= local_rank is not None and "FSDP_CPU_RAM_EFFICIENT_LOADING" in environment  # TrainingArguments sets it.
-    return Start(
+    return Launcher(
         local_rank=local_rank,
         local_ranks=local_ranks,
         ranks=number("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE") or (tasks if by_slurm else local_ranks) or 1,

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 import transformers
 
-from loadmaster.integration.arguments import FORWARDED_ARGUMENTS, HUB_ARGUMENTS, check_model_arguments
-from loadmaster.integration.launcher import Start
-from loadmaster.config.errors import InputError, excerpt, require_package
 from loadmaster.config.devices import AMPERE, Device
+from loadmaster.config.errors import InputError, excerpt, require_package
 from loadmaster.config.job import Job
-from loadmaster.models.compat import overflows_in_fp16
-from loadmaster.config.pretrained.hub import locate
-from loadmaster.models.lora import resolve_lora
-from loadmaster.config.precision import PRECISIONS
-from loadmaster.models.quantization import nf4_config, stored_bits
-from loadmaster.config.pretrained.source import ModelSource, open_source
 from loadmaster.config.options import SWITCH, convert
+from loadmaster.config.precision import PRECISIONS
+from loadmaster.config.pretrained.hub import locate
+from loadmaster.config.pretrained.source import ModelSource, open_source
+from loadmaster.integration.arguments import FORWARDED_ARGUMENTS, HUB_ARGUMENTS, check_model_arguments
+from loadmaster.integration.launcher import Launcher
+from loadmaster.models.compat import overflows_in_fp16
+from loadmaster.models.lora import resolve_lora
+from loadmaster.models.quantization import nf4_config, stored_bits
 from loadmaster.planner.defaults import native_precision
 from loadmaster.planner.profile.config import Script
 
@@ -28,7 +28,7 @@ _BNB_FORMAT = ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "bnb_4bit_
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class LoadOptions:
     source: ModelSource  # Its config has the quantization that will apply.
     job: Job  # `max_length` stays None if it was not given.
     states_method: bool
@@ -53,7 +53,7 @@ class Wishes:
         allowed = os.environ.get("USE_HUB_KERNELS", "YES").upper() in {"1", "ON", "YES", "TRUE"}
         return allowed and self.options.get("use_kernels") is not False
 
-    def habits(self) -> list[tuple[Job, Script]]:
+    def scenarios(self) -> list[tuple[Job, Script]]:
         """The ways in which such a script may go on, the likeliest first."""
         autocast = _name(self.autocast) if self.autocast else None
         if self.job.precision != "auto":
@@ -64,15 +64,20 @@ class Wishes:
         scripts = [Script(weights, each, bool(self.upcast), self.chunked_loss) for each in dict.fromkeys(autocasts)]
         if self.bits and self.upcast is None:
             scripts.insert(1, scripts[0]._replace(upcast=True))
-        habits = [(self.job, script) for script in scripts]
+        scenarios = [(self.job, script) for script in scripts]
         if not self.states_method and not self.bits:
-            habits.append((replace(self.job, method="full"), scripts[0]))
-        return habits
+            scenarios.append((replace(self.job, method="full"), scripts[0]))
+        return scenarios
 
 
-def read_wishes(
-    model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any], start: Start, cards: Sequence[Device]
-) -> Wishes:
+def read_load_options(
+    model: str,
+    job: Job | None,
+    chunked_loss: bool,
+    options: dict[str, Any],
+    launcher: Launcher,
+    cards: Sequence[Device],
+) -> LoadOptions:
     options, job = dict(options), job or Job()
     upcast = options.pop("upcast", None)
     if options.get("trust_remote_code") is None:
@@ -103,14 +108,16 @@ def read_wishes(
     if stored and not isinstance(stored, dict):
         config.quantization_config = stored.to_dict()
     if given or ours:
-        given = _for_start(given or nf4_config(precision.compute if dtype == torch.float32 else dtype), dtype, start)
+        given = _for_launcher(
+            given or nf4_config(precision.compute if dtype == torch.float32 else dtype), dtype, launcher
+        )
         options["quantization_config"] = given
         if stored:
             _check_same_format(given.to_dict(), config.quantization_config, source.name)
         config.quantization_config = config.quantization_config if stored else given.to_dict()
     source = replace(source, config=config)
     half = precision.compute if precision.mixed else None
-    return Wishes(
+    return LoadOptions(
         source=source,
         job=resolve_lora(job.with_defaults(), source),
         states_method=job.states_method,
@@ -161,17 +168,17 @@ def _checkpoints_own(config: Any, job: Job, native: torch.dtype, cards: Sequence
     return native if emulated else stored
 
 
-def _for_start(quantization: Any, dtype: torch.dtype, start: Start) -> Any:
+def _for_launcher(quantization: Any, dtype: torch.dtype, launcher: Launcher) -> Any:
     if isinstance(quantization, dict):
         quantization = transformers.quantizers.AutoQuantizationConfig.from_dict(quantization)
     if not isinstance(quantization, transformers.BitsAndBytesConfig):
         return quantization
     require_package("bitsandbytes", "a quantized model")
-    if not start.shards_weights:
+    if not launcher.shards_weights:
         return quantization
     if quantization.load_in_8bit:
         raise InputError(
-            f"8-bit weights cannot be sharded, and this process was started with {start.engine}.",
+            f"8-bit weights cannot be sharded, and this process was started with {launcher.engine}.",
             "use load_in_4bit=True, or start the script with `loadmaster launch`, which shards nothing.",
         )
     quantization = copy.deepcopy(quantization)

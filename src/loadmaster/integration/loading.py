@@ -2,34 +2,33 @@
 
 import os
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from loadmaster.config.errors import InputError, Log, visible
+from loadmaster.config.job import Job
+from loadmaster.config.plan import Overrides
+from loadmaster.hardware.selection import Hardware
+from loadmaster.integration.adapters import keep_adapters_home
 from loadmaster.integration.arguments import (
     HARDWARE_OPTIONS,
-    PIN_OPTIONS,
+    OVERRIDE_OPTIONS,
     check_layout,
     drop_or_refuse,
     read_device_map,
     read_max_memory,
 )
-from loadmaster.integration.gpus import find_cards
-from loadmaster.integration.placement import Decision, Question, check_sharded, decide
-from loadmaster.integration.launcher import read_start
-from loadmaster.integration.load_options import read_wishes
-from loadmaster.config.errors import InputError, visible
-from loadmaster.hardware.selection import Hardware
-from loadmaster.config.job import Job
-from loadmaster.models.quantization import keep_trainable_format
-from loadmaster.integration.adapters import keep_adapters_home
 from loadmaster.integration.chunked_loss import use_chunked_loss
-from loadmaster.parallel.device_map.compat import comparing_across_devices
+from loadmaster.integration.gpus import find_cards
+from loadmaster.integration.launcher import detect_launcher
+from loadmaster.integration.load_options import read_load_options
 from loadmaster.integration.mending import check_placement, settle
+from loadmaster.integration.placement import Decision, LoadRequest, check_sharded, decide
+from loadmaster.models.quantization import keep_trainable_format
+from loadmaster.parallel.device_map.compat import comparing_across_devices
 from loadmaster.parallel.device_map.dispatch import load_split, split_model
-from loadmaster.config.plan import Pins
 
 
 def say(line: str) -> None:
@@ -39,42 +38,42 @@ def say(line: str) -> None:
 def choose_map(model: str, job: Job | None, options: dict[str, Any]) -> dict[str, Any] | None:
     options = dict(options)
     chunked_loss = options.pop("chunked_loss", False)
-    question = _ask(model, job, chunked_loss, options, returns_logits=True)
-    decision = _decide(question)
+    request = _ask(model, job, chunked_loss, options, returns_logits=True)
+    decision = _decide(request)
     return dict(decision.device_map) if decision else None
 
 
 def load_model(model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any]) -> Any:
-    question = _ask(model, job, chunked_loss, options, returns_logits=False)
-    wishes, start, tell = question.wishes, question.start, _teller(question)
-    if question.cards.machine.described:
+    request = _ask(model, job, chunked_loss, options, returns_logits=False)
+    load_options, launcher, log = request.load_options, request.launcher, _logger(request)
+    if request.cards.machine.described:
         raise InputError(
             f"devices={options['devices']!r} describes a machine, but a model loads on this one.",
             "name local GPUs, as in devices='0,2', or run the script with `loadmaster rehearse --devices`.",
         )
-    auto_class, name = wishes.source.auto_class(media=True), wishes.source.name
-    decision, by_hand = _decide(question), _is_split_by_hand(question)
-    if decision and start.local_rank is None and question.cards.machine.devices[0].kind == "cuda":
+    auto_class, name = load_options.source.auto_class(media=True), load_options.source.name
+    decision, by_hand = _decide(request), _is_split_by_hand(request)
+    if decision and launcher.local_rank is None and request.cards.machine.devices[0].kind == "cuda":
         torch.cuda.set_device(next(iter(decision.device_map.values())))  # Loading starts a context on the current GPU.
     if decision is None:
-        loaded = auto_class.from_pretrained(name, **wishes.options)
-    elif start.shards_weights or by_hand:
+        loaded = auto_class.from_pretrained(name, **load_options.options)
+    elif launcher.shards_weights or by_hand:
         with comparing_across_devices():
-            loaded = auto_class.from_pretrained(name, device_map=dict(decision.device_map), **wishes.options)
+            loaded = auto_class.from_pretrained(name, device_map=dict(decision.device_map), **load_options.options)
     else:
-        loaded = load_split(auto_class, name, decision.device_map, **wishes.options)
-    placed = loaded[0] if wishes.options.get("output_loading_info") else loaded
+        loaded = load_split(auto_class, name, decision.device_map, **load_options.options)
+    placed = loaded[0] if load_options.options.get("output_loading_info") else loaded
     if by_hand:
         mend_model(placed)
     if getattr(placed, "is_loaded_in_4bit", False):
         keep_trainable_format(placed)
-    if decision and not start.shards_weights:
-        settle(placed, as_rank=start.local_rank is not None)
+    if decision and not launcher.shards_weights:
+        settle(placed, as_rank=launcher.local_rank is not None)
     if decision and decision.recomputes and placed.supports_gradient_checkpointing:
         placed.activation_checkpointing_enable({"use_reentrant": False})
-    if wishes.chunked_loss and start.shards_weights:
-        tell("the chunked loss needs the whole head after the forward pass, so under sharding it is off.")
-    elif wishes.chunked_loss:
+    if load_options.chunked_loss and launcher.shards_weights:
+        log("the chunked loss needs the whole head after the forward pass, so under sharding it is off.")
+    elif load_options.chunked_loss:
         use_chunked_loss(placed, say)
     keep_adapters_home(placed)
     return loaded
@@ -82,20 +81,20 @@ def load_model(model: str, job: Job | None, chunked_loss: bool, options: dict[st
 
 def mend_model(model: Any) -> Any:
     faults = [finding for finding in check_placement(model) if finding.severity == "error"]
-    settle(split_model(model), as_rank=read_start(os.environ, None).local_rank is not None)
+    settle(split_model(model), as_rank=detect_launcher(os.environ, None).local_rank is not None)
     if faults:
         say(f"mended: {faults[0].message}" + f" Also {len(faults) - 1} more." * (len(faults) > 1))
     keep_adapters_home(model)
     return model
 
 
-def _ask(model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any], returns_logits: bool) -> Question:
+def _ask(model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any], returns_logits: bool) -> LoadRequest:
     options = drop_or_refuse(options)
     hardware = Hardware(**{name: options.pop(name) for name in HARDWARE_OPTIONS if name in options})
-    pins = Pins(**{name: options.pop(name) for name in PIN_OPTIONS if name in options})
+    overrides = Overrides(**{name: options.pop(name) for name in OVERRIDE_OPTIONS if name in options})
     max_memory = read_max_memory(options.pop("max_memory", None))
-    start = read_start(os.environ, pins.layout)
-    strategy, written = read_device_map(options.pop("device_map", None), start)
+    launcher = detect_launcher(os.environ, overrides.layout)
+    strategy, written = read_device_map(options.pop("device_map", None), launcher)
     named = {device.index for device in (written or {}).values() if device.type == "cuda"}
     if len(named) > 1 and (hardware.reserve or max_memory):
         raise InputError(
@@ -108,66 +107,66 @@ def _ask(model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any
                 f"device_map names no GPU, but devices={','.join(hardware.devices or ())!r}.", "give one of them."
             )
         hardware = replace(hardware, devices=("cpu",))
-    cards = find_cards(start, hardware, max_memory, named)
+    cards = find_cards(launcher, hardware, max_memory, named)
     gpus = tuple(card for card in cards.machine.devices if card.kind == "cuda")
     if not gpus and len(cards.machine.devices) > 1:
         raise InputError(
             f"devices asks for {len(cards.machine.devices)} CPU workers, which a model cannot start for its script.",
             "give devices='cpu'.",
         )
-    check_layout(pins.layout, start, len(gpus), strategy, written)
+    check_layout(overrides.layout, launcher, len(gpus), strategy, written)
     if cards.machine.described:
-        start = replace(start, local_rank=None, ranks=1)
-    elif start.local_rank is not None and gpus:
-        torch.cuda.set_device(cards.ordinals[gpus[0].index])  # Whatever says just "cuda" then means this rank's card.
-    if gpus and pins.layout in {"single", "ddp"}:
-        one = gpus[0] if start.local_rank is not None else max(gpus, key=lambda card: card.free_bytes)
+        launcher = replace(launcher, local_rank=None, ranks=1)
+    elif launcher.local_rank is not None and gpus:
+        torch.cuda.set_device(cards.ordinals[gpus[0].index])  # Whatever says just "cuda" then means this rank's GPU.
+    if gpus and overrides.layout in {"single", "ddp"}:
+        one = gpus[0] if launcher.local_rank is not None else max(gpus, key=lambda card: card.free_bytes)
         cards = replace(cards, machine=replace(cards.machine, devices=(one,)), common_bytes=None)
-    wishes = read_wishes(model, job, chunked_loss, options, start, cards.machine.devices)
-    question = Question(
-        wishes=wishes,
-        pins=pins,
-        start=start,
+    load_options = read_load_options(model, job, chunked_loss, options, launcher, cards.machine.devices)
+    request = LoadRequest(
+        load_options=load_options,
+        overrides=overrides,
+        launcher=launcher,
         cards=cards,
         returns_logits=returns_logits,
         strategy=strategy,
         written=written,
     )
-    tell = _teller(question)
+    log = _logger(request)
     if not gpus and (hardware.reserve or max_memory or strategy):
-        tell("no GPU is used, so there is nothing for device_map to spread, or for reserve and max_memory to limit.")
+        log("no GPU is used, so there is nothing for device_map to spread, or for reserve and max_memory to limit.")
     elif max_memory.get("cpu") or max_memory.get("disk"):
-        tell("max_memory's room on the CPU and the disk stays unused: offloaded weights cannot be trained through.")
-    if options.get("kernel_config") is not None and not wishes.hub_kernels:
-        tell("USE_HUB_KERNELS turns hub kernels off, those of kernel_config too.")
-    if wishes.job.adapter:
-        tell(f"the job's adapter only sets the room for LoRA. loadmaster.load_adapter loads {wishes.job.adapter}.")
-    if wishes.job.add_tokens:
-        tell("the job's add_tokens only sets the room for their rows. Add them to the tokenizer and model yourself.")
-    return question
+        log("max_memory's room on the CPU and the disk stays unused: offloaded weights cannot be trained through.")
+    if options.get("kernel_config") is not None and not load_options.hub_kernels:
+        log("USE_HUB_KERNELS turns hub kernels off, those of kernel_config too.")
+    if load_options.job.adapter:
+        log(f"the job's adapter only sets the room for LoRA. loadmaster.load_adapter loads {load_options.job.adapter}.")
+    if load_options.job.add_tokens:
+        log("the job's add_tokens only sets the room for their rows. Add them to the tokenizer and model yourself.")
+    return request
 
 
-def _decide(question: Question) -> Decision | None:
+def _decide(request: LoadRequest) -> Decision | None:
     """Choose the map, or None where an engine places the weights."""
-    start, card, written = question.start, question.cards.machine.devices[0], question.written
-    tell = _teller(question)
+    launcher, card, written = request.launcher, request.cards.machine.devices[0], request.written
+    log = _logger(request)
     if card.kind == "cpu":
-        return None if start.shards_weights and not written else Decision(written or {"": "cpu"})
-    if written and _is_split_by_hand(question):
-        tell("placed as device_map says, so the job, micro_batch and recompute are not checked against the GPUs.")
+        return None if launcher.shards_weights and not written else Decision(written or {"": "cpu"})
+    if written and _is_split_by_hand(request):
+        log("placed as device_map says, so the job, micro_batch and recompute are not checked against the GPUs.")
         return Decision(written)
-    if not start.engine:
-        return decide(question, tell)
-    check_sharded(question)
-    if question.strategy:
-        done = "shards the model evenly" if start.shards_weights else "keeps the whole model on each rank's own GPU"
-        tell(f"device_map={question.strategy!r}: {start.engine} {done}.")
-    return None if start.shards_weights and not written else Decision({"": question.cards.ordinals[card.index]})
+    if not launcher.engine:
+        return decide(request, log)
+    check_sharded(request)
+    if request.strategy:
+        done = "shards the model evenly" if launcher.shards_weights else "keeps the whole model on each rank's own GPU"
+        log(f"device_map={request.strategy!r}: {launcher.engine} {done}.")
+    return None if launcher.shards_weights and not written else Decision({"": request.cards.ordinals[card.index]})
 
 
-def _is_split_by_hand(question: Question) -> bool:
-    return len(set((question.written or {}).values())) > 1
+def _is_split_by_hand(request: LoadRequest) -> bool:
+    return len(set((request.written or {}).values())) > 1
 
 
-def _teller(question: Question) -> Callable[[str], None]:
-    return (lambda _: None) if question.start.local_rank else say
+def _logger(request: LoadRequest) -> Log:
+    return (lambda _: None) if request.launcher.local_rank else say

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from loadmaster.config.findings import Finding
 from loadmaster.config.errors import listing
+from loadmaster.config.findings import Finding
 from loadmaster.parallel.device_map.compat import make_trainer_use_current_device
-from loadmaster.parallel.device_map.hooks import cards_of, is_guarded
-from loadmaster.parallel.device_map.extension import base_of
 from loadmaster.parallel.device_map.dispatch import describe, own_tensors
+from loadmaster.parallel.device_map.extension import base_of
+from loadmaster.parallel.device_map.hooks import cards_of, is_guarded
 
 _MEND = "call loadmaster.mend(model), or load it with loadmaster.load."
 
@@ -78,11 +78,11 @@ def settle(model: Any, as_rank: bool) -> None:
         os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
     elif len(cards) == 1 and not as_rank and torch.cuda.device_count() > 1:
         # Two entries keep accelerate from moving it. Two values keep Trainer from wrapping it in DataParallel,
-        # and accelerate from refusing a quantized one on a card other than the first.
+        # and accelerate from refusing a quantized one on a GPU other than the first.
         home = next(iter(cards)).index
         base.hf_device_map = dict.fromkeys(describe(base, apart=[name for name, _ in base.named_children()]), home)
         base.hf_device_map[""] = f"cuda:{home}"
-    elif len(cards) == 1 and (not as_rank or "LOCAL_RANK" in os.environ):  # Else Trainer knows of no rank's card.
+    elif len(cards) == 1 and (not as_rank or "LOCAL_RANK" in os.environ):  # Else Trainer knows of no rank's GPU.
         vars(base).pop("hf_device_map", None)
     entrance = next(base.parameters()).device
     if entrance.type != "cuda" or (as_rank and torch.cuda.current_device() in {card.index for card in cards}):

@@ -13,7 +13,7 @@ from loadmaster.kernels.compiling import Fusible
 
 class Activation(NamedTuple):
     value: Callable[[Tensor], Tensor]
-    slope: Callable[[Tensor, Tensor], Tensor]  # From the output's gradient and the input.
+    grad: Callable[[Tensor, Tensor], Tensor]  # From the output's gradient and the input.
 
 
 def _gelu(approximate: str) -> Activation:
@@ -34,10 +34,10 @@ def _product(gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor]:
 
 def _gradients(gradient: Tensor, gate: Tensor, up: Tensor, activation: str, with_product: bool) -> tuple[Tensor, ...]:
     """In this order, no more is held at once than the results."""
-    of_gate = ACTIVATIONS[activation].slope(gradient * up, gate)
+    grad_gate = ACTIVATIONS[activation].grad(gradient * up, gate)
     activated = ACTIVATIONS[activation].value(gate)
     product = (activated * up,) if with_product else ()
-    return of_gate, activated.mul_(gradient), *product
+    return grad_gate, activated.mul_(gradient), *product
 
 
 gated_product = Fusible("gated activation", _product)

@@ -56,7 +56,7 @@ def avoid_cudnn_attention() -> None:
 
 
 def flash_takes(key_width: int, value_width: int) -> bool:
-    """Between 192 and 256, its backward pass needs more shared memory than consumer cards have."""
+    """Between 192 and 256, its backward pass needs more shared memory than consumer GPUs have."""
     return key_width == value_width and key_width % 8 == 0 and (key_width <= 192 or key_width == 256)
 
 

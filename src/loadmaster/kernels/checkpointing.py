@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from loadmaster.models.blocks import find_blocks
 
 
-def recompute_blocks(model: nn.Module, recompute: str | int) -> None:
+def apply_checkpointing(model: nn.Module, recompute: str | int) -> None:
     """The first blocks are chosen, as they run again when the later ones' activations are gone."""
     count = {"none": 0, "all": None}[recompute] if isinstance(recompute, str) else recompute
     for place, block in enumerate(find_blocks(model)):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from loadmaster.config.errors import first_line
+from loadmaster.config.errors import Log, first_line
 from loadmaster.config.fallback import raise_unless_refusal
 
 # Relative, by norm: a few roundings in that dtype. A wrong formula or mask is off by tenths.
@@ -23,13 +23,13 @@ class Checks:
     """Runs each shortcut's check, and says once why one is dropped."""
 
     device: torch.device
-    tell: Callable[[str], None] = logging.getLogger(__name__).warning
+    log: Log = logging.getLogger(__name__).warning
     dropped: list[str] = field(default_factory=list)
 
     def passes(self, name: str, check: Callable[[], object]) -> bool:
         try:
             check()
-        except Exception as error:  # A kernel that this card or build lacks may fail in any way.
+        except Exception as error:  # A kernel that this GPU or build lacks may fail in any way.
             raise_unless_refusal(error)
             self.drop(name, first_line(error))
             return False
@@ -38,7 +38,7 @@ class Checks:
     def drop(self, name: str, reason: str) -> None:
         if name not in self.dropped:
             self.dropped.append(name)
-            self.tell(f"training goes on without {name}, to the same result: {reason}")
+            self.log(f"training goes on without {name}, to the same result: {reason}")
 
 
 def sample(

@@ -11,12 +11,12 @@ from loadmaster.kernels.deferred_logits import DeferredLogits
 _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
 _SLICE_LOGITS = 2**24
 _TILE_ROWS = 128  # A GPU multiplies this many rows at a time, however few of them there are.
-_LEAST_CHUNK_ROWS = 128  # With fewer, reading the head's weight takes longer than multiplying by it.
+_MIN_CHUNK_ROWS = 128  # With fewer, reading the head's weight takes longer than multiplying by it.
 
 
 def chunk_rows(vocabulary: int, device_kind: str) -> int:
     rows = _CHUNK_LOGITS[device_kind] // vocabulary
-    return max(_LEAST_CHUNK_ROWS, rows - rows % _TILE_ROWS if device_kind == "cuda" else rows)
+    return max(_MIN_CHUNK_ROWS, rows - rows % _TILE_ROWS if device_kind == "cuda" else rows)
 
 
 def summed_cross_entropy(
@@ -31,15 +31,15 @@ def summed_cross_entropy(
     chunks = zip(hidden.detach().split(rows), targets.split(rows), strict=True)
     if weight is None:
         return torch.stack([_chunk_loss(deferred.logits(chunk), labels)[0] for chunk, labels in chunks]).sum()
-    losses, of_hidden = [], []
-    of_parameters: list[Tensor] = []
+    losses, grad_hidden = [], []
+    grad_parameters: list[Tensor] = []
     for chunk, labels in chunks:
-        loss, (of_chunk, *others) = _chunk_gradients(deferred, chunk.requires_grad_(), labels, weight)
+        loss, (grad_chunk, *others) = _chunk_gradients(deferred, chunk.requires_grad_(), labels, weight)
         losses.append(loss)
-        of_hidden.append(of_chunk)
-        of_parameters = [total.add_(more) for total, more in zip(of_parameters, others, strict=False)] or others
+        grad_hidden.append(grad_chunk)
+        grad_parameters = [total.add_(more) for total, more in zip(grad_parameters, others, strict=False)] or others
         del others  # As large as the head, when that is trained.
-    gradients = [torch.cat(of_hidden), *of_parameters]
+    gradients = [torch.cat(grad_hidden), *grad_parameters]
     return _Differentiated.apply(torch.stack(losses).sum(), weight, gradients, hidden, *deferred.parameters)
 
 
@@ -48,44 +48,44 @@ def _chunk_loss(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return -log_probabilities.gather(1, labels[:, None]).sum(), log_probabilities
 
 
-def _slopes_in_fp32(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def _grads_in_fp32(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     loss, log_probabilities = _chunk_loss(logits, labels)
     # Softmax minus one-hot, in the buffer that is already there.
-    slopes = log_probabilities.exp_().scatter_add_(1, labels[:, None], loss.new_full((len(labels), 1), -1))
-    return loss, slopes.mul_(weights)
+    grads = log_probabilities.exp_().scatter_add_(1, labels[:, None], loss.new_full((len(labels), 1), -1))
+    return loss, grads.mul_(weights)
 
 
-def _sliced_slopes(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def _sliced_grads(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The summed loss and its gradient. The fp32 copies are of a slice, so they hold little beside the results."""
     if logits.dtype == torch.float32:
-        return _slopes_in_fp32(logits, labels, weights)
-    slopes, losses = torch.empty_like(logits), []
+        return _grads_in_fp32(logits, labels, weights)
+    grads, losses = torch.empty_like(logits), []
     rows = max(1, _SLICE_LOGITS // logits.shape[1])
-    for *inputs, destination in zip(*(each.split(rows) for each in (logits, labels, weights, slopes)), strict=True):
-        loss, slope = _slopes_in_fp32(*inputs)
-        destination.copy_(slope)
+    for *inputs, destination in zip(*(each.split(rows) for each in (logits, labels, weights, grads)), strict=True):
+        loss, grad = _grads_in_fp32(*inputs)
+        destination.copy_(grad)
         losses.append(loss)
-        del slope
-    return torch.stack(losses).sum(), slopes
+        del grad
+    return torch.stack(losses).sum(), grads
 
 
-def _whole_slopes(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def _whole_grads(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The same, with nothing in fp32 that a compiler would have to store."""
     totals = logits.float().logsumexp(dim=1, keepdim=True)
     one_hot = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-    slopes = ((logits.float() - totals).exp() - one_hot.float()) * weights
-    return (totals - logits.gather(1, labels[:, None]).float()).sum(), slopes.to(logits.dtype)
+    grads = ((logits.float() - totals).exp() - one_hot.float()) * weights
+    return (totals - logits.gather(1, labels[:, None]).float()).sum(), grads.to(logits.dtype)
 
 
-_slopes = Fusible("cross-entropy", _sliced_slopes, _whole_slopes)
+_grads = Fusible("cross-entropy", _sliced_grads, _whole_grads)
 
 
 def _chunk_gradients(
     deferred: DeferredLogits, chunk: Tensor, labels: Tensor, weight: Tensor
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     logits = deferred.logits(chunk)
-    loss, slopes = _slopes(logits, labels, weight.to(logits.device).expand(len(labels), 1))
-    return loss, torch.autograd.grad(logits, [chunk, *deferred.parameters], slopes, materialize_grads=True)
+    loss, grads = _grads(logits, labels, weight.to(logits.device).expand(len(labels), 1))
+    return loss, torch.autograd.grad(logits, [chunk, *deferred.parameters], grads, materialize_grads=True)
 
 
 class _Differentiated(torch.autograd.Function):

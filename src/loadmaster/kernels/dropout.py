@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from loadmaster.kernels.compat import set_forward
 
-_MOST_THREADS = 2  # These bits are drawn by one thread, and torch's masks by all.
+_MAX_THREADS = 2  # These bits are drawn by one thread, and torch's masks by all.
 
 
 def draw_masks_from_bits(model: nn.Module) -> None:
@@ -18,7 +18,7 @@ def draw_masks_from_bits(model: nn.Module) -> None:
 
 def _dropout(layer: nn.Dropout, inputs: Tensor) -> Tensor:
     """32 bits for each element, from torch's generator, so that seeds and recomputation work as ever."""
-    if not layer.training or torch.get_num_threads() > _MOST_THREADS:
+    if not layer.training or torch.get_num_threads() > _MAX_THREADS:
         return nn.Dropout.forward(layer, inputs)
     count = inputs.numel()
     bits = inputs.new_empty(-(-count // 2), dtype=torch.int64).random_(-(2**63), None).view(torch.int32)[:count]

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from loadmaster.config.precision import Precision
 from loadmaster.kernels.activations import ACTIVATIONS, Gated
-from loadmaster.kernels.lora import fused_adapter
 from loadmaster.kernels.checks import require_same, sample
 from loadmaster.kernels.compat import set_forward
+from loadmaster.kernels.lora import fused_adapter
 
 
 @dataclass(frozen=True)

@@ -79,19 +79,19 @@ class _Adapter(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         layer, product, (weight, down, up, low_rank, *kept) = ctx.layer, ctx.product, ctx.saved_tensors
         gradient = gradient.contiguous()
-        of_low_rank = product(gradient, up.T).mul_(layer.scale)
-        of_first, of_second, seen = None, None, kept[0]
+        grad_low_rank = product(gradient, up.T).mul_(layer.scale)
+        grad_first, grad_second, seen = None, None, kept[0]
         if ctx.activation or ctx.needs_input_grad[-2]:
-            of_first = product(of_low_rank, down.T)
+            grad_first = product(grad_low_rank, down.T)
             if layer.dropout:
-                of_first, of_second = torch.zeros_like(of_first), of_first
-            add_product(of_first, gradient, matrix_of(layer.base, weight, layer.compute).T, layer.onednn)
+                grad_first, grad_second = torch.zeros_like(grad_first), grad_first
+            add_product(grad_first, gradient, matrix_of(layer.base, weight, layer.compute).T, layer.onednn)
             if ctx.activation:
-                of_first, of_second, seen = gated_gradients(
-                    of_first, *kept, activation=ctx.activation, with_product=True
+                grad_first, grad_second, seen = gated_gradients(
+                    grad_first, *kept, activation=ctx.activation, with_product=True
                 )
-        of_down, of_up = product(of_low_rank.T, seen.T), product(low_rank.T, gradient.T).T
-        return None, None, None, None, of_down, of_up, of_first, of_second
+        grad_down, grad_up = product(grad_low_rank.T, seen.T), product(low_rank.T, gradient.T).T
+        return None, None, None, None, grad_down, grad_up, grad_first, grad_second
 
 
 def find_adapters(blocks: list[nn.Module], compute: torch.dtype) -> list[Any]:

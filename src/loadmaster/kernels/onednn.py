@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from loadmaster.kernels.compat import dequantized, is_4bit, onednn_linear, set_forward
 
-_LEAST_NARROW_ROWS = 128  # With fewer, building oneDNN's kernels for a new shape costs more than they save.
+_MIN_NARROW_ROWS = 128  # With fewer, building oneDNN's kernels for a new shape costs more than they save.
 
 
 def blas_is_slow_here() -> bool:
@@ -36,7 +36,7 @@ def matrix_of(layer: nn.Module, weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 def narrow_product(rows: int, onednn: bool) -> Callable[..., Tensor]:
     """`F.linear` for an adapter's factors, with no gradient."""
-    return _whole_onednn_linear if onednn and rows >= _LEAST_NARROW_ROWS else nn.functional.linear
+    return _whole_onednn_linear if onednn and rows >= _MIN_NARROW_ROWS else nn.functional.linear
 
 
 def _whole_onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -70,12 +70,12 @@ class _OneDnnLinear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
         weight = dequantized(ctx.quantized, weight, gradient.dtype) if ctx.quantized else weight
-        of_inputs, of_weight, of_bias, _ = ctx.needs_input_grad
+        grad_inputs, grad_weight, grad_bias, _ = ctx.needs_input_grad
         rows = gradient.reshape(-1, gradient.shape[-1])
         return (
-            onednn_linear(gradient, weight.T) if of_inputs else None,
-            _outer_sum(rows, inputs.reshape(len(rows), -1)) if of_weight else None,
-            rows.sum(0) if of_bias else None,
+            onednn_linear(gradient, weight.T) if grad_inputs else None,
+            _outer_sum(rows, inputs.reshape(len(rows), -1)) if grad_weight else None,
+            rows.sum(0) if grad_bias else None,
             None,
         )
 

@@ -7,31 +7,32 @@ from typing import Any
 
 import torch
 
+from loadmaster.config.devices import AMPERE
+from loadmaster.config.errors import Log
+from loadmaster.config.plan import Plan
+from loadmaster.config.precision import PRECISIONS, Precision
 from loadmaster.data.batching.collation import MicroBatch
 from loadmaster.data.batching.feed import Batching
-from loadmaster.config.devices import AMPERE
-from loadmaster.models.blocks import find_blocks
-from loadmaster.config.precision import PRECISIONS, Precision
-from loadmaster.config.plan import Plan
-from loadmaster.kernels.lora import check_adapters, find_adapters, fuse_adapters
-from loadmaster.kernels.packed_attention import attend_per_document
 from loadmaster.kernels.attention import AttentionKernel, attention_kernel, avoid_cudnn_attention, check_attention
+from loadmaster.kernels.checkpointing import apply_checkpointing
 from loadmaster.kernels.checks import Checks
 from loadmaster.kernels.compat import attention_name, compiler_is_off, is_4bit, longest_exact_row
-from loadmaster.kernels.dropout import draw_masks_from_bits
 from loadmaster.kernels.compiling import start_compiling
+from loadmaster.kernels.dropout import draw_masks_from_bits
 from loadmaster.kernels.gated import check_gated, find_gated, fuse_gated
-from loadmaster.kernels.onednn import blas_is_slow_here, use_onednn
+from loadmaster.kernels.lora import check_adapters, find_adapters, fuse_adapters
 from loadmaster.kernels.norm import check_norms, find_norms, fuse_norms
+from loadmaster.kernels.onednn import blas_is_slow_here, use_onednn
+from loadmaster.kernels.packed_attention import attend_per_document
+from loadmaster.kernels.rotary import check_rotary, find_rotary, fuse_rotary
+from loadmaster.models.blocks import find_blocks
 from loadmaster.tasks.objective import Objective, Route
 from loadmaster.tasks.probe import choose_route
-from loadmaster.kernels.checkpointing import recompute_blocks
-from loadmaster.kernels.rotary import check_rotary, find_rotary, fuse_rotary
 
 # A pass reads every weight and launches every operation, which takes about as long as this many tokens.
 _PASS_TOKENS = {"cpu": 48, "cuda": 512}
 # By the bytes that they no longer move, compiled kernels save about a twentieth; compiling takes up to half a minute.
-_LEAST_COMPILED_SECONDS = 600
+_MIN_COMPILED_SECONDS = 600
 _PLAIN_GROWTH = 3  # Plain blocks keep up to this many times what fused ones do.
 
 
@@ -41,23 +42,23 @@ def tune(
     pad_id: int,
     device: torch.device,
     steps: int = 0,
-    tell: Callable[[str], None] | None = None,
+    log: Log | None = None,
     media: MicroBatch | None = None,
     route: Route | None = None,
 ) -> tuple[Objective, Batching]:
-    """`steps` is the length of the whole run, and `tell` hears why a shortcut is dropped.
+    """`steps` is the length of the whole run, and `log` hears why a shortcut is dropped.
 
     A rank that holds only part of the model cannot try routes on it, and gives the `route`.
     """
     precision = PRECISIONS[plan.precision]
-    checks = Checks(device, tell) if tell else Checks(device)
+    checks = Checks(device, log) if log else Checks(device)
     capability = _capability(device)
     kind = "cpu" if capability is None else "cuda"
     speed_up(model, precision, kind, checks)
     kernel = checked_attention(model, precision, capability, checks)
     planned_memory_holds = not checks.dropped
-    # Triton supports no older card.
-    repays = (capability or 0) >= AMPERE and steps * (plan.step_seconds or 0) >= _LEAST_COMPILED_SECONDS
+    # Triton supports no older GPU.
+    repays = (capability or 0) >= AMPERE and steps * (plan.step_seconds or 0) >= _MIN_COMPILED_SECONDS
     start_compiling(checks if repays and not compiler_is_off() else None)
     if route is None:
         route = choose_route(model, pad_id, precision, device, media, kernel)
@@ -65,11 +66,11 @@ def tune(
         attend_per_document(model.config, kernel)
     recompute = plan.recompute
     if not (planned_memory_holds or recompute == "all" or _has_room_for_plain_path(plan)):
-        checks.tell("every block is recomputed, since the plan has no room for what the plain path keeps.")
+        checks.log("every block is recomputed, since the plan has no room for what the plain path keeps.")
         recompute = "all"
-    recompute_blocks(model, recompute)
+    apply_checkpointing(model, recompute)
     batching = batching_of(model, find_blocks(model), route.packed, device.type)
-    batching = replace(batching, pad_id=pad_id, most_tokens=plan.micro_batch_tokens, most_examples=plan.micro_batch)
+    batching = replace(batching, pad_id=pad_id, max_tokens=plan.micro_batch_tokens, max_examples=plan.micro_batch)
     return Objective(model, route, precision, device), batching
 
 
@@ -131,7 +132,7 @@ def batching_of(model: Any, blocks: list[torch.nn.Module], packed: bool, device_
         packed=packed,
         encoder_decoder=model.config.is_encoder_decoder,
         pad_id=0,
-        most_tokens=1,
+        max_tokens=1,
         longest_row=longest_exact_row(model.config),
         pass_tokens=_PASS_TOKENS[device_kind],
         label_cost=embedding.numel() / max(block_weights, 1),

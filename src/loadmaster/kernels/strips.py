@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loadmaster.kernels.compat import onednn_linear, softmax_backward
 from loadmaster.tracing.compat import cpu_attention, cpu_attention_backward
 from loadmaster.tracing.operators import STRIP_TOKENS
-from loadmaster.kernels.compat import onednn_linear, softmax_backward
 
 # With fewer rows of queries, calls cost more than they save. With more threads, so does sharing out each product.
-_LEAST_ROWS = 450
-_MOST_THREADS = 4
+_MIN_ROWS = 450
+_MAX_THREADS = 4
 
 
 @torch.library.custom_op("loadmaster::attend_in_strips", mutates_args=())
@@ -68,9 +68,9 @@ def _gradients(
 
 
 def _documents(query: Tensor, key: Tensor, lengths: list[int]) -> Iterator[tuple[slice, bool]]:
-    group, few_threads = query.shape[1] // key.shape[1], torch.get_num_threads() <= _MOST_THREADS
+    group, few_threads = query.shape[1] // key.shape[1], torch.get_num_threads() <= _MAX_THREADS
     for start, end in itertools.pairwise(itertools.accumulate(lengths, initial=0)):
-        yield slice(start, end), few_threads and (end - start) * group >= _LEAST_ROWS
+        yield slice(start, end), few_threads and (end - start) * group >= _MIN_ROWS
 
 
 def _strips(document: slice, query: Tensor, key: Tensor) -> Iterator[tuple[slice, slice, int, slice]]:

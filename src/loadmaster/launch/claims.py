@@ -10,8 +10,8 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from loadmaster.config.errors import RunError
 from loadmaster.config.devices import Device, is_taken, size
+from loadmaster.config.errors import Log, RunError
 
 POLL_SECONDS = 2.0
 _TURN_SECONDS = 0.02
@@ -42,9 +42,9 @@ def turn(name: str, patience_seconds: float = 10) -> Iterator[None]:
 
 @contextlib.contextmanager
 def claim_gpus(
-    find: Callable[[], Sequence[Device]], count: int | None, *, named: bool, wait: bool, tell: Callable[[str], None]
+    find: Callable[[], Sequence[Device]], count: int | None, *, named: bool, wait: bool, log: Log
 ) -> Iterator[dict[Device, socket.socket]]:
-    """`count` of the cards that `find` gives, or all free ones. A `named` card may be shared with other programs."""
+    """`count` of the GPUs that `find` gives, or all free ones. A `named` GPU may be shared with other programs."""
     told = False
     while True:
         with turn("choosing"):  # Else two launches could each get half of what both need.
@@ -70,11 +70,11 @@ def claim_gpus(
         if not wait:
             raise RunError(problem, "add --wait, or ask for fewer with --count.")
         if not told:
-            tell(f"{problem} Waiting.")
+            log(f"{problem} Waiting.")
             told = True
         time.sleep(POLL_SECONDS)
     for reason in reasons if count is None else ():
-        tell(f"{reason}, so it is left out.")
+        log(f"{reason}, so it is left out.")
     try:
         yield chosen
     finally:
@@ -85,7 +85,7 @@ def claim_gpus(
 class RunClaims:
     """The claims of one run: at first on every GPU that it may plan for, and then on those that the plan uses."""
 
-    def __init__(self, devices: Sequence[Device], *, named: bool, tell: Callable[[str], None]) -> None:
+    def __init__(self, devices: Sequence[Device], *, named: bool, log: Log) -> None:
         """It leaves out the GPUs of another run, unless they were `named`. CPU workers need no claim."""
         cards, told = [device for device in devices if device.kind == "cuda"], False
         while True:
@@ -100,7 +100,7 @@ class RunClaims:
             if self._held or named or all(marks):
                 break
             if not told:
-                tell("another run is still planning, and may leave a GPU free. Waiting.")
+                log("another run is still planning, and may leave a GPU free. Waiting.")
                 told = True
             time.sleep(POLL_SECONDS)
         others = [card for card in cards if card.uuid not in self._held]
@@ -108,13 +108,13 @@ class RunClaims:
         if not self.devices:
             raise RunError(
                 f"every usable GPU is claimed by another run or launch: {', '.join(map(str, cards))}.",
-                f"wait for it, or share a card with --devices {cards[0].index}.",
+                f"wait for it, or share a GPU with --devices {cards[0].index}.",
             )
         for card in others:
-            tell(f"{card} is claimed by another run or launch, so it is {'shared' if named else 'left out'}.")
+            log(f"{card} is claimed by another run or launch, so it is {'shared' if named else 'left out'}.")
 
     def keep_only(self, used: Sequence[Device]) -> set[str | None]:
-        """Give up the other claims, and return their cards' UUIDs."""
+        """Give up the other claims, and return their GPUs' UUIDs."""
         released = self._held.keys() - {device.uuid for device in used}
         for holder in (*map(self._held.pop, released), *self._marks):
             holder.close()
@@ -125,7 +125,7 @@ class RunClaims:
 
 
 def _best(free: list[Device], count: int | None) -> list[Device]:
-    """Like cards on one NVLink if there are enough of them, and of those the emptiest."""
+    """Like GPUs on one NVLink if there are enough of them, and of those the emptiest."""
     if count is None or count == len(free):
         return free
 

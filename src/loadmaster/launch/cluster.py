@@ -16,7 +16,7 @@ import psutil
 
 from loadmaster.config.errors import RunError, first_line
 from loadmaster.launch.failures import LostPeerError
-from loadmaster.launch.rendezvous import Meeting
+from loadmaster.launch.rendezvous import Rendezvous
 
 _JOIN_SECONDS = 600
 _BEAT_SECONDS = 1
@@ -27,20 +27,20 @@ _POLL_SECONDS = 0.05
 class Cluster:
     """Every launcher makes the same exchanges, in the same order."""
 
-    def __init__(self, meeting: Meeting) -> None:
-        self.meeting = meeting
-        self._store = _join(meeting)
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self.rendezvous = rendezvous
+        self._store = _join(rendezvous)
         self._rounds = itertools.count()
-        self._beats = dict.fromkeys(range(meeting.nodes), (0, time.monotonic()))
+        self._beats = dict.fromkeys(range(rendezvous.nodes), (0, time.monotonic()))
         self._left = threading.Event()
         threading.Thread(target=self._beat, daemon=True).start()
 
     def exchange(self, value: Any) -> list[Any]:
         """Every node's value."""
         turn = next(self._rounds)
-        keys = [f"{turn}/{node}" for node in range(self.meeting.nodes)]
+        keys = [f"{turn}/{node}" for node in range(self.rendezvous.nodes)]
         with self._reachable():
-            self._store.set(keys[self.meeting.node], json.dumps(value))
+            self._store.set(keys[self.rendezvous.node], json.dumps(value))
             while not self._store.check(keys):
                 self.listen()
                 time.sleep(_POLL_SECONDS)
@@ -65,18 +65,20 @@ class Cluster:
     def leave(self) -> None:
         """The first node holds the store, so it goes last."""
         with contextlib.suppress(RunError), self._reachable():
-            others = [f"left/{node}" for node in range(1, self.meeting.nodes)]
-            self._store.set(f"left/{self.meeting.node}", "")
+            others = [f"left/{node}" for node in range(1, self.rendezvous.nodes)]
+            self._store.set(f"left/{self.rendezvous.node}", "")
             patience = time.monotonic() + 5 * _BEAT_SECONDS
-            while not self.meeting.node and not self._store.check(others) and time.monotonic() < patience:
+            while not self.rendezvous.node and not self._store.check(others) and time.monotonic() < patience:
                 time.sleep(_POLL_SECONDS)
         self._left.set()
         del self._store
 
     def network(self) -> dict[str, str]:
         """gloo would listen on the address of the host's name, which is often a loopback one."""
-        routes = self.exchange(_route(self.meeting))
-        own = routes[self.meeting.node][0] if self.meeting.node else routes[-1][1]  # As the others reach the first.
+        routes = self.exchange(_route(self.rendezvous))
+        own = (
+            routes[self.rendezvous.node][0] if self.rendezvous.node else routes[-1][1]
+        )  # As the others reach the first.
         cards = {
             each.address.partition("%")[0]: name for name, found in psutil.net_if_addrs().items() for each in found
         }
@@ -88,7 +90,7 @@ class Cluster:
     def _beat(self) -> None:
         with contextlib.suppress(RuntimeError, AttributeError):  # The store has gone.
             while not self._left.wait(_BEAT_SECONDS):
-                self._store.add(f"beat/{self.meeting.node}", 1)
+                self._store.add(f"beat/{self.rendezvous.node}", 1)
 
     @contextlib.contextmanager
     def _reachable(self) -> Iterator[None]:
@@ -102,26 +104,26 @@ def _lost(node: int, detail: str) -> RunError:
     return RunError(f"node {node} no longer answers ({detail}).", "run the same command on every node again.")
 
 
-def _route(meeting: Meeting) -> tuple[str, str]:
+def _route(rendezvous: Rendezvous) -> tuple[str, str]:
     """This end's address and the first node's. Connecting a datagram socket sends nothing."""
-    family, kind, _, _, address = socket.getaddrinfo(meeting.host, meeting.port, type=socket.SOCK_DGRAM)[0]
+    family, kind, _, _, address = socket.getaddrinfo(rendezvous.host, rendezvous.port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)
         return probe.getsockname()[0], probe.getpeername()[0]
 
 
-def _join(meeting: Meeting) -> Any:
+def _join(rendezvous: Rendezvous) -> Any:
     import torch.distributed as dist
     from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
     def connect() -> Any:
-        if meeting.hosted:
+        if rendezvous.hosted:
             prefix = f"loadmaster/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
             return dist.PrefixStore(
-                prefix, dist.TCPStore(meeting.host, meeting.port, timeout=timedelta(seconds=_JOIN_SECONDS))
+                prefix, dist.TCPStore(rendezvous.host, rendezvous.port, timeout=timedelta(seconds=_JOIN_SECONDS))
             )
         handler = StaticTCPRendezvous(
-            meeting.host, meeting.port, meeting.node, meeting.nodes, "loadmaster", _JOIN_SECONDS
+            rendezvous.host, rendezvous.port, rendezvous.node, rendezvous.nodes, "loadmaster", _JOIN_SECONDS
         )
         return handler.next_rendezvous().store
 
@@ -137,7 +139,7 @@ def _join(meeting: Meeting) -> Any:
         return joined.result()
     except RuntimeError as error:
         raise RunError(
-            f"the {meeting.nodes} nodes did not meet at {meeting.host}:{meeting.port}: {first_line(error)}",
+            f"the {rendezvous.nodes} nodes did not meet at {rendezvous.host}:{rendezvous.port}: {first_line(error)}",
             f"start all of them within {_JOIN_SECONDS // 60} minutes, each with its own --node-rank, "
             "and give a port that is free on the first and open to the others.",
         ) from None

@@ -6,13 +6,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from loadmaster.hardware.cpu import cores, cores_are_shared
 from loadmaster.config.devices import Device
+from loadmaster.hardware.cpu import cores, cores_are_shared
+from loadmaster.hardware.overhead import ALLOCATOR_SETTINGS
 from loadmaster.hardware.peers import nccl_settings
 from loadmaster.launch.failures import AllocatorError, BrokenLinkError
 
 PARENT_PID = "LOADMASTER_PARENT_PID"
-ALLOCATOR_SETTINGS = frozenset({"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"})
 
 # By default glibc hands freed activations back to the kernel, and each pass faults them in again.
 # Its caches of small blocks hold the scraps that aligning a tensor leaves, which keep freed tensors from merging.
@@ -48,7 +48,7 @@ def worker_environment(rank: int, devices: Sequence[Device], processes: int | No
         "LOCAL_RANK": str(local.index(devices[rank])),
         "WORLD_SIZE": str(len(devices)),
         PARENT_PID: str(os.getpid()),
-        # UUIDs mean the same cards in any order. CPU workers see none.
+        # UUIDs mean the same GPUs in any order. CPU workers see none.
         "CUDA_VISIBLE_DEVICES": ",".join(device.uuid for device in local if device.uuid),
         # Workers import what this process would, and nothing that merely lies in the working folder.
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
@@ -60,22 +60,19 @@ def worker_environment(rank: int, devices: Sequence[Device], processes: int | No
     }
 
 
-def expands_segments(environment: Mapping[str, str]) -> bool:
-    """Whether torch's CUDA allocator is told to use expandable segments."""
-    return any("expandable_segments:True" in environment.get(name, "").replace(" ", "") for name in ALLOCATOR_SETTINGS)
-
-
-class WayRound(NamedTuple):
+class Workaround(NamedTuple):
     name: str  # Of what is got round.
     text: str
     variables: dict[str, str]
 
 
-def way_round(error: Exception, environment: Mapping[str, str]) -> WayRound | None:
+def find_workaround(error: Exception, environment: Mapping[str, str]) -> Workaround | None:
     """Find the variables with which workers may get past an error, unless the user or an earlier try has set them."""
     if isinstance(error, BrokenLinkError) and environment.get("NCCL_P2P_DISABLE") != "1":
-        return WayRound("links", "through host memory (NCCL_P2P_DISABLE=1), which is slower", {"NCCL_P2P_DISABLE": "1"})
+        return Workaround(
+            "links", "through host memory (NCCL_P2P_DISABLE=1), which is slower", {"NCCL_P2P_DISABLE": "1"}
+        )
     if isinstance(error, AllocatorError) and not ALLOCATOR_SETTINGS & environment.keys():
         fixed = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"}
-        return WayRound("allocator", "with fixed segments, which waste more memory", fixed)
+        return Workaround("allocator", "with fixed segments, which waste more memory", fixed)
     return None

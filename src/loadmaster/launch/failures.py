@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from loadmaster.config.errors import InputError, LoadmasterError, RunError, is_full_disk
 from loadmaster.config.devices import Device
+from loadmaster.config.errors import InputError, LoadmasterError, RunError, is_full_disk
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|MemoryError|ALLOC_FAILED", re.IGNORECASE)
 _LOST_PEER = re.compile(r"(closed|reset) by peer|remote process exited|Broken pipe", re.IGNORECASE)

@@ -14,12 +14,12 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from loadmaster.config.errors import InputError, RunError, excerpt
 from loadmaster.config.devices import Device
+from loadmaster.config.errors import InputError, Log, RunError, excerpt
 from loadmaster.config.options import POSITIVE
 
 PATIENCE = "LOADMASTER_HANG_SECONDS"
@@ -111,8 +111,8 @@ def _beat_seconds() -> float:
 class Watchdog:
     """The parent's side. `devices` has one for each rank, on any node."""
 
-    def __init__(self, folder: Path, devices: Sequence[Device], tell: Callable[[str], None]) -> None:
-        self._folder, self._devices, self._tell = folder, devices, tell
+    def __init__(self, folder: Path, devices: Sequence[Device], log: Log) -> None:
+        self._folder, self._devices, self._log = folder, devices, log
         self._patience_seconds, self._read_seconds = _patience_seconds(), _beat_seconds()
         self._beats: dict[int, _Beat] = {}
         self._heard_at = dict.fromkeys(range(len(devices)), 0.0)
@@ -137,7 +137,7 @@ class Watchdog:
             )
         if stalled > patience * _WARNING_SHARE and not self._warned:
             self._warned = True
-            self._tell(f"{self._finding(stalled)} Still waiting.")
+            self._log(f"{self._finding(stalled)} Still waiting.")
 
     def _read(self) -> None:
         self._read_at = self._clock

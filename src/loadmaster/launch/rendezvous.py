@@ -12,7 +12,7 @@ _EXAMPLE = "run it on each with --nodes N --node-rank N --rendezvous HOST, or un
 
 
 @dataclass(frozen=True, kw_only=True)
-class Meeting:
+class Rendezvous:
     host: str
     port: int
     nodes: int
@@ -20,9 +20,9 @@ class Meeting:
     hosted: bool  # torchrun is listening there already.
 
 
-def find_meeting(
+def find_rendezvous(
     nodes: int | None, node_rank: int | None, rendezvous: str | None, environment: Mapping[str, str]
-) -> Meeting | None:
+) -> Rendezvous | None:
     """From the flags of those names, where they are given. None for a run on one machine."""
     if rendezvous == "none":
         return None
@@ -57,7 +57,7 @@ def find_meeting(
             f"{excerpt(address)} with port {excerpt(port)} is not an address.", "write it as in node1:29500."
         )
     hosted = not rendezvous and environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return Meeting(host=found[1].strip("[]"), port=int(port), nodes=nodes, node=node, hosted=hosted)
+    return Rendezvous(host=found[1].strip("[]"), port=int(port), nodes=nodes, node=node, hosted=hosted)
 
 
 def started_twice() -> InputError:

@@ -4,26 +4,26 @@ import contextlib
 import functools
 import os
 import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from loadmaster.config.devices import Device
+from loadmaster.config.errors import InputError, Log, RunError
 from loadmaster.diagnose.checking import Check, check_command
 from loadmaster.diagnose.commands.command import Command
 from loadmaster.diagnose.commands.words import command_line
 from loadmaster.diagnose.faults.other import NOT_CHECKED
 from loadmaster.diagnose.site import Site, find_site, port_holder
-from loadmaster.config.errors import InputError, RunError
 from loadmaster.hardware import discovery
 from loadmaster.hardware.compatibility import torch_problem, usable_gpus
-from loadmaster.config.devices import Device
 from loadmaster.hardware.peers import nccl_settings
 from loadmaster.hardware.selection import Hardware, select_machine
+from loadmaster.hardware.slurm import slurm_job
 from loadmaster.hardware.visibility import is_mig
 from loadmaster.launch.claims import claim_gpus
 from loadmaster.launch.environment import usual_tuning
-from loadmaster.launch.rendezvous import Meeting, find_meeting, started_twice
-from loadmaster.hardware.slurm import slurm_job
+from loadmaster.launch.rendezvous import Rendezvous, find_rendezvous, started_twice
 
 LOOPBACK = "127.0.0.1"
 
@@ -56,23 +56,23 @@ class Start:
 
 
 @contextlib.contextmanager
-def prepare(order: Order, environment: Mapping[str, str], tell: Callable[[str], None]) -> Iterator[Start]:
+def prepare(order: Order, environment: Mapping[str, str], log: Log) -> Iterator[Start]:
     """The GPUs and the port are held until the block ends."""
     if not Path(order.script).is_file():
         raise InputError(
             f"the script {order.script} does not exist.", "give the Python file, and then its own arguments."
         )
-    meeting = _meeting(order, environment)
+    rendezvous = _rendezvous(order, environment)
     with contextlib.ExitStack() as held:
-        devices, claims = _devices(order, environment, tell, held)
+        devices, claims = _devices(order, environment, log, held)
         listener = None
-        if meeting.nodes == 1:
+        if rendezvous.nodes == 1:
             listener = held.enter_context(socket.socket())
             listener.bind((LOOPBACK, 0))
-            meeting = replace(meeting, port=listener.getsockname()[1])
-        variables = _variables(devices, meeting, environment)
+            rendezvous = replace(rendezvous, port=listener.getsockname()[1])
+        variables = _variables(devices, rendezvous, environment)
         script = [os.path.join(".", order.script) if order.script.startswith("-") else order.script, *order.arguments]  # noqa: PTH118
-        shape = [f"--nproc_per_node={len(devices)}", f"--nnodes={meeting.nodes}"]
+        shape = [f"--nproc_per_node={len(devices)}", f"--nnodes={rendezvous.nodes}"]
         # The port and the allocation are settled already, so the check is told of neither.
         command = Command(
             words=["torchrun", "--standalone", *shape, *script],
@@ -81,7 +81,11 @@ def prepare(order: Order, environment: Mapping[str, str], tell: Callable[[str], 
         )
         site = find_site(None) if devices[0].kind == "cuda" else Site(on_cpu=True)
         findings = check_command(command, site, {}).findings
-        place = [f"--node_rank={meeting.node}", f"--master_addr={meeting.host}", f"--master_port={meeting.port}"]
+        place = [
+            f"--node_rank={rendezvous.node}",
+            f"--master_addr={rendezvous.host}",
+            f"--master_port={rendezvous.port}",
+        ]
         yield Start(
             devices=devices,
             variables=variables,
@@ -92,31 +96,33 @@ def prepare(order: Order, environment: Mapping[str, str], tell: Callable[[str], 
         )
 
 
-def _meeting(order: Order, environment: Mapping[str, str]) -> Meeting:
+def _rendezvous(order: Order, environment: Mapping[str, str]) -> Rendezvous:
     job = slurm_job(environment)
     if job and job.in_step and job.local_task:
         raise started_twice()
-    meeting = find_meeting(order.nodes or (job.nodes if job else 1), order.node_rank, order.rendezvous, environment)
-    if meeting and meeting.node == 0 and (holder := port_holder(meeting.port)):
+    rendezvous = find_rendezvous(
+        order.nodes or (job.nodes if job else 1), order.node_rank, order.rendezvous, environment
+    )
+    if rendezvous and rendezvous.node == 0 and (holder := port_holder(rendezvous.port)):
         raise RunError(
-            f"port {meeting.port} is taken by {holder}.",
-            f"give every machine another, as in --rendezvous {meeting.host}:{meeting.port + 1}.",
+            f"port {rendezvous.port} is taken by {holder}.",
+            f"give every machine another, as in --rendezvous {rendezvous.host}:{rendezvous.port + 1}.",
         )
-    return meeting or Meeting(host=LOOPBACK, port=0, nodes=1, node=0, hosted=False)
+    return rendezvous or Rendezvous(host=LOOPBACK, port=0, nodes=1, node=0, hosted=False)
 
 
 def _devices(
-    order: Order, environment: Mapping[str, str], tell: Callable[[str], None], held: contextlib.ExitStack
+    order: Order, environment: Mapping[str, str], log: Log, held: contextlib.ExitStack
 ) -> tuple[list[Device], list[socket.socket]]:
-    tell_once = functools.cache(tell)  # The machine is read again for as long as the launch waits.
+    log_once = functools.cache(log)  # The machine is read again for as long as the launch waits.
 
     def gpus() -> list[Device]:
-        return usable_gpus(_within_allocation(environment), tell_once, named=bool(order.devices))
+        return usable_gpus(_within_allocation(environment), log_once, named=bool(order.devices))
 
     def find() -> list[Device]:
         if not order.devices and (found := gpus()):
             return found
-        machine = select_machine(Hardware(devices=(order.devices,) if order.devices else None), gpus, tell_once)
+        machine = select_machine(Hardware(devices=(order.devices,) if order.devices else None), gpus, log_once)
         if machine.described:
             raise InputError(
                 f"--devices {order.devices} describes a machine, and nothing can be started on that.",
@@ -133,7 +139,7 @@ def _devices(
                 f"no GPU is visible{f' (CUDA_VISIBLE_DEVICES={setting})' if setting is not None else ''}.",
                 f"see `loadmaster check`, or use CPU workers with --devices {order.count or 1}xcpu.",
             )
-        tell("No GPU is visible, so the script runs in one process on the CPU.")
+        log("No GPU is visible, so the script runs in one process on the CPU.")
     if order.count and order.count > len(found):
         raise RunError(
             f"--count {order.count} asks for more than the {len(found)} visible devices.",
@@ -145,13 +151,13 @@ def _devices(
         raise problem
     count = order.count or (len(found) if order.devices else None)
     claims = held.enter_context(
-        claim_gpus(find, count, named=bool(order.devices and not order.count), wait=order.wait, tell=tell)
+        claim_gpus(find, count, named=bool(order.devices and not order.count), wait=order.wait, log=log)
     )
     return list(claims), list(claims.values())
 
 
 def _within_allocation(environment: Mapping[str, str]) -> Mapping[str, str]:
-    """Slurm hides the other jobs' cards or sets CUDA_VISIBLE_DEVICES. If neither holds, its own list still does."""
+    """Slurm hides the other jobs' GPUs or sets CUDA_VISIBLE_DEVICES. If neither holds, its own list still does."""
     granted = environment.get("SLURM_STEP_GPUS") or environment.get("SLURM_JOB_GPUS")
     if not granted or "CUDA_VISIBLE_DEVICES" in environment:
         return environment
@@ -160,11 +166,11 @@ def _within_allocation(environment: Mapping[str, str]) -> Mapping[str, str]:
     return {**environment, "CUDA_VISIBLE_DEVICES": granted, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
-def _variables(devices: list[Device], meeting: Meeting, environment: Mapping[str, str]) -> dict[str, str]:
+def _variables(devices: list[Device], rendezvous: Rendezvous, environment: Mapping[str, str]) -> dict[str, str]:
     """Tuning that the user has set stays as it is."""
-    tuning = usual_tuning(len(devices), one_machine=meeting.nodes == 1)
+    tuning = usual_tuning(len(devices), one_machine=rendezvous.nodes == 1)
     gpus = [device for device in devices if device.kind == "cuda"]
-    # Numbers, since libraries parse them. Beside a MIG instance or a lost card, CUDA's need not be nvidia-smi's.
+    # Numbers, since libraries parse them. Beside a MIG instance or a lost GPU, CUDA's need not be nvidia-smi's.
     by_uuid = bool(gpus) and any(not card or is_mig(card[0]) for card in discovery.survey().cards)
     ids = [str(gpu.uuid if by_uuid else gpu.index) for gpu in gpus]
     chosen = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpus else {}

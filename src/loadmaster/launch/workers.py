@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from loadmaster.config.errors import RunError
 from loadmaster.config.devices import Device
+from loadmaster.config.errors import RunError
 from loadmaster.launch.environment import worker_environment
 from loadmaster.launch.failures import StoppedError, first_cause
 

@@ -1,19 +1,18 @@
 """One rank's model, ready to train."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from loadmaster.config.errors import InputError, listing
+from loadmaster.config.errors import InputError, Log, listing
 from loadmaster.config.job import Job
+from loadmaster.config.precision import Precision
+from loadmaster.config.pretrained.source import open_source
 from loadmaster.models.adapters import own_keys
 from loadmaster.models.dequantization import dequantizing
 from loadmaster.models.lora import add_lora, cast_trainable
-from loadmaster.config.precision import Precision
 from loadmaster.models.quantization import keep_trainable_format, kept_quantization, nf4_config
 from loadmaster.models.results import adapter_format, full_format
-from loadmaster.config.pretrained.source import open_source
 from loadmaster.models.vocabulary import find_ends, grow, start_rows, token_rows
 from loadmaster.parallel.device_map.dispatch import DeviceMap, load_split
 
@@ -23,7 +22,7 @@ def load_for_training(
     job: Job,
     precision: Precision,
     device: torch.device | DeviceMap,
-    tell: Callable[[str], None],
+    log: Log,
     media: bool = False,
 ) -> Any:
     source = open_source(name, job.trust_remote_code)
@@ -41,7 +40,7 @@ def load_for_training(
             **options,
         )
     if missing := sorted(loading["missing_keys"]):
-        tell(f"the checkpoint lacks {len(missing)} weights, which start at random: {listing(missing, 4)}.")
+        log(f"the checkpoint lacks {len(missing)} weights, which start at random: {listing(missing, 4)}.")
     if getattr(model, "is_loaded_in_4bit", False):
         keep_trainable_format(model)
     rows = token_rows(source, job)

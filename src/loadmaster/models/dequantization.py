@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from loadmaster.config.errors import InputError
-from loadmaster.models.compat import reading_checkpoint_through
 from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.models.compat import reading_checkpoint_through
 
 _CHUNK_ELEMENTS = 2**22
 _WORK_BYTES_PER_ELEMENT = 10  # The value and its scale in fp32, and the stored byte or its index.

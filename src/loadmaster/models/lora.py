@@ -11,13 +11,13 @@ from transformers import PreTrainedModel
 
 from loadmaster.config.errors import InputError, listing, suggestion
 from loadmaster.config.job import Job
+from loadmaster.config.options import flag
+from loadmaster.config.pretrained.hub import locate, read_json
+from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.models.adapters import adapter_shapes, check_adapter, trained_rows
 from loadmaster.models.compat import all_linear, refused_by_peft
-from loadmaster.config.pretrained.hub import locate, read_json
-from loadmaster.models.skeleton import build_weightless
-from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.models.skeleton import build_on_meta
 from loadmaster.models.vocabulary import TokenRows, are_plain, find_ends, token_rows
-from loadmaster.config.options import flag
 
 DEFAULT_RANK = 16
 
@@ -196,7 +196,7 @@ def cast_trainable(model: Any, dtype: torch.dtype) -> None:
 
 def _check_targets(targets: tuple[str, ...], source: ModelSource) -> None:
     """peft ignores a misspelt target as long as another one matches."""
-    skeleton = build_weightless(source, torch.float32, media=True)
+    skeleton = build_on_meta(source, torch.float32, media=True)
     matrices = [name for name, weight in skeleton.named_parameters(remove_duplicate=False) if weight.ndim > 1]
     paths = [f".{name.removesuffix('.weight')}" for name in matrices]
     known = list(dict.fromkeys(path.rpartition(".")[2] for path in paths))

@@ -7,8 +7,8 @@ from transformers import BitsAndBytesConfig
 
 from loadmaster.config.errors import InputError, require_package
 from loadmaster.config.job import Job
-from loadmaster.models.dequantization import is_dequantized
 from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.models.dequantization import is_dequantized
 
 # The formats that stay quantized, pass a gradient to their inputs and take an adapter, with the packages they need.
 _ADAPTABLE = {
@@ -32,7 +32,7 @@ def nf4_config(compute: torch.dtype) -> Any:
 
 
 def stored_bits(settings: dict[str, Any]) -> int | None:
-    """4 or 8 for a quantization config, as a dict, whose weights stay about that narrow on the card."""
+    """4 or 8 for a quantization config, as a dict, whose weights stay about that narrow on the GPU."""
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         return 4 if settings.get("load_in_4bit") else 8
     bits = settings.get("bits")  # GPTQ's and AWQ's.

@@ -14,15 +14,14 @@ from torch import Tensor
 
 from loadmaster.config.errors import listing
 from loadmaster.config.job import Job
+from loadmaster.config.precision import Precision
+from loadmaster.config.pretrained.hub import read_json
+from loadmaster.config.pretrained.source import GENERATION_CONFIG, ModelSource
 from loadmaster.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
 from loadmaster.models.compat import kept_in_fp32, misread_by_peft
-from loadmaster.config.pretrained.hub import read_json
 from loadmaster.models.lora import short_name
-from loadmaster.config.precision import Precision
-from loadmaster.models.skeleton import build_weightless
-from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.models.skeleton import build_on_meta
 
-GENERATION_CONFIG = "generation_config.json"
 _CHUNK_ROWS = 4096
 
 
@@ -110,7 +109,7 @@ def _aliases(model: Any, source: ModelSource) -> dict[str, str]:
         names = {module: name for name, module in each.named_modules()}
         return names[each.get_input_embeddings()].rpartition(".")[0], names[each.get_output_embeddings()]
 
-    (decoder, head), (own_decoder, own_head) = paths(model), paths(build_weightless(source, torch.float32, media=True))
+    (decoder, head), (own_decoder, own_head) = paths(model), paths(build_on_meta(source, torch.float32, media=True))
     children = [name for name, _ in model.get_submodule(decoder).named_children()]
     return {f"{decoder}.{name}": f"{own_decoder}.{name}" for name in children} | {head: own_head}
 

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from loadmaster.config.errors import InputError, first_line
-from loadmaster.models.blocks import find_stacks
-from loadmaster.models.compat import loads_untied
 from loadmaster.config.fallback import raise_unless_refusal
 from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.models.blocks import find_stacks
+from loadmaster.models.compat import loads_untied
 
 
-def build_weightless(source: ModelSource, dtype: torch.dtype, media: bool = False, **options: Any) -> Any:
+def build_on_meta(source: ModelSource, dtype: torch.dtype, media: bool = False, **options: Any) -> Any:
     """The whole model on the meta device."""
     auto_class = source.auto_class(media)
     try:

@@ -12,7 +12,7 @@ from loadmaster.config.errors import LoadmasterError, first_line
 from loadmaster.config.fallback import raise_unless_refusal
 from loadmaster.config.pretrained.source import ModelSource
 
-_MOST_PARAMETERS = 100_000_000
+_MAX_PARAMETERS = 100_000_000
 _VOCABULARY = 256
 _WIDTHS = (
     "hidden_size d_model n_embd embed_dim emb_dim embedding_size word_embed_proj_dim lru_width mamba_d_ssm "
@@ -36,12 +36,12 @@ _VOCABULARIES = "vocab_size decoder_vocab_size src_vocab_size tgt_vocab_size voc
 _RANDOM = ("dropout", "pdrop", "layerdrop", "jitter", "noise")
 
 
-class MiniatureError(LoadmasterError):
+class TinyModelError(LoadmasterError):
     """The architecture ties its sizes together in a way that is not known here."""
 
 
 @contextlib.contextmanager
-def undisturbing() -> Iterator[None]:
+def isolated() -> Iterator[None]:
     """The caller's random state and logs stay as they were, and its grad mode does not matter."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
@@ -58,8 +58,8 @@ def undisturbing() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def build_miniature(source: ModelSource, auto_class: Any, device: torch.device) -> Any:
-    """In fp32, with nothing random in its pass. Call it in `undisturbing`."""
+def build_tiny_model(source: ModelSource, auto_class: Any, device: torch.device) -> Any:
+    """In fp32, with nothing random in its pass. Call it in `isolated`."""
     failure = ""
     # Some rotary settings list a number for each of a head's dimensions, and only the second way keeps those.
     for head_width in (16, None):
@@ -69,7 +69,7 @@ def build_miniature(source: ModelSource, auto_class: Any, device: torch.device) 
         except Exception as error:  # Each architecture refuses sizes in its own way.
             raise_unless_refusal(error)
             failure = first_line(error)
-    raise MiniatureError(f"a small copy of it cannot be built ({failure})", "choose another layout.")
+    raise TinyModelError(f"a small copy of it cannot be built ({failure})", "choose another layout.")
 
 
 def _narrowed(settings: dict[str, Any], head_width: int | None) -> dict[str, Any]:
@@ -101,7 +101,7 @@ def _build(auto_class: Any, config: Any, trust_remote_code: bool, device: torch.
         return auto_class.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
 
     with torch.device("meta"):
-        if (count := build().num_parameters()) > _MOST_PARAMETERS:
+        if (count := build().num_parameters()) > _MAX_PARAMETERS:
             raise ValueError(f"it would still have {count:,} weights")
     torch.default_generator.manual_seed(0)
     model = build()

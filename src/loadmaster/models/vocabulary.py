@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from loadmaster.config.errors import InputError, first_line
 from loadmaster.config.job import Job
-from loadmaster.models.adapters import adapter_shapes, trained_rows
-from loadmaster.models.compat import resize_keeping_ties
-from loadmaster.models.tiny import undisturbing
-from loadmaster.models.skeleton import build_weightless
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.config.pretrained.tokenizer import NoTokenizerError, add_tokens, read_stored_tokenizer
+from loadmaster.models.adapters import adapter_shapes, trained_rows
+from loadmaster.models.compat import resize_keeping_ties
+from loadmaster.models.skeleton import build_on_meta
+from loadmaster.models.tiny import isolated
 
 _CHUNK_ROWS = 4096
 # A row counts as untrained if it lies this close to zero, the mean or another row, as a share of the rows' spread.
@@ -69,7 +69,7 @@ def rows_of_adapter(adapter: str, model: Any) -> int:
     whole = {name: shape for name, shape in adapter_shapes(adapter).items() if not _is_low_rank_or_rows(name)}
     sizes = [max(trained_rows(adapter), default=-1) + 1]
     if whole:
-        model = build_weightless(model, torch.float32, media=True) if isinstance(model, ModelSource) else model
+        model = build_on_meta(model, torch.float32, media=True) if isinstance(model, ModelSource) else model
         leaves = {name.rpartition(".")[2] for name in find_ends(model)}
         sizes += [shape[0] for name, shape in whole.items() if shape and leaves & set(name.split("."))]
     return max(sizes)
@@ -111,7 +111,7 @@ def grow(model: Any, size: int) -> int:
         raise InputError(f"{refusal}: its embedding and head differ in length, so peft could not open it.", _USE_KNOWN)
     before = {name: len(weight) for name, weight in model.named_parameters() if weight.ndim}
     try:
-        with undisturbing():
+        with isolated():
             resize_keeping_ties(model, size)
             with torch.device("meta"):  # As the result will be built when it is opened.
                 rebuilt = type(model)(type(model.config).from_dict(model.config.to_dict()))
@@ -159,7 +159,7 @@ def untrained_tokens(
     used = (added.keys() & {*read, *written}) - placeholders - {padding}
     if not (used and weights and source.takes_text_alone):
         return ()
-    ends = find_ends(build_weightless(source, torch.float32))
+    ends = find_ends(build_on_meta(source, torch.float32))
     if not are_plain(ends):
         return ()
     found: set[int] = set()

@@ -20,7 +20,7 @@ def gather[T](value: T) -> list[T]:
     return values
 
 
-def anywhere(flags: Sequence[bool]) -> list[bool]:
+def any_rank(flags: Sequence[bool]) -> list[bool]:
     """For each flag, whether some rank has it set."""
     counts = torch.tensor(flags, dtype=torch.int32)
     if dist.is_initialized() and len(flags):

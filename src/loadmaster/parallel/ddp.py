@@ -9,13 +9,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from loadmaster.data.batching.collation import MicroBatch
 from loadmaster.data.batching.feed import Share
-from loadmaster.parallel.engine import Engine, Site
 from loadmaster.parallel.collectives import total
+from loadmaster.parallel.engine import Engine, RankContext
 
 
 class Replicated(Engine):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, context: RankContext) -> None:
+        super().__init__(context)
         self.gradient_divisor = dist.get_world_size()
         self._bucket_views: dict[Tensor, Tensor] = {}
         for parameter in self.parameters.values():

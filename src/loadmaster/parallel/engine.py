@@ -8,20 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from loadmaster.config.errors import Log
+from loadmaster.config.job import Job
+from loadmaster.config.plan import Plan
+from loadmaster.config.precision import PRECISIONS
 from loadmaster.data.batching.collation import MicroBatch
 from loadmaster.data.batching.feed import Batching, Feed, Share
 from loadmaster.data.store import Examples
-from loadmaster.config.job import Job
-from loadmaster.config.precision import PRECISIONS
+from loadmaster.kernels.registry import tune
 from loadmaster.models.builder import load_for_training
 from loadmaster.parallel.device_map.dispatch import DeviceMap
-from loadmaster.config.plan import Plan
 from loadmaster.tasks.objective import Objective, Route
-from loadmaster.kernels.registry import tune
 
 
 @dataclass(frozen=True, kw_only=True)
-class Site:
+class RankContext:
     """What a rank is to do, and where."""
 
     model: str
@@ -30,7 +31,7 @@ class Site:
     pad_id: int
     rank: int
     device: torch.device
-    tell: Callable[[str], None]
+    log: Log
     steps: int = 0  # Of the whole run.
     media: MicroBatch | None = None  # An example, if the model is loaded with its towers.
 
@@ -42,29 +43,33 @@ class Engine:
     holds_whole_model = True  # So that the first rank can save it by itself.
     lockstep = False
 
-    def __init__(self, site: Site) -> None:
-        self.site = site
+    def __init__(self, context: RankContext) -> None:
+        self.context = context
         self.model = self.load()
         self.objective, self.batching = self.tune()
         self.parameters = trainable(self.model)
 
     def load(self) -> Any:
-        site, precision = self.site, PRECISIONS[self.site.plan.precision]
-        return load_for_training(site.model, site.job, precision, self.placement(), site.tell, bool(site.media))
+        context, precision = self.context, PRECISIONS[self.context.plan.precision]
+        return load_for_training(
+            context.model, context.job, precision, self.placement(), context.log, bool(context.media)
+        )
 
     def placement(self) -> torch.device | DeviceMap:
-        return self.site.device
+        return self.context.device
 
     def tune(self, route: Route | None = None) -> tuple[Objective, Batching]:
-        site = self.site
-        return tune(self.model, site.plan, site.pad_id, site.device, site.steps, site.tell, site.media, route)
+        context = self.context
+        return tune(
+            self.model, context.plan, context.pad_id, context.device, context.steps, context.log, context.media, route
+        )
 
     def feed(self, examples: Examples) -> Feed:
-        shares = [device.share for device in self.site.plan.devices]
-        return Feed(examples, self.batching, self.site.rank, shares, self.lockstep)
+        shares = [device.share for device in self.context.plan.devices]
+        return Feed(examples, self.batching, self.context.rank, shares, self.lockstep)
 
     def accumulate(self, share: Share, weight: Tensor, after_pass: Callable[[], None]) -> Tensor:
-        summed = torch.zeros((), device=self.site.device)
+        summed = torch.zeros((), device=self.context.device)
         for place, batch in enumerate(share.micro_batches):
             with self.micro_step(last=place == len(share.micro_batches) - 1):
                 loss = self.loss(batch, weight) * (place < share.counted)
@@ -88,7 +93,7 @@ class Engine:
         return [self.objective(batch) for batch in batches]
 
     def generate(self, **inputs: Any) -> Tensor:
-        with self.objective.precision.autocast(self.site.device):
+        with self.objective.precision.autocast(self.context.device):
             return self.model.generate(**inputs)
 
     def held_bytes(self) -> int:
@@ -111,7 +116,7 @@ class Engine:
     def export(self, wanted: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
         """Whole weights, one at a time, each on exactly one rank."""
         weights = dict(self.model.named_parameters())
-        return ((name, weights[name].detach()) for name in wanted if self.site.rank == 0)
+        return ((name, weights[name].detach()) for name in wanted if self.context.rank == 0)
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -12,17 +12,17 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from loadmaster.config.errors import InputError, RunError
 from loadmaster.data.batching.collation import MicroBatch
 from loadmaster.data.batching.feed import Share
-from loadmaster.parallel.engine import Site
-from loadmaster.parallel.compat import before_reduction, laid_out_like
-from loadmaster.parallel.host import HostGather, HostReduction
-from loadmaster.parallel.partial import PartialEngine, is_vacant, vacate
-from loadmaster.parallel.collectives import anywhere, joint_norm, sum_gradients, total
-from loadmaster.config.errors import InputError, RunError
 from loadmaster.models.blocks import find_blocks
 from loadmaster.models.lora import cast_trainable
+from loadmaster.parallel.collectives import any_rank, joint_norm, sum_gradients, total
+from loadmaster.parallel.compat import before_reduction, laid_out_like
+from loadmaster.parallel.engine import RankContext
+from loadmaster.parallel.host import HostGather, HostReduction
 from loadmaster.parallel.mixed_precision import widen_outside_products
+from loadmaster.parallel.partial import PartialEngine, free_storage, is_freed
 
 
 class _Root(nn.Module):
@@ -39,15 +39,15 @@ class _Root(nn.Module):
 class Sharded(PartialEngine):
     lockstep = True
 
-    def __init__(self, site: Site) -> None:
-        plan, ranks = site.plan, len(site.plan.devices)
-        self._size, self._place = ranks // plan.replicas, site.rank % (ranks // plan.replicas)
+    def __init__(self, context: RankContext) -> None:
+        plan, ranks = context.plan, len(context.plan.devices)
+        self._size, self._place = ranks // plan.replicas, context.rank % (ranks // plan.replicas)
         shape = {"replicas": plan.replicas, "shards": self._size} if plan.replicas > 1 else {"shards": ranks}
-        self._mesh = init_device_mesh(site.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+        self._mesh = init_device_mesh(context.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
         self._slices: dict[int, Tensor] = {}  # By the id of their weight, until it is sharded.
         self._reached: set[int] = set()  # The ids of the weights that this rank has had a gradient for in this step.
         self._reduced = False
-        super().__init__(site)
+        super().__init__(context)
         self.gradient_divisor = ranks
         self._groups = self._shard()
         self._root = self._groups[-1]
@@ -63,8 +63,8 @@ class Sharded(PartialEngine):
         if weight.ndim:
             _store_as_floats(weight)
             own = weight.data[self._rows(weight)]
-            self._slices[id(weight)] = own.to("cpu" if self.site.plan.offload else own.device, copy=True)
-            vacate(weight)
+            self._slices[id(weight)] = own.to("cpu" if self.context.plan.offload else own.device, copy=True)
+            free_storage(weight)
 
     def _rows(self, weight: Tensor) -> slice:
         """Those that FSDP2 gives this rank."""
@@ -72,14 +72,14 @@ class Sharded(PartialEngine):
         return slice(self._place * each, (self._place + 1) * each)
 
     def _shard(self) -> list[Any]:
-        plan, precision = self.site.plan, self.objective.precision
+        plan, precision = self.context.plan, self.objective.precision
         cast_trainable(self.model, precision.trainable)  # A group's gradients share one buffer.
         options: dict[str, Any] = {
             "mesh": self._mesh,
-            "offload_policy": CPUOffloadPolicy(self.site.device.type == "cuda") if plan.offload else OffloadPolicy(),
+            "offload_policy": CPUOffloadPolicy(self.context.device.type == "cuda") if plan.offload else OffloadPolicy(),
             "ignored_params": {each for each in self.model.parameters() if not each.ndim},  # Scalars have no rows.
         }
-        casts = precision.mixed and self.site.job.method == "full"
+        casts = precision.mixed and self.context.job.method == "full"
         if casts:  # Gathering does autocast's cast, and moves half the bytes.
             options["mp_policy"] = MixedPrecisionPolicy(precision.compute, precision.trainable, None, False)
         groups: list[Any] = [*self._blocks(), _Root(self.model)]
@@ -91,14 +91,14 @@ class Sharded(PartialEngine):
             regathers = plan.layout == "zero3" and group is not groups[-1]
             fully_shard(group, reshard_after_forward=regathers, **options)
             for weight in whole:  # FSDP2 has put shards in their place.
-                vacate(weight)
+                free_storage(weight)
             before_reduction(group, self._complete)
-            if self.site.device.type == "cpu":
+            if self.context.device.type == "cpu":
                 group.set_custom_all_gather(HostGather())
                 group.set_custom_reduce_scatter(HostReduction())
         if casts:
             widen_outside_products(self.model)
-        if self.site.media:
+        if self.context.media:
             # Else the first block is reduced early where a tower's gradient passes through it, and late elsewhere.
             groups[0].register_forward_pre_hook(_needing_gradient, prepend=True, with_kwargs=True)
         return groups
@@ -112,9 +112,9 @@ class Sharded(PartialEngine):
 
     def _restore(self, weight: nn.Parameter) -> None:
         """FSDP2 keeps only this rank's rows, so the others need no values."""
-        if not is_vacant(weight) and weight.numel() > 1 and not weight.requires_grad:
+        if not is_freed(weight) and weight.numel() > 1 and not weight.requires_grad:
             raise InputError(
-                f"--adapter {self.site.job.adapter} rewrites the base weights when it is added, which a shard cannot.",
+                f"--adapter {self.context.job.adapter} rewrites the base weights when it is added, which a shard cannot.",
                 "convert it to a plain LoRA adapter, or use --layout pipeline.",
             )
         weight.data = torch.empty_like(weight.data, memory_format=torch.contiguous_format)
@@ -139,7 +139,7 @@ class Sharded(PartialEngine):
         scalars = [each for each in self._trained.values() if not each.ndim]
         self._reached |= {id(each) for each in scalars if each.grad is not None}
         sum_gradients(scalars, None)
-        reached = anywhere([id(each) in self._reached for each in self._trained.values()])
+        reached = any_rank([id(each) in self._reached for each in self._trained.values()])
         reached[0] |= not any(reached)  # As in `Objective`, where a pass that reaches none touches the first.
         for (name, each), used in zip(self._trained.items(), reached, strict=True):
             if used and name in self.parameters:  # One device would not step a weight that the step never used.
@@ -151,7 +151,7 @@ class Sharded(PartialEngine):
     @contextlib.contextmanager
     def micro_step(self, last: bool) -> Iterator[None]:
         self._root.set_requires_all_reduce(last)  # Between replicas.
-        if self.site.plan.layout == "zero2":
+        if self.context.plan.layout == "zero2":
             self._root.set_reshard_after_backward(last)  # So it gathers once a step.
         yield
 
@@ -160,7 +160,7 @@ class Sharded(PartialEngine):
 
     def gradient_norm(self) -> Tensor:
         own = [each for each in self.parameters.values() if each.ndim or not self._place]
-        device = torch.device("cpu") if self.site.plan.offload else self.site.device  # Where it is needed.
+        device = torch.device("cpu") if self.context.plan.offload else self.context.device  # Where it is needed.
         return joint_norm(own, device, self._mesh.get_group("shards"))
 
     def score(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
@@ -183,7 +183,7 @@ class Sharded(PartialEngine):
 
     def export(self, wanted: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
         for name in wanted:
-            whole = self._weights[name].detach().to(self.site.device)
+            whole = self._weights[name].detach().to(self.context.device)
             whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
             if dist.get_rank() == 0:
                 yield name, whole

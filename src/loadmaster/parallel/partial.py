@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loadmaster.data.batching.feed import Batching
-from loadmaster.parallel.engine import Engine, Site
-from loadmaster.parallel.compat import after_each_weight, is_tied
-from loadmaster.models.blocks import find_stacks
-from loadmaster.models.tiny import MiniatureError, build_miniature, undisturbing
 from loadmaster.config.precision import PRECISIONS
 from loadmaster.config.pretrained.source import open_source
+from loadmaster.data.batching.feed import Batching
+from loadmaster.models.blocks import find_stacks
+from loadmaster.models.tiny import TinyModelError, build_tiny_model, isolated
+from loadmaster.parallel.compat import after_each_weight, is_tied
+from loadmaster.parallel.engine import Engine, RankContext
 from loadmaster.tasks.objective import PLAIN_ROUTE, Objective, Route
 from loadmaster.tasks.probe import choose_route, require_causal
 
@@ -25,11 +25,11 @@ class PartialEngine(Engine):
     _probed = False  # Whether a small copy has shown that the model does not read its labels.
 
     def take(self, name: str, weight: nn.Parameter) -> None:
-        """Keep this rank's part of a weight that has just been read, and `vacate` the rest."""
+        """Keep this rank's part of a weight that has just been read, and `free_storage` the rest."""
         raise NotImplementedError
 
     def load(self) -> Any:
-        may_grow = bool(self.site.job.add_tokens or self.site.job.adapter)
+        may_grow = bool(self.context.job.add_tokens or self.context.job.adapter)
 
         def take(model: Any, name: str) -> None:
             path, _, leaf = name.rpartition(".")
@@ -44,7 +44,7 @@ class PartialEngine(Engine):
             return super().load()
 
     def tune(self, route: Route | None = None) -> tuple[Objective, Batching]:
-        route = route_of_tiny_model(self.site)
+        route = route_of_tiny_model(self.context)
         self._probed = route is not None
         tuned = super().tune(route or PLAIN_ROUTE)
         drop_layers_inside(self.model)
@@ -53,36 +53,36 @@ class PartialEngine(Engine):
     def check_causal(self) -> None:
         """Test the model itself if no small copy could be. Every rank calls it, once `score` works."""
         if not self._probed:
-            require_causal(self.model, self.objective.precision, self.site.media, lambda batch: self.score([batch]))
+            require_causal(self.model, self.objective.precision, self.context.media, lambda batch: self.score([batch]))
 
     @property
     def base(self) -> Any:
         """The transformers model, inside its adapter's wrapper if it has one."""
-        return self.model if self.site.job.method == "full" else self.model.get_base_model()
+        return self.model if self.context.job.method == "full" else self.model.get_base_model()
 
 
-def route_of_tiny_model(site: Site) -> Route | None:
+def route_of_tiny_model(context: RankContext) -> Route | None:
     """Find the exact shortcuts on a small copy of the model, since they depend on the architecture alone."""
-    source = open_source(site.model, site.job.trust_remote_code)
-    with undisturbing():
+    source = open_source(context.model, context.job.trust_remote_code)
+    with isolated():
         try:
-            miniature = build_miniature(source, source.auto_class(bool(site.media)), site.device)
-        except MiniatureError as error:
-            site.tell(f"no shortcut is tried on this model, since {error.problem}.")
+            tiny_model = build_tiny_model(source, source.auto_class(bool(context.media)), context.device)
+        except TinyModelError as error:
+            context.log(f"no shortcut is tried on this model, since {error.problem}.")
             return None
-        miniature.name_or_path = site.model
-        media = site.media
+        tiny_model.name_or_path = context.model
+        media = context.media
         if media:  # Its vocabulary is smaller.
             media = replace(media, inputs=media.inputs | {"labels": media.inputs["labels"].clamp(max=9)})
-        return choose_route(miniature, 0, PRECISIONS["fp32"], site.device, media)
+        return choose_route(tiny_model, 0, PRECISIONS["fp32"], context.device, media)
 
 
-def vacate(weight: Tensor) -> None:
+def free_storage(weight: Tensor) -> None:
     """It keeps its shape, dtype and device, which models and peft look at, but no memory. It reads as zeros."""
     weight.data = weight.data.new_zeros(()).expand(weight.shape)
 
 
-def is_vacant(weight: Tensor) -> bool:
+def is_freed(weight: Tensor) -> bool:
     return not any(weight.stride())
 
 

@@ -1,12 +1,12 @@
 """Which layouts a job rules out, whatever the machine."""
 
 from loadmaster.config.job import Job
-from loadmaster.models.quantization import kept_quantization
-from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.config.plan import Loop
+from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.models.quantization import kept_quantization
 
 
-def barred_layouts(source: ModelSource, job: Job, loop: Loop, media: bool) -> dict[str, str]:
+def layout_constraints(source: ModelSource, job: Job, loop: Loop, media: bool) -> dict[str, str]:
     """The reason for each, and for "offload"."""
     stored = kept_quantization(source)
     with_optimizer = f"{loop.engine} cannot do that with --optimizer {job.optimizer}"

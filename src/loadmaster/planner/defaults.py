@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-from loadmaster.config.errors import InputError
 from loadmaster.config.devices import AMPERE, Device
+from loadmaster.config.errors import InputError
 from loadmaster.config.job import Job
-from loadmaster.config.plan import DevicePlan, Pins, Plan
+from loadmaster.config.plan import DevicePlan, Overrides, Plan
 
 _MICRO_BATCH_TOKENS = {"cpu": 512, "cuda": 2048}
 _NATIVE_FP16 = 7.0  # A compute capability.
 
 
-def default_plan(job: Job, devices: Sequence[Device], pins: Pins) -> Plan:
+def default_plan(job: Job, devices: Sequence[Device], overrides: Overrides) -> Plan:
     assert job.max_length is not None
-    layout = pins.layout or ("zero3" if pins.offload else "ddp" if len(devices) > 1 else "single")
+    layout = overrides.layout or ("zero3" if overrides.offload else "ddp" if len(devices) > 1 else "single")
     if layout in {"pipeline", "split"}:
         raise InputError(
             f"--layout {layout} needs a trace to choose its cuts, and this model cannot be run without weights.",
@@ -21,16 +21,16 @@ def default_plan(job: Job, devices: Sequence[Device], pins: Pins) -> Plan:
         )
     if layout == "single":
         devices = (max(devices, key=lambda device: device.free_bytes),)
-    tokens = pins.micro_batch * job.max_length if pins.micro_batch else _MICRO_BATCH_TOKENS[devices[0].kind]
+    tokens = overrides.micro_batch * job.max_length if overrides.micro_batch else _MICRO_BATCH_TOKENS[devices[0].kind]
     return Plan(
         layout=layout,
         devices=tuple(DevicePlan(**vars(device), share=1 / len(devices)) for device in devices),
         precision=native_precision(job.precision, devices),
         replicas=1 if layout.startswith("zero") else len(devices),
-        offload=bool(pins.offload),
-        micro_batch=pins.micro_batch,
-        micro_batch_tokens=pins.micro_batch_tokens or tokens,
-        recompute=pins.recompute or "none",
+        offload=bool(overrides.offload),
+        micro_batch=overrides.micro_batch,
+        micro_batch_tokens=overrides.micro_batch_tokens or tokens,
+        recompute=overrides.recompute or "none",
     )
 
 

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from loadmaster.config.job import Job
-from loadmaster.planner.cost.context import Estimate, Setting
+from loadmaster.planner.cost.context import CostContext, Estimate
 
 _SHORT_RUN_SECONDS = 15  # Even if it takes four times as long, it is over before its first checkpoint.
 
@@ -17,11 +17,11 @@ def room_for(out: str | os.PathLike[str], replaced_bytes: int = 0) -> int | None
     return usage.free + replaced_bytes if usage.total else None
 
 
-def disk_use(setting: Setting, estimate: Estimate, job: Job, steps: int | None) -> dict[str, int]:
+def disk_use(context: CostContext, estimate: Estimate, job: Job, steps: int | None) -> dict[str, int]:
     """Count the bytes at the fullest moment, by what they are for. `steps` is None if only the data could tell."""
-    if setting.loop.stock:
+    if context.loop.stock:
         return {}
-    structure = setting.structure
+    structure = context.structure
     result = round(structure.result_bytes)
     checkpoint = round(structure.weights.trainable_bytes.sum() + structure.weights.state_bytes.sum())
     # The parts of a sharded or cast model meet in files, and the best model so far stays until a better one is whole.

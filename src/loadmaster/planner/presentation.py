@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from loadmaster.config.devices import size
+from loadmaster.config.plan import DevicePlan, Overrides, Plan
+from loadmaster.planner.cost.context import CostContext, Estimate, Holding
 from loadmaster.planner.cost.memory import PARTS
 from loadmaster.planner.cost.profile import Structure
-from loadmaster.planner.cost.context import Estimate, Holding, Setting
 from loadmaster.planner.disk import disk_use
-from loadmaster.planner.search import CLEARLY_FASTER
 from loadmaster.planner.profile.workload import Workload
-from loadmaster.config.plan import DevicePlan, Pins, Plan
+from loadmaster.planner.search import CLEARLY_FASTER
 
 _STRENGTHS = {
     "single": "it needs no communication",
@@ -23,8 +23,8 @@ _STRENGTHS = {
 }
 
 
-def as_plan(estimate: Estimate, setting: Setting, workload: Workload, precision: str, pins: Pins) -> Plan:
-    choice, structure = estimate.choice, setting.structure
+def as_plan(estimate: Estimate, context: CostContext, workload: Workload, precision: str, overrides: Overrides) -> Plan:
+    choice, structure = estimate.choice, context.structure
     places = {(device.node, device.index): place for place, device in enumerate(choice.devices)}
     each_share = len(choice.devices) // len(estimate.shares)
     devices: dict[int, DevicePlan] = {}
@@ -43,8 +43,8 @@ def as_plan(estimate: Estimate, setting: Setting, workload: Workload, precision:
     tokens = workload.step_tokens
     if workload.stock:  # Its steps are whole micro-batches on every rank, even if that is more than was asked.
         tokens *= estimate.load.passes.sum() * estimate.load.worst_size / workload.batch_size
-    machine, excess_bytes = setting.machine, estimate.excess_bytes
-    disk = disk_use(setting, estimate, workload.job, workload.steps)
+    machine, excess_bytes = context.machine, estimate.excess_bytes
+    disk = disk_use(context, estimate, workload.job, workload.steps)
     if estimate.fits and machine.disk_bytes is not None:
         excess_bytes = sum(disk.values()) - machine.disk_bytes
     return Plan(
@@ -54,7 +54,7 @@ def as_plan(estimate: Estimate, setting: Setting, workload: Workload, precision:
         tokens_per_second=float(tokens / estimate.seconds),
         devices=tuple(devices[place] for place in sorted(devices)),
         precision=precision,
-        loop=setting.loop,
+        loop=context.loop,
         replicas=replicas,
         offload=choice.offload,
         host_bytes=round(sum(estimate.host)),
@@ -66,7 +66,7 @@ def as_plan(estimate: Estimate, setting: Setting, workload: Workload, precision:
         disk_free_bytes=machine.disk_bytes,
         rates="measured" if all(device.rates.measured for device in choice.devices) else "catalogue",
         excess_bytes=max(0, round(excess_bytes)),
-        micro_batch=int(estimate.load.worst_size) if workload.stock else pins.micro_batch,
+        micro_batch=int(estimate.load.worst_size) if workload.stock else overrides.micro_batch,
         micro_batch_tokens=choice.tokens,
         passes=int(estimate.load.passes.max()),
         recompute={structure.blocks: "all", 0: "none"}.get(choice.recompute, choice.recompute),
@@ -114,7 +114,7 @@ def why(plans: Sequence[Plan]) -> str:
     if not winner.fits:
         return f"Nothing fits: the nearest, {winner.name}, misses by {size(winner.excess_bytes)} of {winner.shortage}."
     if not others:
-        return f"{winner.name} is the only layout that the devices and the pins leave, and it fits."
+        return f"{winner.name} is the only layout that the devices and the overrides leave, and it fits."
     reasons = ["it keeps its shards in host memory" if winner.offload else _STRENGTHS[winner.layout]]
     rival = min((other for other in others if other.fits), key=lambda other: other.step_seconds, default=None)
     if rival is None:

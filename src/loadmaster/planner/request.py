@@ -2,32 +2,30 @@
 
 import os
 import tempfile
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from loadmaster.data.preparation import prepare_data
-from loadmaster.hardware.compatibility import torch_problem, usable_gpus
 from loadmaster.config.devices import Machine
-from loadmaster.hardware.measured import with_measured_rates
-from loadmaster.hardware.selection import Hardware, select_machine
+from loadmaster.config.errors import Log
 from loadmaster.config.job import Job
-from loadmaster.launch.environment import ALLOCATOR_SETTINGS, expands_segments
-from loadmaster.models.lora import resolve_lora
-from loadmaster.models.quantization import check_stored_format
+from loadmaster.config.plan import Loop, Overrides, Plan
 from loadmaster.config.pretrained.source import ModelSource, open_source
 from loadmaster.config.pretrained.tokenizer import NoTokenizerError, read_tokenizer, rough_tokenizer
+from loadmaster.hardware.compatibility import torch_problem, usable_gpus
+from loadmaster.hardware.measured import with_measured_rates
+from loadmaster.hardware.overhead import ALLOCATOR_SETTINGS, expands_segments
+from loadmaster.hardware.selection import Hardware, select_machine
+from loadmaster.models.lora import resolve_lora
+from loadmaster.models.quantization import check_stored_format
 from loadmaster.planner.advice import plan_with_advice
 from loadmaster.planner.disk import room_for
-from loadmaster.planner.planner import Question
-from loadmaster.config.plan import Loop, Pins, Plan
-
-Tell = Callable[[str], None]
+from loadmaster.planner.planner import PlanRequest
+from loadmaster.tasks import prepare_data
 
 
-def find_machine(hardware: Hardware, tell: Tell) -> Machine:
+def find_machine(hardware: Hardware, log: Log) -> Machine:
     """Find the devices to plan for, with the rates that a selftest has measured of them."""
-    machine = select_machine(hardware, lambda: usable_gpus(os.environ, tell, named=bool(hardware.devices)), tell)
+    machine = select_machine(hardware, lambda: usable_gpus(os.environ, log, named=bool(hardware.devices)), log)
     if machine.described:
         return machine
     fixed = bool(ALLOCATOR_SETTINGS & os.environ.keys()) and not expands_segments(os.environ)
@@ -41,8 +39,14 @@ def open_job(model: str, job: Job) -> tuple[ModelSource, Job]:
     return source, resolve_lora(job.with_defaults(), source)
 
 
-def inquire(
-    model: str, data: str | None, job: Job, hardware: Hardware, pins: Pins, loop: Loop, out: str | os.PathLike[str]
+def plan_job(
+    model: str,
+    data: str | None,
+    job: Job,
+    hardware: Hardware,
+    overrides: Overrides,
+    loop: Loop,
+    out: str | os.PathLike[str],
 ) -> Plan:
     notes: list[str] = []
     machine = find_machine(hardware, notes.append)
@@ -62,6 +66,6 @@ def inquire(
                 notes.append("The model has no tokenizer here, so lengths are guessed at four characters a token.")
             stored = prepare_data(data, job, source, tokenizer, Path(folder), notes.append)
             job = stored.job
-        question = Question(source=source, job=job, machine=machine, pins=pins, loop=loop, data=stored)
-        plan = plan_with_advice(question)
+        request = PlanRequest(source=source, job=job, machine=machine, overrides=overrides, loop=loop, data=stored)
+        plan = plan_with_advice(request)
     return replace(plan, notes=(*notes, *plan.notes))

@@ -7,28 +7,28 @@ from typing import Any
 from loadmaster.data.batching.order import count_steps, order_steps
 from loadmaster.data.store import Indices
 from loadmaster.planner.cost import LAYOUTS
+from loadmaster.planner.cost.context import CostContext, Estimate, Holding, Load
 from loadmaster.planner.cost.profile import Pass
 from loadmaster.planner.cost.replica import replica_timeline
-from loadmaster.planner.cost.context import Estimate, Holding, Load, Setting
 from loadmaster.planner.profile.batches import lengths_of
-from loadmaster.planner.profile.measures import TracedMeasures
 from loadmaster.planner.profile.config import Lengths
+from loadmaster.planner.profile.measures import TracedMeasures
 from loadmaster.planner.profile.workload import tokens_run
 
 # In a longer run some micro-batch is all but full, so the bound for a full one stands.
-_MOST_EXAMPLES = 50_000
-_MOST_RANKS = 8
+_MAX_EXAMPLES = 50_000
+_MAX_RANKS = 8
 
 
-def sharpen(setting: Setting, measures: TracedMeasures, estimate: Estimate) -> Estimate:
+def sharpen(context: CostContext, measures: TracedMeasures, estimate: Estimate) -> Estimate:
     workload, choice = measures.workload, estimate.choice
     examples = workload.examples
-    if examples is None or workload.stock or len(choice.devices) > _MOST_RANKS:
+    if examples is None or workload.stock or len(choice.devices) > _MAX_RANKS:
         return estimate
     replicated = choice.layout in {"single", "ddp"}
     if not replicated and examples.media_sizes.any():  # A pass with no image has other units.
         return estimate
-    if count_steps(examples.split.examples, workload.job) * workload.batch_size > _MOST_EXAMPLES:
+    if count_steps(examples.split.examples, workload.job) * workload.batch_size > _MAX_EXAMPLES:
         return estimate
     feed = workload.feed(measures.batching, estimate.shares, choice.tokens)
     # By rank, and by whether it is in the first step and whether gradients wait: these differ in what is held.
@@ -42,7 +42,7 @@ def sharpen(setting: Setting, measures: TracedMeasures, estimate: Estimate) -> E
 
     full = measures.memory(1, choice.recompute, cast=False)
     token_bytes = full.kept[:-1].sum() / (workload.longest.inputs + workload.longest.labels * workload.encoder_decoder)
-    label_bytes = full.forward_peak[-1] / min(workload.longest.labelled, setting.structure.chunk_rows)
+    label_bytes = full.forward_peak[-1] / min(workload.longest.labelled, context.structure.chunk_rows)
 
     # The largest image or clip is taken to weigh as much again as the longest text.
     media_bytes = token_bytes * workload.longest.inputs / max(int(examples.media_sizes.max()), 1)
@@ -55,7 +55,7 @@ def sharpen(setting: Setting, measures: TracedMeasures, estimate: Estimate) -> E
     if not replicated:  # Their ranks meet in every pass, so the heaviest of all is planned for.
         heaviest = max((group for by_state in groups for each in by_state.values() for group in each), key=weight)
         fixed: Any = _Exact(measures, lengths_of(examples, heaviest), max_passes)
-        return LAYOUTS[choice.layout].estimate(replace(setting, measures=fixed), choice)
+        return LAYOUTS[choice.layout].estimate(replace(context, measures=fixed), choice)
 
     holdings = []
     for device, by_state in zip(choice.devices, groups, strict=True):
@@ -65,9 +65,9 @@ def sharpen(setting: Setting, measures: TracedMeasures, estimate: Estimate) -> E
             recompute = choice.recompute
             if examples.media_sizes.any() and not examples.media_sizes[group].any():
                 # Its trace lacks the towers' units, so it cannot be blended by block. No recomputation is a bound.
-                recompute *= recompute == setting.structure.blocks
+                recompute *= recompute == context.structure.blocks
             one = measures.exactly(lengths_of(examples, group), recompute)
-            timelines.append(replica_timeline(setting, choice, one, accumulating, estimate.load.worst_size, first_step))
+            timelines.append(replica_timeline(context, choice, one, accumulating, estimate.load.worst_size, first_step))
         holdings.append(Holding([device], max(timelines, key=lambda timeline: timeline.peak_bytes)))
     return replace(estimate, holdings=holdings)
 

@@ -63,7 +63,7 @@ def _world() -> str:
 
 
 def bucket_by_card(patches: Patches) -> None:
-    """For a rank with several cards. DDP keeps each bucket to one device, but takes all virtual ones for the CPU."""
+    """For a rank with several GPUs. DDP keeps each bucket to one device, but takes all virtual ones for the CPU."""
     spread: list[Any] = []
 
     def by_card(tensors: list[torch.Tensor]) -> list[list[int]]:

@@ -10,15 +10,15 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
-from loadmaster.diagnose.faults.other import SCRIPT_ERROR
-from loadmaster.config.errors import InputError, LoadmasterError
-from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.config.devices import Machine
+from loadmaster.config.errors import InputError, LoadmasterError
+from loadmaster.diagnose.faults.other import SCRIPT_ERROR
+from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.hardware.discovery import visible_gpus
 from loadmaster.hardware.selection import Hardware, select_machine
 from loadmaster.launch.failures import StoppedError
 from loadmaster.launch.workers import run_workers
-from loadmaster.rehearsal.report import judge
+from loadmaster.rehearsal.report import build_report
 from loadmaster.rehearsal.results import RankResult, Rehearsal, Request
 
 DEFAULT_STEPS = 2  # The second is the first that holds the optimizer's state throughout.
@@ -45,7 +45,7 @@ def virtual_machine_of(hardware: Hardware) -> Machine:
     return replace(machine, devices=tuple(replace(card, index=index) for index, card in enumerate(machine.devices)))
 
 
-def conduct_rehearsal(
+def run_rehearsal(
     script: str,
     arguments: Sequence[str],
     hardware: Hardware,
@@ -83,9 +83,7 @@ def conduct_rehearsal(
             environment |= {"LOCAL_WORLD_SIZE": str(processes), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
         crash = None
         try:
-            run_workers(
-                "loadmaster.harness.worker", cpu_workers(processes or 1, None), folder, environment=environment
-            )
+            run_workers("loadmaster.harness.worker", cpu_workers(processes or 1, None), folder, environment=environment)
         except StoppedError:
             raise StoppedError("the rehearsal was stopped before it had a verdict.", "run it again.") from None
         except LoadmasterError as error:
@@ -95,7 +93,7 @@ def conduct_rehearsal(
             message = "The script ended its process outright, so nothing is known of what it held."
             crash = SCRIPT_ERROR.finding(message, "let it return, or use sys.exit.")
         _keep_results(folder)
-    return judge(request, results, crash)
+    return build_report(request, results, crash)
 
 
 def _is_module(name: str) -> bool:

@@ -1,18 +1,18 @@
-"""From what each process saw to the report: each card's peak, and what is wrong with how they compare."""
+"""From what each process saw to the report: each GPU's peak, and what is wrong with how they compare."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from loadmaster.config.devices import Device, size
+from loadmaster.config.findings import Finding
 from loadmaster.diagnose.faults.memory import CROWDED_FIRST_GPU, HOST_OUT_OF_MEMORY, OUT_OF_MEMORY, UNEVEN_MEMORY
 from loadmaster.diagnose.faults.ranks import TOO_MANY_PROCESSES
-from loadmaster.config.findings import Finding
-from loadmaster.config.devices import Device, size
 from loadmaster.hardware.overhead import PROCESS_BYTES, Footprint, communicator_bytes
 from loadmaster.rehearsal.results import DeviceReport, HostReport, RankResult, Rehearsal, Request
 
-_UNEVEN = 1.25  # The fullest card over the emptiest.
+_UNEVEN = 1.25  # The fullest GPU over the emptiest.
 _PLAN_TOLERANCE = 1.03
 _NOTABLE_BYTES = 2**28  # Of a difference.
 _NOT_MODELLED = (
@@ -25,7 +25,7 @@ _SHAPE_ONLY = (
 )
 
 
-def judge(request: Request, everything: Sequence[RankResult], crash: Finding | None) -> Rehearsal:
+def build_report(request: Request, everything: Sequence[RankResult], crash: Finding | None) -> Rehearsal:
     results = [each for each in everything if not each.launch]
     launches = [
         [each for each in everything if each.launch == launch]
@@ -127,7 +127,7 @@ def _retries(launches: Sequence[Sequence[RankResult]]) -> list[Finding]:
 
 
 def _home(result: RankResult) -> int:
-    """The card that a rank works on. If it has put as much on another, the later one: ranks stray to the first."""
+    """The GPU that a rank works on. If it has put as much on another, the later one: ranks stray to the first."""
     return max(range(len(result.uses)), key=lambda index: (result.uses[index].peak_bytes, index))
 
 
@@ -160,7 +160,7 @@ def _device(card: Device, results: Sequence[RankResult], several: bool) -> Devic
 
 
 def _strays_to(result: RankResult, index: int, results: Sequence[RankResult]) -> bool:
-    """A rank may have a group of cards, but not one that is another rank's own."""
+    """A rank may have a group of GPUs, but not one that is another rank's own."""
     return index != _home(result) and any(_home(other) == index for other in results)
 
 
@@ -170,7 +170,7 @@ def _crowding(request: Request, results: Sequence[RankResult]) -> Iterator[Findi
     if 0 < visible < (request.processes or 1):
         yield TOO_MANY_PROCESSES.finding(
             message=f"{request.processes} processes, but only {visible} GPUs are visible. "
-            "Ranks that share a card crash when NCCL starts.",
+            "Ranks that share a GPU crash when NCCL starts.",
             fix=f"start {visible} processes, and accumulate more to keep the batch size.",
         )
         return
@@ -219,7 +219,7 @@ def _too_full(devices: list[DeviceReport], results: Sequence[RankResult], found:
 def _unevenness(devices: list[DeviceReport], results: Sequence[RankResult]) -> list[Finding]:
     seen = [device for device in devices if any(device.index in result.visible for result in results)]
     used = [device for device in seen if device.peak_allocated_bytes]
-    compared = seen if len(results) == 1 else used  # A launch leaves cards out on purpose.
+    compared = seen if len(results) == 1 else used  # A launch leaves GPUs out on purpose.
     if len(used) < 2:
         return []
     emptiest, *_, fullest = sorted(compared, key=lambda device: device.peak_allocated_bytes / max(device.free_bytes, 1))

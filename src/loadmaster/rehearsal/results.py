@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from loadmaster.config.findings import Finding
 from loadmaster.config.devices import Device
+from loadmaster.config.findings import Finding
 from loadmaster.config.plan import Plan
 
 LAUNCH = "LOADMASTER_REHEARSAL"  # For one of `train`'s workers: the rehearsal's folder, the launch and its module.
@@ -38,7 +38,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Use:
-    """One process's use of one card."""
+    """One process's use of one GPU."""
 
     peak_bytes: int
     largest_bytes: int
@@ -52,7 +52,7 @@ class Use:
 class RankResult:
     launch: int = 0  # 0 for the script's own processes. Each start of `train`'s workers has the next number.
     rank: int
-    uses: list[Use]  # By card.
+    uses: list[Use]  # By GPU.
     visible: list[int]
     host_bytes: int  # The peak of its tensors there, pinned or not.
     pinned_bytes: int
@@ -91,7 +91,7 @@ class DeviceReport:
     peak_total_bytes: int  # As nvidia-smi; an estimate.
     headroom_bytes: int
     phase: str
-    foreign_bytes: int  # Put there by ranks whose own card is another.
+    foreign_bytes: int  # Put there by ranks whose own GPU is another.
     planned_bytes: int | None = None  # What `train` predicted of `peak_allocated_bytes`.
 
 

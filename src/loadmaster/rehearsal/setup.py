@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from loadmaster.diagnose.faults.other import CANNOT_SIMULATE
 from loadmaster.config.findings import Finding
-from loadmaster.launch.environment import expands_segments
+from loadmaster.diagnose.faults.other import CANNOT_SIMULATE
+from loadmaster.hardware.overhead import expands_segments
 from loadmaster.rehearsal import sandbox
 from loadmaster.rehearsal.collectives import use_gloo
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
@@ -16,7 +16,7 @@ from loadmaster.rehearsal.cuda.machine import virtual_machine
 from loadmaster.rehearsal.overlay import Overlay
 from loadmaster.rehearsal.patching import Patches
 from loadmaster.rehearsal.results import RankResult, Request, Use
-from loadmaster.rehearsal.weights import use_hollow_weights
+from loadmaster.rehearsal.weights import use_shape_only_weights
 
 
 @contextlib.contextmanager
@@ -25,7 +25,7 @@ def rehearsing(request: Request, rendezvous: Path, overlay: Overlay) -> Iterator
     with virtual_machine(request.cards, shape_only=not request.compute) as gpus, Patches() as patches:
         use_gloo(patches, gpus, rendezvous)
         if not request.compute:
-            use_hollow_weights(patches, gpus)
+            use_shape_only_weights(patches, gpus)
         sandbox.redirect_native_files(patches, overlay)
         overlay.apply(patches)
         yield gpus, patches
@@ -39,7 +39,7 @@ def result_of(gpus: VirtualGpus, findings: list[Finding], **fields: Any) -> Rank
         for what, where in dict(gpus.unsupported).items()
     ]
     return RankResult(
-        uses=[Use(gpu.most_bytes, gpu.largest_bytes, gpu.phase, gpu.first_use) for gpu in gpus.gpus],
+        uses=[Use(gpu.max_bytes, gpu.largest_bytes, gpu.phase, gpu.first_use) for gpu in gpus.gpus],
         visible=[gpu.card.index for gpu in gpus.visible],
         host_bytes=gpus.host.peak_bytes,
         pinned_bytes=gpus.host.pinned.held_bytes,

@@ -14,18 +14,18 @@ from loadmaster.rehearsal.patching import Patches
 
 EVALUATED_BATCHES = 4  # Loaders read a batch ahead, and growth shows from the second on.
 GENERATED_TOKENS = 8
-_MOST_FILLED = 2**26  # Elements. Full logits are left as they are.
-_MOST_ACCUMULATED = 2  # Later micro-batches hold what the second does.
+_MAX_FILLED = 2**26  # Elements. Full logits are left as they are.
+_MAX_ACCUMULATED = 2  # Later micro-batches hold what the second does.
 # Beyond the limit, before a loop that goes on is ended. An epoch that is cut short takes a step or two.
-_MOST_STEPS_WITHOUT_A_LOADER = 10
-_MOST_STEPS_OVER_EPOCHS = 200
+_MAX_STEPS_WITHOUT_A_LOADER = 10
+_MAX_STEPS_OVER_EPOCHS = 200
 
 
 class OverError(BaseException):
     """Ends a script whose loop would not stop."""
 
 
-class Pacer:
+class StepLimit:
     def __init__(self, gpus: VirtualGpus, limit: int | None) -> None:
         self._gpus, self._limit = gpus, limit
         self._steps: dict[int, int] = {}  # By optimizer.
@@ -34,7 +34,7 @@ class Pacer:
         self._backward_passes = 0
         self._trainer_is_stepping = False
         self.cut_short = False
-        self.projected_bytes: dict[int, int] = {}  # By card: what a whole evaluation would gather there.
+        self.projected_bytes: dict[int, int] = {}  # By GPU: what a whole evaluation would gather there.
         self.generated_bytes: dict[int, int] = {}  # And what generating to the full length would hold.
 
     @property
@@ -57,7 +57,7 @@ class Pacer:
         if self._gpus.suspended:
             return
         self._steps[id(optimizer)] = self._latest = self._steps.get(id(optimizer), 0) + 1
-        most = _MOST_STEPS_OVER_EPOCHS if self._cut_a_loader else _MOST_STEPS_WITHOUT_A_LOADER
+        most = _MAX_STEPS_OVER_EPOCHS if self._cut_a_loader else _MAX_STEPS_WITHOUT_A_LOADER
         if self._limit and not self._trainer_is_stepping and self.steps >= self._limit + most:
             self.cut_short = True
             raise OverError
@@ -144,8 +144,8 @@ class Pacer:
 
 
 class _Stop(transformers.TrainerCallback):
-    def __init__(self, pacer: Pacer, limit: int) -> None:
-        self._pacer, self._left = pacer, limit
+    def __init__(self, step_limit: StepLimit, limit: int) -> None:
+        self._pacer, self._left = step_limit, limit
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._left -= 1
@@ -156,13 +156,13 @@ class _Stop(transformers.TrainerCallback):
 
 
 def _accumulate_a_little(real: Any, arguments: Any) -> None:
-    arguments.gradient_accumulation_steps = min(arguments.gradient_accumulation_steps, _MOST_ACCUMULATED)
+    arguments.gradient_accumulation_steps = min(arguments.gradient_accumulation_steps, _MAX_ACCUMULATED)
     real(arguments)
 
 
 def _filled(rows: Any, count: int) -> Any:
     if isinstance(rows, tuple):
         return tuple(_filled(each, count) for each in rows)
-    if not isinstance(rows, np.ndarray) or not 0 < len(rows) < count or rows[0].size * count > _MOST_FILLED:
+    if not isinstance(rows, np.ndarray) or not 0 < len(rows) < count or rows[0].size * count > _MAX_FILLED:
         return rows
     return np.resize(rows, (count, *rows.shape[1:]))

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from loadmaster.config.findings import Finding
 from loadmaster.diagnose.faults.other import MODEL_MOVED
 from loadmaster.diagnose.faults.ranks import ACCIDENTAL_DATA_PARALLEL
-from loadmaster.config.findings import Finding
 from loadmaster.rehearsal.cuda.functions import located
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
 from loadmaster.rehearsal.frames import called_by_user, current_stack, place
@@ -81,7 +81,7 @@ def watch_models(patches: Patches, findings: list[Finding]) -> None:
                 ACCIDENTAL_DATA_PARALLEL.finding(
                     severity="warning",
                     message=f"One process sees {count} GPUs, so Trainer wrapped the model in DataParallel: it copies "
-                    f"the model each step, gathers logits on the first card, and multiplies the batch by {count}.",
+                    f"the model each step, gathers logits on the first GPU, and multiplies the batch by {count}.",
                     fix=f"start it with `torchrun --nproc-per-node {count}`, or make one GPU visible.",
                     **_place_of(module),
                 )

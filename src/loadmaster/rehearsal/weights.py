@@ -1,4 +1,4 @@
-"""Hollow weights in place of real ones: nothing is downloaded, and nothing large is written."""
+"""Shape-only weights in place of real ones: nothing is downloaded, and nothing large is written."""
 
 import contextlib
 import copy
@@ -21,13 +21,13 @@ from torch.utils._pytree import tree_leaves
 from transformers import modeling_utils
 
 from loadmaster.config.errors import InputError
-from loadmaster.models.compat import loads_untied
 from loadmaster.config.pretrained.hub import fetch, read_json
+from loadmaster.models.compat import loads_untied
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus, where
 from loadmaster.rehearsal.frames import current_stack, place
 from loadmaster.rehearsal.patching import Patches
 from loadmaster.tracing.compat import functions_disabled
-from loadmaster.tracing.shape_only import UnsupportedError, is_hollow, is_small
+from loadmaster.tracing.shape_only import UnsupportedError, is_shape_only, is_small
 
 _CODES = {
     torch.float64: "F64",
@@ -51,7 +51,7 @@ _OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".
 Shapes = Mapping[str, tuple[str, Sequence[int]]]  # Each tensor's dtype code and shape.
 
 
-def write_hollow(
+def write_shape_only(
     path: str | Path, shapes: Shapes, metadata: Any = None, small: Mapping[str, bytes] | None = None
 ) -> None:
     """A safetensors file that is a header and then a hole, but for the `small` tensors."""
@@ -70,14 +70,14 @@ def write_hollow(
         file.truncate(8 + len(text) + end)
 
 
-def use_hollow_weights(patches: Patches, gpus: VirtualGpus) -> None:
+def use_shape_only_weights(patches: Patches, gpus: VirtualGpus) -> None:
     loading: list[Any] = []  # The model classes whose from_pretrained is running.
 
     def from_pretrained(model_class: Any, *args: Any, **options: Any) -> Any:
         loading.append(model_class)
         try:
-            with Patches() as own:  # A hollow checkpoint holds two weights that may be tied only if they differ.
-                own.wrap(torch, "equal", lambda real, *pair: not any(map(is_hollow, pair)) and real(*pair))
+            with Patches() as own:  # A shape-only checkpoint holds two weights that may be tied only if they differ.
+                own.wrap(torch, "equal", lambda real, *pair: not any(map(is_shape_only, pair)) and real(*pair))
                 return real_from_pretrained(model_class, *args, **options)
         finally:
             loading.pop()
@@ -87,12 +87,12 @@ def use_hollow_weights(patches: Patches, gpus: VirtualGpus) -> None:
             return None, None
         config = sys._getframe(2).f_locals["config"]  # The caller has resolved it, with the script's overrides.
         quantizer = sys._getframe(2).f_locals["hf_quantizer"]
-        if quantizer is not None and quantizer.pre_quantized:  # Hollow weights are dense.
+        if quantizer is not None and quantizer.pre_quantized:  # Shape-only weights are dense.
             if isinstance(quantizer.quantization_config, transformers.BitsAndBytesConfig):
                 quantizer.pre_quantized = False  # Quantizing them gives the tensors that are stored.
             elif not getattr(quantizer.quantization_config, "dequantize", False):
                 raise _unsupported(gpus, "loading a checkpoint that is stored quantized")
-        return _hollow_checkpoint(loading[-1], config, _stored_dtype(pretrained_model_name_or_path, config))
+        return _shape_only_checkpoint(loading[-1], config, _stored_dtype(pretrained_model_name_or_path, config))
 
     def download(real: Any, repo_id: str, filename: str, **options: Any) -> Any:
         if options.get("repo_type") not in {None, "model"} or not filename.endswith((".safetensors", *_OTHER_WEIGHTS)):
@@ -105,7 +105,7 @@ def use_hollow_weights(patches: Patches, gpus: VirtualGpus) -> None:
         name = "/".join(filter(None, (options.get("subfolder"), filename)))
         remote = huggingface_hub.parse_safetensors_file_metadata(repo_id, name, revision=options.get("revision"))
         path = Path(tempfile.mkdtemp(), Path(filename).name)
-        write_hollow(path, {key: (each.dtype, each.shape) for key, each in remote.tensors.items()})
+        write_shape_only(path, {key: (each.dtype, each.shape) for key, each in remote.tensors.items()})
         return str(path)
 
     real_from_pretrained = transformers.PreTrainedModel.from_pretrained.__func__
@@ -130,7 +130,7 @@ def _stored_dtype(name: Any, config: Any) -> torch.dtype:
     return stored if isinstance(stored, torch.dtype) else torch.float32
 
 
-def _hollow_checkpoint(model_class: Any, config: Any, dtype: torch.dtype) -> tuple[list[str], dict[str, Any]]:
+def _shape_only_checkpoint(model_class: Any, config: Any, dtype: torch.dtype) -> tuple[list[str], dict[str, Any]]:
     with torch.device("meta"):
         model = model_class(copy.deepcopy(config))
     shards: list[dict[str, Any]] = [{}]
@@ -147,7 +147,7 @@ def _hollow_checkpoint(model_class: Any, config: Any, dtype: torch.dtype) -> tup
     folder = Path(tempfile.mkdtemp(prefix="hollow-"))
     files = {str(folder / f"model-{number}.safetensors"): shard for number, shard in enumerate(shards) if shard}
     for path, shard in files.items():
-        write_hollow(path, shard)
+        write_shape_only(path, shard)
     weight_map = {name: Path(path).name for path, shard in files.items() for name in shard}
     return list(files), {"all_checkpoint_keys": list(weight_map), "weight_map": weight_map}
 
@@ -158,9 +158,11 @@ def _save_safetensors(
     with functions_disabled():
         gpus.host.touch(sum(each.nbytes for each in tensors.values() if where(each) >= 0))  # All are copied at once.
         shapes = {name: (_CODES[tensor.dtype], tensor.shape) for name, tensor in tensors.items()}
-        kept = {name: each for name, each in tensors.items() if each.numel() and is_small(each) and not is_hollow(each)}
+        kept = {
+            name: each for name, each in tensors.items() if each.numel() and is_small(each) and not is_shape_only(each)
+        }
         small = {name: bytes(each.detach().flatten().view(torch.uint8).tolist()) for name, each in kept.items()}
-    write_hollow(filename, shapes, metadata, small)
+    write_shape_only(filename, shapes, metadata, small)
 
 
 def _save_pickle(real: Any, value: Any, file: Any, *args: Any, **options: Any) -> None:

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.segment import Segment
 from rich.text import Text
 
-from loadmaster.config.findings import Finding
 from loadmaster.config.errors import visible
+from loadmaster.config.findings import Finding
 
 
 class PlainConsole(Console):

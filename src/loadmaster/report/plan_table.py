@@ -78,7 +78,7 @@ def _details(device: DevicePlan, plan: Plan, width: int) -> Text:
 
 
 def _bar(device: DevicePlan, scale: float, width: int) -> Text:
-    """Dots are free memory, and crosses what is taken or reserved. A line marks where a card is overfull."""
+    """Dots are free memory, and crosses what is taken or reserved. A line marks where a GPU is overfull."""
     cells: list[tuple[str, str]] = []
     for name, end in zip(device.breakdown, itertools.accumulate(device.breakdown.values()), strict=True):
         cells += [_MARKS[name]] * (round(end / scale) - len(cells))

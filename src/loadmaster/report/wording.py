@@ -4,8 +4,8 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass
 
+from loadmaster.config.devices import MARGIN
 from loadmaster.config.devices import size as size
-from loadmaster.hardware.overhead import MARGIN
 from loadmaster.config.plan import DevicePlan, Plan
 
 _RATES = {

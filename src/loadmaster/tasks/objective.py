@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loadmaster.data.batching.collation import MicroBatch
 from loadmaster.config.precision import Precision
-from loadmaster.kernels.packed_attention import documents_of
-from loadmaster.kernels.deferred_logits import run_without_logits
+from loadmaster.data.batching.collation import MicroBatch
 from loadmaster.kernels.cross_entropy import chunk_rows, summed_cross_entropy
+from loadmaster.kernels.deferred_logits import run_without_logits
 from loadmaster.kernels.masks import padding_known
+from loadmaster.kernels.packed_attention import documents_of
 
 
 @dataclass(frozen=True)

@@ -12,24 +12,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loadmaster.data.batching.collation import MicroBatch, pack, pad
-from loadmaster.data.encoding import IGNORED, Ids
 from loadmaster.config.errors import InputError, first_line
 from loadmaster.config.fallback import ShortcutError, raise_unless_refusal
-from loadmaster.models.tiny import MiniatureError, build_miniature, undisturbing
 from loadmaster.config.precision import PRECISIONS, Precision
 from loadmaster.config.pretrained.source import ModelSource
-from loadmaster.kernels.packed_attention import attend_per_document, documents_of
+from loadmaster.data.batching.collation import MicroBatch, pack, pad
+from loadmaster.data.encoding import IGNORED, Ids
 from loadmaster.kernels.attention import AttentionKernel
 from loadmaster.kernels.checks import sample
 from loadmaster.kernels.compat import attention_name, set_attention
 from loadmaster.kernels.deferred_logits import run_without_logits
+from loadmaster.kernels.packed_attention import attend_per_document, documents_of
+from loadmaster.models.tiny import TinyModelError, build_tiny_model, isolated
 from loadmaster.tasks.objective import Route
 
 _LENGTHS = (7, 5)
 _EARLY = 2  # The predictions that no later token may reach.
-_MOST_TOLERANCE = 0.2
-_log = logging.getLogger(__name__)
+_MAX_TOLERANCE = 0.2
+_logger = logging.getLogger(__name__)
 
 
 def choose_route(
@@ -107,7 +107,7 @@ def _holds(check: Callable[[], bool]) -> bool:
         return check()
     except Exception as error:  # A model that cannot take the shortcut may fail in any way; the plain route is left.
         raise_unless_refusal(error)
-        _log.warning("a shortcut does not apply to this model", exc_info=True)
+        _logger.warning("a shortcut does not apply to this model", exc_info=True)
         return False
 
 
@@ -145,7 +145,7 @@ class _Probe:
         through a convolution or a recurrent state.
         """
         if self._compute != torch.float32:  # Through many blocks, two kernels' roundings alone differ by hundredths.
-            self._tolerance = min(max(self._tolerance, self._rounding_noise(plain)), _MOST_TOLERANCE)
+            self._tolerance = min(max(self._tolerance, self._rounding_noise(plain)), _MAX_TOLERANCE)
         attend_per_document(self._model.config, kernel)
         first = _LENGTHS[0]
         with documents_of(_LENGTHS):
@@ -186,12 +186,12 @@ class _Probe:
         """The gradient test on a small copy in fp32, for a model that overflows."""
         model, cpu = self._model, torch.device("cpu")
         source = ModelSource(model.name_or_path, model.config, model.is_remote_code())
-        with undisturbing(), torch.autocast("cpu", enabled=False):
+        with isolated(), torch.autocast("cpu", enabled=False):
             try:
-                miniature = build_miniature(source, source.auto_class(not source.takes_text_alone), cpu)
-            except MiniatureError as error:
+                tiny_model = build_tiny_model(source, source.auto_class(not source.takes_text_alone), cpu)
+            except TinyModelError as error:
                 raise ShortcutError(error.problem) from None
-            return _Probe(miniature, 0, PRECISIONS["fp32"], cpu).gradient_reaches_ahead()
+            return _Probe(tiny_model, 0, PRECISIONS["fp32"], cpu).gradient_reaches_ahead()
 
     def _influences(self, batch: MicroBatch, predictions: slice) -> tuple[Tensor, Tensor]:
         """The logits of a single row, and for each of its tokens whether some predictions depend on it."""

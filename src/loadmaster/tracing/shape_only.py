@@ -1,6 +1,6 @@
 """Running operators for their shapes alone.
 
-A hollow tensor is an ordinary CPU tensor over address space that is never touched. Small and integer tensors
+A shape-only tensor is an ordinary CPU tensor over address space that is never touched. Small and integer tensors
 stay real, so masks, positions and `.item()` work, and a model takes the branches that it takes in training.
 """
 
@@ -21,9 +21,9 @@ from loadmaster.tracing.refusals import INDEXING, check_dtypes, check_indices
 aten = torch.ops.aten
 
 ABOUT_SHAPES = {"_has_compatible_shallow_copy_type", "_unsafe_view", "is_pinned", "is_same_size", "is_set_to"}
-_MOST_REAL_FLOATS = 2**12
-_MOST_REAL_INTEGERS = 2**21
-_LEAST_MAPPED_BYTES = 2**17
+_MAX_REAL_FLOATS = 2**12
+_MAX_REAL_INTEGERS = 2**21
+_MIN_MAPPED_BYTES = 2**17
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE: a mapping may exceed the RAM.
 
 
@@ -45,15 +45,15 @@ class _Shape:
     @property
     def can_be_real(self) -> bool:
         bulk = self.dtype.is_floating_point or self.dtype.is_complex or self.dtype in {torch.uint8, torch.int8}
-        return self.elements <= (_MOST_REAL_FLOATS if bulk else _MOST_REAL_INTEGERS)
+        return self.elements <= (_MAX_REAL_FLOATS if bulk else _MAX_REAL_INTEGERS)
 
 
-def is_hollow(tensor: Tensor) -> bool:
+def is_shape_only(tensor: Tensor) -> bool:
     return "hollow" in tensor.untyped_storage().__dict__
 
 
-def hollow_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return _hollow(_Shape(tuple(tensor.shape), tensor.stride(), dtype or tensor.dtype))
+def shape_only_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return _shape_only(_Shape(tuple(tensor.shape), tensor.stride(), dtype or tensor.dtype))
 
 
 def is_small(tensor: Tensor) -> bool:
@@ -61,9 +61,9 @@ def is_small(tensor: Tensor) -> bool:
     return _Shape((tensor.numel(),), (1,), tensor.dtype).can_be_real
 
 
-def _hollow(shape: _Shape) -> Tensor:
+def _shape_only(shape: _Shape) -> Tensor:
     size = shape.elements * shape.dtype.itemsize
-    if size < _LEAST_MAPPED_BYTES:
+    if size < _MIN_MAPPED_BYTES:
         tensor = torch.zeros(shape.elements, dtype=shape.dtype)  # Scripts read these, through NumPy.
     else:
         space = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
@@ -76,7 +76,7 @@ def _hollow(shape: _Shape) -> Tensor:
 def _invented(shape: _Shape) -> Tensor:
     """The output of an operator that did not run. Small ones are read by models: indices are 0, floats 1."""
     if shape.dtype.is_floating_point and shape.elements > 1 or not shape.can_be_real:  # noqa: RUF021
-        return _hollow(shape)
+        return _shape_only(shape)
     tensor = torch.empty_strided(shape.size, shape.stride, dtype=shape.dtype)
     tensor.as_strided((shape.elements,), (1,)).fill_(int(shape.dtype.is_floating_point))
     return tensor
@@ -92,7 +92,7 @@ class ShapeOnly:
         role = _role(operator)
         if role == "view":
             return operator(*args, **kwargs)
-        real = not any(map(is_hollow, tensors_in([*args, *kwargs.values()])))
+        real = not any(map(is_shape_only, tensors_in([*args, *kwargs.values()])))
         if role == "value" and real:
             return operator(*args, **kwargs)
         if role == "value":
@@ -106,7 +106,7 @@ class ShapeOnly:
             return torch.ones(())  # LayerDrop's draw. Memory must hold when no layer is dropped.
         if operator is aten.index.Tensor and args[0].numel():  # A real mask decides the shape.
             args = (args[0], [index for each in args[1] for index in _as_indices(each)])
-        if operator in INDEXING and not is_hollow(args[1]):
+        if operator in INDEXING and not is_shape_only(args[1]):
             check_indices(operator, args)
         shapes = self._predict(operator, args, kwargs)
         if real and (shapes is None or all(shape.can_be_real for shape in _leaves(shapes))):
@@ -115,10 +115,10 @@ class ShapeOnly:
         if shapes is None:
             raise UnsupportedError(f"{operator} cannot be run without data")
         result = map_nested(_invented, shapes, _Shape)
-        if operator is aten.topk.default and not is_hollow(indices := result[1]):  # Route experts evenly.
+        if operator is aten.topk.default and not is_shape_only(indices := result[1]):  # Route experts evenly.
             choices = args[0].shape[args[2] if len(args) > 2 else -1]
             indices.copy_(torch.arange(indices.numel()).view(indices.shape) % choices)
-        if operator.overloadpacket is aten.all and not is_hollow(result):  # Such as a check that all is finite.
+        if operator.overloadpacket is aten.all and not is_shape_only(result):  # Such as a check that all is finite.
             result.fill_(True)
         return result
 
@@ -157,7 +157,7 @@ def _written(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def _as_indices(index: Tensor | None) -> list[Tensor | None]:
-    if index is None or index.dtype != torch.bool or is_hollow(index):
+    if index is None or index.dtype != torch.bool or is_shape_only(index):
         return [index]
     return list(index.nonzero().unbind(1))
 
@@ -179,7 +179,7 @@ def _meta_shapes(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, An
         result = operator(*map_nested(to_meta, args, Tensor), **meta_kwargs)
     except (NotImplementedError, RuntimeError) as error:
         needs_data = torch.Tag.dynamic_output_shape in operator.tags or "data-dependent" in str(error)
-        if any(map(is_hollow, tensors_in(args))) and not needs_data:
+        if any(map(is_shape_only, tensors_in(args))) and not needs_data:
             raise
         return None
     return map_nested(_shape_of, result.to(args[0].dtype) if grouped else result, Tensor)

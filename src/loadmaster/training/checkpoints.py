@@ -16,13 +16,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from loadmaster.checksums import Checksum
-from loadmaster.parallel.engine import Engine
-from loadmaster.parallel.collectives import anywhere, gather
-from loadmaster.config.errors import first_line
 from loadmaster.config.devices import size
+from loadmaster.config.errors import first_line
+from loadmaster.config.files import Checksum
 from loadmaster.launch.claims import turn
 from loadmaster.launch.heartbeat import tick
+from loadmaster.parallel.collectives import any_rank, gather
+from loadmaster.parallel.engine import Engine
 from loadmaster.planner.disk import room_for
 from loadmaster.training.compat import INDEX_CLASSES, stored_at
 from loadmaster.training.resumption import (
@@ -48,11 +48,11 @@ class Checkpoints:
 
     def __init__(self, folder: Path, engine: Engine, optimizer: torch.optim.Optimizer) -> None:
         self._folder, self._engine, self._optimizer = folder, engine, optimizer
-        self._first = engine.site.rank == 0
+        self._first = engine.context.rank == 0
 
     def weights_are_finite(self) -> bool:
         extremes = [extreme for each in self._engine.parameters.values() for extreme in torch.aminmax(each.detach())]
-        return not anywhere([not all(each.isfinite() for each in extremes)])[0]
+        return not any_rank([not all(each.isfinite() for each in extremes)])[0]
 
     def weight_bytes(self) -> int:
         """Count the trainable weights of all ranks, which are what a saved model holds."""
@@ -77,12 +77,12 @@ class Checkpoints:
                     checksums[own_file] = file.tell(), file.crc
                 return written
 
-        tensors, own_file = self._weights(), f"__{self._engine.site.rank}_0.distcp"
+        tensors, own_file = self._weights(), f"__{self._engine.context.rank}_0.distcp"
         for name, weight in self._engine.parameters.items():
             for key, value in self._optimizer.state.get(weight, {}).items():
                 tensors[f"{_STATE}{name}/{key}"] = self._engine.placed(name, torch.as_tensor(value))
         self._keep_only_latest()  # A step has followed it, so its weights gave a finite loss.
-        if not self._engine.site.job.keep_best:  # Then `make_room` gives the result the room of the earlier one.
+        if not self._engine.context.job.keep_best:  # Then `make_room` gives the result the room of the earlier one.
             spare_bytes = max(0, spare_bytes - gather(checkpoint_bytes(self._folder) if self._first else 0)[0])
         if lack := self.lack_of_room(_whole_bytes(tensors) + _ENTRY_BYTES * len(tensors), spare_bytes):
             return lack
@@ -178,7 +178,7 @@ class Checkpoints:
         return {_WEIGHT + name: tensor for name, tensor in (weights | engine.statistics()).items()}
 
     def _room(self, weight: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        if shape == weight.shape and shape and self._engine.site.job.optimizer == "paged-adamw":
+        if shape == weight.shape and shape and self._engine.context.job.optimizer == "paged-adamw":
             return self._optimizer.get_state_buffer(weight, dtype)  # type: ignore[attr-defined]
         return torch.empty(shape, dtype=dtype, device=weight.device)
 

@@ -7,24 +7,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from loadmaster.data.batching.order import count_steps
 from loadmaster.config.errors import InputError, LoadmasterError, is_full_disk, listing, require_package
-from loadmaster.hardware.selection import Hardware
 from loadmaster.config.job import Job
+from loadmaster.config.plan import Loop, Overrides, Plan
+from loadmaster.data.batching.order import count_steps
+from loadmaster.hardware.selection import Hardware
 from loadmaster.launch.claims import RunClaims
 from loadmaster.launch.cluster import Cluster
 from loadmaster.launch.failures import full_disk
-from loadmaster.launch.rendezvous import find_meeting
+from loadmaster.launch.rendezvous import find_rendezvous
 from loadmaster.models.results import unheeded_stops
 from loadmaster.planner.disk import room_for
+from loadmaster.planner.planner import PlanRequest
 from loadmaster.planner.request import find_machine
-from loadmaster.planner.planner import Question
-from loadmaster.config.plan import Loop, Pins, Plan
-from loadmaster.training.worker_config import Assignment
 from loadmaster.training.attempts import train_to_the_end
 from loadmaster.training.events import Activity, Listener, Prepared, as_notices
 from loadmaster.training.inputs import AnotherJobError, Inputs, find_untrained_tokens, read_inputs
-from loadmaster.training.nodes import Alone, Together
+from loadmaster.training.nodes import MultiNode, SingleNode
 from loadmaster.training.output import Output, already_holds, claim_output
 from loadmaster.training.planning import check_runnable, plan_run, require_disk
 from loadmaster.training.replay import as_saved
@@ -36,49 +35,52 @@ from loadmaster.training.resumption import (
     identify_weights,
 )
 from loadmaster.training.run import RUN_FILE, Run
+from loadmaster.training.worker_config import WorkerConfig
 
 
-def conduct(
+def run_training(
     model: str,
     data: str,
     job: Job,
     hardware: Hardware,
-    pins: Pins,
+    overrides: Overrides,
     out: str | os.PathLike[str],
     listen: Listener,
     saved: Plan | None = None,
     stop_after: int | None = None,
 ) -> Run:
-    """`saved` is the plan that is replayed, if any. Its devices and pins are in `hardware` and `pins` already.
+    """`saved` is the plan that is replayed, if any. Its devices and overrides are in `hardware` and `overrides` already.
 
     With `stop_after`, the run stops after that step as it would on a signal.
     """
 
-    tell = as_notices(listen)
+    log = as_notices(listen)
     if job.method == "qlora":
         require_package("bitsandbytes", "--method qlora")
     if job.optimizer in {"adamw-8bit", "paged-adamw"}:
         require_package("bitsandbytes", f"--optimizer {job.optimizer}")
-    machine = find_machine(replace(hardware, nodes=1), tell)
+    machine = find_machine(replace(hardware, nodes=1), log)
     check_runnable(machine)
-    lead = functools.partial(_lead, model, data, job, pins, out, listen, saved, stop_after)
-    meeting = find_meeting(
+    lead = functools.partial(_lead, model, data, job, overrides, out, listen, saved, stop_after)
+    rendezvous = find_rendezvous(
         hardware.nodes if hardware.nodes > 1 else None, hardware.node_rank, hardware.rendezvous, os.environ
     )
     try:
         with contextlib.ExitStack() as held:
-            # A launcher has chosen the cards, and may hold their claims itself.
+            # A launcher has chosen the GPUs, and may hold their claims itself.
             named = bool(hardware.devices) or "TORCHELASTIC_RUN_ID" in os.environ
-            claims = held.enter_context(contextlib.closing(RunClaims(machine.devices, named=named, tell=tell)))
+            claims = held.enter_context(contextlib.closing(RunClaims(machine.devices, named=named, log=log)))
             machine = replace(machine, devices=claims.devices)
-            if meeting is None:
-                return lead(Alone(machine, tell, claims))
-            tell(f"node {meeting.node} of {meeting.nodes} is waiting for the others at {meeting.host}:{meeting.port}.")
+            if rendezvous is None:
+                return lead(SingleNode(machine, log, claims))
+            log(
+                f"node {rendezvous.node} of {rendezvous.nodes} is waiting for the others at {rendezvous.host}:{rendezvous.port}."
+            )
             claims.keep_only(machine.devices)
-            cluster = Cluster(meeting)
+            cluster = Cluster(rendezvous)
             held.callback(cluster.leave)
-            nodes = Together(cluster, machine, job, tell)
-            return nodes.follow() if meeting.node else nodes.lead(lambda: lead(nodes))
+            nodes = MultiNode(cluster, machine, job, log)
+            return nodes.follow() if rendezvous.node else nodes.lead(lambda: lead(nodes))
     except Exception as error:
         if isinstance(error, LoadmasterError) or not is_full_disk(error):
             raise
@@ -90,19 +92,19 @@ def _lead(
     model: str,
     data: str,
     job: Job,
-    pins: Pins,
+    overrides: Overrides,
     out: str | os.PathLike[str],
     listen: Listener,
     saved: Plan | None,
     stop_after: int | None,
-    nodes: Alone,
+    nodes: SingleNode,
 ) -> Run:
-    tell = as_notices(listen)
+    log = as_notices(listen)
     with claim_output(out, job, model) as output:
         listen(Activity("reading the model and the data"))
-        read = functools.partial(read_inputs, model, data, job, output.scratch, tell)
+        read = functools.partial(read_inputs, model, data, job, output.scratch, log)
         if output.published:
-            tell(f"the run that was stopped while its result moved into {output.folder} is now finished.")
+            log(f"the run that was stopped while its result moved into {output.folder} is now finished.")
             with contextlib.suppress(AnotherJobError):
                 read(_without_own_adapter(output.published, job, output.folder))
                 return Run.from_json((output.folder / RUN_FILE).read_text(encoding="utf-8"), output.folder)
@@ -110,7 +112,7 @@ def _lead(
                 raise already_holds(output.folder)
         output, inputs = _resume_or_begin(output, job, read)
         with inputs.model.named_in_errors():
-            return _train(inputs, output, pins, listen, saved, stop_after, nodes)
+            return _train(inputs, output, overrides, listen, saved, stop_after, nodes)
 
 
 def _resume_or_begin(output: Output, job: Job, read: Callable[[Origin | None], Inputs]) -> tuple[Output, Inputs]:
@@ -142,35 +144,35 @@ def _without_own_adapter(published: Origin, job: Job, folder: Path) -> Origin:
 def _train(
     inputs: Inputs,
     output: Output,
-    pins: Pins,
+    overrides: Overrides,
     listen: Listener,
     saved: Plan | None,
     stop_after: int | None,
-    nodes: Alone,
+    nodes: SingleNode,
 ) -> Run:
-    tell = as_notices(listen)
+    log = as_notices(listen)
     model, job, tokenizer, stored = inputs.model, inputs.job, inputs.tokenizer, inputs.data
     output.refuse_collisions(stored.tokenizer)
     checkpoints, snapshots = output.live / CHECKPOINTS, output.live / SNAPSHOTS
     machine = replace(nodes.machine, disk_bytes=room_for(output.folder, checkpoint_bytes(checkpoints)))
-    question = Question(source=inputs.source, job=job, machine=machine, pins=pins, loop=Loop(), data=stored)
-    question = as_saved(question, saved) if saved else question
-    plan = plan_run(question, tell)
-    question = replace(question, machine=nodes.keep_only(plan.devices, question.machine))
+    request = PlanRequest(source=inputs.source, job=job, machine=machine, overrides=overrides, loop=Loop(), data=stored)
+    request = as_saved(request, saved) if saved else request
+    plan = plan_run(request, log)
+    request = replace(request, machine=nodes.keep_only(plan.devices, request.machine))
     # Last, since it is the one slow download. The weights may go to the same disk.
     origin = replace(inputs.origin, identity=inputs.origin.identity | identify_weights(job, model))
     if untrained := find_untrained_tokens(inputs):
-        tell(f"the model never learnt {listing(untrained)}, so those rows of its embedding and head train too.")
+        log(f"the model never learnt {listing(untrained)}, so those rows of its embedding and head train too.")
         tokens = (*(job.add_tokens or ()), *untrained)
-        job, question = replace(job, add_tokens=tokens), replace(question, job=replace(question.job, add_tokens=tokens))
-        plan = plan_run(question, lambda _: None)
+        job, request = replace(job, add_tokens=tokens), replace(request, job=replace(request.job, add_tokens=tokens))
+        plan = plan_run(request, lambda _: None)
     if job.method != "full" and (warning := unheeded_stops(inputs.source, stored.tokenizer, tokenizer)):
-        tell(warning)
+        log(warning)
     plan = replace(plan, model=model.name)
     require_disk(plan, room_for(output.folder, checkpoint_bytes(checkpoints)))
 
     result = snapshots / BEST if job.keep_best else output.scratch / "result"
-    assignment = Assignment(
+    worker_config = WorkerConfig(
         model=model.name,
         job=job,
         plan=plan,
@@ -193,11 +195,11 @@ def _train(
         data=stored.summaries,
         examples=stored.train.examples,
         held_out_examples=stored.held_out.examples if stored.held_out else 0,
-        steps=assignment.steps,
+        steps=worker_config.steps,
         folder=output.folder,
     )
     with output.resumable(origin):
         listen(prepared)
-        run = train_to_the_end(assignment, prepared, question, output, nodes, listen)
+        run = train_to_the_end(worker_config, prepared, request, output, nodes, listen)
         output.publish(result, run, origin)
     return run

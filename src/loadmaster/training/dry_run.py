@@ -7,16 +7,16 @@ from typing import Any
 
 from rich.text import Text
 
-from loadmaster.data.encoding import IGNORED, Ids
-from loadmaster.data.preparation import prepare_data
-from loadmaster.data.store import Examples
 from loadmaster.config.errors import visible
 from loadmaster.config.job import Job
 from loadmaster.config.pretrained.tokenizer import read_tokenizer
+from loadmaster.data.encoding import IGNORED, Ids
+from loadmaster.data.store import Examples
 from loadmaster.planner.request import open_job
 from loadmaster.report.findings_view import PlainConsole
-from loadmaster.training.summaries import data_lines
 from loadmaster.report.wording import count
+from loadmaster.tasks import prepare_data
+from loadmaster.training.summaries import data_lines
 
 _SHOWN_EXAMPLES = 3
 _SHOWN_SEQUENCES = 3  # Of one example.

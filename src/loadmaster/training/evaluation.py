@@ -10,8 +10,8 @@ import torch
 from loadmaster.data.batching.collation import MicroBatch
 from loadmaster.data.batching.feed import Feed
 from loadmaster.data.media.transcripts import word_error_rate
-from loadmaster.parallel.engine import Engine
 from loadmaster.parallel.collectives import gather
+from loadmaster.parallel.engine import Engine
 from loadmaster.training.events import Evaluation
 
 _EXAMPLES_DIVIDED_AT_ONCE = 512
@@ -51,7 +51,7 @@ class Evaluator:
         objective.train()
         sums, by_rank = zip(*gather((summed.item(), outputs)), strict=True)
         mean = sum(sums) / int(examples.labelled.sum())
-        if not translator or self.engine.site.rank != 0:
+        if not translator or self.engine.context.rank != 0:
             return Evaluation(step=step, loss=mean)
         outputs = {index: text for texts in by_rank for index, text in texts.items()}
         texts, references = list(outputs.values()), [examples.reference(index) for index in outputs]
@@ -63,10 +63,10 @@ class Evaluator:
 class Translator:
     """Generates with the model's own settings, without sampling."""
 
-    def __init__(self, engine: Engine, tokenizer: Any, most_tokens: int, target_lang: str | None) -> None:
+    def __init__(self, engine: Engine, tokenizer: Any, max_tokens: int, target_lang: str | None) -> None:
         self._engine = engine
         self._tokenizer = tokenizer
-        self._most_tokens = most_tokens
+        self._max_tokens = max_tokens
         self._language = (target_lang or "").lower().partition("_")[0]
 
     def generate(self, batch: MicroBatch) -> list[str]:
@@ -74,7 +74,7 @@ class Translator:
         inputs = batch.cast(objective.precision.compute).to(objective.device).inputs
         inputs = {name: tensor for name, tensor in inputs.items() if name != "labels"}
         generated = self._engine.generate(
-            **inputs, max_new_tokens=self._most_tokens, do_sample=False, num_return_sequences=1
+            **inputs, max_new_tokens=self._max_tokens, do_sample=False, num_return_sequences=1
         )
         return self._tokenizer.batch_decode(generated, skip_special_tokens=True)
 

@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from loadmaster.data.summary import DataSummary
+from loadmaster.config.errors import Log
 from loadmaster.config.job import Job
 from loadmaster.config.plan import Plan
+from loadmaster.data.summary import DataSummary
 
 _FILE = "events.jsonl"
 
@@ -121,6 +122,6 @@ class Inbox:
         return [decode(*json.loads(line)) for line in lines]
 
 
-def as_notices(listen: Listener) -> Callable[[str], None]:
+def as_notices(listen: Listener) -> Log:
     """Give a function that passes each message to `listen` as a `Notice`."""
     return lambda message: listen(Notice(message))

@@ -6,13 +6,15 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from loadmaster.data.preparation import PreparedData, prepare_data
+from loadmaster.config.errors import Log
 from loadmaster.config.job import Job
 from loadmaster.config.pretrained.hub import Pinned, fetch_weights, pin
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.config.pretrained.tokenizer import read_tokenizer
+from loadmaster.data.preparation import PreparedData
 from loadmaster.models.vocabulary import untrained_tokens
 from loadmaster.planner.request import open_job
+from loadmaster.tasks import prepare_data
 from loadmaster.training.resumption import (
     Identity,
     Origin,
@@ -36,9 +38,7 @@ class AnotherJobError(Exception):
     """The inputs are not those of the earlier run. Its arguments are the differences."""
 
 
-def read_inputs(
-    name: str, data: str, given: Job, scratch: Path, tell: Callable[[str], None], earlier: Origin | None
-) -> Inputs:
+def read_inputs(name: str, data: str, given: Job, scratch: Path, log: Log, earlier: Origin | None) -> Inputs:
     """Read the model and the data, as the `earlier` run did if there is one. Raises as soon as they differ from its."""
 
     def compare(identify_part: Callable[[], Identity]) -> None:
@@ -54,7 +54,7 @@ def read_inputs(
         source.auto_class(media=True)
         compare(lambda: identify(job))
         tokenizer = read_tokenizer(source, job)
-        stored = prepare_data(data, job, source, tokenizer, scratch, tell, datetime.fromisoformat(date))
+        stored = prepare_data(data, job, source, tokenizer, scratch, log, datetime.fromisoformat(date))
     job = stored.job
     identity = identify(job, stored)
     compare(lambda: identity)
@@ -64,7 +64,7 @@ def read_inputs(
         note += " --truncate."
         if differences(earlier.identity, identity):
             note += " Its data is labelled slightly otherwise now, so only the count of examples could be compared."
-        tell(note)
+        log(note)
     origin = Origin(
         identity=identity,
         date=date,

@@ -11,22 +11,22 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 
+from loadmaster.config.errors import RunError, first_line
+from loadmaster.config.precision import PRECISIONS
 from loadmaster.data.batching.feed import Feed, Share
 from loadmaster.data.batching.order import StepExamples, order_steps
-from loadmaster.parallel.collectives import anywhere
-from loadmaster.config.errors import RunError, first_line
 from loadmaster.launch.failures import Fp16OverflowError, SnapshotError
-from loadmaster.config.precision import PRECISIONS
-from loadmaster.training.stepper import LossScale, Outcome, Stepper
-from loadmaster.training.worker_config import Assignment
+from loadmaster.parallel.collectives import any_rank
 from loadmaster.training.checkpoints import Checkpoints
 from loadmaster.training.evaluation import Evaluator
 from loadmaster.training.events import Activity, Evaluation, Notice, Step, WorkerEvent
 from loadmaster.training.meter import PeakMeter
 from loadmaster.training.resumption import Progress
+from loadmaster.training.stepper import LossScale, Outcome, Stepper
+from loadmaster.training.worker_config import WorkerConfig
 
-_MOST_RETRIES = 32  # Each halves the loss scale.
-_LEAST_CHECKPOINT_SECONDS = 60
+_MAX_RETRIES = 32  # Each halves the loss scale.
+_MIN_CHECKPOINT_SECONDS = 60
 _SMALL_FILES_BYTES = 2**16  # Of a result: its config, its headers and run.json.
 _CHECKPOINT_SHARE = 0.02  # Of the run's time, at most.
 
@@ -36,8 +36,8 @@ class _Stopping(Exception):
 
 
 @dataclass
-class Loop:
-    assignment: Assignment
+class TrainingLoop:
+    worker_config: WorkerConfig
     rank: int
     feed: Feed
     stepper: Stepper
@@ -55,14 +55,14 @@ class Loop:
 
     def run(self) -> bool:
         """Whether it came to the end. Asked to stop, it saves a checkpoint first."""
-        if resume := self.assignment.resume:
+        if resume := self.worker_config.resume:
             self.emit(Activity("reading the checkpoint", on_disk=True))
             self.checkpoints.load(Path(resume))
             self.progress = Progress.read(Path(resume))
-            if self._scales_loss and self.progress.loss_scale:  # On other cards, `auto` is another precision.
+            if self._scales_loss and self.progress.loss_scale:  # On other GPUs, `auto` is another precision.
                 self.stepper.update.scaler = LossScale(**self.progress.loss_scale)
             self._checkpointed_step = self.progress.step
-        self._checkpoint_due = time.monotonic() + _LEAST_CHECKPOINT_SECONDS
+        self._checkpoint_due = time.monotonic() + _MIN_CHECKPOINT_SECONDS
         try:
             self._train()
         except _Stopping:
@@ -71,16 +71,16 @@ class Loop:
         except Fp16OverflowError:  # The step that overflowed changed no weight, so none is lost.
             self._checkpoint()
             raise
-        if not self.assignment.job.keep_best:
-            self.progress.saved_step = self.assignment.steps
+        if not self.worker_config.job.keep_best:
+            self.progress.saved_step = self.worker_config.steps
             self._require_finite_weights()
             self.checkpoints.make_room(self._result_bytes())
-            self.save(Path(self.assignment.result))
+            self.save(Path(self.worker_config.result))
         return True
 
     def _train(self) -> None:
         done = self.progress.step
-        steps = itertools.islice(order_steps(self.feed.examples.bounds, self.assignment.job), max(done - 1, 0), None)
+        steps = itertools.islice(order_steps(self.feed.examples.bounds, self.worker_config.job), max(done - 1, 0), None)
         self._after(next(steps) if done else None)  # What the checkpoint's step still owes.
         step = next(steps, None)
         share = step and self.feed.share(step.indices)
@@ -106,23 +106,23 @@ class Loop:
 
     def _after(self, step: StepExamples | None) -> None:
         """None is before the first."""
-        job, number = self.assignment.job, self.progress.step
-        last = number == self.assignment.steps
+        job, number = self.worker_config.job, self.progress.step
+        last = number == self.worker_config.steps
         numbered = bool(step and job.save_every and number % job.save_every == 0)
-        self.stop_asked |= number == self.assignment.stop_after
-        stop, due = anywhere([self.stop_asked, time.monotonic() >= self._checkpoint_due])
+        self.stop_asked |= number == self.worker_config.stop_after
+        stop, due = any_rank([self.stop_asked, time.monotonic() >= self._checkpoint_due])
         if stop and not last:
             raise _Stopping
         if numbered or (due and not last):
             self._checkpoint()
-        if numbered and self.assignment.snapshots:
-            self._snapshot(Path(self.assignment.snapshots, f"step-{number}"))
+        if numbered and self.worker_config.snapshots:
+            self._snapshot(Path(self.worker_config.snapshots, f"step-{number}"))
         history = self.progress.history
         if (step is None or step.ends_epoch or last) and not (history and isinstance(history[-1], Evaluation)):
             self._evaluate()
 
     def _stop_if_asked(self) -> None:
-        if anywhere([self.stop_asked])[0]:
+        if any_rank([self.stop_asked])[0]:
             raise _Stopping
 
     def _checkpoint(self, stopping: bool = False) -> None:
@@ -140,10 +140,10 @@ class Loop:
         if failure is None:
             self._checkpointed_step = self.progress.step
         now = time.monotonic()
-        self._checkpoint_due = now + max(_LEAST_CHECKPOINT_SECONDS, (now - started) / _CHECKPOINT_SHARE)
+        self._checkpoint_due = now + max(_MIN_CHECKPOINT_SECONDS, (now - started) / _CHECKPOINT_SHARE)
 
     def _snapshot(self, destination: Path) -> None:
-        if anywhere([destination.exists()])[0]:
+        if any_rank([destination.exists()])[0]:
             return
         failure = self.checkpoints.lack_of_room(self._model_bytes(), self._result_bytes())
         if failure is None:
@@ -151,12 +151,12 @@ class Loop:
                 self.save(destination)
             except (OSError, SafetensorError) as error:
                 failure = f"it could not be written to {destination.parent} ({first_line(error)})"
-                if self.assignment.plan.processes > 1:
+                if self.worker_config.plan.processes > 1:
                     raise SnapshotError(self._skipped("snapshot", failure), "free some space there.") from None
         self._note_skipped("snapshot", failure)
 
     def _model_bytes(self) -> int:
-        tokenizer = sum(path.stat().st_size for path in Path(self.assignment.tokenizer).iterdir())
+        tokenizer = sum(path.stat().st_size for path in Path(self.worker_config.tokenizer).iterdir())
         return self.checkpoints.weight_bytes() + tokenizer + _SMALL_FILES_BYTES
 
     def _result_bytes(self) -> int:
@@ -174,12 +174,12 @@ class Loop:
         return f"the {kind} of step {self.progress.step} is skipped, since {failure}."
 
     def _attempt(self, share: Share, step: StepExamples) -> Outcome:
-        torch.manual_seed(_dropout_seed(self.assignment.job.seed, step.number, self.rank))
+        torch.manual_seed(_dropout_seed(self.worker_config.job.seed, step.number, self.rank))
         return self.stepper.step(share, step.number)
 
     def _settled(self, outcome: Outcome, share: Share, step: StepExamples) -> Outcome:
         """A gradient that overflows fp16 lowers the loss scale, and the step runs again: no example is skipped."""
-        for _ in range(_MOST_RETRIES * self._scales_loss):
+        for _ in range(_MAX_RETRIES * self._scales_loss):
             if outcome.grad_norm.isfinite() or not outcome.loss.isfinite():
                 break
             outcome = self._attempt(share, step)
@@ -191,7 +191,7 @@ class Loop:
     def _evaluate(self) -> None:
         if self.evaluator is None:
             return
-        progress, job = self.progress, self.assignment.job
+        progress, job = self.progress, self.worker_config.job
         self.emit(Activity("evaluating"))
         evaluation = self.evaluator.evaluate(progress.step, self._stop_if_asked)
         if not math.isfinite(evaluation.loss):
@@ -201,7 +201,7 @@ class Loop:
         self._record(evaluation)
         if job.keep_best and (progress.step or job.adapter) and better:
             progress.best_loss, progress.saved_step = evaluation.loss, progress.step
-            self.save(Path(self.assignment.result))
+            self.save(Path(self.worker_config.result))
 
     def _record(self, event: Step | Evaluation) -> None:
         self.progress.history.append(event)
@@ -213,7 +213,7 @@ class Loop:
 
     @property
     def _scales_loss(self) -> bool:
-        return PRECISIONS[self.assignment.plan.precision].scales_loss
+        return PRECISIONS[self.worker_config.plan.precision].scales_loss
 
     def _not_finite(self, finding: str, step: int) -> RunError:
         if self._scales_loss:
@@ -225,7 +225,7 @@ class Loop:
             self.checkpoints.retract()
         return RunError(
             f"training diverged at step {step}: {finding}. These weights were not saved.",
-            f"lower --lr from {self.assignment.job.lr:g}."
+            f"lower --lr from {self.worker_config.job.lr:g}."
             if self.progress.step
             else "check the weights of the model, which give this before any update.",
         )

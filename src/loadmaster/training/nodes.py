@@ -6,34 +6,32 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from loadmaster.config.errors import InputError, LoadmasterError, RunError
 from loadmaster.config.devices import Device, Machine
+from loadmaster.config.errors import InputError, LoadmasterError, Log, RunError
 from loadmaster.config.job import Job
+from loadmaster.config.options import flag
+from loadmaster.config.pretrained.hub import fetch_weights, pin
+from loadmaster.config.pretrained.source import open_source
 from loadmaster.launch.claims import RunClaims
 from loadmaster.launch.cluster import Cluster
 from loadmaster.launch.failures import LostPeerError, StoppedError, as_plain, from_plain
 from loadmaster.launch.workers import run_workers
-from loadmaster.config.pretrained.hub import fetch_weights, pin
 from loadmaster.models.lora import resolve_lora
-from loadmaster.config.pretrained.source import open_source
-from loadmaster.config.options import flag
-from loadmaster.training.worker_config import Assignment
 from loadmaster.training.resumption import differences
 from loadmaster.training.run import Run
+from loadmaster.training.worker_config import WorkerConfig
 
-Tell = Callable[[str], None]
 
-
-class Alone:
+class SingleNode:
     """A run on one machine."""
 
     node = 0
 
-    def __init__(self, machine: Machine, tell: Tell, claims: RunClaims | None = None) -> None:
-        self.machine, self._tell, self._claims = machine, tell, claims
+    def __init__(self, machine: Machine, log: Log, claims: RunClaims | None = None) -> None:
+        self.machine, self._log, self._claims = machine, log, claims
 
     def keep_only(self, used: Sequence[Device], machine: Machine) -> Machine:
-        """Give up the claims on the cards that the plan leaves out, and return `machine` without those."""
+        """Give up the claims on the GPUs that the plan leaves out, and return `machine` without those."""
         released = self._claims.keep_only(used) if self._claims else set()
         return replace(machine, devices=tuple(each for each in machine.devices if each.uuid not in released))
 
@@ -42,19 +40,19 @@ class Alone:
 
     def work(self, scratch: Path, logs: Path, environment: Mapping[str, str], poll: Callable[[], None]) -> None:
         """Run this node's workers, on the assignment in `scratch`."""
-        plan = Assignment.read(scratch).plan
+        plan = WorkerConfig.read(scratch).plan
         if ranks := [rank for rank in range(plan.processes) if plan.devices[rank].node == self.node]:
             run_workers(
                 "loadmaster.training.worker", plan.devices, scratch, logs, poll, environment, ranks, self._stopping
             )
 
     def _stopping(self) -> None:
-        self._tell("stopping once this step is saved. A second signal stops at once.")
+        self._log("stopping once this step is saved. A second signal stops at once.")
 
 
-class Together(Alone):
-    def __init__(self, cluster: Cluster, own: Machine, job: Job, tell: Tell) -> None:
-        self._cluster, self.node = cluster, cluster.meeting.node
+class MultiNode(SingleNode):
+    def __init__(self, cluster: Cluster, own: Machine, job: Job, log: Log) -> None:
+        self._cluster, self.node = cluster, cluster.rendezvous.node
         self._network, self._attempt = cluster.network(), 0
         flags = {flag(name): value for name, value in asdict(job).items()}
         nodes = cluster.exchange({"machine": asdict(own), "job": flags})
@@ -74,19 +72,19 @@ class Together(Alone):
                 f"node {without} has no usable GPU, but others do.", "check nvidia-smi there, or leave it out."
             )
         host_bytes = min(told["machine"]["host_bytes"] for told in nodes)
-        super().__init__(replace(own, devices=devices, host_bytes=host_bytes), tell)
+        super().__init__(replace(own, devices=devices, host_bytes=host_bytes), log)
 
     def store(self, scratch: Path, attempt: int) -> str:
-        meeting = self._cluster.meeting
-        return f"{meeting.host}:{meeting.port}/workers-{scratch.stat().st_ctime_ns}-{attempt}"
+        rendezvous = self._cluster.rendezvous
+        return f"{rendezvous.host}:{rendezvous.port}/workers-{scratch.stat().st_ctime_ns}-{attempt}"
 
     def work(self, scratch: Path, logs: Path, environment: Mapping[str, str], poll: Callable[[], None]) -> None:
         self._cluster.exchange({"work": [str(scratch), str(logs), dict(environment)]})
         self._work(scratch, logs, environment, poll)
 
-    def lead(self, conduct: Callable[[], Run]) -> Run:
+    def lead(self, run_training: Callable[[], Run]) -> Run:
         try:
-            run = conduct()
+            run = run_training()
         except (Exception, KeyboardInterrupt) as error:
             with contextlib.suppress(RunError):
                 self._cluster.exchange({"error": as_plain(_told(error))})
@@ -95,7 +93,7 @@ class Together(Alone):
         return run
 
     def follow(self) -> Run:
-        self._tell(f"this is node {self.node}. Node 0 prepares the data, and shows the progress.")
+        self._log(f"this is node {self.node}. Node 0 prepares the data, and shows the progress.")
         while "run" not in (order := self._cluster.exchange(None)[0]):
             if "error" in order:
                 raise from_plain(*order["error"])
@@ -144,13 +142,13 @@ def _told(error: BaseException) -> LoadmasterError:
 def _fetch(scratch: Path, node: int) -> None:
     """Into this node's own cache."""
     try:
-        assignment = Assignment.read(scratch)
+        worker_config = WorkerConfig.read(scratch)
     except FileNotFoundError:
         raise InputError(
             f"node {node} cannot see {scratch.parent}, where the data and the checkpoints are.",
             "give an --out on a file system that all nodes have at the same path.",
         ) from None
-    model = pin(assignment.model, assignment.job.revision)
+    model = pin(worker_config.model, worker_config.job.revision)
     with model.named_in_errors():
-        resolve_lora(assignment.job, open_source(model.folder, assignment.job.trust_remote_code))
+        resolve_lora(worker_config.job, open_source(model.folder, worker_config.job.trust_remote_code))
     fetch_weights(model.name, model.commit)

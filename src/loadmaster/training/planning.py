@@ -1,17 +1,16 @@
 """The plan that a run follows, and another if memory runs out all the same or fp16 overflows."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from loadmaster.config.errors import InputError, RunError
-from loadmaster.hardware.compatibility import torch_problem
 from loadmaster.config.devices import AMPERE, Machine, size
+from loadmaster.config.errors import InputError, Log, RunError
+from loadmaster.config.plan import Plan
+from loadmaster.hardware.compatibility import torch_problem
 from loadmaster.launch.failures import full_disk
 from loadmaster.planner.advice import plan_with_advice
 from loadmaster.planner.defaults import default_plan
-from loadmaster.planner.planner import Planner, Question
+from loadmaster.planner.planner import Planner, PlanRequest
 from loadmaster.planner.profile.tracer import TraceError
-from loadmaster.config.plan import Plan
 
 _SHRINK = 0.75  # Of what the failed plan was to hold, the room that the next one gets.
 
@@ -32,26 +31,28 @@ def check_runnable(machine: Machine) -> None:
         raise problem
 
 
-def plan_run(question: Question, tell: Callable[[str], None]) -> Plan:
-    pins = question.pins
+def plan_run(request: PlanRequest, log: Log) -> Plan:
+    overrides = request.overrides
     try:
-        plan = plan_with_advice(question)
+        plan = plan_with_advice(request)
     except TraceError as error:
-        tell(f"{error.problem}. Its memory is not predicted, and the micro-batch is a modest default.")
-        return default_plan(replace(question.job, precision=question.precision), question.machine.devices, pins)
+        log(f"{error.problem}. Its memory is not predicted, and the micro-batch is a modest default.")
+        return default_plan(replace(request.job, precision=request.precision), request.machine.devices, overrides)
     for note in plan.notes:
-        tell(note)
+        log(note)
     if plan.fits:
         return plan
     if plan.shortage == "disk" and _min_disk_bytes(plan) <= (free := plan.disk_free_bytes or 0):
-        tell(
+        log(
             f"with checkpoints and snapshots the run would take {size(plan.disk_bytes)}, and {size(free)} are free. "
             "Those that have no room are skipped, and a run that stops without a checkpoint starts again."
         )
         return plan
-    pinned = pins.layout and pins.recompute is not None and (pins.micro_batch or pins.micro_batch_tokens)
+    pinned = (
+        overrides.layout and overrides.recompute is not None and (overrides.micro_batch or overrides.micro_batch_tokens)
+    )
     if pinned and plan.shortage != "disk":
-        tell(f"{plan.why} Everything is pinned, so it is tried all the same.")
+        log(f"{plan.why} Everything is pinned, so it is tried all the same.")
         return plan
     raise _refusal(plan, plan.why)
 
@@ -66,13 +67,13 @@ def _min_disk_bytes(plan: Plan) -> int:
     return plan.disk_breakdown.get("result", plan.disk_bytes // 2)  # Left out, it is smaller than one checkpoint.
 
 
-def wider_plan(question: Question, failed: Plan, problem: str) -> Plan:
+def wider_plan(request: PlanRequest, failed: Plan, problem: str) -> Plan:
     """Plan again after fp16 overflowed, in the fastest precision of the same devices that has fp32's range."""
     has_bf16 = all((device.capability or 0) >= AMPERE for device in failed.devices)
     precision = "bf16-mixed" if has_bf16 else "fp32"
     if not failed.step_seconds:  # It could not be traced.
         return replace(failed, precision=precision)
-    plan = plan_with_advice(_again(question, precision))
+    plan = plan_with_advice(_again(request, precision))
     if not plan.fits:
         refusal = _refusal(plan, f"{problem} The run has to go on in {precision}. {plan.why}")
         fix = f"{refusal.fix} On a larger machine the same command resumes; another job needs --overwrite."
@@ -80,11 +81,11 @@ def wider_plan(question: Question, failed: Plan, problem: str) -> Plan:
     return plan
 
 
-def same_job_plan(question: Question, earlier: Plan) -> Plan:
+def same_job_plan(request: PlanRequest, earlier: Plan) -> Plan:
     """Plan again for a machine that has turned out otherwise. If nothing fits now, the earlier plan is tried."""
     if not earlier.step_seconds:
         return earlier
-    plan = Planner(_again(question, earlier.precision)).plan()
+    plan = Planner(_again(request, earlier.precision)).plan()
     return plan if plan.fits else earlier
 
 
@@ -92,31 +93,33 @@ def _refusal(plan: Plan, problem: str) -> NoFitError:
     return NoFitError(problem, f"{'; or '.join(plan.advice) or 'use devices with more free memory'}.", plan.shortage)
 
 
-def _again(question: Question, precision: str) -> Question:
+def _again(request: PlanRequest, precision: str) -> PlanRequest:
     """The same question in a given precision, for the devices that have it. The disk was judged at the start."""
     devices = tuple(
         each
-        for each in question.machine.devices
+        for each in request.machine.devices
         if not precision.startswith("bf16") or (each.capability or AMPERE) >= AMPERE
     )
-    machine = replace(question.machine, devices=devices, disk_bytes=None)
-    return replace(question, job=replace(question.job, precision=precision), machine=machine, stages=None)
+    machine = replace(request.machine, devices=devices, disk_bytes=None)
+    return replace(request, job=replace(request.job, precision=precision), machine=machine, stages=None)
 
 
-def smaller_plan(question: Question, failed: Plan) -> Plan | None:
-    """After `failed` ran out of memory. The precision stays, and so do the pins. None if nothing needs less."""
-    pins = question.pins
+def smaller_plan(request: PlanRequest, failed: Plan) -> Plan | None:
+    """After `failed` ran out of memory. The precision stays, and so do the overrides. None if nothing needs less."""
+    overrides = request.overrides
     needed = max(device.peak_total_bytes / max(device.free_bytes, 1) for device in failed.devices)
     if not needed:  # It could not be traced.
-        tokens = failed.micro_batch_tokens if pins.micro_batch_tokens else max(1, failed.micro_batch_tokens // 4)
-        plan = replace(failed, micro_batch_tokens=tokens, recompute="all" if pins.recompute is None else pins.recompute)
+        tokens = failed.micro_batch_tokens if overrides.micro_batch_tokens else max(1, failed.micro_batch_tokens // 4)
+        plan = replace(
+            failed, micro_batch_tokens=tokens, recompute="all" if overrides.recompute is None else overrides.recompute
+        )
         return plan if plan != failed else None
-    question = _again(question, failed.precision)
+    request = _again(request, failed.precision)
     free = {(device.node, device.index): device.free_bytes for device in failed.devices}
     devices = tuple(
         replace(each, free_bytes=int(free.get((each.node, each.index), each.free_bytes) * needed * _SHRINK))
-        for each in question.machine.devices
+        for each in request.machine.devices
     )
-    plan = Planner(replace(question, machine=replace(question.machine, devices=devices))).plan()
+    plan = Planner(replace(request, machine=replace(request.machine, devices=devices))).plan()
     before, after = (max(device.peak_total_bytes for device in each.devices) for each in (failed, plan))
     return plan if plan.fits or after < before else None

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from loadmaster.parallel.collectives import gather
 from loadmaster.config.errors import RunError, first_line
+from loadmaster.config.plan import Plan
 from loadmaster.hardware.cpu import keep_to_own_cores
-from loadmaster.launch.environment import expands_segments
+from loadmaster.hardware.overhead import expands_segments
 from loadmaster.launch.failures import AllocatorError, BrokenLinkError
 from loadmaster.launch.lifetime import deadline
-from loadmaster.config.plan import Plan
+from loadmaster.parallel.collectives import gather
 
 # A rank waits while another saves or generates. A dead or hung one is noticed by the parent, not by this.
 _PATIENCE = timedelta(hours=6)

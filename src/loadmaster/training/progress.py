@@ -9,8 +9,8 @@ from types import TracebackType
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from loadmaster.training import summaries
 from loadmaster.report.findings_view import PlainConsole
+from loadmaster.training import summaries
 from loadmaster.training.events import Activity, Evaluation, Event, Finished, Loaded, Notice, Prepared, Replanned, Step
 
 _PLAIN_LINE_SECONDS = 10

@@ -1,18 +1,20 @@
-"""`--plan`: a saved plan as devices and pins. Whether it fits is worked out again for the job at hand."""
+"""`--plan`: a saved plan as devices and overrides. Whether it fits is worked out again for the job at hand."""
 
 from dataclasses import replace
 
 from loadmaster.config.errors import InputError
+from loadmaster.config.plan import Overrides, Plan
 from loadmaster.hardware.selection import Hardware
-from loadmaster.planner.planner import Question
-from loadmaster.config.plan import Pins, Plan
+from loadmaster.planner.planner import PlanRequest
 
 
-def replay(saved: Plan, hardware: Hardware, pins: Pins) -> tuple[Hardware, Pins]:
+def replay(saved: Plan, hardware: Hardware, overrides: Overrides) -> tuple[Hardware, Overrides]:
     if saved.loop.stock:
         raise InputError("--plan is a plan for a stock loop, not for ours.", "plan again without --stock or --emit.")
-    if pins != Pins():
-        raise InputError("--plan pins everything, but other pins are given too.", "give the plan or the pins.")
+    if overrides != Overrides():
+        raise InputError(
+            "--plan pins everything, but other overrides are given too.", "give the plan or the overrides."
+        )
     own = [device for device in saved.devices if device.node == saved.devices[0].node]
     count = len(own)
     if hardware.devices is None and saved.devices[0].kind == "cpu":
@@ -21,7 +23,7 @@ def replay(saved: Plan, hardware: Hardware, pins: Pins) -> tuple[Hardware, Pins]
         hardware = replace(hardware, devices=(f"{count}xcpu{budget}",))
     elif hardware.devices is None:
         hardware = replace(hardware, devices=tuple(str(device.index) for device in own))
-    return hardware, Pins(
+    return hardware, Overrides(
         layout=saved.layout,
         offload=saved.offload,
         replicas=saved.replicas if saved.layout in {"pipeline", "zero2", "zero3"} else None,
@@ -31,13 +33,13 @@ def replay(saved: Plan, hardware: Hardware, pins: Pins) -> tuple[Hardware, Pins]
     )
 
 
-def as_saved(question: Question, saved: Plan) -> Question:
+def as_saved(request: PlanRequest, saved: Plan) -> PlanRequest:
     """Keep a saved plan's rates and cuts, so that a later selftest does not change who gets which example.
 
     On the same kinds of device, `auto` is its precision.
     """
-    rates, job = {device.name: device.rates for device in saved.devices}, question.job
-    devices = tuple(replace(each, rates=rates.get(each.name, each.rates)) for each in question.machine.devices)
+    rates, job = {device.name: device.rates for device in saved.devices}, request.job
+    devices = tuple(replace(each, rates=rates.get(each.name, each.rates)) for each in request.machine.devices)
     if job.precision == "auto" and all(device.name in rates for device in devices):
         job = replace(job, precision=saved.precision)
-    return replace(question, job=job, machine=replace(question.machine, devices=devices), stages=saved.stages)
+    return replace(request, job=job, machine=replace(request.machine, devices=devices), stages=saved.stages)

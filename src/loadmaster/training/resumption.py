@@ -5,24 +5,22 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from loadmaster.checksums import Checksum, checksum_of
+from loadmaster.config.errors import InputError, Log, excerpt, first_line
+from loadmaster.config.files import Checksum, checksum_of, load_json
+from loadmaster.config.job import Job
+from loadmaster.config.options import flag
+from loadmaster.config.ownership import files_in, move, sampled_digest, write_whole
+from loadmaster.config.pretrained.hub import Pinned, fetch_first, fetch_weights
 from loadmaster.data.preparation import PreparedData
 from loadmaster.data.store import Examples
-from loadmaster.config.errors import InputError, excerpt, first_line
-from loadmaster.config.job import Job
 from loadmaster.models.adapters import ADAPTER_WEIGHTS
-from loadmaster.config.pretrained.hub import Pinned, fetch_first, fetch_weights
-from loadmaster.config.options import flag
-from loadmaster.config.files import load_json
 from loadmaster.training.events import Evaluation, Step, decode, encode
-from loadmaster.config.ownership import files_in, move, sampled_digest, write_whole
 
 VERSION = 2
 CHECKPOINTS = "checkpoints"
@@ -227,7 +225,7 @@ def verify_checksums(checkpoint: Path) -> None:
                 raise ValueError(f"{name} does not match its checksum")
 
 
-def latest_checkpoint(folder: Path, overwrite: bool, tell: Callable[[str], None]) -> tuple[Path | None, Progress]:
+def latest_checkpoint(folder: Path, overwrite: bool, log: Log) -> tuple[Path | None, Progress]:
     """Find the latest checkpoint that is whole, and delete the damaged ones after it.
 
     If all are damaged they stay and the run is refused, unless `overwrite` lets it start again.
@@ -244,7 +242,7 @@ def latest_checkpoint(folder: Path, overwrite: bool, tell: Callable[[str], None]
         problems = " ".join(failure.problem for failure in failures.values())
         raise DamagedError(problems, "copy a checkpoint again, or add --overwrite to start from the first step.")
     for checkpoint, failure in failures.items():
-        tell(f"{failure.problem} Going back to {f'step {progress.step}' if latest else 'the start'}.")
+        log(f"{failure.problem} Going back to {f'step {progress.step}' if latest else 'the start'}.")
         discard(checkpoint)
     return latest, progress
 

@@ -7,9 +7,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from loadmaster.data.summary import DataSummary
 from loadmaster.config.job import Job
 from loadmaster.config.plan import Plan
+from loadmaster.data.summary import DataSummary
 from loadmaster.training.events import Evaluation, Event, Finished, Loaded, Prepared, Step
 
 METRICS_FILE = "metrics.jsonl"
@@ -62,7 +62,7 @@ class Run:
 
 
 def holds_our_metrics(path: Path) -> bool:
-    """Say whether a `Recorder` wrote this file. It grows until a run is killed, so its lines are its only record."""
+    """Say whether a `MetricsRecorder` wrote this file. It grows until a run is killed, so its lines are its only record."""
     names = Step.__annotations__.keys()
     scores = Evaluation(step=0, loss=0, bleu=0, chrf=0, wer=0).metrics().keys()
     try:
@@ -74,7 +74,7 @@ def holds_our_metrics(path: Path) -> bool:
         return False
 
 
-class Recorder:
+class MetricsRecorder:
     """Listens to a run, and writes a line of metrics for each step."""
 
     def __init__(self, prepared: Prepared, live: Path, history: Sequence[Event]) -> None:

@@ -12,25 +12,19 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from loadmaster.parallel.engine import Engine
-from loadmaster.parallel.collectives import gather
+from loadmaster.config.pretrained.source import GENERATION_CONFIG
 from loadmaster.launch.heartbeat import tick
+from loadmaster.models.results import ResultFormat, complete_adapter, complete_configs, stop_ids, stored_dtypes
+from loadmaster.parallel.collectives import gather
+from loadmaster.parallel.engine import Engine
 from loadmaster.planner.cost.host import SHARD_BYTES
-from loadmaster.models.results import (
-    GENERATION_CONFIG,
-    ResultFormat,
-    complete_adapter,
-    complete_configs,
-    stop_ids,
-    stored_dtypes,
-)
 
 _CAST_ELEMENTS = 2**22
 
 
 def save_from(engine: Engine, tokenizer: Path, destination: Path, scratch: Path) -> None:
     """Every rank calls it. Parts meet in files that are then mapped, so no memory ever holds the whole model."""
-    first, model = engine.site.rank == 0, engine.model
+    first, model = engine.context.rank == 0, engine.model
     dtype = ResultFormat.of(model).dtype
     if engine.holds_whole_model and not dtype:
         if first:
@@ -47,7 +41,7 @@ def save_from(engine: Engine, tokenizer: Path, destination: Path, scratch: Path)
         whole = {name: load_file(parts / f"{place}.safetensors")[name] for place, name in enumerate(wanted)}
         weights = _first_names(model)
         state = {alias: whole[name] for alias, name in weights.items() if name in whole}
-        if engine.site.job.method == "full":
+        if engine.context.job.method == "full":
             state |= {name: buffer for name, buffer in model.state_dict().items() if name not in weights}
         save_model(model, tokenizer, destination, state)
         del whole, state  # NFS keeps a file for as long as it is mapped.
@@ -73,7 +67,7 @@ def _first_names(model: Any) -> dict[str, str]:
 
 def _wanted(engine: Engine) -> list[str]:
     model, names = engine.model, _first_names(engine.model)
-    if engine.site.job.method == "full":
+    if engine.context.job.method == "full":
         return [name for name, _ in model.named_parameters()]
     wanted = {name for trained in gather(list(engine.parameters)) for name in trained}
     wanted |= {names[alias] for alias in ResultFormat.of(model).frozen}

@@ -7,11 +7,11 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from loadmaster.data.batching.feed import Share
 from loadmaster.config.job import Job
 from loadmaster.config.precision import Precision
-from loadmaster.tasks.objective import Objective
+from loadmaster.data.batching.feed import Share
 from loadmaster.kernels.optimizer import build_optimizer, build_schedule
+from loadmaster.tasks.objective import Objective
 
 _FIRST_SCALE = 2.0**16
 _STEPS_TO_DOUBLE = 2000
@@ -117,5 +117,5 @@ class Stepper:
 
     def accumulate(self, share: Share) -> Tensor:
         """Leave the step's gradient in the parameters, and return its mean loss over all labels."""
-        weight = torch.full((), self._engine.gradient_divisor / share.labelled, device=self._device)
-        return self._engine.accumulate(share, self.update.scaler.scale(weight), self._after_pass) / share.labelled
+        weight = torch.full((), self._engine.gradient_divisor / share.loss_terms, device=self._device)
+        return self._engine.accumulate(share, self.update.scaler.scale(weight), self._after_pass) / share.loss_terms

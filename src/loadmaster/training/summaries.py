@@ -1,8 +1,8 @@
 """The lines that say what a run chose and what it achieved."""
 
-from loadmaster.data.summary import DataSummary
 from loadmaster.config.job import Job
 from loadmaster.config.plan import Plan
+from loadmaster.data.summary import DataSummary
 from loadmaster.report import wording
 from loadmaster.report.wording import count
 from loadmaster.training.events import Evaluation, Loaded, Prepared

@@ -8,11 +8,11 @@ from dataclasses import asdict
 from loadmaster.config.errors import InputError, first_line, require_package
 from loadmaster.training.events import Evaluation, Event, Finished, Prepared, Step
 
-Log = Callable[[int, dict[str, float]], None]
+LogMetrics = Callable[[int, dict[str, float]], None]
 
 
 @contextmanager
-def _tensorboard(prepared: Prepared) -> Iterator[Log]:
+def _tensorboard(prepared: Prepared) -> Iterator[LogMetrics]:
     from torch.utils.tensorboard import SummaryWriter
 
     with SummaryWriter(str(prepared.folder / "tensorboard")) as writer:
@@ -25,7 +25,7 @@ def _tensorboard(prepared: Prepared) -> Iterator[Log]:
 
 
 @contextmanager
-def _wandb(prepared: Prepared) -> Iterator[Log]:
+def _wandb(prepared: Prepared) -> Iterator[LogMetrics]:
     import wandb
 
     settings = {"model": prepared.model, **asdict(prepared.job), "plan": prepared.plan.to_dict()}
@@ -41,7 +41,7 @@ def _wandb(prepared: Prepared) -> Iterator[Log]:
         yield lambda step, metrics: run.log(metrics, step=step)
 
 
-_TRACKERS: dict[str, Callable[[Prepared], AbstractContextManager[Log]]] = {
+_TRACKERS: dict[str, Callable[[Prepared], AbstractContextManager[LogMetrics]]] = {
     "tensorboard": _tensorboard,
     "wandb": _wandb,
 }
@@ -51,7 +51,7 @@ class Trackers(ExitStack):
     def __init__(self, names: tuple[str, ...]) -> None:
         super().__init__()
         self._names = [name for name in _TRACKERS if name in names]
-        self._logs: list[Log] = []
+        self._logs: list[LogMetrics] = []
         for name in self._names:
             require_package(name, f"--report-to {name}")
 

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from loadmaster.data.store import StoredSplit
 from loadmaster.config.job import Job
 from loadmaster.config.plan import Plan
+from loadmaster.data.store import StoredSplit
 
 _FILE = "assignment.json"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Assignment:
+class WorkerConfig:
     model: str  # A folder, or a hub id whose commit is the job's `revision`.
     job: Job  # With every default filled in.
     plan: Plan
@@ -35,7 +35,7 @@ class Assignment:
         (folder / _FILE).write_text(json.dumps(asdict(self)))
 
     @classmethod
-    def read(cls, folder: Path) -> "Assignment":
+    def read(cls, folder: Path) -> "WorkerConfig":
         fields = json.loads((folder / _FILE).read_text())
         fields["job"] = Job(**fields["job"])
         fields["plan"] = Plan.from_dict(fields["plan"])

@@ -11,6 +11,9 @@ from transformers.models.auto import modeling_auto
 from loadmaster.config.errors import InputError, excerpt, first_line, suggestion
 from loadmaster.config.pretrained.hub import UnreachableError, fetch, fetch_config, locate, read_json
 
+GENERATION_CONFIG = "generation_config.json"
+
+
 _LONGEST_DEFAULT = 2048
 _USUAL_ENCODER_DECODER_LENGTH = 512
 _LAYERS = r"(?!max_)(\w+_)?(layers(_per_\w+)?|n_layer|num_layer|blocks|depths?|block_sizes)"

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from loadmaster.data.encoding import IGNORED, Ids
 from loadmaster.data.media.prefetch import Pending
 from loadmaster.data.media.processing import Tensors, beside_tokens
+
+DUMMY_LENGTHS = (7, 5)
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,14 @@ def pad(examples: Sequence[tuple[Ids, Ids]], pad_id: int, encoder_decoder: bool)
         "attention_mask": _padded([np.ones_like(inputs) for inputs, _ in examples], 0),
     }
     return replace(_micro_batch(inputs, shifted=not encoder_decoder), padded=not inputs["attention_mask"].all())
+
+
+def dummy_batch(config: Any, packed: bool, lengths: Sequence[int] = DUMMY_LENGTHS) -> MicroBatch:
+    """Build a micro-batch to try a model on. Its ids avoid the ends of the vocabulary, where special tokens lie."""
+    vocabulary, random = config.get_text_config(decoder=True).vocab_size, np.random.default_rng(0)
+    rows = [random.integers(vocabulary // 4, vocabulary // 2, length, dtype=np.int32) for length in lengths]
+    examples = [(ids, ids if config.is_encoder_decoder else np.insert(ids[1:], 0, IGNORED)) for ids in rows]
+    return pack(examples) if packed else pad(examples, 0, config.is_encoder_decoder)
 
 
 def with_media(batch: MicroBatch, media: Sequence[Tensors]) -> MicroBatch:

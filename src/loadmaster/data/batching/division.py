@@ -16,7 +16,7 @@ Division = list[list[list[int]]]
 Costs = NDArray[np.float64]
 
 _CLOSE_ENOUGH = 0.002  # Of the busiest rank's work.
-_MOST_EXCHANGED = 64  # Of each rank's examples, which bounds the search on huge batches.
+_MAX_EXCHANGED = 64  # Of each rank's examples, which bounds the search on huge batches.
 
 
 def divide_packed(lengths: Sequence[int], costs: Costs, shares: Sequence[float], row_tokens: int) -> Division:
@@ -25,7 +25,7 @@ def divide_packed(lengths: Sequence[int], costs: Costs, shares: Sequence[float],
 
 
 def divide_padded(
-    widths: NDArray[np.int64], shares: Sequence[float], most_tokens: int, most_examples: int, pass_tokens: int
+    widths: NDArray[np.int64], shares: Sequence[float], max_tokens: int, max_examples: int, pass_tokens: int
 ) -> Division:
     """Groups of like length.
 
@@ -36,7 +36,7 @@ def divide_padded(
     ordered = widths[order]
 
     def group(start: int, end: int) -> list[range]:
-        groups = _group(ordered[start:end], most_tokens, most_examples, pass_tokens)
+        groups = _group(ordered[start:end], max_tokens, max_examples, pass_tokens)
         return [range(start + each.start, start + each.stop) for each in groups]
 
     # Each rank takes a run of the sorted examples, cut where it has its share of the padded work.
@@ -63,7 +63,7 @@ def _balance(costs: Costs, speeds: Costs) -> list[list[int]]:
         busy, idle = taken[late], taken[early]
         if finish[late] - finish[early] <= _CLOSE_ENOUGH * finish[late] or not idle:
             break
-        moved = costs[busy[-_MOST_EXCHANGED:], None] - costs[None, idle[-_MOST_EXCHANGED:]]
+        moved = costs[busy[-_MAX_EXCHANGED:], None] - costs[None, idle[-_MAX_EXCHANGED:]]
         later = np.maximum(finish[late] - moved / speeds[late], finish[early] + moved / speeds[early])
         give, take = np.unravel_index(later.argmin(), later.shape)
         if later[give, take] >= finish[late]:
@@ -89,15 +89,15 @@ def _fill_rows(examples: list[int], lengths: Sequence[int], row_tokens: int) -> 
     return rows
 
 
-def _group(widths: NDArray[np.int64], most_tokens: int, most_examples: int, pass_tokens: int) -> list[range]:
+def _group(widths: NDArray[np.int64], max_tokens: int, max_examples: int, pass_tokens: int) -> list[range]:
     """The cheapest way to cut sorted examples into consecutive groups, by dynamic programming."""
     cheapest = np.zeros(len(widths) + 1)
     last_size = [0] * (len(widths) + 1)
     for end in range(1, len(widths) + 1):
-        reach = min(end, most_examples, max(1, most_tokens // int(widths[end - 1].max())))
+        reach = min(end, max_examples, max(1, max_tokens // int(widths[end - 1].max())))
         sizes = np.arange(1, reach + 1)
         padded = np.maximum.accumulate(widths[end - sizes]) * sizes[:, None]  # [size of the last group, sides]
-        fits = (padded.max(axis=1) <= most_tokens) | (sizes == 1)
+        fits = (padded.max(axis=1) <= max_tokens) | (sizes == 1)
         totals = np.where(fits, cheapest[end - sizes] + padded.sum(axis=1) + pass_tokens, np.inf)
         last_size[end] = int(totals.argmin()) + 1
         cheapest[end] = totals.min()

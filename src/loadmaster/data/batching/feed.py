@@ -1,8 +1,9 @@
 """One rank's micro-batches for a set of examples."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import numpy as np
 
@@ -19,8 +20,8 @@ class Batching:
     packed: bool
     encoder_decoder: bool
     pad_id: int
-    most_tokens: int  # In a micro-batch.
-    most_examples: int | None = None
+    max_tokens: int  # In a micro-batch.
+    max_examples: int | None = None
     longest_row: int | None = None  # Past which a packed row would not be exact.
     pass_tokens: int  # The fixed cost of a forward pass.
     label_cost: float  # The head's cost for one label.
@@ -33,7 +34,7 @@ class Share:
 
     micro_batches: list[MicroBatch]
     counted: int  # So many of them, from the first. The others only keep the collectives in step.
-    labelled: int  # Over all ranks.
+    loss_terms: int  # What the summed loss is divided by, over all ranks.
     tokens: int  # Over all ranks, without padding.
 
 
@@ -55,12 +56,18 @@ class Feed:
     shares: Sequence[float]  # Of each rank, of a step's work.
     lockstep: bool = False  # Every rank runs as many passes, since they meet at each block.
 
+    count: Callable[[Examples], Indices] = attrgetter("labelled")  # The task's `count`.
+
+    @functools.cached_property
+    def loss_terms(self) -> Indices:
+        return self.count(self.examples)
+
     def share(self, indices: Indices) -> Share:
         groups, counted = self.turns(indices)
         return Share(
             self._with_media_pending(groups),
             counted=counted,
-            labelled=int(self.examples.labelled[indices].sum()),
+            loss_terms=int(self.loss_terms[indices].sum()),
             tokens=int(self.widths(indices).sum()),
         )
 
@@ -90,12 +97,12 @@ class Feed:
                 lengths.tolist(),
                 costs,
                 self.shares,
-                min(batching.most_tokens, batching.longest_row or batching.most_tokens),
+                min(batching.max_tokens, batching.longest_row or batching.max_tokens),
             )
         else:
-            most_examples = batching.most_examples or len(indices)
+            max_examples = batching.max_examples or len(indices)
             widths = np.maximum(widths, self._media_widths(indices))
-            division = divide_padded(widths, self.shares, batching.most_tokens, most_examples, batching.pass_tokens)
+            division = divide_padded(widths, self.shares, batching.max_tokens, max_examples, batching.pass_tokens)
         return [[part for group in groups for part in self._by_kind(indices[group])] for groups in division]
 
     def collate(self, indices: Indices) -> MicroBatch:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loadmaster.data.store import Indices, sequences_of
 from loadmaster.config.job import Job
+from loadmaster.data.store import Indices, sequences_of
 
 
 @dataclass(frozen=True)

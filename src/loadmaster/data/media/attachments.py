@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from loadmaster.config.errors import InputError, excerpt
 from loadmaster.data.media.decoding import Attachment, as_sound_file
 from loadmaster.data.readers.records import Record, column_key
-from loadmaster.config.errors import InputError, excerpt
 
 MAX_ATTACHMENTS = 256
 _LONGEST_PATH = 4096

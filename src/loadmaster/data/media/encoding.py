@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from loadmaster.data.media.attachments import MARK, MARKS
-from loadmaster.data.media.decoding import Inspected, blank, inspect
+from loadmaster.config.errors import InputError, Log, first_line
+from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.data.encoding import IGNORED, NO_IDS, ConversationEncoder, Encoded, EncoderDecoderEncoder, Ids, join
 from loadmaster.data.examples import Chat
+from loadmaster.data.media.attachments import MARK, MARKS
+from loadmaster.data.media.decoding import Inspected, blank, inspect
 from loadmaster.data.media.processing import Call, Tensors, audio_extractor, elements, process, sampling_rate
 from loadmaster.data.template import PLAIN_TEMPLATE
-from loadmaster.config.errors import InputError, first_line
-from loadmaster.config.pretrained.source import ModelSource
 
 # An encoder that reads no ids is counted as if it did, so that a micro-batch of so many tokens means the same work.
 _TOKENS_A_SECOND = 50
@@ -63,7 +63,7 @@ class MediaEncoder:
         with ThreadPoolExecutor(_DECODING_THREADS) as threads, self._each_size_once():
             return list(map(self._encode, chats, threads.map(inspect_all, chats)))
 
-    def log_left_out(self, split: str, log: Callable[[str], None]) -> None:
+    def log_left_out(self, split: str, log: Log) -> None:
         """Says which examples were left out since the last call."""
         if self._long_clips:
             log(

@@ -2,14 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
 from typing import Any
 
-from loadmaster.config.errors import InputError, suggestion
+from loadmaster.config.errors import InputError, Log, suggestion
 from loadmaster.config.job import Job
 
 
-def set_spoken_language(tokenizer: Any, job: Job, multilingual: bool, tell: Callable[[str], None]) -> None:
+def set_spoken_language(tokenizer: Any, job: Job, multilingual: bool, log: Log) -> None:
     """For tokenizers such as Whisper's, whose transcripts open with a language and a task."""
     if not (hasattr(tokenizer, "set_prefix_tokens") and multilingual):
         return
@@ -19,7 +18,7 @@ def set_spoken_language(tokenizer: Any, job: Job, multilingual: bool, tell: Call
     )
     language = spoken or written or tokenizer.language
     if language is None:
-        tell("no language is given, so transcripts are not marked with one. --target-lang en would mark them.")
+        log("no language is given, so transcripts are not marked with one. --target-lang en would mark them.")
         return
     if spoken and written not in {None, spoken, "en"}:
         raise InputError(

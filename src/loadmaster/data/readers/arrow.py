@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from loadmaster.config.errors import InputError, first_line
 from loadmaster.data.readers.jsonfiles import parse_cell
 from loadmaster.data.readers.records import MAX_DEPTH, Record, column_key, too_deep
-from loadmaster.config.errors import InputError, first_line
 
 _BYTES_AT_ONCE = 2**24
 _KEPT_IF_NULL = frozenset({"content", "value", "bytes"})  # By these, a turn or an embedded file is known.

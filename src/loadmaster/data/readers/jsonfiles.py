@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from loadmaster.config.errors import InputError, excerpt, first_line, listing
 from loadmaster.data.readers.records import MAX_DEPTH, Rank, Record, check_depth, is_turn, too_deep
 from loadmaster.data.readers.textfiles import read_lines
-from loadmaster.config.errors import InputError, excerpt, first_line, listing
 
 
 class _WrittenFloat(float):

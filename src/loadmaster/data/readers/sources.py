@@ -10,16 +10,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from loadmaster.data.readers.arrow import digest_data_set, read_data_set, read_parquet
+from loadmaster.config.errors import InputError, Log, first_line, listing, suggestion
+from loadmaster.config.job import Job
 from loadmaster.data.columns import header_rank, is_split
+from loadmaster.data.labels import screen
+from loadmaster.data.readers.arrow import digest_data_set, read_data_set, read_parquet
 from loadmaster.data.readers.folders import SPLIT_WORDS, list_files, name_splits, names_of, splits_named
 from loadmaster.data.readers.jsonfiles import read_json
-from loadmaster.data.labels import screen
 from loadmaster.data.readers.records import Rank, Record, column_key, nested_cells
 from loadmaster.data.readers.tables import list_sheets, read_sheet, read_table
 from loadmaster.data.readers.textfiles import read_document, read_each_line, read_start, uncompressed, unreadable
-from loadmaster.config.errors import InputError, first_line, listing, suggestion
-from loadmaster.config.job import Job
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 _SAVED_DATA_SET = ("state.json", "dataset_info.json")
@@ -40,12 +40,12 @@ class Part:
     aliases: tuple[str, ...] = ()  # The names of its sheet, or in a folder of its file and folders, for flags.
 
 
-def open_splits(data: str, job: Job, tell: Callable[[str], None] = lambda note: None) -> dict[str, list[Part]]:
+def open_splits(data: str, job: Job, log: Log = lambda note: None) -> dict[str, list[Part]]:
     """The parts of each split. A single file is the split `train`, unless a column divides it."""
     splits: dict[str, list[Part]] = {}
-    for named, parts in _open(data, job, tell).items():
+    for named, parts in _open(data, job, log).items():
         for split, part in itertools.chain.from_iterable(_by_split_column(each, named, job) for each in parts):
-            read = functools.partial(screen, part.name, part.read, job, tell)
+            read = functools.partial(screen, part.name, part.read, job, log)
             splits.setdefault(split, []).append(replace(part, read=read))
     return splits
 
@@ -100,14 +100,14 @@ def _split_value(record: Record, column: str) -> str:
     return value.strip().lower() if isinstance(value, str) else ""
 
 
-def _open(data: str, job: Job, tell: Callable[[str], None]) -> dict[str, list[Part]]:
+def _open(data: str, job: Job, log: Log) -> dict[str, list[Part]]:
     path = Path(data).expanduser()
     if path.is_file():
         return _file(path, job)
     if (path / "dataset_dict.json").is_file() or all((path / name).is_file() for name in _SAVED_DATA_SET):
         return _data_set(data, lambda datasets: datasets.load_from_disk(str(path)))
     if path.is_dir():
-        return _folder(path, job, tell)
+        return _folder(path, job, log)
     if (hub_id := _HUB_ID.fullmatch(data)) and _extension(path) not in _EXTENSIONS:
         return _data_set(data, lambda datasets: datasets.load_dataset(*hub_id.groups()))
     neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
@@ -156,7 +156,7 @@ def _sheets(path: Path, job: Job) -> dict[str, list[Part]]:
     return splits
 
 
-def _of_a_folder(path: Path, job: Job, tell: Callable[[str], None]) -> list[Part]:
+def _of_a_folder(path: Path, job: Job, log: Log) -> list[Part]:
     """Open a folder's file, which has only one split."""
     splits = _file(path, job)
     parts = splits.pop("train", [])
@@ -167,11 +167,11 @@ def _of_a_folder(path: Path, job: Job, tell: Callable[[str], None]) -> list[Part
             "save each as a file of its own, or give this file as DATA and choose with --train-split.",
         )
     if others:
-        tell(f"not read as data: {some_of(others)}.")
+        log(f"not read as data: {some_of(others)}.")
     return parts
 
 
-def _folder(folder: Path, job: Job, tell: Callable[[str], None]) -> dict[str, list[Part]]:
+def _folder(folder: Path, job: Job, log: Log) -> dict[str, list[Part]]:
     paths, others = list_files(folder, lambda path: _extension(path) in _EXTENSIONS)
     if not paths:
         raise InputError(
@@ -179,11 +179,11 @@ def _folder(folder: Path, job: Job, tell: Callable[[str], None]) -> dict[str, li
             f"put files of type {', '.join(_EXTENSIONS)} in it.",
         )
     if others:
-        tell(f"not read as data: {some_of(others)}.")
+        log(f"not read as data: {some_of(others)}.")
     relative = [path.relative_to(folder) for path in paths]
     splits: dict[str, list[Part]] = {}
     for path, split in zip(relative, name_splits(relative), strict=True):
-        parts = _of_a_folder(folder / path, job, tell)
+        parts = _of_a_folder(folder / path, job, log)
         splits.setdefault(split, []).extend(replace(part, aliases=tuple(names_of(path))) for part in parts)
     return splits
 

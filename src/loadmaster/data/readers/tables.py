@@ -14,15 +14,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from loadmaster.config.errors import InputError, excerpt, first_line, listing
 from loadmaster.data.columns import is_usual_name
 from loadmaster.data.readers.jsonfiles import parse_cell
 from loadmaster.data.readers.records import MAX_TEXT_CHARACTERS, Rank, Record, check_depth, column_key, is_turn
 from loadmaster.data.readers.textfiles import read_lines
-from loadmaster.config.errors import InputError, excerpt, first_line, listing
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 200
-_MOST_TITLE_ROWS = 20
+_MAX_TITLE_ROWS = 20
 _COLUMN_NAME = re.compile(r"Unnamed: \d+|[^\W\d][\w.()/-]*(?<!\.)(?: [\w()/-]+){0,3}|_\w*|#")
 _IDENTIFIER = re.compile(r"[a-z_]\w*")
 _STRUCTURE = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
@@ -92,7 +92,7 @@ def list_sheets(path: Path, rank: Rank) -> dict[str, bool]:
         return header.width > 1 and (bool(header.known) or all(map(is_usual_name, filter(str.strip, header.cells))))
 
     with _workbook(path) as workbook:
-        tops = {each.title: list(itertools.islice(_sheet_rows(each), _MOST_TITLE_ROWS)) for each in workbook.worksheets}
+        tops = {each.title: list(itertools.islice(_sheet_rows(each), _MAX_TITLE_ROWS)) for each in workbook.worksheets}
     return {sheet: any(map(is_usual, _headers(rows, rank))) for sheet, rows in tops.items() if rows}
 
 
@@ -230,7 +230,7 @@ def _find_dialect(path: Path, sample: list[str], delimiter: str | None, rank: Ra
 def _headers(rows: list[_Row], rank: Rank) -> Iterator[_Header]:
     """The rows that could be the header."""
     widest_title, after_phrases = 0, False
-    for position, (line, cells) in enumerate(rows[:_MOST_TITLE_ROWS]):
+    for position, (line, cells) in enumerate(rows[:_MAX_TITLE_ROWS]):
         names = [_name(cell) for cell in cells if cell.strip()]
         known = rank(names)
         # An unknown header must be wider than what is above it, or a short example could pass for one.

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from loadmaster.data.readers.records import Record
 from loadmaster.config.errors import InputError, first_line
+from loadmaster.data.readers.records import Record
 
 DOCUMENT_CHARACTERS = 4_000_000  # A long novel. The tokenizer needs about a hundred times a text's size.
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from loadmaster.config.files import LimitError, parse_yaml
 from loadmaster.diagnose.commands.words import shown
 from loadmaster.diagnose.files import Unreadable, read_text
-from loadmaster.config.files import LimitError, parse_yaml
 
 _JSON_COMMENT = r'("(?:[^"\\\n]|\\.)*+")|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)'
 

@@ -323,7 +323,7 @@ def _assign(node: Node, scope: Scope) -> str:
 
 
 def _read(words: list[str], parts: list[Node], own: Scope, scope: Scope) -> None:
-    """`IFS=, read -ra cards <<< "$LIST"` is how scripts count their GPUs. What else is read is unknown."""
+    """`IFS=, read -ra GPUs <<< "$LIST"` is how scripts count their GPUs. What else is read is unknown."""
     given = [value_of(part.named_children[-1], own) for part in parts if part.type == "herestring_redirect"]
     for name in (word for word in words if word.isidentifier()):
         scope.set(name, unknown(f"${name}"))
@@ -346,12 +346,12 @@ def _branches(node: Node, scope: Scope) -> Iterator[list[Node]]:
 
 def _cases(node: Node, scope: Scope) -> Iterator[list[Node]]:
     """Those of a `case` that may run."""
-    subject = value_of(node.child_by_field_name("value"), scope)
+    trace_config = value_of(node.child_by_field_name("value"), scope)
     for item in (child for child in node.named_children if child.type == "case_item"):
         patterns = [value_of(each, scope) for each in item.children_by_field_name("value")]
-        if not all(map(is_known, [subject, *patterns])):
+        if not all(map(is_known, [trace_config, *patterns])):
             yield item.named_children
-        elif any(fnmatch.fnmatchcase(subject, pattern) for pattern in patterns):
+        elif any(fnmatch.fnmatchcase(trace_config, pattern) for pattern in patterns):
             yield item.named_children
             return
     yield []

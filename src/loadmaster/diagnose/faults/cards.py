@@ -1,10 +1,11 @@
-"""Faults of the cards themselves: taken by others, or too old for the job."""
+"""Faults of the GPUs themselves: taken by others, or too old for the job."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from loadmaster.config.devices import AMPERE, Device, is_taken, size
 from loadmaster.diagnose.commands.configs import text_at
 from loadmaster.diagnose.commands.correction import Edit
 from loadmaster.diagnose.commands.flags import is_true
@@ -15,12 +16,11 @@ from loadmaster.diagnose.logs.smi import Card, Process, Table
 from loadmaster.diagnose.scripts.values import Call, dtype_of
 from loadmaster.diagnose.secrets import quoted
 from loadmaster.diagnose.situation import Situation
-from loadmaster.config.devices import AMPERE, Device, is_taken, size
 
 if TYPE_CHECKING:
     from loadmaster.diagnose.site import Site
 
-_NO_ROOM = 0.1  # The free share of a card below which no training fits.
+_NO_ROOM = 0.1  # The free share of a GPU below which no training fits.
 _SERVERS = re.compile(r"ollama|vllm|llama-server|sglang|tritonserver|text-generation|miner", re.IGNORECASE)
 _PRECISION = "ACCELERATE_MIXED_PRECISION"  # `accelerate launch` overwrites it.
 _DTYPES = ("dtype", "torch_dtype", "bnb_4bit_compute_dtype", "mixed_precision", "param_dtype", "precision", "amp_dtype")
@@ -55,7 +55,7 @@ def _taken_in_log(excerpt: Excerpt) -> Problem | None:
 
 
 def stranger_on(table: Table, card: Card) -> Process | None:
-    """A process that has most of a card, and is not part of the job that the rest of the table shows."""
+    """A process that has most of a GPU, and is not part of the job that the rest of the table shows."""
     largest = max(table.on(card), key=lambda process: process.used_mib, default=None)
     if largest is None or not 0 < card.total_mib / 2 <= largest.used_mib:
         return None
@@ -82,14 +82,14 @@ _EXCLUSIVE = "The GPU would not take this process: another holds it in exclusive
 
 BUSY_DEVICE = Fault(
     code="busy-device",
-    summary="A chosen card is mostly taken by another process.",
-    fix="use another card, or stop that process if it is yours; `loadmaster launch --wait` waits for free cards.",
+    summary="A chosen GPU is mostly taken by another process.",
+    fix="use another GPU, or stop that process if it is yours; `loadmaster launch --wait` waits for free GPUs.",
     check=_busy,
     signs=(
         Sign(OUT_OF_MEMORY_CUE, _taken_in_log),
         Sign(
             r"Free memory on device (?:cuda:\d+ )?\((?P<free>[\d.]+)/(?P<total>[\d.]+) GiB\) on startup is less",
-            "Only {free} of the card's {total} GiB were free when this process started.",
+            "Only {free} of the GPU's {total} GiB were free when this process started.",
         ),
         Sign("is/are busy or unavailable", _EXCLUSIVE),
         Sign("all CUDA-capable devices are busy or unavailable", _EXCLUSIVE),
@@ -165,11 +165,11 @@ def _bf16(situation: Situation) -> Iterator[Problem]:
         )
 
 
-_TOO_OLD = "The run asked for bf16, which needs a card of compute capability 8.0 (Ampere) or later."
+_TOO_OLD = "The run asked for bf16, which needs a GPU of compute capability 8.0 (Ampere) or later."
 
 BF16_UNSUPPORTED = Fault(
     code="bf16-unsupported",
-    summary="bf16 on a card below compute capability 8.0, such as a T4 or a V100.",
+    summary="bf16 on a GPU below compute capability 8.0, such as a T4 or a V100.",
     fix="use fp16. To choose in code, test torch.cuda.get_device_capability()[0] >= 8; "
     "is_bf16_supported() counts emulation, and says True on a T4.",
     check=_bf16,

@@ -103,7 +103,7 @@ def _peers(situation: Situation) -> Iterator[Problem]:
     split = not situation.several and len(cards) > 1 and any(each.value in AUTOMATIC for each in situation.device_maps)
     if split and consumer and driver < FIXED_DRIVER:  # NCCL takes no part, so its settings change nothing.
         yield Problem(
-            f"The model is split over the cards. {consumer} cannot copy to its peers directly, but {this} that it "
+            f"The model is split over the GPUs. {consumer} cannot copy to its peers directly, but {this} that it "
             "can, and tensors then arrive as zeros.",
             "update the driver to 550.40.07 or later.",
             severity_if(driver),
@@ -130,11 +130,11 @@ def _peers(situation: Situation) -> Iterator[Problem]:
         )
 
 
-_NO_PEERS = "These cards cannot copy to each other directly, and NCCL or CUDA tried to."
+_NO_PEERS = "These GPUs cannot copy to each other directly, and NCCL or CUDA tried to."
 
 P2P_UNSUPPORTED = Fault(
     code="p2p-unsupported",
-    summary="Cards without working peer copies (RTX 40 series, IOMMU): hangs, or copies that arrive as zeros.",
+    summary="GPUs without working peer copies (RTX 40 series, IOMMU): hangs, or copies that arrive as zeros.",
     fix=(
         "set NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1. For good, update the driver, and boot with iommu=pt and ACS off."
     ),
@@ -142,14 +142,14 @@ P2P_UNSUPPORTED = Fault(
     signs=(
         Sign(
             r"000 series doesn't support faster communication broadband",
-            "accelerate refuses RTX 40 cards with an old driver while peer copies are on.",
+            "accelerate refuses RTX 40 GPUs with an old driver while peer copies are on.",
         ),
         Sign("peer access is not supported between these two devices", _NO_PEERS),
         Sign("peer mapping resources exhausted", _NO_PEERS),
         Sign(r"failed to peer with device", _NO_PEERS),
         Sign(
             "detected an older driver with an RTX 4000 series GPU",
-            "The driver claims peer copies that RTX 40 cards cannot make, so tensors sent between them can arrive "
+            "The driver claims peer copies that RTX 40 GPUs cannot make, so tensors sent between them can arrive "
             "as zeros.",
             "update the driver to 550.40.07 or later.",
             Force.PRINTED,
@@ -188,7 +188,7 @@ def _timed_out(excerpt: Excerpt) -> Problem:
     said = f"{who} waited{time} in {what} that another rank never joined. "
     if number in {"1", "2"}:
         return Problem(
-            f"{said}It is among the run's first, so a rank was still loading or preparing data, or the cards cannot "
+            f"{said}It is among the run's first, so a rank was still loading or preparing data, or the GPUs cannot "
             "reach each other.",
             "prepare the data beforehand or raise ddp_timeout; if no rank was busy, try NCCL_P2P_DISABLE=1.",
         )

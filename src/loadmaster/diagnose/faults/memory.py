@@ -3,28 +3,27 @@
 import re
 from collections.abc import Iterator
 
+from loadmaster.config.devices import size
 from loadmaster.diagnose.fault import WARNING, Fault, Force, Problem, Sign, Variant, first_variant, severity_if
-from loadmaster.diagnose.faults import cards
-from loadmaster.diagnose.faults import placement
+from loadmaster.diagnose.faults import cards, placement
 from loadmaster.diagnose.logs.excerpt import Excerpt
 from loadmaster.diagnose.logs.shortage import OUT_OF_MEMORY_CUE, Shortage, read_shortage
 from loadmaster.diagnose.logs.smi import Card, Process, Table
 from loadmaster.diagnose.scripts.library import chooses_device
 from loadmaster.diagnose.scripts.values import Call
 from loadmaster.diagnose.situation import Situation
-from loadmaster.config.devices import size
 
-_UNEVEN = 1.5  # The fullest card's share over the emptiest's.
+_UNEVEN = 1.5  # The fullest GPU's share over the emptiest's.
 _WORTH_EVENING_MIB = 2048
 _IDLE_PERCENT, _BUSY_PERCENT = 5, 50
-_FRAGMENTED = 0.1  # Of the card, reserved and unused.
+_FRAGMENTED = 0.1  # Of the GPU, reserved and unused.
 _DATA = re.compile(r"data|cache|token|feature|example|sample|batch|label|vocab", re.IGNORECASE)  # Saved from the host.
 
 
 def _lands_on_one_card(call: Call, has_own_device: bool) -> tuple[str, bool] | None:
     """What the call does, and whether that is surely a fault."""
     if call.last in {"to", "cuda", "set_device"} and placement.is_fixed_card(call.given(0, "device")):
-        return "names the same card on every rank", call.certain
+        return "names the same GPU on every rank", call.certain
     if (call.last == "cuda" and not call.arguments and not call.keywords) or (
         call.last == "to" and call.given(0, "device") == "cuda"
     ):
@@ -42,13 +41,13 @@ def _lands_on_one_card(call: Call, has_own_device: bool) -> tuple[str, bool] | N
     if call.name == "torch.load":
         target = call.given(1, "map_location")
         if placement.is_fixed_card(target) or (target == "cuda" and not has_own_device):
-            return "loads onto the same card on every rank", False
+            return "loads onto the same GPU on every rank", False
         if target is None and not _DATA.search(call.source):
-            return "has no map_location, so every rank restores the tensors to the card that saved them", False
+            return "has no map_location, so every rank restores the tensors to the GPU that saved them", False
     if call.last == "load_file" and (
         call.given(1, "device") == "cuda" or placement.is_fixed_card(call.given(1, "device"))
     ):
-        return "reads the file onto the same card in every rank", False
+        return "reads the file onto the same GPU in every rank", False
     return None
 
 
@@ -69,13 +68,13 @@ def _crowded_in_log(excerpt: Excerpt) -> Problem | None:
     who = f"Rank {rank} ran out of memory on GPU 0" if rank else "GPU 0 ran out of memory"
     holders = ", ".join(f"process {pid} has {text}" for pid, text, _ in shortage.others[:8])
     return Problem(
-        f"{who}{' while loading' * shortage.loading}: every rank uses that card, and not only its "
+        f"{who}{' while loading' * shortage.loading}: every rank uses that GPU, and not only its "
         f"own{f' ({holders})' if holders else ''}."
     )
 
 
 def _visitors(table: Table, card: Card) -> list[Process]:
-    """Ranks that are on a card which is another's own."""
+    """Ranks that are on a GPU which is another's own."""
     here = table.on(card)
     owners = [each for each in here if len(table.of(each.pid)) == 1]
     visitors = [each for each in here if len(table.of(each.pid)) == 2]
@@ -83,7 +82,7 @@ def _visitors(table: Table, card: Card) -> list[Process]:
     related = any(abs(owner.pid - each.pid) < 1000 for owner in owners for each in visitors)
     if related and len(homes) == len(visitors):
         return visitors
-    # Or they are all here, and the other cards stand empty.
+    # Or they are all here, and the other GPUs stand empty.
     together = len(owners) > 1 and max(each.pid for each in owners) - min(each.pid for each in owners) < 100
     empty = sum(not table.on(other) for other in table.cards)
     return owners[1:] if together and empty >= len(owners) - 1 else []
@@ -94,7 +93,7 @@ def _crowded_in_table(table: Table) -> Iterator[Problem]:
         if visitors := _visitors(table, card):
             pids = ", ".join(f"{each.pid} ({each.used_mib:,} MiB)" for each in visitors)
             yield Problem(
-                f"{card}. Ranks that should be on other cards hold {sum(each.used_mib for each in visitors):,} MiB "
+                f"{card}. Ranks that should be on other GPUs hold {sum(each.used_mib for each in visitors):,} MiB "
                 f"of that: {pids}."
             )
             return
@@ -104,7 +103,7 @@ CROWDED_FIRST_GPU = Fault(
     code="crowded-first-gpu",
     summary="Every rank also holds memory on GPU 0, from loading an adapter, a checkpoint or an optimizer.",
     fix="give each rank its own device: torch.cuda.set_device(local_rank) first, device_map={'': local_rank}, "
-    "and torch_device or map_location ('cpu', or the rank's card) when loading.",
+    "and torch_device or map_location ('cpu', or the rank's GPU) when loading.",
     check=_crowded,
     signs=(Sign(OUT_OF_MEMORY_CUE, _crowded_in_log), Sign("CUDA error: out of memory", _crowded_in_log)),
     table=_crowded_in_table,
@@ -122,8 +121,8 @@ def _uneven(table: Table) -> Iterator[Problem]:
     if len(used) == 1:
         rest = ", ".join(str(card.index) for card in ours if card is not fullest)
         yield Problem(
-            f"{fullest}, and the other cards ({rest}) are unused.",
-            "start a process for each card with `loadmaster launch`, or split the model with `loadmaster.load`.",
+            f"{fullest}, and the other GPUs ({rest}) are unused.",
+            "start a process for each GPU with `loadmaster launch`, or split the model with `loadmaster.load`.",
             WARNING,
         )
         return
@@ -137,8 +136,8 @@ def _uneven(table: Table) -> Iterator[Problem]:
         yield Problem(f"{fullest}, but {emptiest}.{cause}", severity=severity_if(_one_job(table, fullest, emptiest)))
     elif len(busy) == 1 and (busy[0].utilisation or 0) >= _BUSY_PERCENT:
         yield Problem(
-            f"{busy[0]}, and the other cards hold memory but are idle. The cards of a split model take turns.",
-            "`loadmaster plan MODEL` finds a layout that keeps every card busy.",
+            f"{busy[0]}, and the other GPUs hold memory but are idle. The GPUs of a split model take turns.",
+            "`loadmaster plan MODEL` finds a layout that keeps every GPU busy.",
             severity_if(split),
         )
 
@@ -151,7 +150,7 @@ def _one_job(table: Table, one: Card, other: Card) -> bool:
 
 UNEVEN_MEMORY = Fault(
     code="uneven-memory",
-    summary="One card is far fuller than the rest, or only one is busy.",
+    summary="One GPU is far fuller than the rest, or only one is busy.",
     fix="load the model with loadmaster.load, which places by training peak; device_map='auto' counts only weights.",
     table=_uneven,
 )
@@ -164,13 +163,13 @@ _PHASES = (
         r"_load_optimizer|_load_from_checkpoint|_load_best_model|deepspeed_load_checkpoint|load_fsdp_|\bload_state\b"
         r"|load_accelerator_state|optim\w*(\.|\.py )load_state_dict|engine\.py load_checkpoint|torch\.load\(",
         "on resume, while a checkpoint was read beside the live model",
-        "load the checkpoint with map_location='cpu', or onto each rank's own card.",
+        "load the checkpoint with map_location='cpu', or onto each rank's own GPU.",
     ),
     Variant(
         "save",
         r"_save_checkpoint|save_model|save_pretrained|save_state|save_checkpoint|save_fsdp|get_state_dict|[ "
         r".]state_dict[:(]|torch\.save",
-        "at save, while the whole model or optimizer was gathered on one card",
+        "at save, while the whole model or optimizer was gathered on one GPU",
         "save a sharded state dict, or offload it to the CPU.",
     ),
     Variant(
@@ -178,14 +177,14 @@ _PHASES = (
         r"from_pretrained|_load_state_dict_into|load_adapter|set_module_tensor_to_device|dispatch_model"
         r"|_move_model_to_device"
         r"|\b_apply\b|caching_allocator_warmup|prepare_model_for_kbit|prepare_model\b|model\.(to|cuda)\(",
-        "at load, while the weights were put on the card",
-        "load in 4 bits or in bf16, or spread the model over more cards.",
+        "at load, while the weights were put on the GPU",
+        "load in 4 bits or in bf16, or spread the model over more GPUs.",
     ),
     Variant(
         "gathered logits",
         r"nested_concat|torch_pad_and_concatenate|(?s:(evaluation|prediction)_loop.*(pad_across_processes"
         r"|_gpu_gather|gather_for_metrics))",
-        "in evaluation, which keeps the gathered logits of every batch on the card",
+        "in evaluation, which keeps the gathered logits of every batch on the GPU",
         "set eval_accumulation_steps, or reduce the logits with preprocess_logits_for_metrics.",
     ),
     Variant(
@@ -266,7 +265,7 @@ OUT_OF_MEMORY = Fault(
         Sign(
             "Some modules are dispatched on the CPU or the disk",
             "The quantized model did not fit the GPUs' free memory at load, so a part was mapped to the CPU.",
-            "free the cards or add one; `loadmaster plan --stock` says what fits.",
+            "free the GPUs or add one; `loadmaster plan --stock` says what fits.",
         ),
     ),
 )
@@ -306,7 +305,7 @@ _RAM = "The host's RAM ran out"
 HOST_OUT_OF_MEMORY = Fault(
     code="host-out-of-memory",
     summary="Each rank loads a whole copy into RAM, and the launcher reports signal 9.",
-    fix="load straight onto each rank's card (device_map={'': local_rank}, dtype=torch.bfloat16); under FSDP set "
+    fix="load straight onto each rank's GPU (device_map={'': local_rank}, dtype=torch.bfloat16); under FSDP set "
     "fsdp_cpu_ram_efficient_loading, and under ZeRO-3 zero3_init_flag; or ask for more RAM.",
     signs=(
         *(

@@ -16,28 +16,28 @@ _VARIANTS = (
     Variant(
         "token count",
         r"num_items_in_batch|num_tokens|total_tokens|n_items",
-        "The loss is on the last card, and the token count that divides it is on the first.",
+        "The loss is on the last GPU, and the token count that divides it is on the first.",
         "move num_items_in_batch to loss.device, or upgrade transformers and trl.",
     ),
     Variant(
         "labels",
         r"cross_entropy|nll_loss|loss_fct|loss_fn|criterion|(?<![=\w])(shift_)?labels\b(?!=)|argument target|got "
         r"target is on",
-        "The logits are on the last card, and the labels are not.",
+        "The logits are on the last GPU, and the labels are not.",
         "move them before the loss: labels = labels.to(logits.device).",
     ),
     Variant(
         "image features",
         r"(image|video|vision|patch)_(features|embeds|embeddings|mask)|masked_scatter|continuous_embeddings",
-        "The image features come from the vision tower's card, and are merged into text on another.",
+        "The image features come from the vision tower's GPU, and are merged into text on another.",
         "move them first, with image_features.to(inputs_embeds.device), or map the vision tower and the embedding "
-        "to one card.",
+        "to one GPU.",
     ),
     Variant(
         "cache",
         r"cache_utils|(key|value)_cache|past_key_values?(\[|\.update)|self\.(keys|values)\b|layer_past|past_key\b"
         r"|reorder_cache",
-        "The key-value cache is on another card than the layer that extends it.",
+        "The key-value cache is on another GPU than the layer that extends it.",
         "set use_cache=False for training; for generation, let the model make its own cache, and upgrade transformers.",
     ),
     Variant(
@@ -50,15 +50,15 @@ _VARIANTS = (
     Variant(
         "tied weights",
         r"lm_head|embed_tokens|\bshared\b|\bwte\b|word_embeddings|output_projection",
-        "Tied weights (the embedding and the output head are one tensor) are used on a card that does not hold them.",
-        f"map the embedding and the head to the same card, or {_MAPPED}",
+        "Tied weights (the embedding and the output head are one tensor) are used on a GPU that does not hold them.",
+        f"map the embedding and the head to the same GPU, or {_MAPPED}",
     ),
     Variant(
         "cut inside a layer",
         r"residual|hidden_states ?\+|\+ ?(hidden_states|self\.dropout)|layer_?norm|self\.weight \*|self\.(fc\d|mlp"
         r"|\w+_proj)\(",
-        "The device map cuts inside a layer, so its parts compute on different cards.",
-        f"keep each layer whole on one card, by naming its class in no_split_module_classes, or {_MAPPED}",
+        "The device map cuts inside a layer, so its parts compute on different GPUs.",
+        f"keep each layer whole on one GPU, by naming its class in no_split_module_classes, or {_MAPPED}",
     ),
     Variant("host", "", "One of the tensors is on the host.", "move it with .to(device) or .cpu() before they meet."),
     Variant("elsewhere", "", "They meet outside the model's layers.", f"move one to the other's device; or {_MAPPED}"),
@@ -116,8 +116,8 @@ DEVICE_MISMATCH = Fault(
         Sign(r"expected device cuda:\d+ but got device", _mismatch),
         Sign(
             r"Calculated loss must be on the original device",
-            "The loss is on another card than Trainer's own, after the model was split.",
-            "upgrade transformers, or map the output head to the first card.",
+            "The loss is on another GPU than Trainer's own, after the model was split.",
+            "upgrade transformers, or map the output head to the first GPU.",
         ),
         Sign(
             "Tied parameters are on different devices",

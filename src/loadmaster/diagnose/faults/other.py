@@ -34,8 +34,8 @@ UNSUPPORTED_GPU = Fault(
 
 MODEL_MOVED = Fault(
     code="model-moved",
-    summary="`rehearse`: a library moved the model from the card that it was loaded on.",
-    fix="choose the card with CUDA_VISIBLE_DEVICES, or pass device_placement=False to Accelerator.",
+    summary="`rehearse`: a library moved the model from the GPU that it was loaded on.",
+    fix="choose the GPU with CUDA_VISIBLE_DEVICES, or pass device_placement=False to Accelerator.",
 )
 
 CANNOT_SIMULATE = Fault(

@@ -16,7 +16,7 @@ _QUANTIZED = r"(?i)bitsandbytes|bnb|[48].?bit|int8|qlora|quant"
 
 
 def is_fixed_card(value: Any) -> bool:
-    """The same card on every rank."""
+    """The same GPU on every rank."""
     return type(value) is int or (isinstance(value, str) and re.fullmatch(r"cuda:\d+", value) is not None)
 
 
@@ -36,9 +36,9 @@ def _under_launcher(situation: Situation) -> Iterator[Problem]:
     for each in situation.device_maps:
         targets, place = _targets(each.value), situation.place(each.call)
         if each.value in AUTOMATIC:
-            effect = "spreads its own copy of the model over all the cards, which accelerate refuses to train"
+            effect = "spreads its own copy of the model over all the GPUs, which accelerate refuses to train"
         elif any(map(is_fixed_card, targets)) or FIRST_CARD in targets:
-            effect = "loads the model onto the same card, and not onto its own"
+            effect = "loads the model onto the same GPU, and not onto its own"
         else:
             continue
         certain = each.certain and (each.value in AUTOMATIC or any(map(is_fixed_card, targets)))
@@ -57,38 +57,38 @@ def _split_under_ddp(excerpt: Excerpt) -> Problem | None:
         return None
     return Problem(
         f"A rank's copy of the model lies on {devices[0]} and {devices[1]} through its device_map, but DDP needs all "
-        "of it on the rank's own card."
+        "of it on the rank's own GPU."
     )
 
 
 MAP_UNDER_LAUNCHER = Fault(
     code="map-under-launcher",
     summary=(
-        "An automatic or fixed-card `device_map` in a multi-process run; a quantized model on another card than "
+        "An automatic or fixed-card `device_map` in a multi-process run; a quantized model on another GPU than "
         "its rank's."
     ),
-    fix="give each rank its own card, with device_map={'': PartialState().local_process_index}. To split one model "
-    "over the cards, start it with plain `python`.",
+    fix="give each rank its own GPU, with device_map={'': PartialState().local_process_index}. To split one model "
+    "over the GPUs, start it with plain `python`.",
     check=_under_launcher,
     signs=(
         Sign(
             r"model that has been loaded with `device_map='auto'` in any",
-            "The model was split over the cards with a device_map, but the run has several processes, each of which "
-            "needs a whole copy on its own card.",
+            "The model was split over the GPUs with a device_map, but the run has several processes, each of which "
+            "needs a whole copy on its own GPU.",
         ),
         Sign(
             r"model that has been loaded in 8-bit (?:or 4-bit )?precision on multiple\s+devices",
-            "The quantized model was split over several cards, but each process of a distributed run needs a whole "
+            "The quantized model was split over several GPUs, but each process of a distributed run needs a whole "
             "copy on its own.",
         ),
         Sign(
             r"model that has been loaded in 8-bit (?:or 4-bit )?precision on a\s+different",
-            "The quantized model was loaded on another card than the one that its process trains on, and cannot be "
+            "The quantized model was loaded on another GPU than the one that its process trains on, and cannot be "
             "moved.",
         ),
         Sign(
             "DistributedDataParallel device_ids and output_device arguments only work with single-device",
-            "DDP was given a model that is not wholly on its rank's card.",
+            "DDP was given a model that is not wholly on its rank's GPU.",
             within=r"module parameters \{[^}]*cuda",
         ),
         Sign("Expected all tensors to be on the same device", _split_under_ddp),
@@ -140,11 +140,11 @@ MAP_UNDER_SHARDING = Fault(
         ),
         Sign(
             "FSDP only supports single device modules but got params on",
-            "FSDP was given a model that a device_map had split over several cards.",
+            "FSDP was given a model that a device_map had split over several GPUs.",
         ),
         Sign(
             "Inconsistent compute device and `device_id` on rank",
-            "FSDP was given a model that a device_map had put on another card than its rank's.",
+            "FSDP was given a model that a device_map had put on another GPU than its rank's.",
         ),
         Sign(
             "FSDP does not support modules with different device types",

@@ -81,14 +81,14 @@ def _more_ranks_than_cards(situation: Situation, seen: int, why: str) -> Problem
     extra = f"Rank {seen}" if count == seen + 1 else f"Ranks {seen}-{count - 1}"
     return Problem(
         f"{count} processes{' on each node' * (launch.nodes != 1)} ({launch.processes.origin}), but only {_gpus(seen)} "
-        f"visible{why}. {extra} would crash or share a card with {'rank 0' if seen == 1 else f'ranks 0-{seen - 1}'}.",
+        f"visible{why}. {extra} would crash or share a GPU with {'rank 0' if seen == 1 else f'ranks 0-{seen - 1}'}.",
         f"use {flag}={total}, and {keep} to keep the batch size{more}.",
         edit=Edit(flags=flags, arguments=arguments) if situation.tasks == 1 else None,  # Or srun must change too.
     )
 
 
 def _bound_tasks(situation: Situation, seen: int) -> Iterator[Problem]:
-    """Each task sees only its own cards, from ordinal 0."""
+    """Each task sees only its own GPUs, from ordinal 0."""
     step = situation.command.step
     # Left to choose, Slurm fills one node before the next.
     tasks = situation.tasks or min((step and step.all_tasks) or 1, len(situation.site.cards) // seen)
@@ -144,7 +144,7 @@ TOO_MANY_PROCESSES = Fault(
         Sign("Invalid device id", _bad_ordinal),
         Sign(
             r"Duplicate GPU detected ?: rank (?P<one>\d+) and rank (?P<other>\d+) both on CUDA device (?P<bus>\w+)",
-            "Ranks {one} and {other} are both on the card at bus {bus}, which NCCL refuses. There are more processes "
+            "Ranks {one} and {other} are both on the GPU at bus {bus}, which NCCL refuses. There are more processes "
             "than GPUs, or the ranks never chose their own with torch.cuda.set_device.",
         ),
         Sign(
@@ -153,7 +153,7 @@ TOO_MANY_PROCESSES = Fault(
         ),
         Sign(
             r"Multiple Ranks are using the same GPU",
-            "Several ranks are on one card, which NCCL refuses: there are more processes than GPUs.",
+            "Several ranks are on one GPU, which NCCL refuses: there are more processes than GPUs.",
         ),
         Sign(
             r"device_id cuda:(?P<index>\d+) is out of range",
@@ -168,7 +168,7 @@ def _data_parallel(situation: Situation) -> Iterator[Problem]:
     if launch.distributed or situation.several or count < 2 or not situation.trainers or situation.sharding:
         return
     spawns = any(call.last in {"spawn", "notebook_launcher", "start_processes"} for call in calls)
-    # Trainer leaves alone a model that is split, that is not on its own card, or that has 8-bit weights.
+    # Trainer leaves alone a model that is split, that is not on its own GPU, or that has 8-bit weights.
     on_first = all(each.value in ({"": 0}, {"": "cuda:0"}, 0, "cuda", "cuda:0") for each in situation.device_maps)
     # Given a name, TRL loads the model itself, and splits it.
     by_name = all(
@@ -189,7 +189,7 @@ def _data_parallel(situation: Situation) -> Iterator[Problem]:
     yield Problem(
         f"One process sees {count} GPUs, so Trainer will wrap the model in DataParallel: it copies the model each "
         "step, "
-        f"gathers logits on the first card, and multiplies the batch by {count}.",
+        f"gathers logits on the first GPU, and multiplies the batch by {count}.",
         f"start it with `{' '.join(torchrun)}` or `loadmaster launch`, or make one GPU visible.",
         WARNING,
         Edit(launcher=torchrun) if launch.launcher == "python" and not (situation.device_maps or meant_fewer) else None,
@@ -217,7 +217,7 @@ ACCIDENTAL_DATA_PARALLEL = Fault(
         Sign(r"'DataParallel' object has no attribute '(?P<name>\w+)'", f"{_WRAPPED}, which hides its {{name}}."),
         Sign(
             "NCCL Error ",
-            f"{_WRAPPED}, which failed to copy it between the cards.",
+            f"{_WRAPPED}, which failed to copy it between the GPUs.",
             within=r"parallel[/\\]data_parallel",
         ),
         Sign("does not support `nn.DataParallel`", f"{_WRAPPED}, which this trainer refuses."),
@@ -228,13 +228,13 @@ ACCIDENTAL_DATA_PARALLEL = Fault(
         ),
         Sign(
             "out of memory",
-            f"{_WRAPPED}, which gathers every copy's output on the first card.",
+            f"{_WRAPPED}, which gathers every copy's output on the first GPU.",
             within=r"parallel[/\\]data_parallel",
             unless="in replica|replica ",
         ),
         Sign(
             "Was asked to gather along dimension 0, but all input tensors were scalars",
-            f"{_WRAPPED}. That is slow, and fills the first card.",
+            f"{_WRAPPED}. That is slow, and fills the first GPU.",
             force=Force.NOTICE,
         ),
         Sign(

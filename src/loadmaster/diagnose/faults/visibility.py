@@ -34,13 +34,13 @@ def _unknown(situation: Situation) -> Iterator[Problem]:
 
     if launch.launcher == "deepspeed" and not launch.cards and any(re.match("GPU-|MIG-", each) for each in entries):
         yield Problem(
-            f"{choice.origin} names cards by id, but the deepspeed launcher reads each entry as a number.",
-            "start it with torchrun or `loadmaster launch`, which take ids; or list the cards by nvidia-smi's numbers.",
+            f"{choice.origin} names GPUs by id, but the deepspeed launcher reads each entry as a number.",
+            "start it with torchrun or `loadmaster launch`, which take ids; or list the GPUs by nvidia-smi's numbers.",
         )
     elif sum(entry.startswith("MIG-") for entry in entries) > 1 and situation.several:
         yield Problem(
             f"{choice.origin} names several MIG instances, between which NCCL cannot communicate.",
-            "train on one instance, or on whole cards.",
+            "train on one instance, or on whole GPUs.",
             WARNING,
         )
     elif found is None and len(set(situation.listed)) < len(situation.listed):
@@ -66,7 +66,7 @@ def _unknown(situation: Situation) -> Iterator[Problem]:
         )
         yield Problem(
             f"{choice.origin} {cause}.",
-            f"list each card once, by nvidia-smi's numbers, as in {VISIBLE}={kept or 0}.",
+            f"list each GPU once, by nvidia-smi's numbers, as in {VISIBLE}={kept or 0}.",
             edit=None if found.repeated and short else listing(kept),
         )
 
@@ -85,25 +85,25 @@ def _fixed_ordinal(excerpt: Excerpt) -> Problem | None:
         return None
     return Problem(
         "The script names a GPU that is not visible (invalid device ordinal).",
-        f"count from 0: whatever {VISIBLE} lists, its cards become cuda:0, cuda:1 and so on.",
+        f"count from 0: whatever {VISIBLE} lists, its GPUs become cuda:0, cuda:1 and so on.",
     )
 
 
 _NONE_VISIBLE = (
-    f"No GPU is visible. {VISIBLE} is empty, starts with a card that does not exist or repeats one; or "
+    f"No GPU is visible. {VISIBLE} is empty, starts with a GPU that does not exist or repeats one; or "
     "the job has no GPU."
 )
 
 UNKNOWN_DEVICE = Fault(
     code="unknown-device",
-    summary=f"`{VISIBLE}` names a missing or repeated card, or holds UUIDs or MIG ids that the launcher cannot parse.",
-    fix=f"compare {VISIBLE} with `nvidia-smi -L`, and list each card once.",
+    summary=f"`{VISIBLE}` names a missing or repeated GPU, or holds UUIDs or MIG ids that the launcher cannot parse.",
+    fix=f"compare {VISIBLE} with `nvidia-smi -L`, and list each GPU once.",
     check=_unknown,
     signs=(
         Sign(
             r"invalid literal for int\(\) with base 10: '(?P<id>(?:GPU|MIG)-[\w/-]{1,60})",
-            f"{VISIBLE} names a card by its id, {{id}}, but this launcher or library reads each entry as a number.",
-            "start it with torchrun or `loadmaster launch`, which take ids; or list the cards by nvidia-smi's numbers.",
+            f"{VISIBLE} names a GPU by its id, {{id}}, but this launcher or library reads each entry as a number.",
+            "start it with torchrun or `loadmaster launch`, which take ids; or list the GPUs by nvidia-smi's numbers.",
         ),
         Sign("invalid device ordinal", _fixed_ordinal),
         Sign("Invalid device id", _fixed_ordinal),
@@ -113,7 +113,7 @@ UNKNOWN_DEVICE = Fault(
         Sign("Unable to proceed, no GPU resources available", _NONE_VISIBLE),
         Sign(
             "Error 101: invalid device ordinal",
-            f"CUDA could not start (error 101), which is how it answers a {VISIBLE} that repeats a card.",
+            f"CUDA could not start (error 101), which is how it answers a {VISIBLE} that repeats a GPU.",
         ),
         Sign(
             r"device (?P<index>\d+) is not visible \(CUDA_VISIBLE_DEVICES=(?P<visible>[^)]{0,200})",
@@ -122,7 +122,7 @@ UNKNOWN_DEVICE = Fault(
         Sign(
             r"device >= 0 && device < num_gpus",
             f"torch counted more GPUs than CUDA shows: {VISIBLE} has a bad entry, or changed after torch had read it.",
-            f"list only cards that exist in {VISIBLE}, and set it before the script starts.",
+            f"list only GPUs that exist in {VISIBLE}, and set it before the script starts.",
         ),
         Sign(
             r"Attempting to deserialize object on CUDA device (?P<index>\d+) but torch.cuda.device_count\(\) is "
@@ -146,12 +146,12 @@ def _order(situation: Situation) -> Iterator[Problem]:
         and not (choice and re.match("GPU-|MIG-", choice.value))
     ):
         meaning = (
-            f"{choice.origin} may mean other cards than it does to nvidia-smi"
+            f"{choice.origin} may mean other GPUs than it does to nvidia-smi"
             if choice
             else "cuda:0 may not be nvidia-smi's GPU 0"
         )
         yield Problem(
-            f"The cards are unlike ({', '.join(names)}), and CUDA numbers the fastest first, so {meaning}.",
+            f"The GPUs are unlike ({', '.join(names)}), and CUDA numbers the fastest first, so {meaning}.",
             severity=WARNING,
             edit=Edit(variables={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}),
         )
@@ -159,7 +159,7 @@ def _order(situation: Situation) -> Iterator[Problem]:
 
 DEVICE_ORDER = Fault(
     code="device-order",
-    summary="Unlike cards without `CUDA_DEVICE_ORDER=PCI_BUS_ID`, so the numbers differ from nvidia-smi's.",
+    summary="Unlike GPUs without `CUDA_DEVICE_ORDER=PCI_BUS_ID`, so the numbers differ from nvidia-smi's.",
     fix="set CUDA_DEVICE_ORDER=PCI_BUS_ID.",
     check=_order,
 )
@@ -189,7 +189,7 @@ def _outside(situation: Situation) -> Iterator[Problem]:
         beyond = [entry for entry in chosen if (whole_number(entry) or 0) >= allocated]
         if beyond or (len(situation.site.cards) > allocated and last.flag):
             yield Problem(
-                f"{last.origin} replaces the {allocated} GPUs that Slurm will choose. It names cards that "
+                f"{last.origin} replaces the {allocated} GPUs that Slurm will choose. It names GPUs that "
                 f"{'the job cannot see, or that are' if beyond else 'may be'} another job's.",
                 f"remove {last.flag or VISIBLE}; Slurm sets {VISIBLE} itself.",
                 severity_if(beyond),
@@ -233,7 +233,7 @@ def _overridden(excerpt: Excerpt) -> Problem | None:
 OUTSIDE_ALLOCATION = Fault(
     code="outside-allocation",
     summary="`gpu_ids`, `--include` or `--num_gpus` overrides the visible set, or the scheduler's.",
-    fix=f"choose the cards in one place: keep {VISIBLE}, and remove --include, --exclude, --num_gpus and gpu_ids.",
+    fix=f"choose the GPUs in one place: keep {VISIBLE}, and remove --include, --exclude, --num_gpus and gpu_ids.",
     check=lambda situation: [*_outside(situation), *_unexported(situation)],
     signs=(
         Sign(r"VISIBLE_DEVICES=(?P<visible>[\w,-]{1,400}):? but ignoring it", _overridden, force=Force.PRINTED),

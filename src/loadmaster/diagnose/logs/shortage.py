@@ -78,7 +78,7 @@ class Shortage:
         """Whether the ranks of one run have gathered on GPU 0."""
         # Every fourth rank may be the first of its node.
         stray = bool(self.local_rank or (self.local_rank is None and self.rank and self.rank % 4))
-        if self.gpu is None:  # With no room even to start CUDA on it, the card is not the one that holds its model.
+        if self.gpu is None:  # With no room even to start CUDA on it, the GPU is not the one that holds its model.
             return stray and self.has_model and not self.texts
         if self.gpu != 0:
             return False

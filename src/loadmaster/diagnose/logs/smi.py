@@ -77,7 +77,7 @@ def read_table(text: str) -> Table:
             index, name = (int(heading[1]), heading[2]) if heading else (len(table.cards), "")
             table.cards.append(Card(index, name, int(found[1]), int(found[2]), utilisation))
             heading = None
-        elif (found := _PROCESS.search(line)) and int(found[5]):  # Some drivers list each rank on every card, with 0.
+        elif (found := _PROCESS.search(line)) and int(found[5]):  # Some drivers list each rank on every GPU, with 0.
             table.processes.append(Process(int(found[1]), int(found[2]), found[4], int(found[5]), "C" in found[3]))
     for index in sorted({each.index for each in table.processes}) if not table.cards else ():
         used = sum(each.used_mib for each in table.processes if each.index == index)

@@ -26,7 +26,7 @@ _CHOOSERS = ("set_device", "set_device_index", "Accelerator", "PartialState", "T
 
 
 def chooses_device(call: Call) -> bool:
-    """Whether a bare `cuda` means the rank's own card from here on."""
+    """Whether a bare `cuda` means the rank's own GPU from here on."""
     by_trl = call.name.startswith("trl.") and call.last.endswith("Config")
     parsed = call.last in {"parse_args_into_dataclasses", "parse_args_and_config"}
     return call.last.endswith(_CHOOSERS) or by_trl or parsed or call.name.startswith("deepspeed.init")

@@ -257,7 +257,7 @@ class _Walker:
             case ast.BinOp(left, ast.Add(), right):
                 sides = [self._value(left, scope), self._value(right, scope)]
                 return joined(sides) if isinstance(sides[0], str) else UNKNOWN
-            case ast.BinOp(left, ast.Mod(), right):  # A rank modulo the number of cards.
+            case ast.BinOp(left, ast.Mod(), right):  # A rank modulo the number of GPUs.
                 sides = [self._value(left, scope), self._value(right, scope)]
                 return sides[0] if isinstance(sides[0], Rank) else UNKNOWN
             case ast.Lambda():

@@ -1,8 +1,8 @@
-"""Letting a model's own code between its blocks combine tensors from different cards.
+"""Letting a model's own code between its blocks combine tensors from different GPUs.
 
 That code adds position tables, scatters image features, sums router losses and divides by token counts, each
 architecture in its own way. While it runs, the operands of every torch call are brought together first. Inside
-a block all is on one card, so there this is switched off and costs nothing.
+a block all is on one GPU, so there this is switched off and costs nothing.
 """
 
 import contextlib

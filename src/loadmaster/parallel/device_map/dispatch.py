@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from loadmaster.config.errors import InputError, listing
 from loadmaster.models.blocks import find_stacks
 from loadmaster.parallel.device_map.compat import comparing_across_devices
-from loadmaster.parallel.device_map.hooks import cards_of, guard
 from loadmaster.parallel.device_map.extension import base_of
+from loadmaster.parallel.device_map.hooks import cards_of, guard
 
 DeviceMap = Mapping[str, int | str | torch.device]  # A number is a CUDA ordinal.
 
@@ -33,7 +33,7 @@ def split_model(model: Any, device_map: DeviceMap | None = None) -> Any:
     """Move `model` onto the map, or with none leave it where it lies, and make every cut safe.
 
     The map's names are the base model's, also if `model` is a PeftModel. A block that is cut in two is made
-    whole on the card that has most of it, and a tied weight goes where its first user is.
+    whole on the GPU that has most of it, and a tied weight goes where its first user is.
     """
     base = base_of(model)
     if offloaded := [name for name, weight in base.named_parameters() if weight.is_meta]:

@@ -29,7 +29,7 @@ def cards_of(module: nn.Module) -> set[torch.device]:
 
 
 def is_guarded(model: nn.Module) -> bool:
-    """Whether hooks of ours carry tensors between its cards."""
+    """Whether hooks of ours carry tensors between its GPUs."""
     return vars(model).get("loadmaster_is_split", False)
 
 
@@ -117,7 +117,7 @@ def _enter_spread(module: nn.Module, args: Any, kwargs: Any) -> None:
 
 
 def _enter_spread_block(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """It shares weights with a block on another card. Its inputs meet where most of its parts are."""
+    """It shares weights with a block on another GPU. Its inputs meet where most of its parts are."""
     visit = _Visit(module)
     homes = collections.Counter(
         weight.device for each in module.children() for weight in itertools.islice(held_by(each), 1)
@@ -168,7 +168,7 @@ def _reguarded(model: Any, forward: Any) -> Any:
 
 
 def _pass_through(model: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Inputs go to the model's first card, and outputs come back to the card that the inputs were on."""
+    """Inputs go to the model's first GPU, and outputs come back to the GPU that the inputs were on."""
     entrance, asked_on = next(model.parameters()).device, _card_of_first((args, kwargs))
     at_home = asked_on == entrance and (entrance.type != "cuda" or torch.cuda.current_device() == entrance.index)
     if entrance.type in {"cpu", "meta"} or (at_home and not is_guarded(model)):

@@ -1,4 +1,4 @@
-"""Carrying tensors between cards, each once a pass, whatever they are wrapped in."""
+"""Carrying tensors between GPUs, each once a pass, whatever they are wrapped in."""
 
 import copy
 import dataclasses
@@ -92,13 +92,13 @@ def mirror_of(original: Any, carried: Any) -> Callable[[], None]:
 
 
 class Carrier:
-    """Remembers each copy for as long as its original lives, so a mask crosses once a card and not once a block."""
+    """Remembers each copy for as long as its original lives, so a mask crosses once a GPU and not once a block."""
 
     def __init__(self) -> None:
         self._copies: Any = WeakIdKeyDictionary()
 
     def carry(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """What is on the host stays there, as it would beside a model on one card."""
+        """What is on the host stays there, as it would beside a model on one GPU."""
         if tensor.device == device or tensor.device.type != device.type:
             return tensor
         if (version := edits(tensor)) is None:

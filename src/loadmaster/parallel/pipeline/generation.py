@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import Cache, EncoderDecoderCache
 
-from loadmaster.parallel.pipeline.p2p import blank_label, label_of, room_for, tensors_of
+from loadmaster.parallel.pipeline.p2p import blank_header, header_of, room_for, tensors_of
 from loadmaster.parallel.pipeline.stage import Stage
 
 
-class Chorus:
+class PipelineGeneration:
     def __init__(self, stage: Stage, device: torch.device, chain: dist.ProcessGroup) -> None:
         self._stage, self._device, self._chain = stage, device, chain
         self._last = chain.size() - 1
@@ -40,29 +40,29 @@ class Chorus:
         owner = self._stage.stages[name]
         if owner == self._stage.number:
             output = forward(*given, **named)
-            return self._tell(output, owner) if name in self._run_ends else output
+            return self._broadcast(output, owner) if name in self._run_ends else output
         if name.endswith(".0"):
             _advance_cache([*given, *named.values()], given[0])
-        output = self._tell(None, owner) if self._heard is None else self._heard
+        output = self._broadcast(None, owner) if self._heard is None else self._heard
         self._heard = None if name in self._run_ends else output
         return output
 
     def _encoder(self, run: Callable[[], Any]) -> Any:
         """What follows its last block, such as a final norm, lies with the next block."""
-        return self._tell(run(), self._following[self._stage.encoder_blocks[-1]])
+        return self._broadcast(run(), self._following[self._stage.encoder_blocks[-1]])
 
     def _share_logits(self, model: Any, given: Any, outputs: Any) -> None:
-        outputs.logits = self._tell(outputs.logits, self._last)
+        outputs.logits = self._broadcast(outputs.logits, self._last)
 
-    def _tell(self, parcel: Any, owner: int) -> Any:
+    def _broadcast(self, payload: Any, owner: int) -> Any:
         """The owner's parcel, on every stage."""
         own = owner == self._stage.number
-        label = label_of(parcel) if own else blank_label()
-        dist.broadcast(label, group=self._chain, group_src=owner)
-        parcel = parcel if own else room_for(label, self._device)
-        for tensor in tensors_of(parcel):
+        header = header_of(payload) if own else blank_header()
+        dist.broadcast(header, group=self._chain, group_src=owner)
+        payload = payload if own else room_for(header, self._device)
+        for tensor in tensors_of(payload):
             dist.broadcast(tensor.contiguous(), group=self._chain, group_src=owner)
-        return parcel
+        return payload
 
 
 def _advance_cache(arguments: list[Any], hidden: Tensor) -> None:

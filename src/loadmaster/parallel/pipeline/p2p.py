@@ -9,7 +9,7 @@ from torch import Tensor
 
 from loadmaster.parallel.compat import tree_leaves, tree_map_only
 
-_LABEL_BYTES = 4096
+_HEADER_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -19,26 +19,26 @@ class _Slot:
     requires_grad: bool
 
 
-def tensors_of(parcel: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(parcel) if isinstance(each, Tensor)]
+def tensors_of(payload: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(payload) if isinstance(each, Tensor)]
 
 
-def blank_label() -> Tensor:
-    return torch.zeros(_LABEL_BYTES, dtype=torch.uint8)
+def blank_header() -> Tensor:
+    return torch.zeros(_HEADER_BYTES, dtype=torch.uint8)
 
 
-def label_of(parcel: Any) -> Tensor:
+def header_of(payload: Any) -> Tensor:
     """Its nesting and shapes, as a host tensor of fixed size."""
-    slots = tree_map_only(Tensor, lambda each: _Slot(tuple(each.shape), each.dtype, each.requires_grad), parcel)
-    text, label = bytearray(pickle.dumps(slots)), blank_label()
-    label[: len(text)] = torch.frombuffer(text, dtype=torch.uint8)
-    return label
+    slots = tree_map_only(Tensor, lambda each: _Slot(tuple(each.shape), each.dtype, each.requires_grad), payload)
+    text, header = bytearray(pickle.dumps(slots)), blank_header()
+    header[: len(text)] = torch.frombuffer(text, dtype=torch.uint8)
+    return header
 
 
-def room_for(label: Tensor, device: torch.device) -> Any:
+def room_for(header: Tensor, device: torch.device) -> Any:
     """An empty parcel to receive into. Labels come from this run's own ranks."""
     return tree_map_only(
         _Slot,
         lambda slot: torch.empty(slot.shape, dtype=slot.dtype, device=device, requires_grad=slot.requires_grad),
-        pickle.loads(label.numpy().tobytes()),
+        pickle.loads(header.numpy().tobytes()),
     )

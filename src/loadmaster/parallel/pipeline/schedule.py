@@ -9,20 +9,20 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 
 from loadmaster.parallel.compat import stage_base
-from loadmaster.parallel.pipeline.p2p import blank_label, label_of, room_for, tensors_of
+from loadmaster.parallel.pipeline.p2p import blank_header, header_of, room_for, tensors_of
 from loadmaster.parallel.pipeline.stage import Stage
 
-_LABEL_TAG = 1
+_HEADER_TAG = 1
 
 
-class Relay(stage_base()):  # type: ignore[misc]
+class DynamicShapeStage(stage_base()):  # type: ignore[misc]
     def __init__(self, stage: Stage, device: torch.device, chain: dist.ProcessGroup) -> None:
         super().__init__(nn.Identity(), stage.number, chain.size(), device, chain)
         self._stage = stage
         self._schedules: dict[tuple[int, bool], Any] = {}
         self._received: dict[int, Any] = {}
         self._outputs: dict[int, Any] = {}
-        self._slopes: dict[int, list[Tensor]] = {}
+        self._grads: dict[int, list[Tensor]] = {}
         self._announcements: list[Any] = []
 
     def run(
@@ -46,9 +46,9 @@ class Relay(stage_base()):  # type: ignore[misc]
     def get_fwd_recv_ops(self, place: int) -> list[dist.P2POp]:
         self._received[place] = {}
         if not self.is_first:
-            label = blank_label()
-            dist.recv(label, group=self.group, group_src=self.stage_index - 1, tag=_LABEL_TAG)
-            self._received[place] = room_for(label, self.device)
+            header = blank_header()
+            dist.recv(header, group=self.group, group_src=self.stage_index - 1, tag=_HEADER_TAG)
+            self._received[place] = room_for(header, self.device)
         return self._ops(dist.irecv, tensors_of(self._received[place]), -1)
 
     def forward_one_chunk(self, place: int, *unused: Any, **also_unused: Any) -> None:
@@ -56,7 +56,7 @@ class Relay(stage_base()):  # type: ignore[misc]
         if self.is_last:
             self._losses.append(output.detach())
         else:
-            announcement = dist.isend(label_of(output), None, self.group, _LABEL_TAG, self.stage_index + 1)
+            announcement = dist.isend(header_of(output), None, self.group, _HEADER_TAG, self.stage_index + 1)
             self._announcements.append(announcement)
 
     def get_fwd_send_ops(self, place: int) -> list[dist.P2POp]:
@@ -68,15 +68,15 @@ class Relay(stage_base()):  # type: ignore[misc]
     def get_bwd_recv_ops(self, place: int) -> list[dist.P2POp]:
         if self.is_last or not self.has_backward:
             return []
-        self._slopes[place] = [each.new_empty(each.shape) for each in _differentiable(self._outputs[place])]
-        return self._ops(dist.irecv, self._slopes[place], 1)
+        self._grads[place] = [each.new_empty(each.shape) for each in _differentiable(self._outputs[place])]
+        return self._ops(dist.irecv, self._grads[place], 1)
 
     def backward_one_chunk(self, place: int, **unused: Any) -> None:
         if self.has_backward:
             outputs = _differentiable(self._outputs.pop(place))
             if outputs:
-                torch.autograd.backward(outputs, [self._weight] if self.is_last else self._slopes[place])
-            self._slopes.pop(place, None)
+                torch.autograd.backward(outputs, [self._weight] if self.is_last else self._grads[place])
+            self._grads.pop(place, None)
         self._after_pass()
 
     def get_bwd_send_ops(self, place: int) -> list[dist.P2POp]:
@@ -94,5 +94,5 @@ class Relay(stage_base()):  # type: ignore[misc]
         ]
 
 
-def _differentiable(parcel: Any) -> list[Tensor]:
-    return [each for each in tensors_of(parcel) if each.requires_grad]
+def _differentiable(payload: Any) -> list[Tensor]:
+    return [each for each in tensors_of(payload) if each.requires_grad]

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from loadmaster.parallel.compat import tree_leaves, tree_map_only
-from loadmaster.parallel.partial import vacate
 from loadmaster.config.fallback import ShortcutError
+from loadmaster.parallel.compat import tree_leaves, tree_map_only
+from loadmaster.parallel.partial import free_storage
 
 _ENCODER = "encoder's output"
 
@@ -102,7 +102,7 @@ class Stage:
 
 
 def release(weight: Any) -> None:
-    vacate(weight.requires_grad_(False))
+    free_storage(weight.requires_grad_(False))
     if getattr(weight, "quant_state", None) is not None:
         weight.quant_state = weight.module.quant_state = None
 
@@ -110,12 +110,12 @@ def release(weight: Any) -> None:
 class _Reading(TorchFunctionMode):
     """Tells of the tensors that each operation computes from. Asking for a dtype or a shape is no reading."""
 
-    def __init__(self, tell: Callable[[list[Tensor]], object]) -> None:
+    def __init__(self, log: Callable[[list[Tensor]], object]) -> None:
         super().__init__()
-        self._tell = tell
+        self._log = log
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if any(isinstance(each, torch.Tensor) for each in tree_leaves(result)):
-            self._tell([each for each in tree_leaves((args, kwargs)) if isinstance(each, nn.Parameter)])
+            self._log([each for each in tree_leaves((args, kwargs)) if isinstance(each, nn.Parameter)])
         return result

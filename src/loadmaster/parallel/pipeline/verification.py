@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from loadmaster.data.batching.collation import MicroBatch, pack, pad
-from loadmaster.data.encoding import IGNORED
-from loadmaster.parallel.pipeline.p2p import label_of, tensors_of
-from loadmaster.parallel.pipeline.stage import Stage
 from loadmaster.config.errors import first_line
 from loadmaster.config.fallback import ShortcutError, raise_unless_refusal
-from loadmaster.models.tiny import MiniatureError, build_miniature, undisturbing
 from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.data.batching.collation import MicroBatch, pack, pad
+from loadmaster.data.encoding import IGNORED
+from loadmaster.models.tiny import TinyModelError, build_tiny_model, isolated
+from loadmaster.parallel.pipeline.p2p import header_of, tensors_of
+from loadmaster.parallel.pipeline.stage import Stage
 
 _TOLERANCE = 1e-4
 _LENGTHS = (7, 5)
@@ -29,10 +29,10 @@ def trial_batch(config: Any, packed: bool) -> MicroBatch:
 
 
 def why_not_staged(source: ModelSource, auto_class: Any, stages: Mapping[str, int], count: int) -> str | None:
-    with undisturbing():
+    with isolated():
         try:
-            model = build_miniature(source, auto_class, torch.device("cpu"))
-        except MiniatureError as error:
+            model = build_tiny_model(source, auto_class, torch.device("cpu"))
+        except TinyModelError as error:
             return f"its cuts cannot be checked, since {error.problem}"
         try:
             return _difference(model, stages, count)
@@ -54,7 +54,7 @@ def _difference(model: Any, stages: Mapping[str, int], count: int) -> str | None
                 crossing = part.run(lambda part=part: part.model(**inputs).loss, crossing, part is parts[-1])  # type: ignore[misc]
             reads.append(read)
             try:
-                label_of(crossing)
+                header_of(crossing)
             except (TypeError, AttributeError) as error:  # What pickle raises for an object that it cannot take.
                 raise ShortcutError(f"a block's output cannot be sent: {first_line(error)}") from None
         return crossing

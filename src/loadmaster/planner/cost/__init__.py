@@ -5,28 +5,24 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from loadmaster.parallel.engine import Engine, Site
 from loadmaster.config.devices import Device
-from loadmaster.planner.cost import ddp
-from loadmaster.planner.cost import pipeline
-from loadmaster.planner.cost import fsdp
-from loadmaster.planner.cost import single
-from loadmaster.planner.cost import split
+from loadmaster.parallel.engine import Engine, RankContext
+from loadmaster.planner.cost import ddp, fsdp, pipeline, single, split
+from loadmaster.planner.cost.context import Choice, CostContext, Estimate
 from loadmaster.planner.cost.host import with_host
-from loadmaster.planner.cost.context import Choice, Estimate, Setting
 
 
 @dataclass(frozen=True)
 class Layout:
-    choices: Callable[[Setting, tuple[Device, ...]], Iterator[Choice]]
-    on_devices: Callable[[Setting, Choice], Estimate]
+    choices: Callable[[CostContext, tuple[Device, ...]], Iterator[Choice]]
+    on_devices: Callable[[CostContext, Choice], Estimate]
     engine: str  # In `engines`. By name, since torch's engines are slow to import.
 
-    def estimate(self, setting: Setting, choice: Choice) -> Estimate:
-        return with_host(setting, self.on_devices(setting, choice))
+    def estimate(self, context: CostContext, choice: Choice) -> Estimate:
+        return with_host(context, self.on_devices(context, choice))
 
-    def apply(self, site: Site) -> Engine:
-        return pkgutil.resolve_name(f"loadmaster.parallel.{self.engine}")(site)
+    def apply(self, context: RankContext) -> Engine:
+        return pkgutil.resolve_name(f"loadmaster.parallel.{self.engine}")(context)
 
 
 # From the simplest. A later one must be clearly faster to win.

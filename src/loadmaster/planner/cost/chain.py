@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from loadmaster.config.devices import Device
-from loadmaster.planner.cost.memory import Resting, Timeline, after, moments
+from loadmaster.planner.cost.context import Choice, CostContext, Holding
 from loadmaster.planner.cost.cuts import range_sums
+from loadmaster.planner.cost.memory import Resting, Timeline, after, moments
 from loadmaster.planner.cost.profile import Array
-from loadmaster.planner.cost.context import Choice, Holding, Setting
 from loadmaster.planner.cost.stages import backward_peaks, forward_peaks
 
 
@@ -19,12 +19,12 @@ class Chain:
     With `returns_logits`, accelerate's hook copies the logits to the first device after every pass.
     """
 
-    def __init__(self, setting: Setting, choice: Choice, returns_logits: bool) -> None:
-        self._structure = structure = setting.structure
-        self.load = load = setting.measures.load([1.0], choice.tokens)
-        self._one = one = setting.measures.memory(load.worst_size, choice.recompute, cast=False)
-        self.footprint = setting.footprint(choice, one)
-        self._evaluation_bytes = setting.measures.evaluation_bytes(load.worst_size)
+    def __init__(self, context: CostContext, choice: Choice, returns_logits: bool) -> None:
+        self._structure = structure = context.structure
+        self.load = load = context.measures.load([1.0], choice.tokens)
+        self._one = one = context.measures.memory(load.worst_size, choice.recompute, cast=False)
+        self.footprint = context.footprint(choice, one)
+        self._evaluation_bytes = context.measures.evaluation_bytes(load.worst_size)
         # One process has one copy of a tied weight, so every unit that uses one stays with it.
         tied = sorted({0, *(unit for tie in structure.ties for unit in tie.units)})
         self.order = tied + [unit for unit in range(len(one.kept)) if unit not in tied]
@@ -32,7 +32,7 @@ class Chain:
         self._buckets = choice.layout == "ddp"  # A stock loop holds its gradients again in those.
         self._head = len(one.kept) - 1
         # Under autocast, accelerate then makes an fp32 copy of them too.
-        copies = (3 if setting.precision.mixed else 1) * (returns_logits and self._head not in tied)
+        copies = (3 if context.precision.mixed else 1) * (returns_logits and self._head not in tied)
         self._returned = float(one.output[-1]) * copies
 
         # A cache dies while the head runs, but frees room on the devices of its blocks.

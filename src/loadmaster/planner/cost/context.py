@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from loadmaster.config.devices import Device, Machine
-from loadmaster.hardware.overhead import MARGIN, Footprint, communicator_bytes
+from loadmaster.config.devices import MARGIN, Device, Machine
+from loadmaster.config.plan import Loop
+from loadmaster.config.precision import Precision
+from loadmaster.hardware.overhead import Footprint, communicator_bytes
 from loadmaster.planner.cost.memory import Timeline
 from loadmaster.planner.cost.profile import Array, Pass, Structure
-from loadmaster.config.precision import Precision
-from loadmaster.config.plan import Loop
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ class Measures(Protocol):
 
 
 @dataclass(frozen=True)
-class Setting:
+class CostContext:
     measures: Measures
     machine: Machine
     precision: Precision

@@ -2,19 +2,19 @@
 
 import numpy as np
 
+from loadmaster.planner.cost.context import Choice, CostContext, HostUse, Load
 from loadmaster.planner.cost.memory import Resting, Timeline, moments, pass_moments
 from loadmaster.planner.cost.profile import Array, Pass
-from loadmaster.planner.cost.context import Choice, HostUse, Load, Setting
 
 # DeepSpeed's own defaults, in elements.
 BUCKET = 500_000_000
-MOST_LIVE = 1_000_000_000
+MAX_LIVE = 1_000_000_000
 SUB_GROUP = 1_000_000_000
 
 
-def hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Array) -> tuple[Timeline, HostUse]:
+def hold(context: CostContext, choice: Choice, one: Pass, load: Load, gathered: Array) -> tuple[Timeline, HostUse]:
     """A device's timeline, and its bytes in host memory. Master weights and optimizer state are always fp32."""
-    structure, ranks, itemsize = setting.structure, choice.group, setting.precision.compute.itemsize
+    structure, ranks, itemsize = context.structure, choice.group, context.precision.compute.itemsize
     trainable = float(structure.weights.trainable.sum())
     own = trainable / ranks
     widening = 4 * trainable / float(structure.weights.trainable_bytes.sum())
@@ -23,20 +23,20 @@ def hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arra
     if choice.layout == "zero2":
         weights, live = float(gathered.sum()), 0.0
         stepped, kept = own, 0.0
-        gradients = own * setting.reduce_itemsize
+        gradients = own * context.reduce_itemsize
         buckets = 2 * bucket * itemsize  # One fills while the other is reduced.
     else:
         weights = float(gathered.sum()) / ranks
-        live = max(min(MOST_LIVE * itemsize, float(gathered.sum())), float(gathered.max()))
+        live = max(min(MAX_LIVE * itemsize, float(gathered.sum())), float(gathered.max()))
         stepped, gradients, buckets = min(own, SUB_GROUP), 0.0, 0.0
-        kept = own * itemsize + bucket * setting.reduce_itemsize
+        kept = own * itemsize + bucket * context.reduce_itemsize
     update = np.array([4 * stepped, float(structure.update_scratch(4 * stepped))])  # fp32 gradients, and scratch.
     host_bytes = 0.0
     if choice.offload:
         host_weights = weights * (choice.layout == "zero3")
         host_bytes = optimizer + 4 * own + host_weights
         weights, optimizer, gradients, update = weights - host_weights, 0.0, 0.0, update * 0
-        kept = min(kept, bucket * setting.reduce_itemsize)
+        kept = min(kept, bucket * context.reduce_itemsize)
     step = pass_moments(
         one,
         fresh=False,
@@ -46,5 +46,5 @@ def hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arra
     )
     step.append(moments("optimizer", weights=weights, gradients=kept + update[0], optimizer=optimizer + update[1]))
     resting = Resting(weights=weights, optimizer=optimizer, gradients=kept, staging=float(gathered.max()))
-    evaluation = setting.measures.evaluation_bytes(load.worst_size)
+    evaluation = context.measures.evaluation_bytes(load.worst_size)
     return resting.around(step, evaluation and evaluation + live), HostUse(tensors=host_bytes)

@@ -11,60 +11,59 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.parallel.compat import FSDP_FREES_LATE
 from loadmaster.config.devices import Device
-from loadmaster.planner.cost import deepspeed
-from loadmaster.planner.cost import speed
+from loadmaster.parallel.compat import FSDP_FREES_LATE
+from loadmaster.planner.cost import deepspeed, speed
+from loadmaster.planner.cost.context import Choice, CostContext, Estimate, Holding, HostUse, Load
 from loadmaster.planner.cost.host import pinned_shards
 from loadmaster.planner.cost.memory import Resting, Timeline, after, moments, pass_moments
 from loadmaster.planner.cost.profile import Array, Pass, Structure
-from loadmaster.planner.cost.context import Choice, Estimate, Holding, HostUse, Load, Setting
 
 _HOOK_SECONDS = 200e-6  # Some twenty operators.
 _SCALES_SHARE = 1 / 33  # Of 4-bit weights: a byte for each 32.
 _HOST_GBPS = 50.0  # The memory traffic that a node's CPUs sustain in an optimizer step.
 
 
-def choices(layout: str, setting: Setting, devices: tuple[Device, ...]) -> Iterator[Choice]:
+def choices(layout: str, context: CostContext, devices: tuple[Device, ...]) -> Iterator[Choice]:
     per_node = sum(device.node == 0 for device in devices)
     # Our loop can also shard inside each node, and keep replicas across them.
     alike = set(collections.Counter(device.node for device in devices).values()) == {per_node}
-    groups = {per_node, len(devices)} if alike and per_node > 1 and not setting.loop.stock else {len(devices)}
+    groups = {per_node, len(devices)} if alike and per_node > 1 and not context.loop.stock else {len(devices)}
     for group in sorted(groups):
         for offload in (False, True):
             yield Choice(layout=layout, devices=devices, group=group, offload=offload)
 
 
-def estimate(setting: Setting, choice: Choice) -> Estimate:
+def estimate(context: CostContext, choice: Choice) -> Estimate:
     if choice.offload and choice.devices[0].kind == "cpu":  # Nothing moves.
-        return replace(estimate(setting, replace(choice, offload=False)), choice=choice)
-    load, shares = speed.share_out(setting, choice)
-    one = setting.measures.memory(load.worst_size, choice.recompute, cast=True)
-    weights = setting.structure.weights
-    gathered = weights.frozen_bytes + weights.trainable * setting.precision.compute.itemsize
-    on_deepspeed = setting.loop.engine == "deepspeed"
-    timeline, offloaded = (deepspeed.hold if on_deepspeed else _hold)(setting, choice, one, load, gathered)
+        return replace(estimate(context, replace(choice, offload=False)), choice=choice)
+    load, shares = speed.share_out(context, choice)
+    one = context.measures.memory(load.worst_size, choice.recompute, cast=True)
+    weights = context.structure.weights
+    gathered = weights.frozen_bytes + weights.trainable * context.precision.compute.itemsize
+    on_deepspeed = context.loop.engine == "deepspeed"
+    timeline, offloaded = (deepspeed.hold if on_deepspeed else _hold)(context, choice, one, load, gathered)
     per_node = sum(device.node == 0 for device in choice.devices)
     return Estimate(
         choice=choice,
-        seconds=_seconds(setting, choice, load, float(gathered.sum()), per_node),
+        seconds=_seconds(context, choice, load, float(gathered.sum()), per_node),
         holdings=[Holding(choice.devices, timeline)],
-        footprint=setting.footprint(choice, one),
+        footprint=context.footprint(choice, one),
         load=load,
         shares=shares,
         offloaded=offloaded,
     )
 
 
-def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Array) -> tuple[Timeline, HostUse]:
+def _hold(context: CostContext, choice: Choice, one: Pass, load: Load, gathered: Array) -> tuple[Timeline, HostUse]:
     """A device's timeline, and what its rank keeps in host RAM."""
-    structure, weights, ranks = setting.structure, setting.structure.weights, choice.group
+    structure, weights, ranks = context.structure, context.structure.weights, choice.group
     slices = np.array([weights.weight_bytes.sum(), weights.trainable_bytes.sum(), weights.state_bytes.sum()]) / ranks
     scratch = float(structure.update_scratch(weights.trainable_bytes.sum())) / ranks
     own_weights, own_gradients, optimizer = slices * (not choice.offload)
 
     # What lies outside the blocks is one group, gathered for the whole pass.
-    ours = not setting.loop.stock
+    ours = not context.loop.stock
     is_block = _own_groups(structure) if ours else structure.is_block
     blocks = gathered * is_block
     root = gathered.sum() - blocks.sum()
@@ -80,8 +79,8 @@ def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arr
     prefetches = (np.cumsum(is_block) - is_block > 0) * (choice.layout == "zero3")  # The block before it.
     backward_weights = own_weights + root + current + in_flight * prefetches
 
-    reduced = weights.trainable * setting.reduce_itemsize
-    if accumulating and setting.loop.stock:  # It reduces only after the last micro-batch, so keeps them whole.
+    reduced = weights.trainable * context.reduce_itemsize
+    if accumulating and context.loop.stock:  # It reduces only after the last micro-batch, so keeps them whole.
         waiting: Array | float = reduced.sum()
         made = waiting
     else:
@@ -142,7 +141,7 @@ def _hold(setting: Setting, choice: Choice, one: Pass, load: Load, gathered: Arr
     ]
     staging = max(float(weights.weight_bytes.max()), structure.staging_bytes)
     resting = Resting(weights=own_weights, optimizer=optimizer, staging=staging)
-    evaluation = setting.measures.evaluation_bytes(load.worst_size)
+    evaluation = context.measures.evaluation_bytes(load.worst_size)
     timeline = resting.around(step, evaluation and evaluation + root + 3 * in_flight)
     return timeline, HostUse(
         tensors=slices[2] + scratch, pinned=pinned_shards(structure, ranks)
@@ -161,39 +160,39 @@ def _own_groups(structure: Structure) -> NDArray[np.bool_]:
     return structure.is_block & (np.arange(len(structure.is_block)) > last_stack)
 
 
-def _seconds(setting: Setting, choice: Choice, load: Load, gathered_bytes: float, per_node: int) -> float:
-    weights, machine, ranks = setting.structure.weights, setting.machine, choice.group
-    bandwidth, calls = machine.bandwidth(choice.devices[:ranks]), setting.structure.blocks
-    reduced_bytes = float(weights.trainable.sum()) * setting.reduce_itemsize
+def _seconds(context: CostContext, choice: Choice, load: Load, gathered_bytes: float, per_node: int) -> float:
+    weights, machine, ranks = context.structure.weights, context.machine, choice.group
+    bandwidth, calls = machine.bandwidth(choice.devices[:ranks]), context.structure.blocks
+    reduced_bytes = float(weights.trainable.sum()) * context.reduce_itemsize
     gather = speed.ring_seconds(gathered_bytes, ranks, bandwidth, calls)
     scatter = speed.ring_seconds(reduced_bytes, ranks, bandwidth, calls)
     slice_bytes = float(weights.trainable_bytes.sum()) / ranks
-    update = speed.update_seconds(setting, slice_bytes, choice.devices)
+    update = speed.update_seconds(context, slice_bytes, choice.devices)
     if choice.offload:
-        pcie = min(device.rates.pcie_gbps for device in choice.devices) * 1e9 / 2  # Cards share the host's side.
+        pcie = min(device.rates.pcie_gbps for device in choice.devices) * 1e9 / 2  # GPUs share the host's side.
         gather += float(weights.weight_bytes.sum()) / ranks / pcie
         scatter += slice_bytes / pcie
-        update = slice_bytes * per_node * setting.structure.update_moved_share / (_HOST_GBPS * 1e9)
+        update = slice_bytes * per_node * context.structure.update_moved_share / (_HOST_GBPS * 1e9)
 
     # Ranks meet at every block, so each pass lasts as long as its slowest, and all run as many.
-    forward, backward = (side.max(axis=1) for side in speed.pass_seconds(setting, choice, load.size, cast=True))
+    forward, backward = (side.max(axis=1) for side in speed.pass_seconds(context, choice, load.size, cast=True))
     passes = load.passes.max(axis=1)
-    if setting.loop.engine == "fsdp" or choice.layout == "zero3":  # Each block is copied through buffers, from Python.
+    if context.loop.engine == "fsdp" or choice.layout == "zero3":  # Each block is copied through buffers, from Python.
         forward = forward + speed.moved_seconds(4 * gathered_bytes, choice.devices[0]) + calls * _HOOK_SECONDS
         backward = backward + speed.moved_seconds(4 * reduced_bytes, choice.devices[0]) + 2 * calls * _HOOK_SECONDS
     # On one GPU, FSDP2 copies each block in when it is needed, on the stream that computes.
-    beside = speed.overlapped if ranks > 1 or setting.loop.engine == "deepspeed" else np.add
+    beside = speed.overlapped if ranks > 1 or context.loop.engine == "deepspeed" else np.add
     regather = gather * (choice.layout == "zero3")
-    if setting.loop.engine == "deepspeed" and choice.layout == "zero2":
+    if context.loop.engine == "deepspeed" and choice.layout == "zero2":
         # Its weights stay whole, it all-reduces after every micro-batch, and it gathers once a step.
         changed = gather * float(weights.trainable_bytes.sum() / weights.weight_bytes.sum())
         step = passes * (forward + speed.overlapped(backward, 2 * scatter)) + changed
     else:
         reducing = beside(backward, regather + scatter)
-        holds_back = setting.loop.stock and setting.loop.engine == "fsdp"
+        holds_back = context.loop.stock and context.loop.engine == "fsdp"
         earlier = beside(backward, regather) if holds_back else reducing
         first = beside(forward, gather)
-        later = forward if choice.layout == "zero2" and not setting.loop.stock else first
+        later = forward if choice.layout == "zero2" and not context.loop.stock else first
         step = first + (passes - 1) * (later + earlier) + reducing
     replicas = len(choice.devices) // ranks
     across = 2 * speed.ring_seconds(reduced_bytes, replicas, machine.bandwidth(choice.devices))

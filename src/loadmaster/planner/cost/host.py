@@ -7,21 +7,21 @@ from collections import Counter
 from dataclasses import replace
 
 from loadmaster.hardware.overhead import PROCESS_BYTES, pinned_bytes
+from loadmaster.planner.cost.context import Choice, CostContext, Estimate, HostUse
 from loadmaster.planner.cost.profile import Structure
-from loadmaster.planner.cost.context import Choice, Estimate, HostUse, Setting
 
 SHARD_BYTES = 2 * 10**9  # Of one file of a saved model, which passes through host RAM whole.
 
 
-def with_host(setting: Setting, estimate: Estimate) -> Estimate:
+def with_host(context: CostContext, estimate: Estimate) -> Estimate:
     """Add what the node with most ranks needs."""
     choice, kind = estimate.choice, estimate.choice.devices[0].kind
     ranks = 1 if choice.layout == "split" else max(Counter(device.node for device in choice.devices).values())
     use = HostUse(processes=PROCESS_BYTES["cpu"] + ranks * PROCESS_BYTES[kind])  # The first is the parent.
     if kind == "cuda":  # A CPU worker's tensors are its device's.
-        tensors = (_stock_tensors if setting.loop.stock else _own_tensors)(setting, estimate, ranks)
+        tensors = (_stock_tensors if context.loop.stock else _own_tensors)(context, estimate, ranks)
         use = use._replace(tensors=tensors, pinned=ranks * estimate.offloaded.pinned)
-    return replace(estimate, host_apart=use, host_free_bytes=setting.machine.host_bytes)
+    return replace(estimate, host_apart=use, host_free_bytes=context.machine.host_bytes)
 
 
 def pinned_shards(structure: Structure, ranks: int) -> float:
@@ -31,13 +31,13 @@ def pinned_shards(structure: Structure, ranks: int) -> float:
     )
 
 
-def _own_tensors(setting: Setting, estimate: Estimate, ranks: int) -> float:
+def _own_tensors(context: CostContext, estimate: Estimate, ranks: int) -> float:
     """Weights are loaded, checkpointed and resumed one tensor at a time."""
-    structure, choice = setting.structure, estimate.choice
+    structure, choice = context.structure, estimate.choice
     trained = [each for each in structure.parameters if each.trainable]
     whole = max((each.size_bytes for each in trained), default=0)
     shard = max((each.shard_bytes(choice.group if _is_sharded(choice) else 1) for each in trained), default=0)
-    loading = max(each.size_bytes for each in structure.parameters) * setting.converts
+    loading = max(each.size_bytes for each in structure.parameters) * context.converts
     saving: float = whole
     if structure.result_is_cast:  # From fp32 to 16 bits.
         saving = whole / 2
@@ -48,17 +48,17 @@ def _own_tensors(setting: Setting, estimate: Estimate, ranks: int) -> float:
     return first + (ranks - 1) * other
 
 
-def _stock_tensors(setting: Setting, estimate: Estimate, ranks: int) -> float:
+def _stock_tensors(context: CostContext, estimate: Estimate, ranks: int) -> float:
     """A stock script loads the whole model into host RAM, and gathers it there to save."""
-    structure, choice = setting.structure, estimate.choice
+    structure, choice = context.structure, estimate.choice
     weights, quantized = float(structure.weights.weight_bytes.sum()), structure.quantized
     copies: int
-    if _is_sharded(choice) and setting.loop.engine == "fsdp":
+    if _is_sharded(choice) and context.loop.engine == "fsdp":
         copies = ranks if quantized else 1  # Only unquantized weights are read once and broadcast.
     elif quantized or choice.layout in {"zero3", "split"}:  # These go straight to the GPUs.
         copies = 0
     else:
-        copies = ranks * setting.converts
+        copies = ranks * context.converts
     # Under sharding, the emitted settings gather the optimizer's state with the weights.
     saving = float(structure.weights.trainable_bytes.sum() + structure.weights.state_bytes.sum() * _is_sharded(choice))
     return max(copies * weights, ranks * estimate.offloaded.tensors + saving)

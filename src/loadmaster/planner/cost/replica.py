@@ -1,20 +1,20 @@
 """The memory of a device that holds the whole model."""
 
+from loadmaster.planner.cost.context import Choice, CostContext
 from loadmaster.planner.cost.memory import Resting, Timeline, after, moments, pass_moments
 from loadmaster.planner.cost.profile import Pass
-from loadmaster.planner.cost.context import Choice, Setting
 
 
 def replica_timeline(
-    setting: Setting, choice: Choice, one: Pass, accumulating: bool, size: float, first_step: bool = False
+    context: CostContext, choice: Choice, one: Pass, accumulating: bool, size: float, first_step: bool = False
 ) -> Timeline:
     """`accumulating` says that an earlier micro-batch of the step has left its gradients."""
-    structure = setting.structure
+    structure = context.structure
     weights, gradients = float(structure.weights.weight_bytes.sum()), float(structure.weights.trainable_bytes.sum())
     optimizer = float(structure.weights.state_bytes.sum())
     buckets = gradients if choice.layout == "ddp" else 0.0
     # Our loop keeps gradients in DDP's buckets once a first step has shown where. A stock loop holds both.
-    in_buckets = bool(buckets) and not setting.loop.stock and not (first_step and accumulating)
+    in_buckets = bool(buckets) and not context.loop.stock and not (first_step and accumulating)
     fresh = not accumulating and not in_buckets
     apart = 0.0 if in_buckets or fresh else gradients
     step = pass_moments(
@@ -27,7 +27,7 @@ def replica_timeline(
     update = moments(
         "optimizer",
         weights=weights,
-        gradients=gradients + buckets * setting.loop.stock,
+        gradients=gradients + buckets * context.loop.stock,
         optimizer=optimizer + structure.update_scratch(gradients),
     )
     resting = Resting(
@@ -37,4 +37,4 @@ def replica_timeline(
         staging=structure.staging_bytes,
         paged=structure.paged,
     )
-    return resting.around([*step, update], setting.measures.evaluation_bytes(size))
+    return resting.around([*step, update], context.measures.evaluation_bytes(size))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from loadmaster.config.devices import AMPERE, Device
+from loadmaster.planner.cost.context import Choice, CostContext, Load
 from loadmaster.planner.cost.profile import Array
-from loadmaster.planner.cost.context import Choice, Load, Setting
 
 PRODUCT_EFFICIENCY = 0.8  # Of the rated arithmetic, about what the best products reach.
 MEMORY_EFFICIENCY = 0.8
@@ -31,9 +31,9 @@ def moved_seconds(moved_bytes: Array | float, device: Device) -> Array:
     return np.divide(moved_bytes, device.rates.memory_gbps * 1e9 * MEMORY_EFFICIENCY)
 
 
-def update_seconds(setting: Setting, trainable_bytes: float, devices: Sequence[Device]) -> float:
+def update_seconds(context: CostContext, trainable_bytes: float, devices: Sequence[Device]) -> float:
     slowest = min(devices, key=lambda device: device.rates.memory_gbps)
-    return float(moved_seconds(trainable_bytes * setting.structure.update_moved_share, slowest))
+    return float(moved_seconds(trainable_bytes * context.structure.update_moved_share, slowest))
 
 
 def ring_seconds(size_bytes: float, members: int, bandwidth: float, calls: int = 1) -> float:
@@ -45,28 +45,28 @@ def overlapped(first: Array | float, second: Array | float) -> Array:
     return np.maximum(first, second) + _EXPOSED_SHARE * np.minimum(first, second)
 
 
-def pass_seconds(setting: Setting, choice: Choice, size: Array, cast: bool) -> tuple[Array, Array]:
+def pass_seconds(context: CostContext, choice: Choice, size: Array, cast: bool) -> tuple[Array, Array]:
     """The forward and the backward pass of the whole model, at the sizes of [steps, devices]."""
     ends = [max(float(size[size > 0].min()), 1e-3), max(float(size.max()), 1e-3)]
-    passes = [setting.measures.work(end, choice.recompute, cast) for end in ends]
+    passes = [context.measures.work(end, choice.recompute, cast) for end in ends]
     forward, backward = np.zeros_like(size), np.zeros_like(size)
     for device, columns in _alike(choice.devices).items():
         for seconds, side in ((forward, "forward_work"), (backward, "backward_work")):
-            at_ends = [unit_seconds(getattr(each, side), device, setting.loop.tf32).sum() for each in passes]
+            at_ends = [unit_seconds(getattr(each, side), device, context.loop.tf32).sum() for each in passes]
             seconds[:, columns] = np.interp(size[:, columns], ends, at_ends)
     return forward, backward
 
 
-def share_out(setting: Setting, choice: Choice) -> tuple[Load, list[float]]:
-    """Each device is a replica. In our loop a faster card takes more; a stock loop gives all the same."""
+def share_out(context: CostContext, choice: Choice) -> tuple[Load, list[float]]:
+    """Each device is a replica. In our loop a faster GPU takes more; a stock loop gives all the same."""
     kinds = _alike(choice.devices)
     speeds = np.ones(len(choice.devices))
-    if len(kinds) > 1 and not setting.loop.stock:
-        one = setting.measures.work(float(setting.measures.load([1.0], choice.tokens).size.mean()), 0, False)
+    if len(kinds) > 1 and not context.loop.stock:
+        one = context.measures.work(float(context.measures.load([1.0], choice.tokens).size.mean()), 0, False)
         for device, columns in kinds.items():
             speeds[columns] = 1 / unit_seconds(one.forward_work + one.backward_work, device, False).sum()
     shares = (speeds / speeds.sum()).tolist()
-    return setting.measures.load(shares, choice.tokens), shares
+    return context.measures.load(shares, choice.tokens), shares
 
 
 def _alike(devices: Sequence[Device]) -> dict[Device, list[int]]:

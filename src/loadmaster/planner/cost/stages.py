@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from loadmaster.planner.cost.memory import Resting, Timeline, moments
 from loadmaster.planner.cost.cuts import range_maxima, range_sums
+from loadmaster.planner.cost.memory import Resting, Timeline, moments
 from loadmaster.planner.cost.profile import Array, Pass, Structure
 
-MOST_STAGES = 16
+MAX_STAGES = 16
 
 
 class Stages:

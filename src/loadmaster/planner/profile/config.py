@@ -14,8 +14,8 @@ import torch
 from loadmaster.config.job import Job
 from loadmaster.config.pretrained.hub import fetch
 from loadmaster.config.pretrained.source import ModelSource
-from loadmaster.models.vocabulary import TokenRows, token_rows
 from loadmaster.kernels.onednn import blas_is_slow_here
+from loadmaster.models.vocabulary import TokenRows, token_rows
 
 _TRACED_FIELDS = ("method", "optimizer", "lora_rank", "lora_dropout", "lora_targets", "max_grad_norm", "weight_decay")
 # Where one of the optional ones is installed, transformers runs other code in some blocks.
@@ -49,7 +49,7 @@ class Script(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Subject:
+class TraceConfig:
     source: ModelSource
     job: Job
     precision: str

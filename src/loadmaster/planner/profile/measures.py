@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from loadmaster.planner.cost.profile import Pass
 from loadmaster.planner.cost.context import Load
-from loadmaster.planner.profile.profiler import Profiler
+from loadmaster.planner.cost.profile import Pass
 from loadmaster.planner.profile.config import Lengths
+from loadmaster.planner.profile.profiler import Profiler
 from loadmaster.planner.profile.workload import Workload
 
 
@@ -20,14 +20,14 @@ class TracedMeasures:
     """Sizes count examples. `sizes` are those that are traced; others lie on the line between two of them."""
 
     def __init__(
-        self, profiler: Profiler, workload: Workload, sizes: Sequence[int], most_examples: int | None, beams: int
+        self, profiler: Profiler, workload: Workload, sizes: Sequence[int], max_examples: int | None, beams: int
     ) -> None:
         self._beams = beams
         self.profiler, self.workload = profiler, workload
         self.batch_size, self.width = workload.batch_size, workload.width
         self.sizes = sorted(set(sizes))
         self.structure = profiler.structure([workload.longest] * self.sizes[0])
-        self.batching = replace(self.structure.batching, most_examples=most_examples)
+        self.batching = replace(self.structure.batching, max_examples=max_examples)
         self._load = functools.cache(functools.partial(workload.load, self.batching))
         self._pass = functools.lru_cache(maxsize=256)(self._at_size)
 

@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from loadmaster.hardware.measured import cache_folder
-from loadmaster.planner.cost.profile import Pass, Structure
+from loadmaster.config.files import cache_folder
 from loadmaster.config.precision import PRECISIONS
-from loadmaster.planner.profile.config import Lengths, Subject
+from loadmaster.planner.cost.profile import Pass, Structure
+from loadmaster.planner.profile.config import Lengths, TraceConfig
 from loadmaster.planner.profile.tracer import Tracer
 from loadmaster.tracing.shape_only import ShapeOnly
 
 
 class Profiler:
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
-        self._fingerprint = subject.fingerprint()
+    def __init__(self, trace_config: TraceConfig) -> None:
+        self._trace_config = trace_config
+        self._fingerprint = trace_config.fingerprint()
         self._execute = ShapeOnly()
         self._tracers: dict[bool, Tracer] = {}
         self._passes: dict[Any, Pass] = {}
@@ -42,7 +42,7 @@ class Profiler:
 
     def one_pass(self, examples: Sequence[Lengths], kind: str, cast: bool) -> Pass:
         # Casting an adapter changes next to nothing, so it shares the plain trace.
-        cast = cast and self._subject.job.method == "full" and PRECISIONS[self._subject.precision].mixed
+        cast = cast and self._trace_config.job.method == "full" and PRECISIONS[self._trace_config.precision].mixed
         key = (tuple(examples), kind, cast)
         if key not in self._passes:
             columns = self._cached(key, lambda: self._tracer(cast).trace(examples, kind))
@@ -51,7 +51,7 @@ class Profiler:
 
     def _tracer(self, cast: bool) -> Tracer:
         if cast not in self._tracers:
-            self._tracers[cast] = Tracer(self._subject, cast, self._execute)
+            self._tracers[cast] = Tracer(self._trace_config, cast, self._execute)
         return self._tracers[cast]
 
     def _cached(self, key: Any, compute: Callable[[], Any]) -> Any:

@@ -1,4 +1,4 @@
-"""The model that `train` would load, with hollow weights and only one block of each kind."""
+"""The model that `train` would load, with shape-only weights and only one block of each kind."""
 
 import functools
 import re
@@ -9,21 +9,21 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from loadmaster.config.precision import Precision
+from loadmaster.kernels.compat import set_attention
 from loadmaster.models.adapters import adapter_shapes
 from loadmaster.models.compat import kept_in_fp32, peft_without_bitsandbytes, unquantized_modules
 from loadmaster.models.dequantization import dequantizing_bytes, is_dequantized
 from loadmaster.models.lora import add_lora
-from loadmaster.config.precision import Precision
 from loadmaster.models.quantization import kept_quantization, stored_bits
 from loadmaster.models.results import adapter_format, full_format, stored_dtypes
-from loadmaster.models.skeleton import Slot, build_weightless, thin_out
+from loadmaster.models.skeleton import Slot, build_on_meta, thin_out
 from loadmaster.models.vocabulary import find_ends, grow
-from loadmaster.planner.profile.config import Subject
+from loadmaster.planner.profile.config import TraceConfig
 from loadmaster.tracing.flash import flash_stand_in
-from loadmaster.tracing.shape_only import hollow_like
 from loadmaster.tracing.int8 import Linear8bit
 from loadmaster.tracing.nf4 import Linear4bit
-from loadmaster.kernels.compat import set_attention
+from loadmaster.tracing.shape_only import shape_only_like
 
 
 class ResultSize(NamedTuple):
@@ -35,7 +35,7 @@ class ResultSize(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Weightless:
+class ShapeOnlyModel:
     model: Any
     slots: list[Slot]
     owners: dict[str, list[torch.Tensor]]  # The tensors outside the blocks, by their names in a device map.
@@ -44,25 +44,27 @@ class Weightless:
     result: ResultSize
 
 
-def load_weightless(subject: Subject, precision: Precision, keep_all: bool) -> Weightless:
-    job = subject.job
+def build_shape_only(trace_config: TraceConfig, precision: Precision, keep_all: bool) -> ShapeOnlyModel:
+    job = trace_config.job
     dtype = precision.trainable if job.method == "full" else precision.compute
-    options = {"attn_implementation": subject.attention} if subject.attention in {"sdpa", "eager"} else {}
-    model = build_weightless(subject.source, dtype, subject.media, **options)
-    if subject.attention and not options:
+    options = {"attn_implementation": trace_config.attention} if trace_config.attention in {"sdpa", "eager"} else {}
+    model = build_on_meta(trace_config.source, dtype, trace_config.media, **options)
+    if trace_config.attention and not options:
         set_attention(model.config, flash_stand_in())
-    rows = subject.token_rows
+    rows = trace_config.token_rows
     with torch.device("meta"):
         copied_bytes = grow(model, rows.needed)
-    result = _size_of_model(model, full_format(subject.source, job, precision).dtype) if job.method == "full" else None
+    result = (
+        _size_of_model(model, full_format(trace_config.source, job, precision).dtype) if job.method == "full" else None
+    )
     slots = thin_out(model, keep_all)
-    stored = kept_quantization(subject.source)
+    stored = kept_quantization(trace_config.source)
     quantized = job.method == "qlora" or bool(stored_bits(stored))
-    staging_bytes = dequantizing_bytes(model) if is_dequantized(subject.source) else 0
+    staging_bytes = dequantizing_bytes(model) if is_dequantized(trace_config.source) else 0
     staging_bytes += _quantize(model, precision.compute, stored) if quantized else 0
     # A stock QLoRA script calls prepare_model_for_kbit_training, which upcasts all that is not quantized.
-    upcast = quantized and (subject.script.upcast if subject.script else subject.stock)
-    _fill_hollow(model, [""] if upcast else kept_in_fp32(model, dtype))
+    upcast = quantized and (trace_config.script.upcast if trace_config.script else trace_config.stock)
+    _fill_shape_only(model, [""] if upcast else kept_in_fp32(model, dtype))
     owners = _owners(model, slots)
     if result is None:
         ends = {name: end.weight for name, end in find_ends(model).items()}
@@ -70,11 +72,11 @@ def load_weightless(subject: Subject, precision: Precision, keep_all: bool) -> W
             parameter.requires_grad = False
         with peft_without_bitsandbytes(), torch.device("meta"):
             model = add_lora(model, job, rows)
-        _fill_hollow(model, [], only_trainable=precision.trainable)
-        form = adapter_format(model, ends, subject.source, adapter_shapes(job.adapter) if job.adapter else ())
+        _fill_shape_only(model, [], only_trainable=precision.trainable)
+        form = adapter_format(model, ends, trace_config.source, adapter_shapes(job.adapter) if job.adapter else ())
         copies = 2 if form.aliases else 1
         result = ResultSize(copies * sum(model.get_parameter(name).nbytes for name in form.frozen), copies, False)
-    return Weightless(model.train(), slots, owners, max(staging_bytes, copied_bytes), quantized, result)
+    return ShapeOnlyModel(model.train(), slots, owners, max(staging_bytes, copied_bytes), quantized, result)
 
 
 def _size_of_model(model: Any, dtype: torch.dtype | None) -> ResultSize:
@@ -100,8 +102,8 @@ def _quantize(model: Any, compute: torch.dtype, settings: dict[str, Any]) -> int
     return largest
 
 
-def _fill_hollow(model: nn.Module, in_fp32: list[str], only_trainable: torch.dtype | None = None) -> None:
-    """Give each tensor a hollow body. Tied weights stay tied."""
+def _fill_shape_only(model: nn.Module, in_fp32: list[str], only_trainable: torch.dtype | None = None) -> None:
+    """Give each tensor a shape-only body. Tied weights stay tied."""
     bodies: dict[torch.Tensor, torch.Tensor] = {}
     for prefix, module in model.named_modules():
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
@@ -110,7 +112,7 @@ def _fill_hollow(model: nn.Module, in_fp32: list[str], only_trainable: torch.dty
             if tensor not in bodies:
                 is_weight = isinstance(tensor, nn.Parameter)
                 upcast = tensor.is_floating_point() and any(re.search(each, f"{prefix}.{name}") for each in in_fp32)
-                body = hollow_like(tensor, torch.float32 if upcast else only_trainable if is_weight else None)
+                body = shape_only_like(tensor, torch.float32 if upcast else only_trainable if is_weight else None)
                 bodies[tensor] = nn.Parameter(body, tensor.requires_grad) if is_weight else body
             setattr(module, name, bodies[tensor])
 

@@ -9,21 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from loadmaster.data.batching.feed import Batching
 from loadmaster.config.job import Job
-from loadmaster.planner.cost.profile import Parameters, Structure, Tie, Weights
 from loadmaster.config.precision import Precision
+from loadmaster.data.batching.feed import Batching
+from loadmaster.planner.cost.profile import Parameters, Structure, Tie, Weights
 from loadmaster.planner.profile.batches import Media
 from loadmaster.planner.profile.recorder import Recorder
-from loadmaster.planner.profile.shape_only import Weightless
-from loadmaster.tracing.shape_only import hollow_like
+from loadmaster.planner.profile.shape_only import ShapeOnlyModel
 from loadmaster.tracing.ledger import Execute
+from loadmaster.tracing.shape_only import shape_only_like
 from loadmaster.training.stepper import Update
 
-_LEAST_8BIT_ELEMENTS = 4096
+_MIN_8BIT_ELEMENTS = 4096
 # State bytes of bitsandbytes' optimizers, which are not traced since importing it starts CUDA.
 _STATE_BYTES = {
-    "adamw-8bit": lambda count: 8 * count if count < _LEAST_8BIT_ELEMENTS else 2 * (count + 4 * -(-count // 256)),
+    "adamw-8bit": lambda count: 8 * count if count < _MIN_8BIT_ELEMENTS else 2 * (count + 4 * -(-count // 256)),
     "paged-adamw": lambda count: 8 * count,
 }
 
@@ -47,7 +47,7 @@ def trace_update(
     def step(chosen: list[nn.Parameter]) -> tuple[Update, int, float]:
         update = Update(chosen, traced, 1, precision, torch.device("cpu"))
         for parameter in chosen:
-            parameter.grad = hollow_like(parameter)
+            parameter.grad = shape_only_like(parameter)
         with Recorder(execute, block_bytes) as recorder:
             update.scaler.scale(torch.ones(()))
             update.apply(1)
@@ -77,9 +77,14 @@ def trace_update(
 
 
 def describe(
-    weightless: Weightless, recorder: Recorder, update: UpdateTrace, batching: Batching, chunk_rows: int, media: Media
+    shape_only_model: ShapeOnlyModel,
+    recorder: Recorder,
+    update: UpdateTrace,
+    batching: Batching,
+    chunk_rows: int,
+    media: Media,
 ) -> Structure:
-    units, slots = recorder.units, weightless.slots
+    units, slots = recorder.units, shape_only_model.slots
 
     def sizes(tensors: Iterable[Tensor]) -> list[int]:
         rows = [
@@ -105,16 +110,16 @@ def describe(
         modules[places.get(slot, 0)].append(slot.name)
     ties = []
     counted = {tensor for tensors in in_blocks.values() for tensor in tensors}
-    for tensor in _tensors(weightless.model):
+    for tensor in _tensors(shape_only_model.model):
         if tensor not in counted:
             using = users([tensor])
             table[using[0]] += sizes([tensor])
             if len(using) > 1 and isinstance(tensor, nn.Parameter):
                 ties.append(Tie(using, Weights(*np.array(sizes([tensor]), dtype=np.float64))))
-    for name, tensors in weightless.owners.items():
+    for name, tensors in shape_only_model.owners.items():
         modules[users(tensors)[0]].append(name)
     everything = [each for slot in slots for each in in_blocks[slot.stands_in]]
-    everything += [each for each in _tensors(weightless.model) if each not in counted]
+    everything += [each for each in _tensors(shape_only_model.model) if each not in counted]
     kinds = Counter(
         (each.nbytes, len(each), each.requires_grad)
         for each in everything
@@ -129,17 +134,18 @@ def describe(
         weights=Weights(*table.T),
         ties=ties,
         parameters=[Parameters(number, *kind) for kind, number in kinds.items()],
-        staging_bytes=weightless.staging_bytes,
-        result_bytes=weightless.result.fixed_bytes + weightless.result.copies * Weights(*table.T).trainable_bytes.sum(),
-        result_is_cast=weightless.result.narrowed,
-        quantized=weightless.quantized,
+        staging_bytes=shape_only_model.staging_bytes,
+        result_bytes=shape_only_model.result.fixed_bytes
+        + shape_only_model.result.copies * Weights(*table.T).trainable_bytes.sum(),
+        result_is_cast=shape_only_model.result.narrowed,
+        quantized=shape_only_model.quantized,
         update_scratch_bytes=update.scratch_bytes,
         update_scratch_share=update.scratch_share,
         update_moved_share=update.moved_share,
         largest_trainable_bytes=update.largest_bytes,
         paged=update.paged,
         batching=batching,
-        unquantized_bytes=weightless.quantized
+        unquantized_bytes=shape_only_model.quantized
         * sum(
             each.nbytes
             for slot in slots

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from loadmaster.config.job import Job
 from loadmaster.data.batching.feed import Batching, Feed
 from loadmaster.data.batching.order import count_steps, order_steps
 from loadmaster.data.store import Examples, Indices, sequences_of
-from loadmaster.config.job import Job
 from loadmaster.planner.cost.context import Load
 from loadmaster.planner.profile.batches import sample_of
 from loadmaster.planner.profile.config import Lengths
 
 _SAMPLED_SEQUENCES = 1024  # Over the steps whose division is tried.
-_MOST_SAMPLED_STEPS = 8
+_MAX_SAMPLED_STEPS = 8
 _STEPS_A_SAMPLE = 31  # Where examples have several sequences, steps differ so widely that each sample is a median.
 
 
@@ -103,7 +103,7 @@ class Workload:
         assert self.examples is not None
         lengths, examples = self.examples.input_lengths, self.examples.split.examples
         sequences = min(self.job.batch_size, examples) * len(lengths) // examples
-        count = min(_MOST_SAMPLED_STEPS, _SAMPLED_SEQUENCES // sequences)
+        count = min(_MAX_SAMPLED_STEPS, _SAMPLED_SEQUENCES // sequences)
         drawn = itertools.islice(
             order_steps(self.examples.bounds, self.job), count * (_STEPS_A_SAMPLE if len(lengths) > examples else 1)
         )
@@ -121,7 +121,7 @@ class Workload:
 
     def feed(self, batching: Batching, shares: Sequence[float], tokens: int) -> Feed:
         assert self.examples is not None
-        return Feed(self.examples, replace(batching, most_tokens=tokens), 0, shares)
+        return Feed(self.examples, replace(batching, max_tokens=tokens), 0, shares)
 
     @property
     def _typical_tokens(self) -> int:

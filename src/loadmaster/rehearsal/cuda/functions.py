@@ -12,7 +12,7 @@ from loadmaster.rehearsal.cuda import compat
 from loadmaster.rehearsal.cuda.gpus import HOST, UNPLACED, VirtualGpus, spelt, where
 from loadmaster.tracing.compat import functions_disabled, modes_disabled
 from loadmaster.tracing.cuda import LikeCuda, differs_on_cuda
-from loadmaster.tracing.shape_only import is_hollow
+from loadmaster.tracing.shape_only import is_shape_only
 
 _CPU = torch.device("cpu")
 Arguments = tuple[Any, ...]
@@ -230,7 +230,7 @@ class Functions(TorchFunctionMode):
         (tensor,) = args
         with functions_disabled(), modes_disabled():
             ordinal = where(tensor)
-            hollow = type(tensor) in {Tensor, torch.nn.Parameter} and tensor.is_cpu and is_hollow(tensor)
+            hollow = type(tensor) in {Tensor, torch.nn.Parameter} and tensor.is_cpu and is_shape_only(tensor)
             text = f"tensor(..., size={tuple(tensor.shape)})" if hollow else func(tensor, **options)
         return text if ordinal < 0 else f"{text[:-1]}, device='{spelt(ordinal)}')"
 

@@ -19,8 +19,8 @@ from loadmaster.rehearsal.cuda.host import Host
 from loadmaster.rehearsal.cuda.nccl import Nccl
 from loadmaster.rehearsal.frames import caller, current_stack, place
 from loadmaster.tracing.arithmetic import run_like_cuda
-from loadmaster.tracing.shape_only import ShapeOnly
 from loadmaster.tracing.ledger import CUDA_BLOCK_BYTES, Account, Execute
+from loadmaster.tracing.shape_only import ShapeOnly
 
 HOST = -1
 UNPLACED = -2  # Made inside C++, such as by a gradient formula. It joins the first GPU that it meets.
@@ -31,7 +31,7 @@ class Gpu(Account):
         super().__init__(CUDA_BLOCK_BYTES)
         self.card = card
         self.room_bytes = card.free_bytes - CONTEXT_BYTES
-        self.most_bytes = 0  # Unlike `peak_bytes`, a script cannot reset it.
+        self.max_bytes = 0  # Unlike `peak_bytes`, a script cannot reset it.
         self.largest_bytes = 0
         self.phase = ""
         self.first_use: dict[str, Any] | None = None
@@ -47,8 +47,8 @@ class Gpu(Account):
                     f"is free. (virtual GPU, in {self._gpus.phase})"
                 )
             super().change(size_bytes, key)
-            if self.live_bytes > self.most_bytes:
-                self.most_bytes, self.phase = self.live_bytes, self._gpus.phase
+            if self.live_bytes > self.max_bytes:
+                self.max_bytes, self.phase = self.live_bytes, self._gpus.phase
                 if self.phase != "load":
                     self.largest_bytes = max(self.largest_bytes, size_bytes)
                 self.first_use = self.first_use or place(current_stack())
@@ -62,7 +62,7 @@ class _PerThread(threading.local):
 
 
 class VirtualGpus:
-    """`gpus` has one for each card, in nvidia-smi's order. Ordinals count the visible ones, as CUDA's do."""
+    """`gpus` has one for each GPU, in nvidia-smi's order. Ordinals count the visible ones, as CUDA's do."""
 
     def __init__(self, cards: Sequence[Device], shape_only: bool) -> None:
         self.gpus = [Gpu(replace(card, uuid=f"GPU-{card.index:08x}-virtual"), self) for card in cards]

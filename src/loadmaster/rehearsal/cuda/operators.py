@@ -11,9 +11,9 @@ from loadmaster.rehearsal.cuda.gpus import HOST, UNPLACED, VirtualGpus, spelt, w
 from loadmaster.rehearsal.cuda.nccl import POINT_TO_POINT
 from loadmaster.rehearsal.frames import current_stack, place
 from loadmaster.tracing.compat import Operator, TorchDispatchMode, functions_disabled, schema, sums_in_place
-from loadmaster.tracing.shape_only import ABOUT_SHAPES, UnsupportedError, is_small, map_nested
 from loadmaster.tracing.ledger import Account, new_storages, tensors_in
 from loadmaster.tracing.operators import scratch_rule
+from loadmaster.tracing.shape_only import ABOUT_SHAPES, UnsupportedError, is_small, map_nested
 
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"}
 _READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}

@@ -14,27 +14,27 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from loadmaster.data.batching.collation import pack, pad
-from loadmaster.data.encoding import IGNORED
-from loadmaster.parallel.collectives import gather
 from loadmaster.config.devices import AMPERE
 from loadmaster.config.job import Job
-from loadmaster.launch.heartbeat import tick
-from loadmaster.models.lora import add_lora, cast_trainable
-from loadmaster.config.precision import PRECISIONS, Precision
 from loadmaster.config.plan import Plan, read_plan
-from loadmaster.training.selftest.models import Size, build_model
-from loadmaster.kernels.lora import check_adapters
-from loadmaster.kernels.packed_attention import attend_per_document
+from loadmaster.config.precision import PRECISIONS, Precision
+from loadmaster.data.batching.collation import pack, pad
+from loadmaster.data.encoding import IGNORED
 from loadmaster.kernels.checks import Checks, require_close, sample
 from loadmaster.kernels.compat import compiler_is_off
 from loadmaster.kernels.compiling import start_compiling
-from loadmaster.tasks.objective import PLAIN_ROUTE, Objective, Route
+from loadmaster.kernels.lora import check_adapters
+from loadmaster.kernels.packed_attention import attend_per_document
 from loadmaster.kernels.registry import checked_attention, speed_up
+from loadmaster.launch.heartbeat import tick
+from loadmaster.models.lora import add_lora, cast_trainable
+from loadmaster.parallel.collectives import gather
+from loadmaster.tasks.objective import PLAIN_ROUTE, Objective, Route
 from loadmaster.training.process_group import check_links, join
+from loadmaster.training.selftest.models import ModelSize, build_model
 
 PLAN_FILE = "plan.json"
-_KERNEL_MODEL = Size(width=256, blocks=2, vocabulary=512, length=0)
+_KERNEL_MODEL = ModelSize(width=256, blocks=2, vocabulary=512, length=0)
 _LENGTHS = (150, 3, 41)
 _MIN_TIMED_SECONDS = 0.02  # Work grows until it takes this long, so that launching it does not count.
 _MAX_SIDE = 8192  # Of a matrix that is multiplied.

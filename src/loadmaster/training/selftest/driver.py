@@ -10,10 +10,10 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from unittest import mock
 
+from loadmaster.config.devices import Machine, size
 from loadmaster.config.errors import InputError, RunError
 from loadmaster.hardware.compatibility import usable_gpus
 from loadmaster.hardware.cpu import cores
-from loadmaster.config.devices import Machine, size
 from loadmaster.hardware.selection import Hardware, select_machine
 from loadmaster.training.selftest.machine import check_stack, try_devices
 from loadmaster.training.selftest.results import FAIL, WARN, Result, Selftest

@@ -7,19 +7,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from loadmaster.config.errors import LoadmasterError, RunError
-from loadmaster.hardware import compatibility, discovery, torch_build
 from loadmaster.config.devices import Device, Machine, size
+from loadmaster.config.errors import LoadmasterError, RunError
+from loadmaster.config.job import Job
+from loadmaster.config.plan import Overrides
+from loadmaster.hardware import compatibility, discovery, torch_build
 from loadmaster.hardware.measured import save_factors
 from loadmaster.hardware.overhead import CONTEXT_BYTES, PROCESS_BYTES, communicator_bytes
-from loadmaster.config.job import Job
-from loadmaster.launch.environment import way_round
+from loadmaster.launch.environment import find_workaround
 from loadmaster.launch.failures import BrokenLinkError, StoppedError, quoting_log
 from loadmaster.launch.heartbeat import Watchdog
 from loadmaster.launch.workers import run_workers
 from loadmaster.planner.cost.speed import MEMORY_EFFICIENCY, PRODUCT_EFFICIENCY
 from loadmaster.planner.defaults import default_plan
-from loadmaster.config.plan import Pins
 from loadmaster.training.selftest.device import PLAN_FILE, result_file
 from loadmaster.training.selftest.results import FAIL, PASS, SKIP, WARN, Result
 
@@ -55,7 +55,7 @@ def try_devices(machine: Machine, folder: Path) -> tuple[list[Result], Found]:
         except StoppedError:
             raise
         except LoadmasterError as error:
-            if (way := way_round(error, os.environ)) is None:
+            if (way := find_workaround(error, os.environ)) is None:
                 name = "links" if isinstance(error, BrokenLinkError) else "workers"
                 return [*results, Result.failed("machine", name, error)], []
             fix = f"`train` goes on {way.text}. To mend it, {error.fix}"
@@ -68,7 +68,7 @@ def try_devices(machine: Machine, folder: Path) -> tuple[list[Result], Found]:
 
 def _run(devices: Sequence[Device], folder: Path) -> Found:
     folder.mkdir()
-    (folder / PLAN_FILE).write_text(json.dumps(default_plan(Job(max_length=2), devices, Pins()).to_dict()))
+    (folder / PLAN_FILE).write_text(json.dumps(default_plan(Job(max_length=2), devices, Overrides()).to_dict()))
     poll = functools.partial(Watchdog(folder, devices, lambda _: None).poll, 0, on_disk=False)
     try:
         run_workers("loadmaster.training.selftest.worker", devices, folder, folder / "kept", poll, {})
@@ -78,7 +78,7 @@ def _run(devices: Sequence[Device], folder: Path) -> Found:
 
 
 def _rates(machine: Machine, found: Found) -> Iterator[Result]:
-    """Compare them with the catalogue's, and save them for the planner. Of like cards, the slowest sound one counts."""
+    """Compare them with the catalogue's, and save them for the planner. Of like GPUs, the slowest sound one counts."""
     devices = machine.devices
     factors: dict[str, dict[str, float]] = {}
     for device, each in zip(devices, found, strict=True):
@@ -86,7 +86,7 @@ def _rates(machine: Machine, found: Found) -> Iterator[Result]:
         own = {name: rate / _EFFICIENCIES[name] / getattr(device.rates, name) for name, rate in rates.items()}
         detail = f"{device}: " + ", ".join(f"{rate:,.4g} {_UNITS[name]}" for name, rate in rates.items())
         if device.kind == "cuda" and min(own.values()) < _SLOW:
-            fix = "that is under half of what such a card reaches, so it is not saved; look for other users or heat."
+            fix = "that is under half of what such a GPU reaches, so it is not saved; look for other users or heat."
             yield Result("machine", "rates", WARN, detail, fix, rates)
         else:
             factors[device.name] = {name: min(own[name], factors.get(device.name, own)[name]) for name in own}
@@ -102,7 +102,7 @@ def _rates(machine: Machine, found: Found) -> Iterator[Result]:
             "links",
             WARN if slow else PASS,
             f"sums and copies arrive whole; all-reduce at {reached:.3g} GB/s, where {expected:.3g} was expected",
-            "see `nvidia-smi topo -m` for a slow path between two cards." * slow,
+            "see `nvidia-smi topo -m` for a slow path between two GPUs." * slow,
             {"link_gbps": reached, "expected_gbps": expected},
         )
     try:

@@ -10,20 +10,20 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from loadmaster.models.tiny import undisturbing
+from loadmaster.models.tiny import isolated
 
 _HEAD_WIDTH = 64
 _END = "</s>"
 
 
-class Size(NamedTuple):
+class ModelSize(NamedTuple):
     width: int
     blocks: int
     vocabulary: int
     length: int  # Tokens of each example.
 
 
-def build_model(size: Size, dtype: torch.dtype = torch.float32) -> Any:
+def build_model(size: ModelSize, dtype: torch.dtype = torch.float32) -> Any:
     """A Llama with grouped heads and a tied head, the same each time."""
     heads = size.width // _HEAD_WIDTH
     config = transformers.LlamaConfig(
@@ -38,12 +38,14 @@ def build_model(size: Size, dtype: torch.dtype = torch.float32) -> Any:
         eos_token_id=0,
         pad_token_id=None,
     )
-    with undisturbing():
+    with isolated():
         torch.default_generator.manual_seed(0)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
-def write_job(folder: Path, size: Size, examples: int, dtype: torch.dtype = torch.float32) -> tuple[Path, Path, Any]:
+def write_job(
+    folder: Path, size: ModelSize, examples: int, dtype: torch.dtype = torch.float32
+) -> tuple[Path, Path, Any]:
     """Save a model and data for it. Returns their paths, and the examples' ids as [examples, length]."""
     words = {_END: 0} | {f"w{number}": number for number in range(1, size.vocabulary)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token=_END))

@@ -10,23 +10,22 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from loadmaster.config.devices import MARGIN, Device, size
 from loadmaster.config.errors import LoadmasterError, RunError
-from loadmaster.config.devices import Device, size
-from loadmaster.hardware.overhead import MARGIN
-from loadmaster.hardware.selection import Hardware
 from loadmaster.config.job import Job
+from loadmaster.config.plan import Overrides
+from loadmaster.config.precision import PRECISIONS
+from loadmaster.hardware.selection import Hardware
 from loadmaster.launch.failures import StoppedError, quoting_log
 from loadmaster.planner.cost import LAYOUTS
-from loadmaster.config.precision import PRECISIONS
 from loadmaster.planner.defaults import native_precision
-from loadmaster.config.plan import Pins
-from loadmaster.training.selftest.models import Size, build_model, write_job
-from loadmaster.training.selftest.results import FAIL, PASS, SKIP, WARN, Result
-from loadmaster.training.driver import conduct
+from loadmaster.training.driver import run_training
 from loadmaster.training.events import Event, Step
 from loadmaster.training.planning import NoFitError
 from loadmaster.training.results import LOGS
 from loadmaster.training.run import Run
+from loadmaster.training.selftest.models import ModelSize, build_model, write_job
+from loadmaster.training.selftest.results import FAIL, PASS, SKIP, WARN, Result
 
 _STEPS, _STOP_AFTER, _TIMED_STEPS = 4, 2, 8
 _LR = 1e-3
@@ -35,9 +34,9 @@ _WORKSPACE_BYTES = 64 * 2**20  # cuBLAS's own differs between generations, and i
 _OVERESTIMATE = 1.15
 _TIME_TOLERANCE = 2
 _REPORT = "report this table."
-_EQUAL_MODEL = Size(width=128, blocks=4, vocabulary=512, length=48)
+_EQUAL_MODEL = ModelSize(width=128, blocks=4, vocabulary=512, length=48)
 # By whether the device is fast enough to take the larger one in a moment.
-_TIMED_MODELS = {False: Size(256, 4, 4096, 128), True: Size(1536, 4, 16384, 1024)}
+_TIMED_MODELS = {False: ModelSize(256, 4, 4096, 128), True: ModelSize(1536, 4, 16384, 1024)}
 _FAST_TFLOPS = 2
 
 
@@ -70,15 +69,15 @@ class Runs:
         self._start = load_file(self._model / "model.safetensors")
         self._reference, self._against = _plain_loop(shape, ids), "a plain loop on the CPU"
         several = len(self._devices) > 1
-        for pins in [*(Pins(layout=name) for name in LAYOUTS), Pins(layout="zero3", offload=True)]:
-            name = f"{pins.layout}{' + offload' * bool(pins.offload)}"
-            if several or pins.layout == "single" or pins.offload:
-                yield self._compared("layout", name, pins)
+        for overrides in [*(Overrides(layout=name) for name in LAYOUTS), Overrides(layout="zero3", offload=True)]:
+            name = f"{overrides.layout}{' + offload' * bool(overrides.offload)}"
+            if several or overrides.layout == "single" or overrides.offload:
+                yield self._compared("layout", name, overrides)
             else:
                 yield Result("layout", name, SKIP, "it needs two devices")
         stopped, resumed = ("zero3", "ddp") if several else ("single", "single")
         name = f"stop under {stopped}, resume under {resumed}" if several else "stop and resume"
-        yield self._compared("checkpoint", name, Pins(layout=resumed), stopped_under=Pins(layout=stopped))
+        yield self._compared("checkpoint", name, Overrides(layout=resumed), stopped_under=Overrides(layout=stopped))
 
     def against_predictions(self, fp32_tflops: float) -> Iterator[Result]:
         """LoRA in the devices' own precision, laid out as the planner likes."""
@@ -87,7 +86,7 @@ class Runs:
         self._model, self._data, _ = write_job(self._folder / "timed", shape, self._batch_size, dtype)
         self._job = Job(batch_size=self._batch_size, steps=_TIMED_STEPS)
         try:
-            run, steps = self._train(Pins(), self._folder / "out")
+            run, steps = self._train(Overrides(), self._folder / "out")
         except StoppedError:
             raise
         except LoadmasterError as error:
@@ -105,14 +104,14 @@ class Runs:
             {"step_seconds": real, "predicted_seconds": predicted},
         )
 
-    def _compared(self, group: str, name: str, pins: Pins, stopped_under: Pins | None = None) -> Result:
+    def _compared(self, group: str, name: str, overrides: Overrides, stopped_under: Overrides | None = None) -> Result:
         out = self._folder / f"out-{next(self._numbers)}"
         steps: list[Step] = []
         try:
             if stopped_under:
                 with contextlib.suppress(StoppedError):
                     self._train(stopped_under, out, steps, _STOP_AFTER)
-            run, _ = self._train(pins, out, steps)
+            run, _ = self._train(overrides, out, steps)
         except StoppedError:
             raise
         except LoadmasterError as error:
@@ -123,7 +122,7 @@ class Runs:
         loss_error, change_error = self._errors(found)
         equal = loss_error <= _LOSS_TOLERANCE and change_error <= _CHANGE_TOLERANCE
         detail = f"losses within {loss_error:.0e} and weight changes within {change_error:.0e} of {self._against}"
-        if equal and group == "layout" and pins.layout == "single":
+        if equal and group == "layout" and overrides.layout == "single":
             self._reference, self._against = found, "one device"
         figures = {"loss_error": loss_error, "weight_change_error": change_error} | _peak(run).figures
         return Result(group, name, PASS if equal else FAIL, detail, "" if equal else _REPORT, figures)
@@ -138,7 +137,7 @@ class Runs:
         return (ours / theirs - 1).abs().max().item(), (apart / changed).item()
 
     def _train(
-        self, pins: Pins, out: Path, steps: list[Step] | None = None, stop_after: int | None = None
+        self, overrides: Overrides, out: Path, steps: list[Step] | None = None, stop_after: int | None = None
     ) -> tuple[Run, list[Step]]:
         heard = [] if steps is None else steps
 
@@ -147,8 +146,8 @@ class Runs:
                 heard.append(event)
 
         try:
-            run = conduct(
-                str(self._model), str(self._data), self._job, self._hardware, pins, out, listen, None, stop_after
+            run = run_training(
+                str(self._model), str(self._data), self._job, self._hardware, overrides, out, listen, None, stop_after
             )
         except NoFitError as error:  # Its advice is about a job, which here is not the user's to change.
             raise RunError(error.problem, "free more memory on the devices, and run it again.") from None
@@ -157,7 +156,7 @@ class Runs:
         return run, heard
 
 
-def _plain_loop(shape: Size, ids: torch.Tensor) -> _Trained:
+def _plain_loop(shape: ModelSize, ids: torch.Tensor) -> _Trained:
     model = build_model(shape)
     optimizer, losses, norms = torch.optim.AdamW(model.parameters(), _LR, weight_decay=0), [], []
     for batch in ids.chunk(_STEPS):
