@@ -9,20 +9,15 @@ from loadmaster.config.job import Job
 from loadmaster.config.plan import Plan
 
 if TYPE_CHECKING:
-    from loadmaster.api import (
-        check_placement,
-        device_map,
-        load,
-        load_adapter,
-        mend,
-        plan,
-        rehearse,
-        show,
-        train,
-        virtual_gpus,
-    )
     from loadmaster.diagnose.checking import check
     from loadmaster.diagnose.explaining import explain
+    from loadmaster.integration.adapters import load_adapter
+    from loadmaster.integration.loading import device_map, load, mend
+    from loadmaster.integration.mending import check_placement
+    from loadmaster.planner.request import plan
+    from loadmaster.rehearsal.driver import rehearse, virtual_gpus
+    from loadmaster.report.plan_table import show
+    from loadmaster.training.driver import train
     from loadmaster.training.run import Run
 
 __all__ = [
@@ -46,16 +41,24 @@ __all__ = [
     "virtual_gpus",
 ]
 
-# These bring torch with them, so they load on first use and `--help` starts at once.
-_LAZY = {name: "loadmaster.api" for name in __all__ if name.islower()} | {
-    "Run": "loadmaster.training.run",
-    "check": "loadmaster.diagnose.checking",  # Not through `api`, so that these two need no torch.
-    "explain": "loadmaster.diagnose.explaining",
+
+# Most of these bring torch with them, so each loads on first use and `--help` starts at once.
+_MODULES = {
+    **dict.fromkeys(("load", "device_map", "mend"), "integration.loading"),
+    **dict.fromkeys(("rehearse", "virtual_gpus"), "rehearsal.driver"),
+    "Run": "training.run",
+    "check": "diagnose.checking",
+    "check_placement": "integration.mending",
+    "explain": "diagnose.explaining",
+    "load_adapter": "integration.adapters",
+    "plan": "planner.request",
+    "show": "report.plan_table",
+    "train": "training.driver",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    if name not in _MODULES:
         raise AttributeError(f"module 'loadmaster' has no attribute {name!r}")
     with without_collecting(own_process=False):
-        return getattr(import_module(_LAZY[name]), name)
+        return getattr(import_module(f"loadmaster.{_MODULES[name]}"), name)

@@ -16,7 +16,7 @@ def virtual_gpus(monkeypatch: pytest.MonkeyPatch) -> Iterator[Callable[..., Any]
     with contextlib.ExitStack() as stack:
 
         def start(devices: str = "2xA6000", *, compute: bool = True) -> Any:
-            from loadmaster.api import virtual_gpus
+            from loadmaster.rehearsal.driver import virtual_gpus
 
             return stack.enter_context(virtual_gpus(devices, compute=compute))
 

@@ -6,7 +6,8 @@ import tempfile
 
 import pytest
 
-from loadmaster import api, cli
+from loadmaster import cli
+from loadmaster.planner import request
 from tests.support import command, tiny
 
 
@@ -70,7 +71,7 @@ def test_a_broken_config(config, told, run, tmp_path):
 def test_a_page_replaces_only_a_page_of_ours(run, model_folder, tmp_path, monkeypatch):
     arguments = model_folder("llama-tied"), "--devices", "cpu", "--max-length", 16, "--html", tmp_path / "page"
     assert run(*arguments)[0] == run(*arguments)[0] == 0
-    monkeypatch.setattr(api, "plan", lambda *_, **__: pytest.fail("it planned"))
+    monkeypatch.setattr(request, "plan", lambda *_, **__: pytest.fail("it planned"))
     for text in ((tmp_path / "page").read_text().replace("<body>", "<body>My note"), '{"text": "data"}'):
         (tmp_path / "page").write_text(text)
         status, _, errors = run(*arguments)

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from loadmaster import Job, api, cli
+from loadmaster import Job, cli
 from loadmaster.config.options import flag
-from loadmaster.training import nodes
+from loadmaster.training import driver, nodes
 from tests.support import command
 from tests.support.tiny import sums, write_jsonl
 
@@ -57,7 +57,7 @@ def test_a_model_that_is_not_on_the_hub(tmp_path):
 
 def test_a_config_file_takes_the_names_of_the_flags(run, monkeypatch, tmp_path):
     calls = []
-    monkeypatch.setattr(api, "train", lambda model, data, job, **rest: calls.append((job, rest)))
+    monkeypatch.setattr(driver, "train", lambda model, data, job, **rest: calls.append((job, rest)))
     (tmp_path / "job.yaml").write_text(
         "\ufefflr: 2e-5\r\n--source-lang: no\r\nLora Targets: [q, v]\r\nsteps:\r\nseed: 1\r\nkeep_best: yes\r\n"
         "devices: [0, 2]\r\nrecompute: none\r\n"

@@ -16,7 +16,7 @@ from loadmaster.config.pretrained.tokenizer import read_tokenizer
 from loadmaster.data.batching.feed import media_sample
 from loadmaster.data.store import Examples
 from loadmaster.hardware.cpu import cpu_workers
-from loadmaster.parallel.engine import RankContext
+from loadmaster.parallel.mesh import RankContext
 from loadmaster.planner.defaults import default_plan
 from loadmaster.planner.request import open_job
 from loadmaster.tasks import prepare_data

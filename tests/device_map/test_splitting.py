@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from loadmaster import InputError
 from loadmaster.config.precision import PRECISIONS
 from loadmaster.data.batching.collation import pack, pad
-from loadmaster.kernels.checkpointing import apply_checkpointing
+from loadmaster.kernels.registry import apply_checkpointing
 from loadmaster.models.blocks import find_stacks
 from loadmaster.models.quantization import keep_trainable_format, nf4_config
 from loadmaster.parallel.device_map.compat import function_modes

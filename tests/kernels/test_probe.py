@@ -8,11 +8,11 @@ import loadmaster
 from loadmaster import InputError
 from loadmaster.config.precision import PRECISIONS
 from loadmaster.config.pretrained.source import open_source
-from loadmaster.integration.chunked_loss import use_chunked_loss
 from loadmaster.kernels import compat, deferred_logits
 from loadmaster.kernels.checks import Checks
 from loadmaster.models import tiny as tiny_models
 from loadmaster.parallel import partial
+from loadmaster.parallel.device_map.chunked_loss import use_chunked_loss
 from loadmaster.parallel.pipeline import verification
 from loadmaster.tasks import probe
 from tests.support import plain

@@ -14,7 +14,7 @@ import pytest
 
 from loadmaster import InputError, RunError
 from loadmaster.launch import claims
-from loadmaster.launch.scripts import Order, prepare
+from loadmaster.launch.scripts import LaunchRequest, prepare
 from tests.support import nvml
 from tests.support.command import COMMAND, have_ended, loadmaster
 
@@ -38,8 +38,8 @@ def script(tmp_path):
 @pytest.fixture
 def start(script):
     with contextlib.ExitStack() as held:
-        yield lambda environment=None, **order: held.enter_context(
-            prepare(Order(script=str(script), **order), environment or {}, print)
+        yield lambda environment=None, **request: held.enter_context(
+            prepare(LaunchRequest(script=str(script), **request), environment or {}, print)
         )
 
 
@@ -59,10 +59,10 @@ def test_two_launches_never_take_the_same_cards(start, script, monkeypatch):
     waiting, got = threading.Event(), []
 
     def wait_for_two():
-        with prepare(Order(script=str(script), count=2, wait=True), {}, lambda _: waiting.set()) as late:
+        with prepare(LaunchRequest(script=str(script), count=2, wait=True), {}, lambda _: waiting.set()) as late:
             got.extend(late.devices)
 
-    with prepare(Order(script=str(script), count=2), {}, print) as first:
+    with prepare(LaunchRequest(script=str(script), count=2), {}, print) as first:
         assert [card.index for card in first.devices + start().devices] == [0, 1, 2]
         with pytest.raises(RunError, match="claimed by another launch"):
             start(devices="0")
@@ -112,10 +112,10 @@ def test_several_machines(start):
         ),
     ],
 )
-def test_refused(environment, order, error, message, start, monkeypatch):
+def test_refused(environment, request, error, message, start, monkeypatch):
     nvml.install(monkeypatch, ["T4"] * 2)
     with pytest.raises(error, match=message):
-        start(environment, **order)
+        start(environment, **request)
 
 
 def test_an_error_stops_the_launch_and_a_dry_run_starts_nothing(script):

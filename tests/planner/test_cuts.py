@@ -12,9 +12,9 @@ from loadmaster import Job
 from loadmaster.config.plan import Loop, Overrides
 from loadmaster.hardware.selection import Hardware, select_machine
 from loadmaster.planner.cost import pipeline, split
-from loadmaster.planner.cost.chain import Chain
 from loadmaster.planner.cost.context import Choice
 from loadmaster.planner.cost.cuts import best_cuts, even_cuts, range_maxima, range_sums
+from loadmaster.planner.cost.split import Chain
 from loadmaster.planner.planner import Planner, PlanRequest
 from loadmaster.planner.request import open_job
 

@@ -8,10 +8,10 @@ import transformers
 
 import loadmaster
 from loadmaster import Job
+from loadmaster.config.parallelism import LAYOUTS
 from loadmaster.hardware.measured import save_factors
 from loadmaster.hardware.overhead import pinned_bytes
 from loadmaster.hardware.selection import Hardware
-from loadmaster.planner.cost import LAYOUTS
 from loadmaster.planner.request import find_machine
 from loadmaster.report import wording
 from loadmaster.training import nodes

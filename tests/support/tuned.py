@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from loadmaster import Job
+from loadmaster.config.parallelism import LAYOUTS
 from loadmaster.config.plan import Overrides
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.data.batching.order import count_steps, order_steps
@@ -19,8 +20,7 @@ from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.models.lora import resolve_lora
 from loadmaster.models.vocabulary import token_rows
 from loadmaster.parallel.collectives import gather
-from loadmaster.parallel.engine import RankContext
-from loadmaster.planner.cost import LAYOUTS
+from loadmaster.parallel.mesh import RankContext
 from loadmaster.planner.defaults import default_plan
 from loadmaster.training.stepper import Stepper
 from tests.support import plain, tiny

@@ -12,7 +12,7 @@ from loadmaster import InputError, Job
 from loadmaster.config.plan import Overrides
 from loadmaster.hardware.selection import Hardware
 from loadmaster.launch.rendezvous import Rendezvous, find_rendezvous
-from loadmaster.training.replay import replay
+from loadmaster.training.planning import replay
 from tests.support import command, plain, tiny
 
 WIDE = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 1024, "num_hidden_layers": 8}

@@ -6,11 +6,13 @@ import io
 import json
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from loadmaster.config.errors import LoadmasterError, explaining_full_disk
+from loadmaster.config.errors import InputError, LoadmasterError, excerpt, explaining_full_disk
+from loadmaster.config.options import flag, suggest_option
 
 _RUNS_A_SCRIPT = {"allow_interspersed_args": False}  # What follows the script's name is its own.
 # Each is the function of that name in the module of that name, with how its arguments are parsed.
@@ -23,6 +25,25 @@ _COMMANDS = {
     "explain": {},
     "selftest": {},
 }
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Parse as ever, but answer an unknown flag with ours."""
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # typer does not export the class for an unknown option.
+            if type(error).__name__ != "NoSuchOption":
+                raise
+            given = vars(error)["option_name"]
+        flags = (
+            each for param in self.params for each in (*param.opts, *param.secondary_opts) if each.startswith("--")
+        )
+        name, *known = (each.lstrip("-").lower().replace("-", "_") for each in (given, *flags))
+        raise InputError(
+            f"`loadmaster {self.name}` has no option {excerpt(given)}.{suggest_option(name, known, flag)}",
+            f"see `loadmaster {self.name} --help`.",
+        )
 
 
 def _show_version(asked: bool) -> None:
@@ -47,7 +68,9 @@ def _app(asked: str) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="rich" if known else None)
     app.callback()(_root)
     for name in [asked] if known else _COMMANDS:
-        app.command(context_settings=_COMMANDS[name])(getattr(import_module(f"loadmaster.cli.{name}"), name))
+        app.command(cls=_Command, context_settings=_COMMANDS[name])(
+            getattr(import_module(f"loadmaster.cli.{name}"), name)
+        )
     return app
 
 

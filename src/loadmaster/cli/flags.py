@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from loadmaster.config.errors import InputError, excerpt, suggestion
+from loadmaster.config.errors import InputError, excerpt
 from loadmaster.config.files import LimitError, parse_yaml
 from loadmaster.config.job import Job
-from loadmaster.config.options import SWITCH, convert, flag
+from loadmaster.config.options import SWITCH, convert, flag, suggest_option
 
 MAX_CONFIG_BYTES = 2**20
 _NULLS = ("~", "null", "Null", "NULL")
@@ -97,7 +97,7 @@ def read_config(path: Path, names: Iterable[str]) -> dict[str, Any]:
             name, value = "shuffle", value and not convert(name, value, SWITCH)
         if name not in known:
             raise InputError(
-                f"{path}: there is no setting {key!r}.{suggestion(name, known)}",
+                f"{path}: there is no setting {key!r}.{suggest_option(name, known)}",
                 "use the names of the command's flags; --help lists them.",
             )
         if name in settings:

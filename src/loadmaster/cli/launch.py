@@ -26,15 +26,14 @@ def launch(
     ] = None,
 ) -> None:
     """Check a script, and start it through torchrun on the free GPUs."""
-    from loadmaster.launch.scripts import Order, prepare
-    from loadmaster.launch.supervision import supervise
+    from loadmaster.launch.scripts import LaunchRequest, prepare, supervise
     from loadmaster.report.diagnosis_view import print_explanation
     from loadmaster.report.findings_view import PlainConsole, print_findings
 
     def log(text: str) -> None:
         print(visible(text), file=sys.stderr, flush=True)
 
-    order = Order(
+    request = LaunchRequest(
         script=script,
         arguments=tuple(arguments or ()),
         devices=devices,
@@ -44,7 +43,7 @@ def launch(
         node_rank=node_rank,
         rendezvous=rendezvous,
     )
-    with prepare(order, os.environ, log) as start:
+    with prepare(request, os.environ, log) as start:
         print_findings(PlainConsole(stderr=True), start.check.findings)
         if not start.check.ok:
             log("Nothing was started.")

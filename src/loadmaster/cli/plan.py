@@ -37,7 +37,8 @@ def plan(
     options["out"] = convert("out", options.get("out", "out"), PATH)
 
     with without_collecting():
-        from loadmaster import api
+        from loadmaster.planner import request
+        from loadmaster.report.plan_table import show
     from loadmaster.integration.emit import check_folder, write_configs
     from loadmaster.report import page
 
@@ -47,7 +48,7 @@ def plan(
     if emit:
         check_folder(emit, on_deepspeed=options.get("engine") == "deepspeed")
     options |= {"stock": True} if emit else {}
-    found = api.plan(model, job, data=data, **options)
+    found = request.plan(model, job, data=data, **options)
     written = []
     try:
         if emit and found.fits:
@@ -62,7 +63,7 @@ def plan(
     if as_json:
         print(json.dumps(found.to_dict()))
     else:
-        api.show(found)
+        show(found)
     for path in written:
         print(visible(f"wrote {path}"), file=sys.stderr if as_json else sys.stdout)
     if emit and not found.fits:

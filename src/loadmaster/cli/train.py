@@ -17,7 +17,7 @@ def train(
     model: Model,
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, a folder or a hub data set.")],
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Where the result goes. Default: out.")] = None,
-    plan: Annotated[str | None, typer.Option(metavar="FILE", help="Pin everything to a saved plan.")] = None,
+    plan: Annotated[str | None, typer.Option(metavar="FILE", help="Replay a saved plan.")] = None,
     config: ConfigFile = None,
     dry_run: Annotated[
         bool,
@@ -38,6 +38,6 @@ def train(
         return
 
     with without_collecting():
-        from loadmaster import api
+        from loadmaster.training import driver
 
-    api.train(model, data, job, **options)
+    driver.train(model, data, job, **options)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
 
 MARGIN = 0.03  # A plan fits if its predicted total, and this share more, is within each device's free memory.
 
@@ -17,6 +16,42 @@ def size(size_bytes: float) -> str:
     if abs(size_bytes) >= GIB:
         return f"{size_bytes / GIB:.1f} GiB"
     return f"{size_bytes / 2**20:.{0 if abs(size_bytes) >= 10 * 2**20 else 1}f} MiB"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """What depends on the kind of device."""
+
+    is_gpu: bool
+    process_group: str
+    process_bytes: int  # Of host RAM before any tensor: Python, torch, transformers and the device's libraries.
+    micro_batch_tokens: tuple[int, int]  # The range that is searched. Past it, a token gets no faster.
+    untraced_tokens: int  # Of a micro-batch, for a model whose memory cannot be predicted.
+    pass_tokens: int  # Reading every weight and launching every operator takes as long as so many tokens.
+    chunk_logits: int  # How many the chunked loss holds at once.
+
+
+# By torch's name for the device type.
+BACKENDS = {
+    "cpu": Backend(
+        is_gpu=False,
+        process_group="gloo",
+        process_bytes=GIB // 2,
+        micro_batch_tokens=(128, 512),
+        untraced_tokens=512,
+        pass_tokens=48,
+        chunk_logits=2**23,
+    ),
+    "cuda": Backend(
+        is_gpu=True,
+        process_group="cpu:gloo,cuda:nccl",
+        process_bytes=3 * GIB // 2,
+        micro_batch_tokens=(512, 16384),
+        untraced_tokens=2048,
+        pass_tokens=512,
+        chunk_logits=2**26,
+    ),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +82,18 @@ class Device:
     nvlink_group: int | None = None  # GPUs of a node with the same one are joined by NVLink.
     unified_memory: bool = False  # Its memory is the host's RAM, as on a GB10 or a Jetson.
 
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Self:
-        converted: dict[str, Any] = {"rates": Rates(**fields["rates"])}
-        return cls(**fields | converted)
+    @property
+    def backend(self) -> Backend:
+        return BACKENDS[self.kind]
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.backend.is_gpu
+
+    @property
+    def has_bf16(self) -> bool:
+        """Whether it is a GPU with bf16, and so with TF32, flash attention and Triton."""
+        return (self.capability or 0) >= AMPERE
 
     @property
     def uses_host_memory(self) -> bool:

@@ -1,9 +1,11 @@
-"""Small files: YAML and JSON within limits, checksums, and the cache folder."""
+"""Small files: YAML and JSON within limits, dataclasses as JSON, checksums, and the cache folder."""
 
+import functools
 import json
 import os
 import zlib
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -87,3 +89,32 @@ def checksum_of(path: Path) -> Checksum:
         while block := file.read(_READ_BYTES):
             crc = zlib.crc32(block, crc)
         return file.tell(), crc
+
+
+def from_json[T](kind: type[T], value: Any) -> T:
+    """Build a dataclass, with all that is nested in it, from parsed JSON. Raises `ValueError` on another shape."""
+    import pydantic
+
+    try:
+        return _adapter(kind).validate_python(value)  # type: ignore[arg-type]
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+@functools.cache
+def _adapter(kind: type) -> Any:
+    import pydantic
+
+    return pydantic.TypeAdapter(kind)
+
+
+def write_dataclass(path: Path, value: Any) -> None:
+    """Write a dataclass for another process to read, whole or not at all."""
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(asdict(value)))
+    partial.replace(path)
+
+
+def read_dataclass[T](kind: type[T], path: Path) -> T:
+    return from_json(kind, json.loads(path.read_bytes()))

@@ -29,6 +29,7 @@ class _Default(str):
 class Job:
     """The flags of `loadmaster train`, as fields. A field left as None is derived, and the run prints it."""
 
+    task: str = option("sft", kinds.NAME, "The training objective. sft is supervised fine-tuning.")
     method: str = option(_Default("lora"), choice(*_METHOD_DEFAULTS), "Train all weights, or an adapter.")
     batch_size: int = option(16, whole(1, 2**20), "Examples per optimizer step, over all devices.")
     max_length: int | None = option(

@@ -6,12 +6,15 @@ and the API share one check and one message.
 
 import codecs
 import dataclasses
+import difflib
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
-from loadmaster.config.errors import InputError, excerpt, suggestion
+from loadmaster.config.errors import InputError, excerpt
+
+PathLike = str | os.PathLike[str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +55,7 @@ def sort_into(options: dict[str, Any], *groups: Any) -> list[Any]:
     known = sorted(set().union(*names))
     for name in options.keys() - set(known):
         raise InputError(
-            f"there is no option {name!r}.{suggestion(name, known)}",
+            f"there is no option {name!r}.{suggest_option(name, known)}",
             f"use one of {', '.join(known)}, or a field of the Job.",
         )
     return [
@@ -144,3 +147,46 @@ PROBABILITY = real("a number that is 0 or more and below 1", lambda number: 0 <=
 SHARE_OR_COUNT = real(
     "a share below 1 or a whole count", lambda number: number >= 0 and (number < 1 or number.is_integer())
 )
+
+
+# What transformers' Trainer, TRL and peft call our options. A value may follow our name.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "epochs": "num_train_epochs num_epochs",
+    "steps": "max_steps",
+    "out": "output_dir",
+    "overwrite": "overwrite_output_dir",
+    "warmup": "warmup_steps warmup_ratio",
+    "schedule": "lr_scheduler_type lr_scheduler",
+    "optimizer": "optim",
+    "save_every": "save_steps save_strategy",
+    "keep_best": "load_best_model_at_end",
+    "eval_split": "eval_strategy evaluation_strategy do_eval",
+    "max_length": "max_seq_length max_seq_len cutoff_len block_size",
+    "lora_rank": "lora_r r",
+    "lora_targets": "lora_target_modules target_modules",
+    "revision": "model_revision",
+    "micro_batch": "per_device_train_batch_size per_device_eval_batch_size micro_batch_size",
+    "batch_size": "gradient_accumulation_steps global_batch_size",
+    "recompute all": "gradient_checkpointing activation_checkpointing",
+    "precision bf16-mixed": "bf16",
+    "precision fp16-mixed": "fp16",
+    "precision": "dtype torch_dtype mixed_precision",
+    "method qlora": "load_in_4bit",
+    "method lora": "use_peft",
+    "layout zero3": "fsdp deepspeed",
+    "devices": "num_processes nproc_per_node gpus num_gpus",
+}
+
+
+def suggest_option(name: str, known: Collection[str], spell: Callable[[str], str] = repr) -> str:
+    """Return ` Did you mean ...?` with our name for a misspelt option or another trainer's, or else nothing."""
+    others = {
+        other: ours for ours, names in _OTHER_NAMES.items() for other in names.split() if ours.split()[0] in known
+    }
+    nearest = difflib.get_close_matches(name, [*known, *others], n=1)
+    if not nearest:
+        return ""
+    ours, _, value = others.get(nearest[0], nearest[0]).partition(" ")
+    note = " It counts the examples of a whole step, over all devices." if ours == "batch_size" else ""
+    return f" Did you mean {spell(ours)}{value and f' {value}'}?{note}"

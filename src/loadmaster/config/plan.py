@@ -1,44 +1,72 @@
-"""The plan: how devices carry out a job. Plain data, and it never changes the result."""
+"""The plan: the whole decision on how devices carry out a job. Plain data, and it never changes the result."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from loadmaster.config import options as kinds
 from loadmaster.config.devices import MARGIN, Device
 from loadmaster.config.errors import InputError, first_line
-from loadmaster.config.files import load_json
+from loadmaster.config.files import from_json, load_json
 from loadmaster.config.options import choice, convert_fields, either, flag, option, whole
+from loadmaster.config.parallelism import LAYOUTS, Parallelism
 
 VERSION = 1
+MAX_STAGES = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class Overrides:
     """The parts of the plan that the user fixes. The planner chooses the rest."""
 
-    layout: str | None = option(
-        None, choice("single", "ddp", "zero2", "zero3", "pipeline", "split"), "How the devices share the work."
-    )
+    layout: str | None = option(None, choice(*LAYOUTS), "How the devices share the work.")
     offload: bool | None = option(None, kinds.SWITCH, "Keep the shards of zero2 or zero3 in host memory.")
     replicas: int | None = option(None, whole(1), "Copies of the model, each over its share of the devices.")
-    micro_batch: int | None = option(
-        None, whole(1, 2**20), "Examples per forward pass; when packing, room for N × max-length tokens."
+    pipeline_parallel: int | None = option(
+        None, whole(2, MAX_STAGES), "Pipeline stages. With zero2 or zero3, each is sharded over its share of devices."
     )
-    micro_batch_tokens: int | None = option(None, whole(1), "Tokens per forward pass. A longer example runs alone.")
+    micro_batch: int | None = option(
+        None, whole(1, 2**20), "Examples per micro-batch; when packing, room for N × max-length tokens."
+    )
+    micro_batch_tokens: int | None = option(None, whole(1), "Tokens per micro-batch. A longer example runs alone.")
     recompute: str | int | None = option(
-        None, either(choice("none", "all"), whole(0)), "Blocks to recompute in the backward pass."
+        None, either(choice("none", "all"), whole(0)), "Gradient checkpointing: the blocks to run again in backward."
     )
 
     def __post_init__(self) -> None:
         convert_fields(self)
-        if self.offload and self.layout not in {None, "zero2", "zero3"}:
+        if self.offload and self.layout and not self.preset.sharded:
             raise InputError(f"--offload moves shards, but --layout {self.layout} has none.", "use zero2 or zero3.")
+        if self.pipeline_parallel and (self.offload or (self.layout and not self.preset.distributed)):
+            other = "--offload" if self.offload else f"--layout {self.layout}"
+            raise InputError(f"--pipeline-parallel does not combine with {other}.", "leave one of them out.")
+
+    @property
+    def preset(self) -> Parallelism:
+        """The layout on one device, which shows the axes that it uses. It uses none if no layout is given."""
+        return Parallelism(self.layout or next(iter(LAYOUTS)))
+
+
+class LoopModel(NamedTuple):
+    """What a training loop does, as far as its memory and time depend on it."""
+
+    optimized: bool  # It has packing, the chunked loss and fused kernels.
+    whole_micro_batches: bool  # Every rank runs the same number, each of the same number of examples.
+    checkpoints_by_block: bool  # Else gradient checkpointing is all or nothing.
+    expandable_segments: bool
+    gradients_in_buckets: bool  # Under DDP. Else they are held twice.
+    tuned_fsdp: bool  # It reduces after every micro-batch, gathers zero2 once a step, and can shard inside nodes.
+    streams_weights: bool  # One at a time, to load and to save. Else whole models pass through host RAM.
+    pipelines: bool
+
+
+_TRAIN_LOOP = LoopModel(**dict.fromkeys(LoopModel._fields, True) | {"whole_micro_batches": False})
+_STOCK_LOOP = LoopModel(*(not trait for trait in _TRAIN_LOOP))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Loop:
-    """The training loop that is planned for: ours, or a stock one."""
+    """The training loop that is planned for: that of `loadmaster train`, or a stock one."""
 
     stock: bool = option(False, kinds.SWITCH, "Plan for an unmodified transformers loop.")
     engine: str = option("fsdp", choice("fsdp", "deepspeed"), "What shards the stock loop.")
@@ -54,7 +82,11 @@ class Loop:
         convert_fields(self)
         for name, default in (("engine", "fsdp"), ("attention", None), ("tf32", False), ("reduce_dtype", None)):
             if getattr(self, name) != default and not self.stock:
-                raise InputError(f"{flag(name)} describes a stock loop, but ours is being planned.", "add --stock.")
+                raise InputError(f"{flag(name)} describes a stock loop, not `loadmaster train`.", "add --stock.")
+
+    @property
+    def model(self) -> LoopModel:
+        return _STOCK_LOOP if self.stock else _TRAIN_LOOP
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,15 +109,16 @@ class DevicePlan(Device):
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     version: int = VERSION
-    layout: str
+    parallel: Parallelism
+    layout: str = field(init=False)  # It, `replicas` and `offload` repeat `parallel` for readers of the JSON.
     fits: bool = True
     step_seconds: float = 0.0
     tokens_per_second: float = 0.0
     devices: tuple[DevicePlan, ...]
     precision: str
     loop: Loop = field(default_factory=Loop)
-    replicas: int = 1  # Copies of the model.
-    offload: bool = False
+    replicas: int = field(init=False)
+    offload: bool = field(init=False)
     host_bytes: int = 0  # Of each node's RAM.
     host_breakdown: dict[str, int] = field(default_factory=dict)
     host_free_bytes: int | None = None
@@ -99,12 +132,15 @@ class Plan:
     micro_batch_tokens: int  # Most tokens in a forward pass. A longer example runs alone.
     passes: int = 1  # Micro-batches that a device runs in a step.
     recompute: str | int = "none"  # "none", "all", or a number of blocks.
+    optimizations: tuple[str, ...] | None = None  # Of `kernels.registry`. None in a plan of the first release.
     device_map: dict[str, int] | None = None  # For `split`: modules to places in `devices`.
     stages: dict[str, int] | None = None  # For `pipeline`: each block's stage, in the order in which they run.
     # The rest is filled in on the winner only.
     model: str = ""
     job: dict[str, Any] = field(default_factory=dict)
     block_classes: tuple[str, ...] = ()
+    steps: int | None = None  # Of the whole run, if the data or the job tells.
+    command: str = ""  # What runs it.
     why: str = ""
     advice: tuple[str, ...] = ()  # When nothing fits, the smallest changes that would.
     notes: tuple[str, ...] = ()
@@ -113,13 +149,18 @@ class Plan:
     )  # Of the fullest device: a phase, then the bytes of each part.
     alternatives: tuple["Plan", ...] = field(default=(), repr=False)
 
+    def __post_init__(self) -> None:
+        vars(self).update(layout=self.parallel.layout, replicas=self.parallel.replicate, offload=self.parallel.offload)
+
     @property
     def name(self) -> str:
-        nodes = len({device.node for device in self.devices})
-        if self.layout == "pipeline" and self.replicas > 1:
-            return f"pipeline of {len(self.devices) // self.replicas} × {self.replicas}"
-        inside = " in each node" if self.layout.startswith("zero") and self.replicas == nodes > 1 else ""
-        return self.layout + inside + " + offload" * self.offload
+        parallel, nodes = self.parallel, len({device.node for device in self.devices})
+        if parallel.staged and parallel.sharded:
+            return f"pipeline of {parallel.pipeline} × {self.layout} over {parallel.data_ranks}"
+        if parallel.staged and self.replicas > 1:
+            return f"pipeline of {parallel.pipeline} × {self.replicas}"
+        inside = " in each node" if parallel.sharded and self.replicas == nodes > 1 else ""
+        return self.layout + inside + (" + offload" if self.offload else "")
 
     @property
     def shortage(self) -> str | None:
@@ -134,34 +175,26 @@ class Plan:
 
     @property
     def processes(self) -> int:
-        return 1 if self.layout == "split" else len(self.devices)
+        return self.parallel.processes
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "Plan":
-        plan = cls(**fields)
-        return replace(
-            plan,
-            devices=tuple(map(DevicePlan.from_dict, fields["devices"])),
-            loop=Loop(**fields["loop"]),
-            timeline=tuple(map(tuple, plan.timeline)),
-            alternatives=tuple(map(cls.from_dict, fields["alternatives"])),
-            block_classes=tuple(plan.block_classes),
-            advice=tuple(plan.advice),
-            notes=tuple(plan.notes),
-        )
+
+def with_degrees(plan: dict[str, Any]) -> dict[str, Any]:
+    """Give a plan's JSON its parallel degrees. The first release stored only a layout and its replicas."""
+    degrees = Parallelism.over(plan["layout"], len(plan["devices"]), plan["offload"], replicate=plan["replicas"])
+    return {"parallel": degrees} | plan | {"alternatives": list(map(with_degrees, plan["alternatives"]))}
 
 
 def read_plan(path: Path) -> Plan:
-    """From the output of `plan --json`, or from a run's `run.json`."""
+    """Read the plan in the output of `plan --json`, or in a run's `run.json`."""
     fix = "save one with `loadmaster plan MODEL --json > plan.json`."
     try:
         fields = load_json(path)
         fields = fields.get("plan", fields)
         if fields["version"] > VERSION:
             raise InputError(f"{path} is a plan of version {fields['version']}, not {VERSION}.", "upgrade loadmaster.")
-        return Plan.from_dict(fields)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        return from_json(Plan, with_degrees(fields))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"--plan {path} is not a saved plan: {first_line(error)}", fix) from None

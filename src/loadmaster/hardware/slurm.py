@@ -1,4 +1,4 @@
-"""This process's place in a Slurm job, from the variables that Slurm sets."""
+"""The one reader of the variables that Slurm sets: this process's job, step, task and GPUs."""
 
 import re
 from collections.abc import Mapping
@@ -10,41 +10,80 @@ from loadmaster.config.errors import InputError, excerpt
 _PORTS = range(20000, 29400)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SlurmJob:
-    nodes: int
-    node_rank: int
-    first_host: str
-    port: int  # The same on every node, and unlike that of the jobs and steps around it.
-    in_step: bool  # Started by srun. The batch script itself runs on the first node alone.
-    local_task: int  # Above 0 if srun started several tasks on this node.
+def whole_number(environment: Mapping[str, str], *names: str) -> int | None:
+    """Read the first of the variables that is set. A negative number means that there is none."""
+    for name in names:
+        if text := environment.get(name, "").strip():
+            if not re.fullmatch(r"-?[0-9]+", text):
+                raise InputError(f"{name} should be a number; found {excerpt(text)}.", "leave it to the launcher.")
+            return int(text) if int(text) >= 0 else None
+    return None
 
 
-def slurm_job(environment: Mapping[str, str]) -> SlurmJob | None:
-    """None outside a job. A step may have fewer nodes than its job, so its variables come first."""
+@dataclass(frozen=True)
+class Slurm:
+    """A step may have fewer nodes and tasks than its job, so its variables come first."""
 
-    def first(*names: str) -> str | None:
-        return next(filter(None, (environment.get(f"SLURM_{name}") for name in names)), None)
+    environment: Mapping[str, str]
 
-    def number(*names: str, default: int = 0) -> int:
-        text = first(*names) or str(default)
-        if not text.isdecimal():
-            raise InputError(f"SLURM_{names[0]} should be a number; found {excerpt(text)}.", "leave it to Slurm.")
-        return int(text)
+    def text(self, *names: str) -> str:
+        return next(filter(None, (self.environment.get(f"SLURM_{name}") for name in names)), "")
 
-    if first("JOB_ID", "JOBID") is None:
-        return None
-    # The batch script and salloc's shell are steps too, with ids from the top of the 32-bit range.
-    step = first("STEP_ID", "STEPID") or ""
-    in_step = step.isdecimal() and int(step) < 0xFFFFFFF0
-    return SlurmJob(
-        nodes=number("STEP_NUM_NODES", "JOB_NUM_NODES", "NNODES", default=1),
-        node_rank=number("NODEID"),
-        first_host=first_host(first("STEP_NODELIST", "JOB_NODELIST", "NODELIST") or "localhost"),
-        port=_PORTS[(number("JOB_ID", "JOBID") + (1009 * int(step) if in_step else 0)) % len(_PORTS)],
-        in_step=in_step,
-        local_task=number("LOCALID"),
-    )
+    def number(self, *names: str) -> int | None:
+        return whole_number(self.environment, *(f"SLURM_{name}" for name in names))
+
+    @property
+    def nodes(self) -> int:
+        return self.number("STEP_NUM_NODES", "JOB_NUM_NODES", "NNODES") or 1
+
+    @property
+    def node_rank(self) -> int:
+        return self.number("NODEID") or 0
+
+    @property
+    def first_host(self) -> str:
+        return first_host(self.text("STEP_NODELIST", "JOB_NODELIST", "NODELIST") or "localhost")
+
+    @property
+    def in_step(self) -> bool:
+        """Whether srun started it. The batch script and salloc's shell have ids from the top of the 32-bit range."""
+        step = self.text("STEP_ID", "STEPID")
+        return step.isdecimal() and int(step) < 0xFFFFFFF0
+
+    @property
+    def port(self) -> int:
+        """The same on every node, and unlike that of the jobs and steps around it."""
+        step = int(self.text("STEP_ID", "STEPID")) if self.in_step else 0
+        return _PORTS[((self.number("JOB_ID", "JOBID") or 0) + 1009 * step) % len(_PORTS)]
+
+    @property
+    def tasks(self) -> int:
+        """Over all nodes. A batch script has the variables of the job's first task, but it is no task."""
+        of_job = None if self.environment.get("ENVIRONMENT") == "BATCH" else self.number("NTASKS")
+        return self.number("STEP_NUM_TASKS") or of_job or 1
+
+    @property
+    def local_task(self) -> int | None:
+        return self.number("LOCALID")
+
+    @property
+    def local_tasks(self) -> int:
+        """On this node. Slurm writes them for all nodes, as in `4(x2),3`."""
+        node = self.node_rank
+        for count, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", self.text("STEP_TASKS_PER_NODE", "TASKS_PER_NODE")):
+            if (node := node - int(repeats or 1)) < 0:
+                return int(count)
+        return -(-self.tasks // (self.number("NNODES") or 1))
+
+    @property
+    def binds_gpus(self) -> bool:
+        """Whether each task sees only its own."""
+        return bool(self.text("GPUS_PER_TASK")) and "none" not in self.text("GPU_BIND")
+
+
+def slurm_job(environment: Mapping[str, str]) -> Slurm | None:
+    """Return None outside a job."""
+    return slurm if (slurm := Slurm(environment)).text("JOB_ID", "JOBID") else None
 
 
 def first_host(node_list: str) -> str:

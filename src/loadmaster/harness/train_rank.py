@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from loadmaster.config.files import read_dataclass
 from loadmaster.data.batching.feed import Feed
 from loadmaster.data.batching.order import StepExamples
-from loadmaster.parallel import partial
-from loadmaster.parallel.engine import Engine
+from loadmaster.data.store import Examples
+from loadmaster.kernels.optimizer import Update
 from loadmaster.planner.profile.workload import tokens_run
 from loadmaster.rehearsal.cuda.compat import hide_real_gpus
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
@@ -24,13 +25,12 @@ from loadmaster.rehearsal.overlay import Overlay
 from loadmaster.rehearsal.patching import Patches
 from loadmaster.rehearsal.results import Request
 from loadmaster.rehearsal.setup import rehearsing, result_of
-from loadmaster.tasks.objective import PLAIN_ROUTE
-from loadmaster.training import checkpoints, loop, process_group, rank, worker
+from loadmaster.training import checkpoints, loop, process_group, rank, setup, worker
 from loadmaster.training.checkpoints import Checkpoints
-from loadmaster.training.evaluation import Evaluator, Translator
+from loadmaster.training.evaluation import Evaluator
 from loadmaster.training.events import Step
-from loadmaster.training.stepper import Stepper, Update
-from loadmaster.training.worker_config import WorkerConfig
+from loadmaster.training.stepper import Stepper
+from loadmaster.training.worker_config import WORKER_CONFIG, WorkerConfig
 
 _EVALUATED_PASSES = 4
 _GENERATED_TOKENS = 8
@@ -50,7 +50,7 @@ def perform_rank(
 ) -> None:
     """Do the work of `module`. `scratch` and `visible` are the folder and CUDA_VISIBLE_DEVICES it was given."""
     request, work = Request.read(folder), import_module(module).work
-    plan = WorkerConfig.read(scratch).plan if work is worker.work else None
+    plan = read_dataclass(WorkerConfig, scratch / WORKER_CONFIG).plan if work is worker.work else None
     hide_real_gpus()
     os.environ |= {"CUDA_VISIBLE_DEVICES": visible, "TORCHDYNAMO_DISABLE": "1"}
     waits: Counter[str] = Counter()
@@ -102,15 +102,10 @@ def _within(context: Callable[[], contextlib.AbstractContextManager[Any]]) -> Ca
 
 
 def _compute_the_checks(patches: Patches, gpus: VirtualGpus) -> None:
-    """What a worker tries at its start needs values. Shape-only weights have none, so a tiny model shows the route."""
-
-    def tune(real: Any, engine: Engine, route: Any = None) -> Any:
-        with gpus.computing():
-            return real(engine, route or partial.route_of_tiny_model(engine.context) or PLAIN_ROUTE)
-
-    patches.wrap(Engine, "tune", tune)
-    patches.wrap(partial, "route_of_tiny_model", _within(gpus.computing))
-    patches.set(partial.PartialEngine, "check_causal", lambda engine: None)
+    """Give values to what a worker verifies at its start. Shape-only weights have none, so a tiny model is probed."""
+    patches.wrap(setup, "optimize", lambda real, *given: real(*given[:-1], whole=False))
+    patches.wrap(setup, "optimize", _within(gpus.computing))
+    patches.set(setup, "require_causal_in_parts", lambda *_: None)
     patches.wrap(rank, "check_links", _within(gpus.computing))
 
 
@@ -119,11 +114,11 @@ def _limit_steps(patches: Patches, request: Request, notes: list[str]) -> None:
 
     def train(real: Any, running: loop.TrainingLoop) -> None:
         with Patches() as own:
-            last = running.progress.step + (request.steps or running.worker_config.steps)
-            if last < running.worker_config.steps:
+            last = running.progress.step + (request.steps or running.config.steps)
+            if last < running.config.steps:
                 heaviest = None if request.compute else running.feed
                 own.wrap(loop, "order_steps", lambda order, *args: _few(order(*args), last, heaviest))
-                steps, ran = running.worker_config.steps, "" if request.compute else _HEAVIEST_RAN
+                steps, ran = running.config.steps, "" if request.compute else _HEAVIEST_RAN
                 notes.append(f"Not run: {steps - last:,} of the {steps:,} steps{ran}. --steps runs more.")
             real(running)
         running._checkpoint()
@@ -142,7 +137,7 @@ def _limit_steps(patches: Patches, request: Request, notes: list[str]) -> None:
     patches.wrap(loop.TrainingLoop, "_train", train)
     if not request.compute:
         patches.wrap(Evaluator, "evaluate", evaluate)
-        patches.wrap(Translator, "__init__", lambda real, *args: real(*args[:3], _GENERATED_TOKENS, *args[4:]))
+        patches.set(Examples, "generation_limit", lambda *_: _GENERATED_TOKENS)
 
 
 def _few(steps: Iterator[StepExamples], last: int, feed: Feed | None) -> Iterator[StepExamples]:

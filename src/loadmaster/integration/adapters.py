@@ -15,9 +15,11 @@ from typing import Any
 import torch
 
 from loadmaster.config.errors import InputError, listing
+from loadmaster.config.options import PathLike
 from loadmaster.config.pretrained.hub import UnreachableError, fetch, locate
 from loadmaster.config.pretrained.source import GENERATION_CONFIG
-from loadmaster.models.adapters import check_adapter, inner_adapters, own_keys
+from loadmaster.models.adapters import check_adapter, inner_adapters
+from loadmaster.models.builder import refusing_misfit, require_every_key
 from loadmaster.models.compat import resize_keeping_ties
 from loadmaster.models.results import as_id_list, stop_ids
 from loadmaster.models.vocabulary import grow, rows_of_adapter
@@ -28,7 +30,6 @@ from loadmaster.parallel.device_map.hooks import cards_of
 
 # Two adapters of one shape that differ in these compute different things from the same tensors.
 _DEFINING = ("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
-_FIX = "give the model that it was trained on; if it was saved from a wrapped model, save the unwrapped one."
 
 
 def keep_adapters_home(model: Any) -> None:
@@ -38,11 +39,19 @@ def keep_adapters_home(model: Any) -> None:
         model.load_adapter = MethodType(_load_at_home, model)
 
 
-def load_adapter(model: Any, path: str, name: str | None, trainable: bool | None) -> Any:
-    """A PeftModel with the adapter at `path`, and any that were saved with it in folders of their own."""
+def load_adapter(
+    model: Any, adapter: PathLike, adapter_name: str | None = None, *, is_trainable: bool | None = None
+) -> Any:
+    """Return a PeftModel with `adapter`, a folder or a hub id, each tensor on the device of its layer.
+
+    With no `adapter_name` it becomes the active adapter. It is trainable if it is active, unless told otherwise.
+    Adapters that were saved with it, in folders of their own, are loaded too.
+    Raises `InputError`, and leaves the model as it was, if the adapter is empty or its keys do not match.
+    """
     from peft import PeftConfig
 
-    path, was_training = locate(path), model.training
+    path, was_training = locate(os.fspath(adapter)), model.training
+    name, trainable = adapter_name, is_trainable
     found = inner_adapters(path)
     for each in found.values():
         check_adapter(each)
@@ -117,7 +126,7 @@ def _wrap(model: Any, path: str, name: str, trainable: bool) -> Any:
     keep_adapters_home(model)
     wrapped = None
     try:
-        with _refusing(path):
+        with refusing_misfit(path):
             wrapped = get_peft_model(model, config, adapter_name=name)
         keep_adapters_home(wrapped)
         wrapped.load_adapter(path, name, is_trainable=trainable)
@@ -164,21 +173,10 @@ def _load_at_home(
     before = {key: tensor.detach().to("cpu", copy=True) for key, tensor in held.items() if not tensor.is_meta}
     flags = {weight: weight.requires_grad for weight in model.parameters()}
     try:
-        with _refusing(model_id), warnings.catch_warnings():
+        with refusing_misfit(model_id), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*(missing|unexpected) adapter keys")
             result = load()
-        missing = [key for key in result.missing_keys if f".{adapter_name}." in f"{key}."]
-        # A text adapter for a model with towers has each tensor under two names, of which the model knows one.
-        known = get_peft_model_state_dict(model, adapter_name=adapter_name, save_embedding_layers=False)
-        twins = own_keys(result.unexpected_keys, [*known, *model.state_dict()])
-        unexpected = [key for key in result.unexpected_keys if key not in twins]
-        if missing or unexpected:
-            raise InputError(
-                f"the adapter in {model_id} does not fit the model: {len(unexpected)} of its tensors have "
-                f"no layer, and {len(missing)} that the model needs are missing, "
-                f"such as {[*unexpected, *missing][0]}.",
-                _FIX,
-            )
+            require_every_key(model, adapter_name, result)
     except InputError:
         if before:
             set_peft_model_state_dict(model, before, adapter_name=adapter_name)
@@ -188,17 +186,6 @@ def _load_at_home(
             weight.requires_grad = flag
         raise
     return result
-
-
-@contextlib.contextmanager
-def _refusing(path: Any) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except (ValueError, RuntimeError, KeyError) as error:
-        reason = " ".join(str(error).split())[:300]
-        raise InputError(f"the adapter in {path} does not fit the model: {reason}", _FIX) from None
 
 
 def _differences(own: Any, saved: Any) -> list[str]:

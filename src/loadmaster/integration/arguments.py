@@ -9,6 +9,7 @@ from accelerate.utils import convert_file_size_to_int
 
 from loadmaster.config.errors import InputError, excerpt, listing, suggestion
 from loadmaster.config.job import Job
+from loadmaster.config.parallelism import Parallelism
 from loadmaster.config.plan import Loop, Overrides
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.hardware.selection import Hardware
@@ -174,24 +175,27 @@ def check_layout(
     layout: str | None, launcher: Launcher, gpus: int, strategy: str | None, written: WrittenMap | None
 ) -> None:
     """Refuse a `layout` that the launcher, this process's `gpus` or the `device_map` rules out."""
-    if layout == "pipeline" or (layout == "ddp" and launcher.local_rank is None):
+    if layout is None:
+        return
+    preset = Parallelism(layout)
+    if preset.staged or (preset.ddp and launcher.local_rank is None):
         raise InputError(
             f"layout={layout!r} needs processes that a model cannot start for its script.",
             "leave it out, and start the script with `loadmaster launch`.",
         )
-    other_stage = launcher.engine == "deepspeed" and layout == ("zero2" if launcher.shards_weights else "zero3")
-    if other_stage or (launcher.engine and layout in {"ddp", "split"}):
+    other_stage = launcher.engine == "deepspeed" and preset.zero_stage == (2 if launcher.shards_weights else 3)
+    if other_stage or (launcher.engine and (preset.ddp or preset.device_mapped)):
         stage = f" at stage {3 if launcher.shards_weights else '1 or 2'}" if launcher.engine == "deepspeed" else ""
         raise InputError(
             f"layout={layout!r}, but this process was started with {launcher.engine}{stage}.",
             "leave layout out, or change the launcher's config.",
         )
     used = len(set(written.values())) if written else None
-    if (layout in {"single", "ddp"} and (used or 1) > 1) or (layout == "split" and used == 1):
+    if used and not preset.sharded and (used > 1) != preset.device_mapped:
         raise InputError(f"layout={layout!r}, but device_map names {used} of the devices.", "give one of them.")
-    if layout in {"single", "split"} and strategy in UNEVEN_STRATEGIES:
+    if not preset.distributed and strategy in UNEVEN_STRATEGIES:
         raise InputError(f"layout={layout!r} and device_map={strategy!r} both choose the GPUs.", "give one of them.")
-    if layout == "split" and gpus < 2:
+    if preset.device_mapped and gpus < 2:
         raise InputError(
             f"layout='split' needs two or more GPUs for each process, but this one has {gpus}.",
             "leave it out, or start fewer processes than half the GPUs." if launcher.ranks > 1 else "leave it out.",

@@ -43,7 +43,7 @@ def _refuse_collisions(folder: Path, names: Iterable[str]) -> None:
 
 def write_configs(plan: Plan, folder: Path) -> list[Path]:
     """Write the files, in place of those of an earlier plan. One that the user wrote or edited is never touched."""
-    if _is_sharded(plan) and not _on_deepspeed(plan) and plan.devices[0].kind == "cpu":
+    if plan.parallel.sharded and not _on_deepspeed(plan) and plan.devices[0].kind == "cpu":
         raise InputError(
             f"the plan is {plan.layout}, but accelerate runs FSDP only on GPUs.", "add --engine deepspeed."
         )
@@ -77,12 +77,8 @@ def _json(value: Any) -> str:
     return json.dumps(value, indent=2) + "\n"
 
 
-def _is_sharded(plan: Plan) -> bool:
-    return plan.layout in {"zero2", "zero3"}
-
-
 def _on_deepspeed(plan: Plan) -> bool:
-    return _is_sharded(plan) and plan.loop.engine == "deepspeed"
+    return plan.parallel.sharded and plan.loop.engine == "deepspeed"
 
 
 def _nodes(plan: Plan) -> int:
@@ -152,18 +148,18 @@ def _accelerate(plan: Plan, folder: Path) -> dict[str, Any]:
     if _on_deepspeed(plan):
         engine = {
             "deepspeed_config_file": str(folder / "deepspeed.json"),
-            "zero3_init_flag": plan.layout == "zero3",
+            "zero3_init_flag": plan.parallel.reshard_after_forward,
             "deepspeed_multinode_launcher": "standard",
         }
         return config | {"distributed_type": "DEEPSPEED", "deepspeed_config": engine}
     config["mixed_precision"] = _autocast(plan)
-    if not _is_sharded(plan):
+    if not plan.parallel.sharded:
         return config
     engine = {
         "fsdp_version": 2,
         "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
         "fsdp_transformer_layer_cls_to_wrap": ",".join(plan.block_classes),
-        "fsdp_reshard_after_forward": plan.layout == "zero3",
+        "fsdp_reshard_after_forward": plan.parallel.reshard_after_forward,
         "fsdp_offload_params": plan.offload,
         "fsdp_cpu_ram_efficient_loading": True,
         "fsdp_state_dict_type": "FULL_STATE_DICT",  # With any other, Trainer.save_model writes nothing.
@@ -173,19 +169,19 @@ def _accelerate(plan: Plan, folder: Path) -> dict[str, Any]:
 
 def _deepspeed(plan: Plan) -> dict[str, Any]:
     zero: dict[str, Any] = {
-        "stage": int(plan.layout[-1]),
+        "stage": plan.parallel.zero_stage,
         "overlap_comm": True,
         "contiguous_gradients": True,
         "reduce_bucket_size": deepspeed.BUCKET,
     }
-    if plan.layout == "zero3":
+    if plan.parallel.reshard_after_forward:
         zero |= {
             "stage3_max_live_parameters": deepspeed.MAX_LIVE,
             "sub_group_size": deepspeed.SUB_GROUP,
             "stage3_gather_16bit_weights_on_model_save": True,
         }
     if plan.offload:
-        moved = ["offload_optimizer", "offload_param"][: 1 + (plan.layout == "zero3")]
+        moved = ["offload_optimizer", "offload_param"][: 1 + (plan.parallel.reshard_after_forward)]
         zero |= {name: {"device": "cpu", "pin_memory": True} for name in moved}
     reduced = plan.loop.reduce_dtype or plan.precision[:4]
     return {
@@ -231,6 +227,6 @@ def _settings(plan: Plan) -> dict[str, Any]:
             "bnb_4bit_quant_type": "nf4",
             "bnb_4bit_use_double_quant": True,
             "bnb_4bit_compute_dtype": dtype,
-            "bnb_4bit_quant_storage": dtype if _is_sharded(plan) else "uint8",
+            "bnb_4bit_quant_storage": dtype if plan.parallel.sharded else "uint8",
         }
     return settings

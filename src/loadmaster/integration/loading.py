@@ -9,6 +9,7 @@ import torch
 
 from loadmaster.config.errors import InputError, Log, visible
 from loadmaster.config.job import Job
+from loadmaster.config.options import PathLike
 from loadmaster.config.plan import Overrides
 from loadmaster.hardware.selection import Hardware
 from loadmaster.integration.adapters import keep_adapters_home
@@ -20,13 +21,13 @@ from loadmaster.integration.arguments import (
     read_device_map,
     read_max_memory,
 )
-from loadmaster.integration.chunked_loss import use_chunked_loss
 from loadmaster.integration.gpus import find_cards
 from loadmaster.integration.launcher import detect_launcher
 from loadmaster.integration.load_options import read_load_options
 from loadmaster.integration.mending import check_placement, settle
 from loadmaster.integration.placement import Decision, LoadRequest, check_sharded, decide
 from loadmaster.models.quantization import keep_trainable_format
+from loadmaster.parallel.device_map.chunked_loss import use_chunked_loss
 from loadmaster.parallel.device_map.compat import comparing_across_devices
 from loadmaster.parallel.device_map.dispatch import load_split, split_model
 
@@ -35,16 +36,26 @@ def say(line: str) -> None:
     print(f"loadmaster: {visible(line)}", file=sys.stderr, flush=True)
 
 
-def choose_map(model: str, job: Job | None, options: dict[str, Any]) -> dict[str, Any] | None:
-    options = dict(options)
+def device_map(model: PathLike, job: Job | None = None, **options: Any) -> dict[str, Any] | None:
+    """Choose the map alone, for a script's own `from_pretrained`. It is None under FSDP and ZeRO-3, which take none.
+
+    `options` are those of `load`, and `devices` may also describe a machine. `mend` makes the cuts safe.
+    """
     chunked_loss = options.pop("chunked_loss", False)
-    request = _ask(model, job, chunked_loss, options, returns_logits=True)
+    request = _ask(os.fspath(model), job, chunked_loss, options, returns_logits=True)
     decision = _decide(request)
     return dict(decision.device_map) if decision else None
 
 
-def load_model(model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any]) -> Any:
-    request = _ask(model, job, chunked_loss, options, returns_logits=False)
+def load(model: PathLike, job: Job | None = None, *, chunked_loss: bool = False, **options: Any) -> Any:
+    """Load the base model as `from_pretrained` does, placed for training in the way that this process was started.
+
+    `job`, `micro_batch` and `recompute` say what the script will do, so that there is room for it. `devices`
+    and `reserve` choose among the GPUs. With `chunked_loss`, training builds no full logits unless they are
+    read. Other `options` are those of `from_pretrained`, `device_map` among them. Before any weights are
+    downloaded, it raises `InputError` for one that cannot be honoured, and `LoadmasterError` if the job will not fit.
+    """
+    request = _ask(os.fspath(model), job, chunked_loss, options, returns_logits=False)
     load_options, launcher, log = request.load_options, request.launcher, _logger(request)
     if request.cards.machine.described:
         raise InputError(
@@ -64,7 +75,7 @@ def load_model(model: str, job: Job | None, chunked_loss: bool, options: dict[st
         loaded = load_split(auto_class, name, decision.device_map, **load_options.options)
     placed = loaded[0] if load_options.options.get("output_loading_info") else loaded
     if by_hand:
-        mend_model(placed)
+        mend(placed)
     if getattr(placed, "is_loaded_in_4bit", False):
         keep_trainable_format(placed)
     if decision and not launcher.shards_weights:
@@ -79,9 +90,10 @@ def load_model(model: str, job: Job | None, chunked_loss: bool, options: dict[st
     return loaded
 
 
-def mend_model(model: Any) -> Any:
+def mend(model: Any) -> Any:
+    """Make cut blocks whole and every cut safe, in place. All else stays on the GPU that it was given."""
     faults = [finding for finding in check_placement(model) if finding.severity == "error"]
-    settle(split_model(model), as_rank=detect_launcher(os.environ, None).local_rank is not None)
+    settle(split_model(model), as_rank=detect_launcher(os.environ).local_rank is not None)
     if faults:
         say(f"mended: {faults[0].message}" + f" Also {len(faults) - 1} more." * (len(faults) > 1))
     keep_adapters_home(model)
@@ -93,7 +105,7 @@ def _ask(model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any
     hardware = Hardware(**{name: options.pop(name) for name in HARDWARE_OPTIONS if name in options})
     overrides = Overrides(**{name: options.pop(name) for name in OVERRIDE_OPTIONS if name in options})
     max_memory = read_max_memory(options.pop("max_memory", None))
-    launcher = detect_launcher(os.environ, overrides.layout)
+    launcher = detect_launcher(os.environ, overrides.preset.sharded)
     strategy, written = read_device_map(options.pop("device_map", None), launcher)
     named = {device.index for device in (written or {}).values() if device.type == "cuda"}
     if len(named) > 1 and (hardware.reserve or max_memory):
@@ -119,7 +131,7 @@ def _ask(model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any
         launcher = replace(launcher, local_rank=None, ranks=1)
     elif launcher.local_rank is not None and gpus:
         torch.cuda.set_device(cards.ordinals[gpus[0].index])  # Whatever says just "cuda" then means this rank's GPU.
-    if gpus and overrides.layout in {"single", "ddp"}:
+    if gpus and overrides.layout and not (overrides.preset.sharded or overrides.preset.device_mapped):
         one = gpus[0] if launcher.local_rank is not None else max(gpus, key=lambda card: card.free_bytes)
         cards = replace(cards, machine=replace(cards.machine, devices=(one,)), common_bytes=None)
     load_options = read_load_options(model, job, chunked_loss, options, launcher, cards.machine.devices)

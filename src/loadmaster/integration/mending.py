@@ -17,6 +17,7 @@ _MEND = "call loadmaster.mend(model), or load it with loadmaster.load."
 
 
 def check_placement(model: Any) -> list[Finding]:
+    """Find what would go wrong in training a model that lies where a hand-written or automatic map put it."""
     base = base_of(model)
     return [*_offloaded(base), *_cut_blocks(base), *_parted_ties(base), *_unguarded(base)]
 

@@ -2,41 +2,41 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from loadmaster.config.devices import size
 from loadmaster.config.plan import Overrides
 from loadmaster.integration.arguments import UNEVEN_STRATEGIES
-from loadmaster.planner.cost import ddp, split
-from loadmaster.planner.partition import EVEN, Partition, Scenario, best_partition, unevenness
+from loadmaster.models.quantization import stored_bits
+from loadmaster.planner.partition import EVEN, Partition, Scenario, best_partition, gain_of_a_launch, unevenness
+from loadmaster.planner.profile.config import Script
 
 _WORTH_A_LAUNCH = 1.2  # Times as fast.
 
 
-def report(partition: Partition, overrides: Overrides, alone: bool, even: bool) -> Iterator[str]:
+def report(partition: Partition, overrides: Overrides, alone: bool, even: bool, hub_kernels: bool) -> Iterator[str]:
     scenario = partition.scenarios[0]
     peaks = ", ".join(
         f"{size(peak)} on GPU {card.index}"
         for card, peak in zip(partition.cards, partition.peaks(scenario), strict=True)
     )
     media = f", each with {inputs}" if (inputs := scenario.context.structure.inputs) else ""
-    kernels = ", or less where hub kernels load" if scenario.load_options.hub_kernels else ""
+    kernels = ", or less where hub kernels load" if hub_kernels else ""
     yield f"placed for {_pass(scenario)}{media}; expected peak {peaks}{kernels}."
-    if overrides.recompute is None and scenario.size.recompute == "all":
+    if overrides.recompute is None and scenario.request.overrides.recompute == "all":
         yield "that fits only with gradient checkpointing" + (
             ", so turn it on." if scenario.returns_logits else ", which is now on."
         )
     if not partition.fits(scenario):
         yield f"this may run out of memory: {_shortfall(partition, scenario)}."
-    elif len(partition.cards) > 1 or scenario.load_options.bits:
+    elif len(partition.cards) > 1 or _bits(scenario):
         for other in partition.scenarios[1:]:
-            if other.job.method == scenario.job.method and not partition.fits(other):
+            if other.request.job.method == scenario.request.job.method and not partition.fits(other):
                 yield f"if the script {_difference(other)}, it may run out of memory: {_shortfall(partition, other)}."
     if len(partition.cards) > 1:
         if even and (ratio := unevenness(partition, scenario)) > EVEN:
             yield f"the fullest GPU is {ratio:.2f} times as full as the emptiest: {_why_uneven(partition, scenario)}."
-        if alone and (gain := _gain_of_a_launch(partition, scenario)) >= _WORTH_A_LAUNCH:
+        if alone and (gain := gain_of_a_launch(partition, scenario)) >= _WORTH_A_LAUNCH:
             script = Path(sys.argv[0]).name if sys.argv[0].endswith(".py") else "SCRIPT"
             yield (
                 f"one GPU works at a time, though each could hold the whole model: `loadmaster launch {script}` "
@@ -63,7 +63,8 @@ def strategy(name: str, partition: Partition, gpu_0: int | None, applied: bool) 
 def refusal(partition: Partition) -> str:
     scenario = partition.scenarios[0]
     return (
-        f"{scenario.load_options.source.name} will not fit for {_pass(scenario)}: at best, {_shortfall(partition, scenario)}. "
+        f"{scenario.request.source.name} will not fit for {_pass(scenario)}: "
+        f"at best, {_shortfall(partition, scenario)}. "
         "No weights were downloaded."
     )
 
@@ -76,20 +77,21 @@ def advice(changes: Sequence[str]) -> str:
 
 
 def sharded_refusal(scenario: Scenario, peak_bytes: float, ranks: int) -> tuple[str, str]:
-    card = scenario.machine.devices[0]
+    card = scenario.request.machine.devices[0]
     return (
-        f"{scenario.load_options.source.name} will not fit for {_pass(scenario)}: even sharded over {ranks} and offloaded, "
+        f"{scenario.request.source.name} will not fit for {_pass(scenario)}: "
+        f"even sharded over {ranks} and offloaded, "
         f"it needs {size(peak_bytes)} on {card}, which has {size(card.free_bytes)} free. No weights were downloaded.",
         "use a smaller micro_batch or max_length, or recompute='all'; `loadmaster plan MODEL --stock` says what fits.",
     )
 
 
 def _pass(scenario: Scenario) -> str:
-    bits, job, sized = scenario.load_options.bits, scenario.job, scenario.size
+    bits, job, sized = _bits(scenario), scenario.request.job, scenario.request.overrides
     method = "a full fine-tune" if job.method == "full" else f"LoRA of rank {job.lora_rank}"
-    weights = f"{bits}-bit" if bits else scenario.script.weights
-    recomputing = "" if sized.recompute in {"none", 0} else " with recomputation"
-    return f"{method} on {weights} weights, {sized.micro_batch} × {sized.length:,} tokens a pass{recomputing}"
+    weights = f"{bits}-bit" if bits else _script(scenario).weights
+    recomputing = "" if sized.recompute in {"none", 0} else " with gradient checkpointing"
+    return f"{method} on {weights} weights, {sized.micro_batch} × {job.max_length:,} tokens a micro-batch{recomputing}"
 
 
 def _shortfall(partition: Partition, scenario: Scenario) -> str:
@@ -99,9 +101,9 @@ def _shortfall(partition: Partition, scenario: Scenario) -> str:
 
 
 def _difference(scenario: Scenario) -> str:
-    if scenario.script.upcast:
+    if _script(scenario).upcast:
         return "calls prepare_model_for_kbit_training"
-    return "uses autocast" if scenario.script.autocast else "uses no autocast"
+    return "uses autocast" if _script(scenario).autocast else "uses no autocast"
 
 
 def _why_uneven(partition: Partition, scenario: Scenario) -> str:
@@ -112,27 +114,23 @@ def _why_uneven(partition: Partition, scenario: Scenario) -> str:
         partition.fills(scenario).max()
         > best_partition([scenario], partition.cards, keep_order=True).fills(scenario).max()
     ):
-        said = (
-            "upcast=False"
-            if scenario.load_options.bits and scenario.load_options.upcast is None
-            else "the job's method and precision"
-        )
+        said = "upcast=False" if scenario.may_upcast else "the job's method and precision"
         return f"it leaves room for what the script may do and has not said; stating {said} would even it out"
     if len(units) > (chain.pinned if place == 0 else 1):
         return "blocks are whole, and no other cut makes it emptier"
     if head not in units:
         return f"it holds only {structure.names[units[0]]}, which cannot be divided"
     piece = "the head, its logits and the embedding that is tied to it" if place == 0 else "the head and its logits"
-    relief = "" if scenario.script.chunked_loss or scenario.returns_logits else "; chunked_loss=True would shrink them"
+    relief = (
+        "" if _script(scenario).chunked_loss or scenario.returns_logits else "; chunked_loss=True would shrink them"
+    )
     return f"it holds only {piece}, which cannot be divided{relief}"
 
 
-def _gain_of_a_launch(partition: Partition, scenario: Scenario) -> float:
-    """In examples a second, with the same micro-batch on every GPU."""
-    choice = replace(scenario.choice, devices=partition.cards)
-    replicas = ddp.estimate(scenario.context, replace(choice, layout="ddp"))
-    if not replicas.fits:
-        return 0.0
-    chain = split.estimate_cuts(scenario.context, choice, scenario.chain, partition.bounds)
-    gain = replicas.load.passes.sum() / replicas.seconds / (chain.load.passes.sum() / chain.seconds)
-    return min(float(gain), len(partition.cards))
+def _bits(scenario: Scenario) -> int | None:
+    return stored_bits(getattr(scenario.request.source.config, "quantization_config", None) or {})
+
+
+def _script(scenario: Scenario) -> Script:
+    assert scenario.request.script is not None
+    return scenario.request.script

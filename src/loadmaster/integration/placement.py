@@ -20,9 +20,9 @@ from loadmaster.models.quantization import nf4_config
 from loadmaster.models.skeleton import build_on_meta
 from loadmaster.parallel.device_map.dispatch import DeviceMap, describe
 from loadmaster.parallel.device_map.hooks import held_by
-from loadmaster.planner.cost import fsdp
 from loadmaster.planner.cost.cuts import even_cuts, range_sums
-from loadmaster.planner.partition import MicroBatchSize, Partition, Scenario, best_partition, hedge
+from loadmaster.planner.partition import Partition, Scenario, best_partition, hedge
+from loadmaster.planner.planner import PlanRequest
 from loadmaster.planner.profile.tracer import TraceError
 from loadmaster.planner.strategies import apply_strategy
 
@@ -79,14 +79,20 @@ def decide(request: LoadRequest, log: Log) -> Decision:
         uneven = apply_strategy(request.strategy, partition, list(real.values()), gpu_0)
         partition = uneven or partition
     for line in messages.report(
-        partition, request.overrides, alone=request.launcher.local_rank is None, even=not uneven
+        partition,
+        request.overrides,
+        alone=request.launcher.local_rank is None,
+        even=not uneven,
+        hub_kernels=load_options.hub_kernels,
     ):
         log(line)
     if request.strategy:
         log(messages.strategy(request.strategy, partition, gpu_0, applied=uneven is not None))
     places = {name: request.cards.ordinals[index] for name, index in partition.places().items()}
     on_one = {"": next(iter(places.values()))} if len(partition.cards) == 1 else None
-    return Decision(on_one or places, request.overrides.recompute is None and likeliest.size.recompute == "all")
+    return Decision(
+        on_one or places, request.overrides.recompute is None and likeliest.request.overrides.recompute == "all"
+    )
 
 
 def _is_overstated(request: LoadRequest) -> bool:
@@ -110,54 +116,47 @@ def check_sharded(request: LoadRequest, offload: bool = True) -> None:
     """An engine's settings are not ours to see, so this refuses only what would not fit at their most frugal."""
     with contextlib.suppress(TraceError):
         *_, size = _sizes(request)
-        scenario, card = _scenarios(request, size)[0], request.cards.machine.devices[0]
-        cards = tuple(replace(card, index=index) for index in range(request.launcher.ranks))
-        machine = replace(scenario.machine, devices=cards, host_bytes=None)
-        context = replace(
-            scenario.context, machine=machine, loop=Loop(stock=True, engine=request.launcher.engine or "fsdp")
-        )
-        sized = {"tokens": scenario.choice.tokens, "recompute": scenario.choice.recompute}
-        choices = (replace(choice, **sized) for choice in fsdp.choices("zero3", context, cards))  # type: ignore[arg-type]
-        least = min(
-            fsdp.estimate(context, choice).holdings[0].timeline.peak_bytes
-            for choice in choices
-            if offload or not choice.offload
-        )
-        if least > card.free_bytes:
-            raise LoadmasterError(*messages.sharded_refusal(scenario, least, len(cards)))
+        scenario, ranks = _scenarios(request, *size)[0], request.launcher.ranks
+        peak_bytes = scenario.min_sharded_bytes(ranks, request.launcher.engine or "fsdp", offload)
+        if peak_bytes > request.cards.machine.devices[0].free_bytes:
+            raise LoadmasterError(*messages.sharded_refusal(scenario, peak_bytes, ranks))
 
 
-def _sizes(request: LoadRequest) -> Iterator[MicroBatchSize]:
-    """What the script said. Where it said nothing, the usual and then ever less."""
+def _sizes(request: LoadRequest) -> Iterator[tuple[int, int, str | int]]:
+    """Yield a length, a micro-batch and checkpointing as the script stated them, or else the usual and then ever less."""
     source, job, overrides = request.load_options.source, request.load_options.job, request.overrides
     length = job.max_length or source.default_max_length
     length = min(length, source.position_limit or length)
     micro_batch = overrides.micro_batch or min(job.batch_size, max(1, _USUAL_PASS_TOKENS // length))
-    size = MicroBatchSize(
-        length=length, micro_batch=micro_batch, recompute="none" if overrides.recompute is None else overrides.recompute
-    )
-    yield size
-    if overrides.recompute is None:
-        yield (size := replace(size, recompute="all"))
-    if overrides.micro_batch is None and size.micro_batch > 1:
-        yield (size := replace(size, micro_batch=1))
-    while job.max_length is None and size.length // 4 >= _SHORTEST:
-        yield (size := replace(size, length=size.length // 4))
+    recompute = overrides.recompute
+    if recompute is None:
+        yield length, micro_batch, "none"
+        recompute = "all"
+    yield length, micro_batch, recompute
+    if overrides.micro_batch is None and micro_batch > 1:
+        yield length, (micro_batch := 1), recompute
+    while job.max_length is None and (length := length // 4) >= _SHORTEST:
+        yield length, micro_batch, recompute
 
 
-def _scenarios(request: LoadRequest, size: MicroBatchSize) -> list[Scenario]:
-    ranks = request.launcher.ranks
+def _scenarios(request: LoadRequest, length: int, micro_batch: int, recompute: str | int) -> list[Scenario]:
+    options, launcher = request.load_options, request.launcher
+    batch_size = max(-(-options.job.batch_size // launcher.ranks), micro_batch)
     return [
         Scenario(
-            load_options=request.load_options,
-            job=replace(job, batch_size=-(-job.batch_size // ranks)),
-            script=script,
-            size=size,
-            machine=request.cards.machine,
-            replicated=request.launcher.local_rank is not None,
+            request=PlanRequest(
+                source=options.source,
+                job=replace(job, max_length=length, batch_size=batch_size),
+                machine=request.cards.machine,
+                overrides=Overrides(micro_batch=micro_batch, recompute=recompute),
+                loop=Loop(stock=True, attention=options.attention),
+                script=script,
+            ),
+            replicated=launcher.local_rank is not None,
             returns_logits=request.returns_logits,
+            may_upcast=bool(options.bits) and options.upcast is None,
         )
-        for job, script in request.load_options.scenarios()
+        for job, script in options.scenarios()
     ]
 
 
@@ -166,9 +165,11 @@ def _best(request: LoadRequest) -> Partition:
     real, common = request.cards.machine.devices, request.cards.common_bytes
     cards = [replace(card, free_bytes=common or card.free_bytes) for card in real]
     is_rank = request.launcher.local_rank is not None
-    groups = [cards[:1], cards] if is_rank and len(cards) > 1 and request.overrides.layout != "split" else [cards]
+    groups = (
+        [cards[:1], cards] if is_rank and len(cards) > 1 and not request.overrides.preset.device_mapped else [cards]
+    )
     for size in _sizes(request):
-        scenarios = _scenarios(request, size)
+        scenarios = _scenarios(request, *size)
         for group in groups:
             if (partition := best_partition(scenarios, group, keep_order=is_rank)).fits(scenarios[0]):
                 return partition
@@ -177,7 +178,8 @@ def _best(request: LoadRequest) -> Partition:
 
 def _advice(request: LoadRequest, refused: Partition) -> Iterator[str]:
     """The smallest changes that would fit, each tried by itself."""
-    load_options, overrides, size = request.load_options, request.overrides, refused.scenarios[0].size
+    load_options, overrides, size = request.load_options, request.overrides, refused.scenarios[0].request.overrides
+    length = refused.scenarios[0].context.measures.width
 
     def fits(changed: LoadRequest) -> bool:
         best = _best(changed)
@@ -188,7 +190,7 @@ def _advice(request: LoadRequest, refused: Partition) -> Iterator[str]:
 
     if size.recompute != "all" and fits(replace(request, overrides=replace(overrides, recompute="all"))):
         yield "recompute='all', with gradient checkpointing in the script"
-    if size.micro_batch > 1 and fits(replace(request, overrides=replace(overrides, micro_batch=1))):
+    if size.micro_batch != 1 and fits(replace(request, overrides=replace(overrides, micro_batch=1))):
         yield "micro_batch=1, with more accumulation"
     if not (load_options.chunked_loss or request.returns_logits) and fits(with_options(chunked_loss=True)):
         yield "chunked_loss=True"
@@ -201,7 +203,7 @@ def _advice(request: LoadRequest, refused: Partition) -> Iterator[str]:
         config.quantization_config = nf4_config(half).to_dict()
         if fits(with_options(job=adapted, dtype=half, source=replace(load_options.source, config=config))):
             yield "method='qlora'"
-    powers = [1 << power for power in range(size.length.bit_length()) if _SHORTEST <= 1 << power < size.length]
+    powers = [1 << power for power in range(length.bit_length()) if _SHORTEST <= 1 << power < length]
     fitting = list(
         itertools.takewhile(lambda each: fits(with_options(job=replace(load_options.job, max_length=each))), powers)
     )

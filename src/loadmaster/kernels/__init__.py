@@ -1,1 +1,1 @@
-"""One rank's forward pass, loss, backward pass and optimizer step: the tuned path."""
+"""Faster ways to compute what a model's own layers compute, applied from outside the model."""

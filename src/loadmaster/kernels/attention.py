@@ -15,10 +15,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from loadmaster.config.devices import AMPERE
 from loadmaster.kernels.checks import require_same, sample
 from loadmaster.kernels.compat import head_shape, varlen_flash_attention
-from loadmaster.kernels.onednn import blas_is_slow_here
-from loadmaster.kernels.strips import attend_in_strips
 
-AttentionKernel = Literal["stock", "varlen", "ungrouped", "strips"]
+AttentionKernel = Literal["stock", "varlen", "ungrouped"]
 
 _ALL_BACKENDS = [
     SDPBackend.CUDNN_ATTENTION,
@@ -44,9 +42,9 @@ class Documents:
 
 
 def attention_kernel(capability: float | None, compute: torch.dtype) -> AttentionKernel:
-    """`capability` is None on the CPU."""
+    """Choose the kernel for packed rows. `capability` is None on the CPU."""
     if capability is None:
-        return "strips" if compute == torch.float32 and blas_is_slow_here() else "stock"
+        return "stock"
     return "varlen" if capability >= AMPERE and compute != torch.float32 else "ungrouped"
 
 
@@ -69,11 +67,6 @@ def attend_varlen(query: Tensor, key: Tensor, value: Tensor, documents: Document
     return varlen_flash_attention(*states, offsets=documents.offsets(query.device), longest=max(lengths), scale=scale)[
         None
     ]
-
-
-def attend_strips(query: Tensor, key: Tensor, value: Tensor, documents: Documents, scale: float | None) -> Tensor:
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    return attend_in_strips(*_by_token(query, key, value), list(documents.lengths), scale)[0][None]
 
 
 def _by_token(*states: Tensor) -> list[Tensor]:
@@ -120,7 +113,7 @@ def check_attention(kernel: AttentionKernel, config: Any, dtype: torch.dtype, de
         return _attend_batch(_by_token(*states), 2, scale)[None]
 
     uneven = Documents((3, 163, 18))
-    attend: Any = {"varlen": attend_varlen, "ungrouped": attend_ungrouped, "strips": attend_strips}[kernel]
+    attend: Any = {"varlen": attend_varlen, "ungrouped": attend_ungrouped}[kernel]
     check(uneven.lengths, lambda query, key, value: attend(query, key, value, uneven, scale))
     if kernel == "varlen":
         check((64, 64), as_batch)

@@ -1,14 +1,15 @@
-"""Holding a shortcut against the plain path, on the device that will run it."""
+"""What a kernel is chosen for, and how it is held against the plain path on the device that will run it."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from loadmaster.config.errors import Log, first_line
 from loadmaster.config.fallback import raise_unless_refusal
+from loadmaster.config.precision import Precision
 
 # Relative, by norm: a few roundings in that dtype. A wrong formula or mask is off by tenths.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -18,27 +19,39 @@ class MismatchError(ArithmeticError):
     pass
 
 
+class Target(NamedTuple):
+    blocks: list[nn.Module]  # The model's transformer blocks.
+    precision: Precision
+    capability: float | None  # The GPU's, or None on the CPU.
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.capability is not None
+
+
 @dataclass
 class Checks:
-    """Runs each shortcut's check, and says once why one is dropped."""
+    """Runs checks, and keeps why each failed, or None if it passed. `log` hears of each name's first failure."""
 
     device: torch.device
-    log: Log = logging.getLogger(__name__).warning
-    dropped: list[str] = field(default_factory=list)
+    log: Log = lambda _: None
+    outcomes: dict[str, str | None] = field(default_factory=dict)
 
     def passes(self, name: str, check: Callable[[], object]) -> bool:
+        self.outcomes.setdefault(name, None)
         try:
             check()
-        except Exception as error:  # A kernel that this GPU or build lacks may fail in any way.
+        except Exception as error:  # A model or a GPU that cannot take an optimization may fail in any way.
             raise_unless_refusal(error)
-            self.drop(name, first_line(error))
+            if not self.outcomes[name]:
+                self.outcomes[name] = first_line(error)
+                self.log(f"training goes on without {name}, to the same result: {first_line(error)}")
             return False
         return True
 
-    def drop(self, name: str, reason: str) -> None:
-        if name not in self.dropped:
-            self.dropped.append(name)
-            self.log(f"training goes on without {name}, to the same result: {reason}")
+    @property
+    def failures(self) -> dict[str, str]:
+        return {name: reason for name, reason in self.outcomes.items() if reason}
 
 
 def sample(

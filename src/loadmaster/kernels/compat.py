@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 
-from loadmaster.tracing.nf4 import Linear4bit
-
 # Inside it, a tensor subclass acts as a plain tensor.
 plain_tensor_functions = torch._C.DisableTorchFunctionSubclass
 
@@ -41,10 +39,6 @@ def longest_exact_row(config: Any) -> int | None:
 def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`F.linear` in full fp32 through oneDNN, on ordinary tensors. It has no gradient of its own."""
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-
-
-def softmax_backward(gradient: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    return torch._softmax_backward_data(gradient, weights, -1, weights.dtype)
 
 
 def varlen_flash_attention(*states: torch.Tensor, offsets: torch.Tensor, longest: int, scale: float | None) -> Any:
@@ -134,7 +128,7 @@ def is_4bit(layer: torch.nn.Module) -> bool:
 
 def dequantized(layer: Any, packed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Straight to `dtype`, as the layer's own product has it, and not by way of the checkpoint's dtype."""
-    if isinstance(layer, Linear4bit):
+    if not type(layer).__module__.startswith("bitsandbytes"):
         return layer.dequantized()
     from bitsandbytes.functional import dequantize_4bit
 

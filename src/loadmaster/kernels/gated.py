@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loadmaster.config.precision import Precision
 from loadmaster.kernels.activations import ACTIVATIONS, Gated
-from loadmaster.kernels.checks import require_same, sample
+from loadmaster.kernels.checks import Target, require_same, sample
 from loadmaster.kernels.compat import set_forward
 from loadmaster.kernels.lora import fused_adapter
 
@@ -41,23 +40,24 @@ class FeedForward:
         return down_layer(product.unflatten(0, inputs.shape[:-1]))
 
 
-def find_gated(blocks: list[nn.Module], compute: torch.dtype) -> list[FeedForward]:
-    return [found for block in blocks for module in list(block.modules())[1:] if (found := _match(module, compute))]
+def find(model: nn.Module, target: Target) -> list[FeedForward]:
+    modules = (module for block in target.blocks for module in list(block.modules())[1:])
+    return [found for module in modules if (found := _match(module, target.precision.compute))]
 
 
-def fuse_gated(layers: list[FeedForward]) -> None:
+def apply(layers: list[FeedForward], target: Target) -> None:
     for layer in layers:
         set_forward(layer.module, layer)
 
 
-def check_gated(layers: list[FeedForward], precision: Precision, device: torch.device) -> None:
-    inputs = [sample(37, 96, dtype=precision.compute, device=device, seed=seed) for seed in (0, 1)]
+def check(layers: list[FeedForward], target: Target, device: torch.device) -> None:
+    inputs = [sample(37, 96, dtype=target.precision.compute, device=device, seed=seed) for seed in (0, 1)]
     for name in {layer.activation for layer in layers}:
         require_same(
             lambda gate, up, name=name: Gated.apply(gate, up, name),
             lambda gate, up, name=name: ACTIVATIONS[name].value(gate) * up,
             inputs,
-            precision.compute,
+            target.precision.compute,
         )
 
 

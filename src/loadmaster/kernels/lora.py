@@ -7,25 +7,25 @@ from typing import Any
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
 
 from loadmaster.config.precision import Precision
 from loadmaster.kernels.activations import Gated, gated_gradients, gated_product
-from loadmaster.kernels.checks import require_same, sample
-from loadmaster.kernels.compat import is_4bit, own_forward, set_forward, small_4bit_layer
-from loadmaster.kernels.onednn import add_product, matrix_of, narrow_product
+from loadmaster.kernels.checks import Target, require_same, sample
+from loadmaster.kernels.compat import dequantized, is_4bit, own_forward, set_forward, small_4bit_layer
 
 
 @dataclass(frozen=True)
-class Adapted:
+class FusedLora:
     """The forward of a frozen layer with an adapter. Weights are read at each call, since sharding swaps them."""
 
     base: Any
-    down: Any
-    up: Any
+    lora_A: Any
+    lora_B: Any
     scale: float
     dropout: Callable[[Tensor], Tensor] | None
     compute: torch.dtype
-    onednn: bool
 
     def __call__(self, inputs: Tensor) -> Tensor:
         rows = inputs.reshape(-1, inputs.shape[-1]).to(self.compute)
@@ -41,14 +41,16 @@ class Adapted:
 
     def _apply(self, rows: Tensor, activation: str | None, first: Tensor, second: Tensor | None) -> Tensor:
         weight = self.base.weight
-        outputs = _Adapter.apply(self, activation, rows, weight, self.down.weight, self.up.weight, first, second)
+        outputs = _LoraFunction.apply(
+            self, activation, rows, weight, self.lora_A.weight, self.lora_B.weight, first, second
+        )
         # Recomputation stops once the last tensor is saved, so with the frozen product after that, it skips a
         # block's last one. The gradient above is already that of the sum.
-        add_product(outputs.detach(), rows, matrix_of(self.base, weight.detach(), self.compute), self.onednn)
+        _add_product(self.base, outputs.detach(), rows, _matrix_of(self.base, weight.detach(), self.compute))
         return outputs
 
 
-class _Adapter(torch.autograd.Function):
+class _LoraFunction(torch.autograd.Function):
     """Its value is the adapter's term and the bias. Its gradient is the whole layer's.
 
     With an activation, `first` and `second` are the gate and its values. Without, they are the rows and, if there
@@ -58,62 +60,65 @@ class _Adapter(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        layer: Adapted,
+        layer: FusedLora,
         activation: str | None,
         rows: Tensor,
         weight: Tensor,
-        down: Tensor,
-        up: Tensor,
+        lora_A: Tensor,
+        lora_B: Tensor,
         first: Tensor,
         second: Tensor | None,
     ) -> Tensor:
-        down, up, bias = down.to(rows.dtype), up.to(rows.dtype), layer.base.bias
+        lora_A, lora_B, bias = lora_A.to(rows.dtype), lora_B.to(rows.dtype), layer.base.bias
         seen = rows if activation or second is None else second
-        ctx.product = product = narrow_product(len(rows), layer.onednn)
-        low_rank = product(seen, down).mul_(layer.scale)
+        low_rank = linear(seen, lora_A).mul_(layer.scale)
         ctx.layer, ctx.activation = layer, activation
-        ctx.save_for_backward(weight, down, up, low_rank, *((first, second) if activation else (seen,)))
-        return product(low_rank, up, None if bias is None else bias.to(rows.dtype))
+        ctx.save_for_backward(weight, lora_A, lora_B, low_rank, *((first, second) if activation else (seen,)))
+        return linear(low_rank, lora_B, None if bias is None else bias.to(rows.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        layer, product, (weight, down, up, low_rank, *kept) = ctx.layer, ctx.product, ctx.saved_tensors
+        layer, (weight, lora_A, lora_B, low_rank, *kept) = ctx.layer, ctx.saved_tensors
         gradient = gradient.contiguous()
-        grad_low_rank = product(gradient, up.T).mul_(layer.scale)
+        grad_low_rank = linear(gradient, lora_B.T).mul_(layer.scale)
         grad_first, grad_second, seen = None, None, kept[0]
         if ctx.activation or ctx.needs_input_grad[-2]:
-            grad_first = product(grad_low_rank, down.T)
+            grad_first = linear(grad_low_rank, lora_A.T)
             if layer.dropout:
                 grad_first, grad_second = torch.zeros_like(grad_first), grad_first
-            add_product(grad_first, gradient, matrix_of(layer.base, weight, layer.compute).T, layer.onednn)
+            _add_product(layer.base, grad_first, gradient, _matrix_of(layer.base, weight, layer.compute).T)
             if ctx.activation:
                 grad_first, grad_second, seen = gated_gradients(
                     grad_first, *kept, activation=ctx.activation, with_product=True
                 )
-        grad_down, grad_up = product(grad_low_rank.T, seen.T), product(low_rank.T, gradient.T).T
-        return None, None, None, None, grad_down, grad_up, grad_first, grad_second
+        grad_A, grad_B = linear(grad_low_rank.T, seen.T), linear(low_rank.T, gradient.T).T
+        return None, None, None, None, grad_A, grad_B, grad_first, grad_second
 
 
-def find_adapters(blocks: list[nn.Module], compute: torch.dtype) -> list[Any]:
+def find(model: nn.Module, target: Target) -> list[Any]:
     """Outside blocks they are left alone, since hooks on the frozen layer may move its inputs between devices."""
-    layers = (each for block in blocks for each in block.modules() if isinstance(each, lora.LoraLayer))
-    return [layer for layer in layers if _is_plain(layer, compute)]
+    layers = (each for block in target.blocks for each in block.modules() if isinstance(each, lora.LoraLayer))
+    return [layer for layer in layers if _is_plain(layer, target.precision.compute)]
 
 
-def fuse_adapters(layers: list[Any], compute: torch.dtype, onednn: bool) -> None:
+def apply(layers: list[Any], target: Target) -> None:
     for layer in layers:
         name = layer.active_adapters[0]
         dropout = None if isinstance(layer.lora_dropout[name], nn.Identity) else layer.lora_dropout[name]
         parts = layer.base_layer, layer.lora_A[name], layer.lora_B[name], layer.scaling[name], dropout
-        set_forward(layer, Adapted(*parts, compute, onednn))
+        set_forward(layer, FusedLora(*parts, target.precision.compute))
 
 
-def fused_adapter(layer: nn.Module) -> Adapted | None:
+def fused_adapter(layer: nn.Module) -> FusedLora | None:
     forward = own_forward(layer)
-    return forward if isinstance(forward, Adapted) else None
+    return forward if isinstance(forward, FusedLora) else None
 
 
-def check_adapters(quantized: bool, precision: Precision, onednn: bool, device: torch.device) -> None:
+def check(layers: list[Any], target: Target, device: torch.device) -> None:
+    check_adapters(any(is_4bit(layer.base_layer) for layer in layers), target.precision, device)
+
+
+def check_adapters(quantized: bool, precision: Precision, device: torch.device) -> None:
     """On a layer of its own, since the model's may be sharded."""
     inputs, outputs, rank, scale, compute = 128, 192, 8, 1.5, precision.compute
     weight, bias = sample(outputs, inputs, dtype=compute) / 8, sample(outputs, dtype=compute, device=device)
@@ -124,13 +129,13 @@ def check_adapters(quantized: bool, precision: Precision, onednn: bool, device: 
         base.weight = nn.Parameter(weight.to(device), requires_grad=False)
     base.bias = nn.Parameter(bias, requires_grad=False)
 
-    def fast(rows: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    def fast(rows: Tensor, lora_A: Tensor, lora_B: Tensor) -> Tensor:
         with precision.autocast(device):
-            return Adapted(base, _Holder(down), _Holder(up), scale, None, compute, onednn)(rows)
+            return FusedLora(base, _Holder(lora_A), _Holder(lora_B), scale, None, compute)(rows)
 
-    def plain(rows: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    def plain(rows: Tensor, lora_A: Tensor, lora_B: Tensor) -> Tensor:
         with precision.autocast(device):
-            return base(rows) + scale * (rows @ down.T @ up.T)
+            return base(rows) + scale * (rows @ lora_A.T @ lora_B.T)
 
     factors = [
         sample(*shape, dtype=precision.trainable, device=device) / 4 for shape in ((rank, inputs), (outputs, rank))
@@ -152,3 +157,16 @@ def _is_plain(layer: Any, compute: torch.dtype) -> bool:
         and not any(each.requires_grad for each in base.parameters())
         and (is_4bit(base) or base.weight.dtype == compute)
     )
+
+
+def _add_product(base: nn.Module, total: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+    """Do `total += rows @ weight.T`, by the layer's own product if it has one. cuBLAS adds as it writes, at no cost."""
+    own = vars(base).get("add_product")
+    return own(total, rows, weight) if own else total.addmm_(rows, weight.T)
+
+
+def _matrix_of(layer: nn.Module, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """[outputs, inputs]. A 4-bit weight is dequantized to `dtype`, and lasts no longer than its product."""
+    if is_4bit(layer):
+        return dequantized(layer, weight, dtype)
+    return weight.T if isinstance(layer, Conv1D) else weight

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loadmaster.kernels.checks import require_same, sample
+from loadmaster.kernels.checks import Target, require_same, sample
 from loadmaster.kernels.compat import set_forward
 
 _SCALES = (1e-5, 1e-3, 1.0, 1e3)  # The small ones show the epsilon, and the large one a clamp.
@@ -42,11 +42,11 @@ class Norm:
         require_same(self.fused, functools.partial(_plain, self.module), [inputs.to(dtype), weight], dtype)
 
 
-def find_norms(model: nn.Module) -> list[Norm]:
+def find(model: nn.Module, target: Target) -> list[Norm]:
     """Modules of one input and one vector that compute an RMS norm, whatever they are called."""
     known: dict[Any, Norm | None] = {}
     norms = []
-    for module in filter(_could_be_norm, model.modules()):
+    for module in filter(_could_be_norm, model.modules() if target.is_gpu else ()):  # The CPU has no fused kernel.
         if (kind := _kind(module)) not in known:
             known[kind] = _match(module)
         if like := known[kind]:
@@ -54,14 +54,14 @@ def find_norms(model: nn.Module) -> list[Norm]:
     return norms
 
 
-def fuse_norms(norms: list[Norm]) -> None:
+def apply(norms: list[Norm], target: Target) -> None:
     for norm in norms:
         set_forward(norm.module, norm)
 
 
-def check_norms(norms: list[Norm], dtypes: set[torch.dtype], device: torch.device) -> None:
+def check(norms: list[Norm], target: Target, device: torch.device) -> None:
     for norm in {_kind(norm.module): norm for norm in norms}.values():
-        for dtype in dtypes:
+        for dtype in {target.precision.compute, target.precision.trainable}:
             norm.check(dtype, device)
 
 

@@ -1,16 +1,14 @@
-"""Faster linear layers with the same arithmetic, applied from outside the model."""
+"""Linear layers through oneDNN, for CPU workers on processors where torch's BLAS is slow."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from loadmaster.kernels.checks import Target, require_same, sample
 from loadmaster.kernels.compat import dequantized, is_4bit, onednn_linear, set_forward
-
-_MIN_NARROW_ROWS = 128  # With fewer, building oneDNN's kernels for a new shape costs more than they save.
 
 
 def blas_is_slow_here() -> bool:
@@ -20,33 +18,25 @@ def blas_is_slow_here() -> bool:
     return bool(has_both and processor.get("avx512_f") and "AMD" in processor.get("cpu_name", ""))
 
 
-def use_onednn(model: nn.Module) -> None:
-    """For an fp32 model on the CPU, outside autocast."""
-    for module in model.modules():
-        if type(module) in {nn.Linear, Conv1D} or is_4bit(module):
-            set_forward(module, functools.partial(_onednn_forward, module))
+def find(model: nn.Module, target: Target) -> list[nn.Module]:
+    if target.is_gpu or target.precision.compute != torch.float32 or not blas_is_slow_here():
+        return []
+    return [module for module in model.modules() if type(module) in {nn.Linear, Conv1D} or is_4bit(module)]
 
 
-def matrix_of(layer: nn.Module, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """[outputs, inputs]. A 4-bit weight is dequantized to `dtype`, and lasts no longer than its product."""
-    if is_4bit(layer):
-        return dequantized(layer, weight, dtype)
-    return weight.T if isinstance(layer, Conv1D) else weight
+def apply(layers: list[nn.Module], target: Target) -> None:
+    for layer in layers:
+        set_forward(layer, functools.partial(_onednn_forward, layer))
+        vars(layer)["add_product"] = _add_product
 
 
-def narrow_product(rows: int, onednn: bool) -> Callable[..., Tensor]:
-    """`F.linear` for an adapter's factors, with no gradient."""
-    return _whole_onednn_linear if onednn and rows >= _MIN_NARROW_ROWS else nn.functional.linear
+def check(layers: list[nn.Module], target: Target, device: torch.device) -> None:
+    inputs = [sample(37, 96), sample(48, 96, seed=1)]
+    require_same(lambda *both: _OneDnnLinear.apply(*both, None, None), nn.functional.linear, inputs, torch.float32)
 
 
-def _whole_onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """oneDNN answers with a view, which a custom function's caller could not change in place."""
-    return onednn_linear(inputs, weight, bias).detach()
-
-
-def add_product(total: Tensor, rows: Tensor, weight: Tensor, onednn: bool) -> Tensor:
-    """`total += rows @ weight.T`, with no gradient. cuBLAS adds as it writes, at no cost."""
-    return total.add_(onednn_linear(rows, weight)) if onednn and len(rows) else total.addmm_(rows, weight.T)
+def _add_product(total: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+    return total.add_(onednn_linear(rows, weight)) if len(rows) else total
 
 
 def _onednn_forward(layer: Any, inputs: Tensor) -> Tensor:
@@ -64,7 +54,8 @@ class _OneDnnLinear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, quantized: nn.Module | None) -> Tensor:
         ctx.quantized = quantized
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return _whole_onednn_linear(inputs, dequantized(quantized, weight, inputs.dtype) if quantized else weight, bias)
+        weight = dequantized(quantized, weight, inputs.dtype) if quantized else weight
+        return onednn_linear(inputs, weight, bias).detach()  # Else it is a view, which could not be changed in place.
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,7 +1,7 @@
 """Exact attention for a packed row: the model's own attention and mask, one document at a time.
 
 No token sees another document, and no tokens × tokens mask is built for the row. Where that attention is
-plainly causal, it runs with the kernels in `causal.py`.
+plainly causal, it runs with the kernels in `attention.py`.
 """
 
 import contextlib
@@ -16,14 +16,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from loadmaster.config.fallback import ShortcutError
-from loadmaster.kernels.attention import (
-    AttentionKernel,
-    Documents,
-    attend_strips,
-    attend_ungrouped,
-    attend_varlen,
-    flash_takes,
-)
+from loadmaster.kernels.attention import AttentionKernel, Documents, attend_ungrouped, attend_varlen, flash_takes
 from loadmaster.kernels.compat import attention_name, eager_attention, set_attention
 
 # transformers gives meaning to "sdpa" and "flash" within a name.
@@ -103,12 +96,10 @@ def _attend_causally(
     widths = states[1].shape[-1], states[2].shape[-1]
     if kernel == "varlen" and (dropout or dtype == torch.float32 or not flash_takes(*widths)):
         return None
-    if kernel == "strips" and (dropout or dtype != torch.float32 or widths[0] != widths[1]):
-        return None
     query, key, value = (each.to(dtype) for each in states)
     if kernel == "ungrouped":
         return attend_ungrouped(query, key, value, row, scale, dropout)
-    return (attend_varlen if kernel == "varlen" else attend_strips)(query, key, value, row, scale)
+    return attend_varlen(query, key, value, row, scale)
 
 
 def _is_plainly_causal(layer: torch.nn.Module, row: _DocumentMasks, options: dict[str, Any]) -> bool:
@@ -116,3 +107,23 @@ def _is_plainly_causal(layer: torch.nn.Module, row: _DocumentMasks, options: dic
     causal = getattr(layer, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     unbiased = all(options.get(name) is None for name in ("position_bias", "softcap"))
     return bool(causal) and unbiased and all(mask is None for mask in row.masks)
+
+
+@contextlib.contextmanager
+def padding_known(padded: bool) -> Iterator[None]:
+    """Decide the masks of right-padded rows on the host. transformers would read the padding back from the GPU."""
+    stock = AttentionMaskInterface()["sdpa"]
+
+    def build(**row: Any) -> Any:
+        if row.get("attention_mask") is None:
+            return stock(**row)
+        # Under a causal mask no real token sees the padding after it.
+        if not padded or row.get("allow_is_causal_skip", True):
+            return stock(**row | {"attention_mask": None})
+        return stock(**row | {"allow_is_bidirectional_skip": False})
+
+    AttentionMaskInterface.register("sdpa", build)
+    try:
+        yield
+    finally:
+        AttentionMaskInterface.register("sdpa", stock)

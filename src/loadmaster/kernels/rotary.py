@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loadmaster.kernels.checks import require_same, sample
+from loadmaster.kernels.checks import Target, require_same, sample
 from loadmaster.kernels.compat import rotary_function, use_rotary_function
 from loadmaster.kernels.compiling import Fusible
 
@@ -66,22 +66,22 @@ class Rotary:
         )
 
 
-def find_rotary(blocks: list[nn.Module]) -> dict[nn.Module, Rotary]:
+def find(model: nn.Module, target: Target) -> dict[nn.Module, Rotary]:
     """By the attention layer that calls it."""
-    modules = [module for block in blocks for module in list(block.modules())[1:]]
+    modules = [module for block in target.blocks for module in list(block.modules())[1:]]
     stock = {kind: rotary_function(kind) for kind in set(map(type, modules))}
     matched = {kind: rotary for kind, function in stock.items() if function and (rotary := _match(function))}
     return {module: matched[type(module)] for module in modules if type(module) in matched}
 
 
-def fuse_rotary(layers: dict[nn.Module, Rotary]) -> None:
+def apply(layers: dict[nn.Module, Rotary], target: Target) -> None:
     for layer, rotary in layers.items():
         use_rotary_function(layer, rotary)
 
 
-def check_rotary(layers: dict[nn.Module, Rotary], dtype: torch.dtype, device: torch.device) -> None:
+def check(layers: dict[nn.Module, Rotary], target: Target, device: torch.device) -> None:
     for rotary in set(layers.values()):
-        rotary.check(dtype, dtype, device)
+        rotary.check(target.precision.compute, target.precision.compute, device)
 
 
 def _is_usual(query: Any, key: Any, cos: Any, sin: Any) -> bool:

@@ -1,1 +1,1 @@
-"""Starting workers, and making sure that they end. torch is imported only to start them."""
+"""Starting workers and scripts, and making sure that they end."""

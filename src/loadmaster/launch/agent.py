@@ -1,28 +1,16 @@
 """torchrun, for `loadmaster launch`: on loopback, with the script's own exit status, and ending with its parent.
 
-Its arguments are the parent's id, the descriptor of a bound socket or -1, and then torchrun's.
+Its arguments are the descriptor of a bound socket or -1, and then torchrun's.
 """
 
 import contextlib
-import os
 import signal
 import socket
 import sys
-import threading
-import time
 
 import psutil
 
-from loadmaster.launch.descendants import adopt_orphans, end_descendants
-
-_WATCH_SECONDS = 0.25
-
-
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(_WATCH_SECONDS)
-    end_descendants()
-    os._exit(1)
+from loadmaster.launch.lifetime import adopt_orphans, end_descendants, end_with_parent
 
 
 def _to_the_workers(number: int, _: object) -> None:
@@ -57,9 +45,9 @@ def _run(descriptor: int, arguments: list[str]) -> int:
 
 
 def main() -> None:
-    parent, descriptor, *arguments = sys.argv[1:]
+    descriptor, *arguments = sys.argv[1:]
     adopt_orphans()
-    threading.Thread(target=_end_with, args=(int(parent),), daemon=True).start()
+    end_with_parent(end_descendants)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until torchrun takes it over.
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, _to_the_workers)

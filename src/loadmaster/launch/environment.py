@@ -12,8 +12,6 @@ from loadmaster.hardware.overhead import ALLOCATOR_SETTINGS
 from loadmaster.hardware.peers import nccl_settings
 from loadmaster.launch.failures import AllocatorError, BrokenLinkError
 
-PARENT_PID = "LOADMASTER_PARENT_PID"
-
 # By default glibc hands freed activations back to the kernel, and each pass faults them in again.
 # Its caches of small blocks hold the scraps that aligning a tensor leaves, which keep freed tensors from merging.
 _MALLOC = {"hugetlb": 1, "mmap_max": 0, "trim_threshold": 2**32, "tcache_count": 0, "mxfast": 0}
@@ -47,7 +45,6 @@ def worker_environment(rank: int, devices: Sequence[Device], processes: int | No
         "RANK": str(rank),
         "LOCAL_RANK": str(local.index(devices[rank])),
         "WORLD_SIZE": str(len(devices)),
-        PARENT_PID: str(os.getpid()),
         # UUIDs mean the same GPUs in any order. CPU workers see none.
         "CUDA_VISIBLE_DEVICES": ",".join(device.uuid for device in local if device.uuid),
         # Workers import what this process would, and nothing that merely lies in the working folder.

@@ -1,17 +1,17 @@
 """A worker's failure: written by the worker, and told once by its parent, as its cause."""
 
-import json
 import re
 import shutil
 import signal
 import time
 import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from loadmaster.config.devices import Device
 from loadmaster.config.errors import InputError, LoadmasterError, RunError, is_full_disk
+from loadmaster.config.files import read_dataclass, write_dataclass
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|MemoryError|ALLOC_FAILED", re.IGNORECASE)
 _LOST_PEER = re.compile(r"(closed|reset) by peer|remote process exited|Broken pipe", re.IGNORECASE)
@@ -36,6 +36,14 @@ class Fp16OverflowError(RunError):
     """No loss scale makes a step finite."""
 
 
+class PlanMismatchError(RunError):
+    """Some of the plan's `optimizations` are not exact on a worker, which asks for a plan without them."""
+
+    def __init__(self, problem: str, fix: str, *optimizations: str) -> None:
+        super().__init__(problem, fix)
+        self.args, self.optimizations = (problem, fix, *optimizations), optimizations
+
+
 class SnapshotError(RunError):
     """A rank could not write its part of a snapshot, and the others cannot be told in the middle of one."""
 
@@ -51,7 +59,7 @@ class StoppedError(RunError):
 KINDS = {
     kind.__name__: kind
     for kind in (
-        *(InputError, RunError, OutOfMemoryError, BrokenLinkError),
+        *(InputError, RunError, PlanMismatchError, OutOfMemoryError, BrokenLinkError),
         *(AllocatorError, Fp16OverflowError, SnapshotError, LostPeerError, StoppedError),
     )
 }
@@ -61,32 +69,29 @@ def as_plain(error: LoadmasterError) -> list[str]:
     return [next((kind.__name__ for kind in type(error).__mro__ if kind in KINDS.values()), "RunError"), *error.args]
 
 
-def from_plain(kind: str, problem: str, fix: str) -> LoadmasterError:
-    return KINDS[kind](problem, fix)
+def from_plain(kind: str, *arguments: str) -> LoadmasterError:
+    return KINDS[kind](*arguments)
 
 
 @dataclass(frozen=True)
 class _Report:
     time: float
     problem: str
-    fix: str | None = None  # None for an error that is not one of ours.
-    kind: str = "RunError"
+    error: list[str] | None  # As `as_plain` gives it, if it is one of ours.
 
 
 def write_report(folder: Path, rank: int, error: BaseException) -> None:
     if isinstance(error, LoadmasterError):
-        report = _Report(time.time(), error.problem, error.fix, as_plain(error)[0])
+        report = _Report(time.time(), error.problem, as_plain(error))
     else:
-        report = _Report(time.time(), "".join(traceback.format_exception_only(error)).strip())
-    partial = folder / f"failure-{rank}.partial"
-    partial.write_text(json.dumps(asdict(report)))
-    partial.replace(partial.with_suffix(".json"))
+        report = _Report(time.time(), "".join(traceback.format_exception_only(error)).strip(), None)
+    write_dataclass(folder / f"failure-{rank}.json", report)
 
 
 def first_cause(folder: Path, statuses: Mapping[int, int], devices: Sequence[Device], logs: Path) -> LoadmasterError:
     """When one worker fails, the others lose their peer or are stopped. Neither is the cause."""
     paths = {rank: folder / f"failure-{rank}.json" for rank in range(len(devices))}
-    reports = {rank: _Report(**json.loads(path.read_text())) for rank, path in paths.items() if path.exists()}
+    reports = {rank: read_dataclass(_Report, path) for rank, path in paths.items() if path.exists()}
     by_time = sorted(reports, key=lambda rank: reports[rank].time)
     own = [rank for rank in by_time if not _LOST_PEER.search(reports[rank].problem)]
     silent = sorted(set(statuses) - set(reports), key=lambda rank: statuses[rank] == -signal.SIGTERM)
@@ -107,8 +112,8 @@ def first_cause(folder: Path, statuses: Mapping[int, int], devices: Sequence[Dev
 
 
 def _reported(report: _Report, device: Device, see_log: str) -> LoadmasterError:
-    if report.fix is not None:
-        return from_plain(report.kind, report.problem, report.fix)
+    if report.error:
+        return from_plain(*report.error)
     if _OUT_OF_MEMORY.search(report.problem):
         return OutOfMemoryError(f"{device} ran out of memory: {report.problem}", _LESS_MEMORY)
     if is_full_disk(report.problem):

@@ -31,7 +31,7 @@ _BEAT_SECONDS = 5
 _RECORD_BYTES = 1024  # Written over in place, so that a full disk does not silence a worker.
 _MAX_POLL_SECONDS = 1  # A longer gap means that the whole job was suspended.
 # A rank that stands in one of these is in a collective, or waits for its GPU, which is in one.
-_WAITING_PATHS = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/", "/engines/peers.py")
+_WAITING_PATHS = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/", "/parallel/collectives.py")
 _WAITING_CALLS = (".item()", ".isfinite()", ".wait()", ".cpu()", ".to(", ".tolist()")
 
 Stack = list[tuple[str, int, str]]  # Each frame's file, line and function, from the innermost.

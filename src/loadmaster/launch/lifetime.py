@@ -1,6 +1,7 @@
-"""The worker's side: it ends with its parent, and reports why it failed."""
+"""The life of a child process: it ends with its parent, reports why it failed, and leaves no process behind."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import sys
@@ -11,9 +12,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+import psutil
+
 from loadmaster.config.errors import LoadmasterError
-from loadmaster.launch.environment import PARENT_PID
 from loadmaster.launch.failures import write_report
+
+PARENT_PID = "LOADMASTER_PARENT_PID"
+
 
 _WATCH_SECONDS = 0.25
 
@@ -21,7 +26,7 @@ _WATCH_SECONDS = 0.25
 def serve(work: Callable[[Path, int], None]) -> NoReturn:
     """Call `work` with the folder that the parent gave, and this worker's rank."""
     _fork_by_default()
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
     status = 1
     try:
@@ -60,9 +65,32 @@ def _fork_by_default() -> None:
     default._default_context = multiprocessing.get_context("fork")
 
 
-def _end_with_parent() -> None:
-    """A parent that is killed outright cannot stop its workers."""
-    parent = int(os.environ[PARENT_PID])
-    while os.getppid() == parent:
-        time.sleep(_WATCH_SECONDS)
-    os._exit(1)
+def end_with_parent(before_exit: Callable[[], None] = lambda: None) -> None:
+    """End this process when its supervisor has gone, since one that is killed outright cannot stop it."""
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(_WATCH_SECONDS)
+        before_exit()
+        os._exit(1)
+
+    threading.Thread(target=watch, args=(int(os.environ.pop(PARENT_PID)),), daemon=True).start()
+
+
+_PR_SET_CHILD_SUBREAPER = 36
+_GRACE_SECONDS = 3
+
+
+def adopt_orphans() -> None:
+    """From here on, an orphan among this process's descendants becomes its child, and not init's."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def end_descendants() -> None:
+    for end in (psutil.Process.terminate, psutil.Process.kill):
+        left = psutil.Process().children(recursive=True)
+        for process in left:
+            with contextlib.suppress(psutil.Error):
+                end(process)
+        psutil.wait_procs(left, _GRACE_SECONDS)

@@ -38,7 +38,7 @@ def find_rendezvous(
         raise started_twice()
     given = (node_rank, environment.get("GROUP_RANK"), environment.get("NODE_RANK"))
     node = next((_number("the node's rank", str(each)) for each in given if each is not None), None)
-    if node is None and job and not job.in_step and not job.node_rank and "SLURM_JOB_GPUS" in environment:
+    if node is None and job and not job.in_step and not job.node_rank and job.text("JOB_GPUS"):
         raise InputError(
             f"the job has {nodes} nodes, but a batch script runs only on the first, which would wait for the others.",
             "write `srun --ntasks-per-node=1 loadmaster ...`, or give --nodes 1.",

@@ -1,9 +1,13 @@
-"""Deciding how a user's script starts: on which devices, with which variables, and where its ranks meet."""
+"""Starting a user's script through torchrun: on which devices, with which variables, and where its ranks meet."""
 
 import contextlib
 import functools
 import os
+import select
+import signal
 import socket
+import subprocess
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,23 +17,27 @@ from loadmaster.config.errors import InputError, Log, RunError
 from loadmaster.diagnose.checking import Check, check_command
 from loadmaster.diagnose.commands.command import Command
 from loadmaster.diagnose.commands.words import command_line
+from loadmaster.diagnose.explaining import Explanation, LogReader
 from loadmaster.diagnose.faults.other import NOT_CHECKED
 from loadmaster.diagnose.site import Site, find_site, port_holder
 from loadmaster.hardware import discovery
 from loadmaster.hardware.compatibility import torch_problem, usable_gpus
 from loadmaster.hardware.peers import nccl_settings
 from loadmaster.hardware.selection import Hardware, select_machine
-from loadmaster.hardware.slurm import slurm_job
+from loadmaster.hardware.slurm import Slurm, slurm_job
 from loadmaster.hardware.visibility import is_mig
 from loadmaster.launch.claims import claim_gpus
 from loadmaster.launch.environment import usual_tuning
+from loadmaster.launch.lifetime import adopt_orphans, end_descendants
 from loadmaster.launch.rendezvous import Rendezvous, find_rendezvous, started_twice
+from loadmaster.launch.supervisor import STOPPING, Supervisor
 
 LOOPBACK = "127.0.0.1"
+_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class LaunchRequest:
     """What the user asks for."""
 
     script: str
@@ -43,7 +51,7 @@ class Order:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Start:
+class PreparedLaunch:
     devices: list[Device]
     variables: dict[str, str]  # Added to the environment.
     arguments: list[str]  # torchrun's.
@@ -56,22 +64,25 @@ class Start:
 
 
 @contextlib.contextmanager
-def prepare(order: Order, environment: Mapping[str, str], log: Log) -> Iterator[Start]:
+def prepare(request: LaunchRequest, environment: Mapping[str, str], log: Log) -> Iterator[PreparedLaunch]:
     """The GPUs and the port are held until the block ends."""
-    if not Path(order.script).is_file():
+    if not Path(request.script).is_file():
         raise InputError(
-            f"the script {order.script} does not exist.", "give the Python file, and then its own arguments."
+            f"the script {request.script} does not exist.", "give the Python file, and then its own arguments."
         )
-    rendezvous = _rendezvous(order, environment)
+    rendezvous = _rendezvous(request, environment)
     with contextlib.ExitStack() as held:
-        devices, claims = _devices(order, environment, log, held)
+        devices, claims = _devices(request, environment, log, held)
         listener = None
         if rendezvous.nodes == 1:
             listener = held.enter_context(socket.socket())
             listener.bind((LOOPBACK, 0))
             rendezvous = replace(rendezvous, port=listener.getsockname()[1])
         variables = _variables(devices, rendezvous, environment)
-        script = [os.path.join(".", order.script) if order.script.startswith("-") else order.script, *order.arguments]  # noqa: PTH118
+        script = [
+            os.path.join(".", request.script) if request.script.startswith("-") else request.script,
+            *request.arguments,
+        ]  # noqa: PTH118
         shape = [f"--nproc_per_node={len(devices)}", f"--nnodes={rendezvous.nodes}"]
         # The port and the allocation are settled already, so the check is told of neither.
         command = Command(
@@ -86,7 +97,7 @@ def prepare(order: Order, environment: Mapping[str, str], log: Log) -> Iterator[
             f"--master_addr={rendezvous.host}",
             f"--master_port={rendezvous.port}",
         ]
-        yield Start(
+        yield PreparedLaunch(
             devices=devices,
             variables=variables,
             arguments=[*shape, *place, *script],
@@ -96,12 +107,12 @@ def prepare(order: Order, environment: Mapping[str, str], log: Log) -> Iterator[
         )
 
 
-def _rendezvous(order: Order, environment: Mapping[str, str]) -> Rendezvous:
+def _rendezvous(request: LaunchRequest, environment: Mapping[str, str]) -> Rendezvous:
     job = slurm_job(environment)
     if job and job.in_step and job.local_task:
         raise started_twice()
     rendezvous = find_rendezvous(
-        order.nodes or (job.nodes if job else 1), order.node_rank, order.rendezvous, environment
+        request.nodes or (job.nodes if job else 1), request.node_rank, request.rendezvous, environment
     )
     if rendezvous and rendezvous.node == 0 and (holder := port_holder(rendezvous.port)):
         raise RunError(
@@ -112,53 +123,53 @@ def _rendezvous(order: Order, environment: Mapping[str, str]) -> Rendezvous:
 
 
 def _devices(
-    order: Order, environment: Mapping[str, str], log: Log, held: contextlib.ExitStack
+    request: LaunchRequest, environment: Mapping[str, str], log: Log, held: contextlib.ExitStack
 ) -> tuple[list[Device], list[socket.socket]]:
     log_once = functools.cache(log)  # The machine is read again for as long as the launch waits.
 
     def gpus() -> list[Device]:
-        return usable_gpus(_within_allocation(environment), log_once, named=bool(order.devices))
+        return usable_gpus(_within_allocation(environment), log_once, named=bool(request.devices))
 
     def find() -> list[Device]:
-        if not order.devices and (found := gpus()):
+        if not request.devices and (found := gpus()):
             return found
-        machine = select_machine(Hardware(devices=(order.devices,) if order.devices else None), gpus, log_once)
+        machine = select_machine(Hardware(devices=(request.devices,) if request.devices else None), gpus, log_once)
         if machine.described:
             raise InputError(
-                f"--devices {order.devices} describes a machine, and nothing can be started on that.",
+                f"--devices {request.devices} describes a machine, and nothing can be started on that.",
                 "give local GPUs as in 0,2; `loadmaster check` and `loadmaster rehearse` take a described machine.",
             )
         return list(machine.devices)
 
     found = find()
     on_cpu = found[0].kind == "cpu"
-    if on_cpu and not order.devices:
+    if on_cpu and not request.devices:
         setting = environment.get("CUDA_VISIBLE_DEVICES")
-        if order.count:
+        if request.count:
             raise RunError(
                 f"no GPU is visible{f' (CUDA_VISIBLE_DEVICES={setting})' if setting is not None else ''}.",
-                f"see `loadmaster check`, or use CPU workers with --devices {order.count or 1}xcpu.",
+                f"see `loadmaster check`, or use CPU workers with --devices {request.count or 1}xcpu.",
             )
         log("No GPU is visible, so the script runs in one process on the CPU.")
-    if order.count and order.count > len(found):
+    if request.count and request.count > len(found):
         raise RunError(
-            f"--count {order.count} asks for more than the {len(found)} visible devices.",
+            f"--count {request.count} asks for more than the {len(found)} visible devices.",
             f"use --count {len(found)} or less.",
         )
     if on_cpu:
-        return found[: order.count], []
+        return found[: request.count], []
     if problem := torch_problem(found):
         raise problem
-    count = order.count or (len(found) if order.devices else None)
+    count = request.count or (len(found) if request.devices else None)
     claims = held.enter_context(
-        claim_gpus(find, count, named=bool(order.devices and not order.count), wait=order.wait, log=log)
+        claim_gpus(find, count, named=bool(request.devices and not request.count), wait=request.wait, log=log)
     )
     return list(claims), list(claims.values())
 
 
 def _within_allocation(environment: Mapping[str, str]) -> Mapping[str, str]:
     """Slurm hides the other jobs' GPUs or sets CUDA_VISIBLE_DEVICES. If neither holds, its own list still does."""
-    granted = environment.get("SLURM_STEP_GPUS") or environment.get("SLURM_JOB_GPUS")
+    granted = Slurm(environment).text("STEP_GPUS", "JOB_GPUS")
     if not granted or "CUDA_VISIBLE_DEVICES" in environment:
         return environment
     if not set(granted.split(",")) <= {str(index) for index in range(len(discovery.survey().cards))}:
@@ -176,3 +187,45 @@ def _variables(devices: list[Device], rendezvous: Rendezvous, environment: Mappi
     chosen = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpus else {}
     chosen |= {"CUDA_VISIBLE_DEVICES": ",".join(ids)} | nccl_settings(devices, environment)
     return chosen | {name: value for name, value in tuning.items() if name not in environment}
+
+
+def supervise(start: PreparedLaunch) -> tuple[int, Explanation | None]:
+    """Run the script, and return its status and, if it failed by itself, why. This ends every child of this process."""
+    reader, heard = LogReader(), list[signal.Signals]()
+
+    def pass_on(number: signal.Signals) -> None:
+        for agent in supervisor.processes:
+            agent.send_signal(signal.SIGKILL if number == signal.SIGINT and number in heard else number)
+        heard.append(number)
+
+    adopt_orphans()
+    listener = start.listener.fileno() if start.listener else -1
+    # The agent holds the claims too, since it outlives a parent that is killed outright.
+    kept = [each.fileno() for each in (start.listener, *start.claims) if each]
+    supervisor = Supervisor((*STOPPING, signal.SIGUSR1, signal.SIGUSR2), pass_on, signal.SIGTERM)
+    with supervisor:
+        arguments = ["-P", "-m", "loadmaster.launch.agent", str(listener), *start.arguments]
+        agent = supervisor.start(arguments, start.variables, stderr=subprocess.PIPE, pass_fds=kept)
+        assert agent.stderr is not None
+        log = supervisor.enter_context(agent.stderr).fileno()
+        try:
+            while agent.poll() is None:
+                if not _relay(log, reader):
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        agent.wait(_POLL_SECONDS)
+        finally:
+            end_descendants()
+        while _relay(log, reader):
+            pass
+    status = agent.returncode if agent.returncode >= 0 else 128 - agent.returncode
+    return status, reader.finish() if status and set(heard).isdisjoint(STOPPING) else None
+
+
+def _relay(log: int, reader: LogReader) -> bool:
+    """Pass on what the script has printed, and say whether there was anything."""
+    data = os.read(log, 2**16) if select.select([log], [], [], _POLL_SECONDS)[0] else b""
+    reader.feed(data)
+    with contextlib.suppress(OSError):  # A closed terminal must not end the run.
+        sys.stderr.buffer.write(data)
+        sys.stderr.buffer.flush()
+    return bool(data)

@@ -15,8 +15,11 @@ from loadmaster.models.compat import loads_untied
 
 
 def build_on_meta(source: ModelSource, dtype: torch.dtype, media: bool = False, **options: Any) -> Any:
-    """The whole model on the meta device."""
-    auto_class = source.auto_class(media)
+    """Build the whole model on the meta device, as the class that writes text."""
+    return instantiate_on_meta(source, source.auto_class(media), dtype, **options)
+
+
+def instantiate_on_meta(source: ModelSource, auto_class: Any, dtype: torch.dtype, **options: Any) -> Any:
     try:
         with torch.device("meta"):
             model = auto_class.from_config(

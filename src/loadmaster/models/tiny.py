@@ -65,7 +65,9 @@ def build_tiny_model(source: ModelSource, auto_class: Any, device: torch.device)
     for head_width in (16, None):
         try:
             config = type(source.config).from_dict(_narrowed(source.config.to_dict(), head_width))
-            return _build(auto_class, config, source.trust_remote_code, device)
+            model = _build(auto_class, config, source.trust_remote_code, device)
+            model.name_or_path = source.name
+            return model
         except Exception as error:  # Each architecture refuses sizes in its own way.
             raise_unless_refusal(error)
             failure = first_line(error)

@@ -1,1 +1,1 @@
-"""Carrying out a layout on torch's own engines. Each loads only its rank's part of the model."""
+"""Carrying out parallel degrees on one device mesh, with torch's own DDP, FSDP2 and pipeline schedules."""

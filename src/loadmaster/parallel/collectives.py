@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from loadmaster.parallel.compat import handed_back
 
@@ -32,12 +32,6 @@ def total(value: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
     with handed_back(value):
         dist.all_reduce(value, group=group)
     return value
-
-
-def joint_norm(weights: Sequence[Tensor], device: torch.device, group: dist.ProcessGroup | None) -> Tensor:
-    """The norm of a gradient whose parts lie on the group's ranks, each on one."""
-    own = nn.utils.get_total_norm([each.grad for each in weights if each.grad is not None])
-    return total(own.to(device, torch.float64).square(), group).sqrt().float()
 
 
 def sum_gradients(weights: Sequence[Tensor], group: dist.ProcessGroup | None) -> None:

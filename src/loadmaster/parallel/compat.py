@@ -12,9 +12,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
-# Before 2.16, local variables of FSDP2 keep the previous gather's buffer, and a group's last gradient, a step longer.
-FSDP_FREES_LATE = torch.__version__ < "2.16"
-
 
 @contextlib.contextmanager
 def after_each_weight(take: Callable[[Any, str], None]) -> Iterator[None]:

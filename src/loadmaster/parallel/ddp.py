@@ -1,52 +1,39 @@
-"""`ddp`: a replica on each device, and one gradient reduction per step."""
+"""Replicas of the whole model on DDP, with one gradient reduction a step."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from loadmaster.data.batching.collation import MicroBatch
-from loadmaster.data.batching.feed import Share
-from loadmaster.parallel.collectives import total
-from loadmaster.parallel.engine import Engine, RankContext
+from loadmaster.parallel.mesh import ParallelModel, Transform
 
 
-class Replicated(Engine):
-    def __init__(self, context: RankContext) -> None:
-        super().__init__(context)
-        self.gradient_divisor = dist.get_world_size()
+class DataParallel(Transform):
+    def apply(self, parallel: ParallelModel) -> None:
+        self._parameters = [each for each in parallel.model.parameters() if each.requires_grad]
         self._bucket_views: dict[Tensor, Tensor] = {}
-        for parameter in self.parameters.values():
+        for parameter in self._parameters:
             dist.broadcast(parameter.detach(), src=0)
             parameter.register_post_accumulate_grad_hook(self._move_into_bucket)
-        self._ddp = DistributedDataParallel(
-            self.objective,
+        self._ddp = parallel.training_root = DistributedDataParallel(
+            parallel.root,
             init_sync=False,  # Every rank has read the frozen weights itself.
             broadcast_buffers=False,  # That is a collective in each forward pass, and ranks run unlike numbers.
             find_unused_parameters=True,  # Experts and dropped layers differ from rank to rank.
             gradient_as_bucket_view=True,
         )
 
-    def accumulate(self, share: Share, weight: Tensor, after_pass: Callable[[], None]) -> Tensor:
-        return total(super().accumulate(share, weight, after_pass))
-
     @contextlib.contextmanager
     def micro_step(self, last: bool) -> Iterator[None]:
         with contextlib.nullcontext() if last else self._ddp.no_sync():
             yield
         if last:
-            self._bucket_views |= {each: each.grad for each in self.parameters.values() if each.grad is not None}
-
-    def loss(self, batch: MicroBatch, weight: Tensor) -> Tensor:
-        return self._ddp(batch, weight)
-
-    def held_bytes(self) -> int:
-        return super().held_bytes() + sum(each.nbytes for each in self.parameters.values())  # DDP's buckets.
+            self._bucket_views |= {each: each.grad for each in self._parameters if each.grad is not None}
 
     def _move_into_bucket(self, parameter: Tensor) -> None:
-        """Until the last micro-batch, DDP would hold each gradient twice: by itself and in its bucket.
+        """Keep a gradient in its bucket. Until the last micro-batch, DDP would hold it twice.
 
         Zeroing the buckets would avoid that too, but then the optimizer would step weights that no rank used.
         """

@@ -1,123 +1,140 @@
-"""`single`, and what the other engines change of it."""
+"""The engine: one rank's model under any parallel degrees. Every rank calls each method together."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import functools
+import pkgutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from loadmaster.config.errors import Log
-from loadmaster.config.job import Job
-from loadmaster.config.plan import Plan
-from loadmaster.config.precision import PRECISIONS
-from loadmaster.data.batching.collation import MicroBatch
+from loadmaster.config.parallelism import MESH_AXES, Parallelism
+from loadmaster.data.batching.collation import MicroBatch, dummy_batch
 from loadmaster.data.batching.feed import Batching, Feed, Share
 from loadmaster.data.store import Examples
-from loadmaster.kernels.registry import tune
-from loadmaster.models.builder import load_for_training
-from loadmaster.parallel.device_map.dispatch import DeviceMap
-from loadmaster.tasks.objective import Objective, Route
+from loadmaster.models.builder import ModelSpec
+from loadmaster.parallel.collectives import total
+from loadmaster.parallel.compat import after_each_weight, is_tied, tree_map_only
+from loadmaster.parallel.device_map.dispatch import head_device, load_split, split_model
+from loadmaster.parallel.layerdrop import drop_layers_inside
+from loadmaster.parallel.mesh import Mesh, ParallelModel, Passes, RankContext, Root, Transform
+from loadmaster.parallel.weights import RankWeights
 
-
-@dataclass(frozen=True, kw_only=True)
-class RankContext:
-    """What a rank is to do, and where."""
-
-    model: str
-    job: Job
-    plan: Plan
-    pad_id: int
-    rank: int
-    device: torch.device
-    log: Log
-    steps: int = 0  # Of the whole run.
-    media: MicroBatch | None = None  # An example, if the model is loaded with its towers.
+# In the order in which they apply, each with when it does. By name, since torch's engines are slow to import.
+_TRANSFORMS: dict[str, Callable[[Parallelism], bool]] = {
+    "fsdp:FullySharded": lambda parallel: parallel.sharded,
+    "ddp:DataParallel": lambda parallel: parallel.ddp,
+    "pipeline.transform:Pipeline": lambda parallel: parallel.staged,  # Its hooks must run after FSDP2's.
+}
 
 
 class Engine:
-    """The whole model on one device. Under other layouts, every rank calls each method together."""
-
-    gradient_divisor = 1
-    holds_whole_model = True  # So that the first rank can save it by itself.
-    lockstep = False
+    """Use it in three steps: build it, `load` the model, and `apply` the transforms."""
 
     def __init__(self, context: RankContext) -> None:
-        self.context = context
-        self.model = self.load()
-        self.objective, self.batching = self.tune()
-        self.parameters = trainable(self.model)
+        self.context, self.parallel, self.device = context, context.plan.parallel, context.device
+        self.mesh = Mesh(self.parallel, context.rank, context.device)
+        names = (name for name, applies in _TRANSFORMS.items() if applies(self.parallel))
+        self._transforms: list[Transform] = [
+            pkgutil.resolve_name(f"{__package__}.{name}")(context, self.mesh) for name in names
+        ]
+        # DDP and FSDP2 average the ranks' gradients.
+        self.gradient_divisor = self.parallel.data_ranks if self.parallel.ddp or self.parallel.sharded else 1
 
-    def load(self) -> Any:
-        context, precision = self.context, PRECISIONS[self.context.plan.precision]
-        return load_for_training(
-            context.model, context.job, precision, self.placement(), context.log, bool(context.media)
+    def load(self, spec: ModelSpec, log: Log) -> Any:
+        """Load this rank's part of the model, one weight at a time."""
+        on_gpus, places = self.device.type == "cuda", self.context.plan.device_map
+        device_map = (
+            {name: place if on_gpus else "cpu" for name, place in places.items()} if places else {"": self.device}
         )
+        with contextlib.nullcontext() if self.parallel.holds_whole_model else after_each_weight(self._keep):
+            self.model = spec.pretrained(functools.partial(load_split, device_map=device_map), log)
+        if places:
+            split_model(self.model)  # Again, since an adapter may have wrapped the head.
+            self.device = head_device(self.model)  # Batches lie where the loss is taken.
+        return self.model
 
-    def placement(self) -> torch.device | DeviceMap:
-        return self.context.device
+    def _keep(self, model: Any, name: str) -> None:
+        path, _, leaf = name.rpartition(".")
+        module, job = model.get_submodule(path), self.context.job
+        # The embedding and the head stay whole until loading ends, since an adapter may bring its own.
+        stays = is_tied(model, name) or module in (model.get_input_embeddings(), model.get_output_embeddings())
+        stays |= bool(job.add_tokens or job.adapter) and isinstance(module, nn.Embedding)  # Gemma has a second table.
+        if isinstance(weight := getattr(module, leaf, None), nn.Parameter) and not stays:
+            for transform in self._transforms:
+                transform.keep(name, weight)
 
-    def tune(self, route: Route | None = None) -> tuple[Objective, Batching]:
-        context = self.context
-        return tune(
-            self.model, context.plan, context.pad_id, context.device, context.steps, context.log, context.media, route
-        )
+    def apply(self, objective: Any, batching: Batching) -> None:
+        """Parallelize the loaded model. `objective` is a `tasks.Objective` on it."""
+        self.objective, self.batching = objective, batching
+        if not self.parallel.holds_whole_model:
+            drop_layers_inside(self.model)
+        root = Root(self.model)
+        self.parallel_model = ParallelModel(self.model, root, root, _run_in_turn)
+        for transform in self._transforms:
+            transform.apply(self.parallel_model)
+        self.model.eval()
+        with torch.no_grad():
+            for transform in self._transforms:
+                transform.settle(lambda: self.score([dummy_batch(self.model.config, batching.packed)]))
+        self.model.train()
+        self.weights = RankWeights(self.model, self.mesh, self.parallel, self.device)
+        self.parameters = self.weights.stepped
 
     def feed(self, examples: Examples) -> Feed:
-        shares = [device.share for device in self.context.plan.devices]
-        return Feed(examples, self.batching, self.context.rank, shares, self.lockstep)
+        """Give this rank its part of each step. The stages of one pipeline get the same."""
+        place, devices = self.mesh.place, self.context.plan.devices
+        readers = self.mesh.ranks.take(0, MESH_AXES.index("pipeline")).flatten().tolist()
+        number = place["replicate"] * self.parallel.shard + place["shard"]
+        shares = [devices[rank].share for rank in readers]
+        return Feed(examples, self.batching, number, shares, self.parallel.sharded, self.objective.task.count)
 
-    def accumulate(self, share: Share, weight: Tensor, after_pass: Callable[[], None]) -> Tensor:
-        summed = torch.zeros((), device=self.context.device)
-        for place, batch in enumerate(share.micro_batches):
-            with self.micro_step(last=place == len(share.micro_batches) - 1):
-                loss = self.loss(batch, weight) * (place < share.counted)
-                loss.backward(weight.to(loss.device))
-            summed += loss.detach().to(summed.device)
-            after_pass()
-        return summed
+    def accumulate(self, share: Share, loss_scale: Tensor, after_pass: Callable[[], None]) -> Tensor:
+        """Leave the reduced gradient in `parameters`, and return the loss summed over all ranks."""
 
-    def micro_step(self, last: bool) -> contextlib.AbstractContextManager[object]:
-        """Surrounds a forward and backward pass."""
-        return contextlib.nullcontext()
+        def loss(place: int) -> Tensor:
+            return self.objective(share.micro_batches[place], loss_scale) * (place < share.counted)
 
-    def loss(self, batch: MicroBatch, weight: Tensor) -> Tensor:
-        return self.objective(batch, weight)
+        def micro_step(last: bool) -> contextlib.AbstractContextManager[None]:
+            return _all_of(transform.micro_step(last) for transform in self._transforms)
 
-    def gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm([each.grad for each in self.parameters.values() if each.grad is not None])
+        model = self.parallel_model
+        losses = model.schedule(
+            Passes(share.micro_batches, loss, model.training_root, micro_step, loss_scale, after_pass)
+        )
+        self.weights.finish_gradients(model.reached, self.gradient_divisor)
+        summed = sum((each.to(self.device) for each in losses), torch.zeros((), device=self.device))
+        return total(summed) if self.parallel.distributed else summed
 
-    def score(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
-        """Each batch's summed loss, without gradients. Of the ranks that share a batch, all but one answer 0."""
-        return [self.objective(batch) for batch in batches]
+    def score(self, batches: Sequence[MicroBatch]) -> list[dict[str, Tensor]]:
+        """Return each batch's summed metrics. Of the ranks that share a batch, all but one have none."""
+        model = self.parallel_model
+        with _all_of(transform.inference(None) for transform in self._transforms):
+            results = model.schedule(Passes(batches, lambda place: self.objective.metrics(batches[place]), model.root))
+        return results or [{} for _ in batches]
 
     def generate(self, **inputs: Any) -> Tensor:
-        with self.objective.precision.autocast(self.context.device):
-            return self.model.generate(**inputs)
-
-    def held_bytes(self) -> int:
-        """Of this rank's tensors, before the first step."""
-        storages = [self.local(each).untyped_storage() for each in (*self.model.parameters(), *self.model.buffers())]
-        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-    def local(self, tensor: Tensor) -> Tensor:
-        """This rank's part of a weight, or of its gradient."""
-        return tensor.detach()
-
-    def statistics(self) -> dict[str, Tensor]:
-        """What training changes besides the weights: batch norm's running figures."""
-        return {name: buffer for name, buffer in self.model.named_buffers() if ".running_" in name}
-
-    def placed(self, name: str, part: Tensor) -> Tensor:
-        """This rank's part of a weight, or of state of its shape, with its place in the whole."""
-        return part
-
-    def export(self, wanted: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-        """Whole weights, one at a time, each on exactly one rank."""
-        weights = dict(self.model.named_parameters())
-        return ((name, weights[name].detach()) for name in wanted if self.context.rank == 0)
+        with _all_of(each.inference(inputs) for each in self._transforms), self.context.precision.autocast(self.device):
+            return self.parallel_model.root(lambda: self.model.generate(**inputs))
 
 
-def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+def _run_in_turn(passes: Passes) -> list[Any]:
+    results = []
+    for place in range(len(passes.batches)):
+        with passes.micro_step(place == len(passes.batches) - 1):
+            result = passes.root(functools.partial(passes.compute, place))
+            if passes.loss_scale is not None:
+                result.backward(passes.loss_scale.to(result.device))
+        results.append(tree_map_only(Tensor, Tensor.detach, result))
+        passes.after_pass()
+    return results
+
+
+@contextlib.contextmanager
+def _all_of(contexts: Iterable[contextlib.AbstractContextManager[object]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for each in contexts:
+            stack.enter_context(each)
+        yield

@@ -19,13 +19,13 @@ def room_for(out: str | os.PathLike[str], replaced_bytes: int = 0) -> int | None
 
 def disk_use(context: CostContext, estimate: Estimate, job: Job, steps: int | None) -> dict[str, int]:
     """Count the bytes at the fullest moment, by what they are for. `steps` is None if only the data could tell."""
-    if context.loop.stock:
+    if not context.loop.model.streams_weights:  # A stock loop saves what it likes.
         return {}
     structure = context.structure
     result = round(structure.result_bytes)
     checkpoint = round(structure.weights.trainable_bytes.sum() + structure.weights.state_bytes.sum())
     # The parts of a sharded or cast model meet in files, and the best model so far stays until a better one is whole.
-    in_parts = structure.result_is_cast or estimate.choice.layout in {"zero2", "zero3", "pipeline"}
+    in_parts = structure.result_is_cast or not estimate.choice.parallel.holds_whole_model
     saving = result * (1 + in_parts + job.keep_best)
     if job.save_every:
         snapshots = result * (steps // job.save_every if steps else 1)

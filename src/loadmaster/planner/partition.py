@@ -1,4 +1,4 @@
-"""The cuts for a script: safe for whatever it may do that fits, and as even as those allow."""
+"""The device map for a user's script: safe for whatever it may do that fits, and as even as those allow."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,80 +6,57 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import torch
 
-from loadmaster.config.devices import AMPERE, Device, Machine
+from loadmaster.config.devices import Device, Machine
 from loadmaster.config.errors import LoadmasterError
-from loadmaster.config.job import Job
-from loadmaster.config.plan import Loop
-from loadmaster.config.precision import Precision
+from loadmaster.config.parallelism import Parallelism
 from loadmaster.hardware.overhead import CONTEXT_BYTES
-from loadmaster.integration.load_options import LoadOptions
-from loadmaster.planner.cost.chain import Chain
+from loadmaster.planner.cost import fsdp, replica, split
 from loadmaster.planner.cost.context import Choice, CostContext, Holding
 from loadmaster.planner.cost.cuts import best_cuts, even_cuts
 from loadmaster.planner.cost.profile import Array
-from loadmaster.planner.profile.config import Script, TraceConfig
-from loadmaster.planner.profile.measures import TracedMeasures
-from loadmaster.planner.profile.profiler import Profiler
-from loadmaster.planner.profile.workload import Workload
+from loadmaster.planner.cost.split import Chain
+from loadmaster.planner.planner import Planner, PlanRequest
 
 EVEN = 1.10  # The fullest GPU over the emptiest, up to which a split counts as even.
 _WORTH_REORDERING = 0.02  # Of the fullest GPU's memory.
 
 
 @dataclass(frozen=True, kw_only=True)
-class MicroBatchSize:
-    """Of one forward and backward pass."""
-
-    length: int
-    micro_batch: int
-    recompute: str | int
-
-
-@dataclass(frozen=True, kw_only=True)
 class Scenario:
     """One way in which the script may train, traced when it is first asked about."""
 
-    load_options: LoadOptions
-    job: Job
-    script: Script
-    size: MicroBatchSize
-    machine: Machine
+    request: PlanRequest  # Its job has the length, and its overrides the micro-batch and the checkpointing.
     replicated: bool  # Under DDP.
     returns_logits: bool  # The script loads the model itself, with accelerate's hooks.
+    may_upcast: bool  # Its model is quantized, and it has not said whether it calls prepare_model_for_kbit_training.
 
     @cached_property
     def context(self) -> CostContext:
-        source, size, script = self.load_options.source, self.size, self.script
-        job = replace(self.job, max_length=size.length, batch_size=max(self.job.batch_size, size.micro_batch))
-        oldest = min(card.capability or 0 for card in self.machine.devices)
-        trace_config = TraceConfig(
-            source=source,
-            job=job,
-            precision="fp16-mixed" if script.autocast == "float16" and script.weights == "float32" else "fp32",
-            capability=AMPERE if oldest >= AMPERE else 7.0,
-            stock=True,
-            attention=self.load_options.attention,
-            media=True,
-            text_is_given=False,
-            script=script,
-        )
-        workload = Workload.of_full_length(job, size.length, source.encoder_decoder, stock=True)
-        beams = source.beams if workload.evaluated and source.encoder_decoder else 1
-        measures = TracedMeasures(Profiler(trace_config), workload, [size.micro_batch], size.micro_batch, beams)
-        precision = Precision(torch.float32, getattr(torch, script.autocast or "float32"))
-        return CostContext(measures, self.machine, precision, Loop(stock=True))
+        return Planner(self.request).context()
 
     @cached_property
     def choice(self) -> Choice:
-        blocks, recompute = self.context.structure.blocks, self.size.recompute
-        return Choice(
-            layout="ddp" if self.replicated else "split",
-            devices=self.machine.devices,
-            tokens=self.size.micro_batch * self.context.measures.width,
-            recompute=min(recompute, blocks) if isinstance(recompute, int) else blocks * (recompute == "all"),
+        blocks, overrides = self.context.structure.blocks, self.request.overrides
+        recompute = (
+            min(overrides.recompute, blocks)
+            if isinstance(overrides.recompute, int)
+            else blocks * (overrides.recompute == "all")
         )
+        tokens = (overrides.micro_batch or 1) * self.context.measures.width
+        return Choice(
+            Parallelism("ddp" if self.replicated else "split"), self.request.machine.devices, tokens, recompute
+        )
+
+    def min_sharded_bytes(self, ranks: int, engine: str, offload: bool) -> float:
+        """Estimate a rank's peak under the most frugal sharding."""
+        devices = tuple(replace(self.request.machine.devices[0], index=index) for index in range(ranks))
+        context = replace(
+            self.context, machine=Machine(devices=devices), loop=replace(self.request.loop, engine=engine)
+        )
+        options = (Parallelism.over("zero3", ranks, each) for each in {False, offload})
+        estimates = (fsdp.estimate(context, replace(self.choice, parallel=each, devices=devices)) for each in options)
+        return min(each.holdings[0].timeline.peak_bytes for each in estimates)
 
     @cached_property
     def chain(self) -> Chain:
@@ -161,7 +138,7 @@ def hedge(partition: Partition) -> Partition:
     assert fairest is not None
     hedged = replace(partition, bounds=fairest)
     # prepare_model_for_kbit_training turns recomputation on, so a script that recomputes may as well call it as not.
-    toss_up = likeliest.choice.recompute and likeliest.load_options.bits and likeliest.load_options.upcast is None
+    toss_up = likeliest.choice.recompute and likeliest.may_upcast
     return hedged if toss_up or unevenness(hedged, likeliest) <= EVEN else replace(partition, bounds=safest)
 
 
@@ -189,3 +166,16 @@ def _lineups(cards: Sequence[Device], most: int, keep_order: bool) -> Iterator[t
                 yield tuple(lineup)
         if by_room[count - 1].free_bytes > by_room[0].free_bytes * (1 - _WORTH_REORDERING):
             return
+
+
+def gain_of_a_launch(partition: Partition, scenario: Scenario) -> float:
+    """Estimate how many times as fast DDP would be, in examples a second, with the same micro-batch on every GPU."""
+    choice = replace(scenario.choice, devices=partition.cards)
+    replicas = replica.estimate(
+        scenario.context, replace(choice, parallel=Parallelism.over("ddp", len(choice.devices)))
+    )
+    if not replicas.fits:
+        return 0.0
+    chain = split.estimate_cuts(scenario.context, choice, scenario.chain, partition.bounds)
+    gain = replicas.load.passes.sum() / replicas.seconds / (chain.load.passes.sum() / chain.seconds)
+    return min(float(gain), len(partition.cards))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from loadmaster.config.devices import size
+from loadmaster.config.parallelism import LAYOUTS
 from loadmaster.config.plan import DevicePlan, Overrides, Plan
 from loadmaster.planner.cost.context import CostContext, Estimate, Holding
 from loadmaster.planner.cost.memory import PARTS
@@ -12,15 +13,6 @@ from loadmaster.planner.cost.profile import Structure
 from loadmaster.planner.disk import disk_use
 from loadmaster.planner.profile.workload import Workload
 from loadmaster.planner.search import CLEARLY_FASTER
-
-_STRENGTHS = {
-    "single": "it needs no communication",
-    "ddp": "every device holds the whole model and they talk once a step",
-    "zero2": "it shards the weights between steps but gathers them less often than zero3",
-    "zero3": "it holds only the block at hand, which leaves the most room for activations",
-    "pipeline": "only activations cross the links",
-    "split": "it needs no second copy of anything",
-}
 
 
 def as_plan(estimate: Estimate, context: CostContext, workload: Workload, precision: str, overrides: Overrides) -> Plan:
@@ -31,32 +23,31 @@ def as_plan(estimate: Estimate, context: CostContext, workload: Workload, precis
     device_map: dict[str, int] = {}
     stages: dict[str, int] = {}
     for number, holding in enumerate(estimate.holdings):
-        if choice.layout == "pipeline":
+        if choice.parallel.staged:
             stages |= {structure.names[unit]: number for unit in holding.units or () if structure.is_block[unit]}
         figures = _figures(estimate, holding, structure)
         for device in holding.devices:
             place = places[device.node, device.index]
             devices[place] = DevicePlan(**vars(device), share=estimate.shares[place // each_share], **figures)
-            if choice.layout == "split":
+            if choice.parallel.device_mapped:
                 device_map |= {name: place for unit in holding.units or () for name in structure.modules[unit]}
-    replicas = len(choice.devices) // choice.group
     tokens = workload.step_tokens
-    if workload.stock:  # Its steps are whole micro-batches on every rank, even if that is more than was asked.
+    if (
+        workload.whole_micro_batches
+    ):  # Its steps are whole micro-batches on every rank, even if that is more than was asked.
         tokens *= estimate.load.passes.sum() * estimate.load.worst_size / workload.batch_size
     machine, excess_bytes = context.machine, estimate.excess_bytes
     disk = disk_use(context, estimate, workload.job, workload.steps)
     if estimate.fits and machine.disk_bytes is not None:
         excess_bytes = sum(disk.values()) - machine.disk_bytes
     return Plan(
-        layout=choice.layout,
+        parallel=choice.parallel,
         fits=excess_bytes <= 0,
         step_seconds=estimate.seconds,
         tokens_per_second=float(tokens / estimate.seconds),
         devices=tuple(devices[place] for place in sorted(devices)),
         precision=precision,
         loop=context.loop,
-        replicas=replicas,
-        offload=choice.offload,
         host_bytes=round(sum(estimate.host)),
         host_breakdown={name: round(part) for name, part in estimate.host._asdict().items()},
         host_free_bytes=machine.host_bytes,
@@ -66,10 +57,11 @@ def as_plan(estimate: Estimate, context: CostContext, workload: Workload, precis
         disk_free_bytes=machine.disk_bytes,
         rates="measured" if all(device.rates.measured for device in choice.devices) else "catalogue",
         excess_bytes=max(0, round(excess_bytes)),
-        micro_batch=int(estimate.load.worst_size) if workload.stock else overrides.micro_batch,
+        micro_batch=int(estimate.load.worst_size) if workload.whole_micro_batches else overrides.micro_batch,
         micro_batch_tokens=choice.tokens,
         passes=int(estimate.load.passes.max()),
         recompute={structure.blocks: "all", 0: "none"}.get(choice.recompute, choice.recompute),
+        optimizations=structure.optimizations,
         device_map=device_map or None,
         stages=stages or None,
     )
@@ -79,10 +71,12 @@ def _figures(estimate: Estimate, holding: Holding, structure: Structure) -> dict
     timeline, footprint = holding.timeline, estimate.footprint
     parts = {name: round(part) for name, part in zip(PARTS, timeline.table[:, timeline.peak], strict=True)}
     total = max(round(footprint.total(timeline.peak_bytes)), sum(parts.values()))
+    shards = estimate.choice.parallel.shard
     if holding.units is not None:
         holds = _ranges([structure.names[unit] for unit in sorted(holding.units)])
+        holds += f" (1/{shards} of each block)" if shards > 1 else ""
     else:
-        holds = f"1/{estimate.choice.group} of every block" if estimate.choice.group > 1 else "the whole model"
+        holds = f"1/{shards} of every block" if shards > 1 else "the whole model"
     return {
         "holds": holds,
         "peak_allocated_bytes": round(footprint.allocated(timeline.peak_bytes - timeline.paged_bytes)),
@@ -115,7 +109,7 @@ def why(plans: Sequence[Plan]) -> str:
         return f"Nothing fits: the nearest, {winner.name}, misses by {size(winner.excess_bytes)} of {winner.shortage}."
     if not others:
         return f"{winner.name} is the only layout that the devices and the overrides leave, and it fits."
-    reasons = ["it keeps its shards in host memory" if winner.offload else _STRENGTHS[winner.layout]]
+    reasons = ["it keeps its shards in host memory" if winner.offload else LAYOUTS[winner.layout].strength]
     rival = min((other for other in others if other.fits), key=lambda other: other.step_seconds, default=None)
     if rival is None:
         reasons.append("nothing else fits")
@@ -123,14 +117,16 @@ def why(plans: Sequence[Plan]) -> str:
         gain = winner.step_seconds / rival.step_seconds - 1
         reasons.append(f"it is simpler than {rival.name}, which would be only {max(gain, 0.01):.0%} faster")
     elif (slower := rival.step_seconds / winner.step_seconds - 1) < 0:
-        reasons.append("it keeps the batch size" if winner.loop.stock else "it uses every CPU worker")
+        reasons.append(
+            "it keeps the batch size" if winner.loop.model.whole_micro_batches else "it uses every CPU worker"
+        )
     else:
         reasons.append(
             f"the next best, {rival.name}, would take {slower:.0%} longer"
             if slower >= 0.005
             else f"{rival.name} is no faster"
         )
-    missing = [other for other in others if not other.fits and other.layout in {"ddp", "zero2"} and not other.offload]
+    missing = [other for other in others if not other.fits and other.parallel.keeps_weights_whole]
     if nearest := min(missing, key=lambda other: other.excess_bytes, default=None):
         reasons.append(f"{nearest.name} misses by {size(nearest.excess_bytes)}")
     return f"{winner.name} wins because {reasons[0]}; {', and '.join(reasons[1:])}."
@@ -147,5 +143,5 @@ def notes(plans: Sequence[Plan], workload: Workload, structure: Structure) -> It
     if structure.unquantized_bytes > structure.weights.frozen_bytes.sum() / 10:
         yield f"bitsandbytes cannot quantize this model's experts, which take {size(structure.unquantized_bytes)}."
     batch = (winner.micro_batch or 1) * winner.passes * winner.processes
-    if workload.stock and batch != workload.batch_size:
+    if workload.whole_micro_batches and batch != workload.batch_size:
         yield f"A stock loop cannot divide a batch of {workload.batch_size} in this way, so a step has {batch}."

@@ -1,14 +1,19 @@
-"""From what a user gives to the question that the planner answers."""
+"""`loadmaster.plan`: from what a user gives to the request that the planner answers."""
 
+import dataclasses
 import os
+import shlex
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from loadmaster.config.devices import Machine
-from loadmaster.config.errors import Log
+from loadmaster.config.errors import Log, explaining_full_disk
 from loadmaster.config.job import Job
+from loadmaster.config.options import PathLike, flag, sort_into
 from loadmaster.config.plan import Loop, Overrides, Plan
+from loadmaster.config.pretrained.hub import at_revision
 from loadmaster.config.pretrained.source import ModelSource, open_source
 from loadmaster.config.pretrained.tokenizer import NoTokenizerError, read_tokenizer, rough_tokenizer
 from loadmaster.hardware.compatibility import torch_problem, usable_gpus
@@ -69,3 +74,43 @@ def plan_job(
         request = PlanRequest(source=source, job=job, machine=machine, overrides=overrides, loop=loop, data=stored)
         plan = plan_with_advice(request)
     return replace(plan, notes=(*notes, *plan.notes))
+
+
+def plan(
+    model: PathLike, job: Job | None = None, *, data: PathLike | None = None, out: PathLike = "out", **options: Any
+) -> Plan:
+    """Predict each device's peak memory and choose the fastest layout that fits, from the model's config alone.
+
+    `options` are the other flags of `loadmaster plan`, such as `devices="2xA6000"`, `layout="split"` or
+    `stock=True`. `out` is where the run would be written, whose disk must have room. If nothing fits, the plan's `fits`
+    is false and its `advice` says what would.
+    """
+    hardware, overrides, loop = sort_into(options, Hardware, Overrides, Loop)
+    job = job or Job()
+    with explaining_full_disk(), at_revision(os.fspath(model), job.revision) as name:
+        found = plan_job(name, None if data is None else os.fspath(data), job, hardware, overrides, loop, out)
+    found = replace(found, model=os.fspath(model)) if job.revision else found
+    return replace(found, command=_command(found, os.fspath(model), data, out, job, hardware, overrides, loop))
+
+
+def _command(found: Plan, model: str, data: PathLike | None, out: PathLike, *groups: Any) -> str:
+    """Write the command that trains as planned, or for a stock loop the one that writes its configs."""
+    stock = found.loop.stock
+    words = [
+        "loadmaster",
+        "plan" if stock else "train",
+        model,
+        *([os.fspath(data)] if data else [] if stock else ["DATA"]),
+    ]
+    described = found.devices[0].is_gpu and found.devices[0].uuid is None
+    for group in groups:
+        for field in dataclasses.fields(group):
+            value, name = getattr(group, field.name), flag(field.name)
+            if value == field.default or (described and not stock and field.name in {"devices", "host_memory"}):
+                continue
+            if isinstance(value, bool):
+                words.append(name if value else flag(f"no_{field.name}"))
+            else:
+                words += [name, ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
+    words += ["--emit", "configs"] if stock else [] if out == "out" else ["--out", os.fspath(out)]
+    return shlex.join(words)

@@ -1,12 +1,16 @@
-"""The search: for each way to use the machine, the micro-batch and recomputation with the least step time."""
+"""The search: for each way to use the machine, the micro-batch and the checkpointing with the least step time."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from loadmaster.config.devices import Device
-from loadmaster.config.plan import Overrides
-from loadmaster.planner.cost import LAYOUTS
+from loadmaster.config.job import Job
+from loadmaster.config.parallelism import LAYOUTS
+from loadmaster.config.plan import Loop, Overrides
+from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.models.quantization import kept_quantization
+from loadmaster.planner import cost
 from loadmaster.planner.cost.context import Choice, CostContext, Estimate
 
 _EXACT_BLOCKS = 100  # In a model of twice as many or more, the search stops within 1% of the fewest.
@@ -14,8 +18,31 @@ CLEARLY_FASTER = 1.1  # Times the speed of a simpler layout. Less than that is w
 _WORTHWHILE_GAIN = 0.02  # A larger micro-batch must save this share of the time to be worth its memory.
 
 
-def search(context: CostContext, layouts: Sequence[str], overrides: Overrides, sizes: Sequence[int]) -> list[Estimate]:
-    """The best estimate of each layout, with and without offload: those that fit first, the winner leading.
+def find_constraints(source: ModelSource, job: Job, loop: Loop, media: bool) -> dict[str, str]:
+    """Give the reason against each axis, and against "offload", that the job rules out on any machine."""
+    stored = kept_quantization(source)
+    with_optimizer = f"{loop.engine} cannot do that with --optimizer {job.optimizer}"
+    streams = loop.model.streams_weights
+    rules = [
+        (["pipeline"], not loop.model.pipelines, "a stock loop cannot train with a pipeline"),
+        (["pipeline"], media, "a pipeline takes text only"),
+        (["shard"], loop.engine == "fsdp" and job.optimizer in {"adamw-8bit", "paged-adamw"}, with_optimizer),
+        (["shard"], loop.model.tuned_fsdp and job.optimizer == "adafactor", "adafactor needs whole matrices"),
+        (
+            ["shard", "pipeline"],
+            streams and stored and not stored.get("load_in_4bit"),
+            "of quantized weights, only FP8, MXFP4 and the 4-bit ones of bitsandbytes can be loaded in parts",
+        ),
+        # It would put its own Adam in their place.
+        (["offload"], loop.engine == "deepspeed" and job.optimizer in {"adamw-8bit", "adafactor"}, with_optimizer),
+    ]
+    return {name: reason for names, applies, reason in reversed(rules) if applies for name in names}
+
+
+def search(
+    context: CostContext, constraints: Collection[str], overrides: Overrides, sizes: Sequence[int]
+) -> list[Estimate]:
+    """Find the best estimate of each layout, with and without offload: those that fit first, the winner leading.
 
     `sizes` are the micro-batch sizes to try, in tokens, from the smallest.
     """
@@ -23,14 +50,13 @@ def search(context: CostContext, layouts: Sequence[str], overrides: Overrides, s
     merit = functools.partial(_merit, context)
     tried: set[Choice] = set()
     for devices in _device_sets(context):
-        for choice in (choice for name in layouts for choice in LAYOUTS[name].choices(context, devices)):
-            if choice not in tried and _is_wanted(choice, overrides):
+        for choice in cost.choices(context, devices, overrides):
+            if choice not in tried and _is_wanted(choice, overrides, constraints):
                 tried.add(choice)
-                found, key = _tune(context, choice, overrides, sizes), (choice.layout, choice.offload)
+                found, key = _tune(context, choice, overrides, sizes), (choice.parallel.layout, choice.parallel.offload)
                 best[key] = min(best.get(key, found), found, key=merit)
-        if overrides.layout and any(
-            each.fits for each in best.values()
-        ):  # A pinned layout gets every device, if it can.
+        pinned = overrides.layout or overrides.pipeline_parallel
+        if pinned and any(each.fits for each in best.values()):  # A pinned layout gets every device, if it can.
             break
     return list(_ranked(context, list(best.values())))
 
@@ -49,7 +75,7 @@ def _ranked(context: CostContext, estimates: list[Estimate]) -> Iterator[Estimat
 
 
 def _complexity(choice: Choice) -> tuple[bool, int]:
-    return choice.offload, list(LAYOUTS).index(choice.layout)
+    return choice.parallel.offload, list(LAYOUTS).index(choice.parallel.layout)
 
 
 def _device_sets(context: CostContext) -> Iterator[tuple[Device, ...]]:
@@ -63,7 +89,7 @@ def _device_sets(context: CostContext) -> Iterator[tuple[Device, ...]]:
             if len(kept := tuple(device for device in devices if measure(device) >= least)) > 1:
                 yield kept
     batch, per_node = context.measures.batch_size, sum(device.node == 0 for device in devices)
-    if batch < len(devices) or (context.loop.stock and batch % len(devices)):
+    if batch < len(devices) or (context.loop.model.whole_micro_batches and batch % len(devices)):
         whole = (count for count in range(len(devices), 1, -1) if count <= per_node or count % per_node == 0)
         if count := next((count for count in whole if batch % count == 0), 0):
             yield devices[:count]
@@ -78,36 +104,38 @@ def _merit(context: CostContext, estimate: Estimate) -> tuple[bool, bool, float]
 def _changes_the_batch(context: CostContext, choice: Choice) -> bool:
     """A stock loop runs the same number of whole micro-batches on every rank."""
     examples = max(1, choice.tokens // context.measures.width)
-    return context.loop.stock and context.measures.batch_size % (examples * choice.data_ranks) != 0
+    return (
+        context.loop.model.whole_micro_batches
+        and context.measures.batch_size % (examples * choice.parallel.data_ranks) != 0
+    )
 
 
-def _is_wanted(choice: Choice, overrides: Overrides) -> bool:
+def _is_wanted(choice: Choice, overrides: Overrides, constraints: Collection[str]) -> bool:
+    parallel, device = choice.parallel, choice.devices[0]
     offload = bool(overrides.offload) if overrides.layout else overrides.offload
-    if offload not in {None, choice.offload} or overrides.replicas not in {None, len(choice.devices) // choice.group}:
+    if offload not in {None, parallel.offload} or overrides.replicas not in {None, parallel.replicate}:
         return False
-    if choice.offload and choice.devices[0].unified_memory and not overrides.offload:  # It would gain no room.
+    if not parallel.uses.isdisjoint(constraints) or (parallel.offload and "offload" in constraints):
         return False
-    # CPU workers are in host memory already, and `split` would make one worker of them all.
-    if choice.devices[0].kind == "cpu" and (
-        choice.offload > bool(overrides.offload) or choice.layout == "split" != overrides.layout
-    ):
-        return False
-    # On one device, the other layouts are `single` with more buffers.
-    return len(choice.devices) > 1 or choice.layout in {"single", overrides.layout} or choice.offload
+    if parallel.offload:  # Where the device's memory is the host's, it gains no room.
+        return bool(overrides.offload) or (device.is_gpu and not device.unified_memory)
+    # An axis of one device only adds buffers, and a device map would make one CPU worker of them all.
+    idle = any(getattr(parallel, axis) == 1 for axis in parallel.uses) or (parallel.device_mapped and not device.is_gpu)
+    return bool(overrides.layout) or not idle
 
 
 def _tune(context: CostContext, choice: Choice, overrides: Overrides, sizes: Sequence[int]) -> Estimate:
     best = None
-    each_rank = -(-context.measures.batch_size // choice.data_ranks)
+    each_rank = -(-context.measures.batch_size // choice.parallel.data_ranks)
     for tokens in sizes:
-        if best and context.loop.stock and each_rank % (tokens // context.measures.width):
+        if best and context.loop.model.whole_micro_batches and each_rank % (tokens // context.measures.width):
             continue
         estimates = _recomputations(context, replace(choice, tokens=tokens), overrides)
         found = min(estimates, key=functools.partial(_merit, context))
         if best is None or (found.fits and (not best.fits or found.seconds < best.seconds * (1 - _WORTHWHILE_GAIN))):
             best = found
         # A stock loop can need less with one large pass than with several, since FSDP then keeps no whole gradients.
-        if found.load.passes.max() <= 1 or not (found.fits or context.loop.stock):
+        if found.load.passes.max() <= 1 or not (found.fits or context.loop.model.whole_micro_batches):
             break
     assert best is not None
     return best
@@ -118,7 +146,7 @@ def _recomputations(context: CostContext, choice: Choice, overrides: Overrides) 
     blocks = context.structure.blocks
 
     def estimate(count: int) -> Estimate:
-        return LAYOUTS[choice.layout].estimate(context, replace(choice, recompute=count))
+        return cost.estimate(context, replace(choice, recompute=count))
 
     if overrides.recompute is not None:
         yield estimate(
@@ -131,7 +159,7 @@ def _recomputations(context: CostContext, choice: Choice, overrides: Overrides) 
     if found.fits:
         return
     yield (found := estimate(blocks))
-    if not found.fits or context.loop.stock:  # gradient_checkpointing is all or nothing.
+    if not found.fits or not context.loop.model.checkpoints_by_block:
         return
     too_few, enough = 0, blocks
     while enough - too_few > max(1, blocks // _EXACT_BLOCKS):

@@ -1,4 +1,4 @@
-"""The exact peak of our loop on given data: each rank's heaviest real micro-batches, traced."""
+"""The exact peak of `train` on given data: each rank's heaviest real micro-batches, traced."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from typing import Any
 
 from loadmaster.data.batching.order import count_steps, order_steps
 from loadmaster.data.store import Indices
-from loadmaster.planner.cost import LAYOUTS
+from loadmaster.planner import cost
 from loadmaster.planner.cost.context import CostContext, Estimate, Holding, Load
 from loadmaster.planner.cost.profile import Pass
 from loadmaster.planner.cost.replica import replica_timeline
@@ -23,9 +23,9 @@ _MAX_RANKS = 8
 def sharpen(context: CostContext, measures: TracedMeasures, estimate: Estimate) -> Estimate:
     workload, choice = measures.workload, estimate.choice
     examples = workload.examples
-    if examples is None or workload.stock or len(choice.devices) > _MAX_RANKS:
+    if examples is None or workload.whole_micro_batches or len(choice.devices) > _MAX_RANKS:
         return estimate
-    replicated = choice.layout in {"single", "ddp"}
+    replicated = choice.parallel.holds_whole_model and not choice.parallel.device_mapped
     if not replicated and examples.media_sizes.any():  # A pass with no image has other units.
         return estimate
     if count_steps(examples.split.examples, workload.job) * workload.batch_size > _MAX_EXAMPLES:
@@ -55,7 +55,7 @@ def sharpen(context: CostContext, measures: TracedMeasures, estimate: Estimate) 
     if not replicated:  # Their ranks meet in every pass, so the heaviest of all is planned for.
         heaviest = max((group for by_state in groups for each in by_state.values() for group in each), key=weight)
         fixed: Any = _Exact(measures, lengths_of(examples, heaviest), max_passes)
-        return LAYOUTS[choice.layout].estimate(replace(context, measures=fixed), choice)
+        return cost.estimate(replace(context, measures=fixed), choice)
 
     holdings = []
     for device, by_state in zip(choice.devices, groups, strict=True):

@@ -1,23 +1,27 @@
 """The parent's part of a rehearsal. It runs nothing of the script's, and imports torch only to start it."""
 
+import contextlib
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from loadmaster.config.devices import Machine
-from loadmaster.config.errors import InputError, LoadmasterError
+from loadmaster.config.errors import InputError, LoadmasterError, explaining_full_disk
+from loadmaster.config.files import read_dataclass
+from loadmaster.config.options import PathLike, sort_into
 from loadmaster.diagnose.faults.other import SCRIPT_ERROR
 from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.hardware.discovery import visible_gpus
 from loadmaster.hardware.selection import Hardware, select_machine
 from loadmaster.launch.failures import StoppedError
-from loadmaster.launch.workers import run_workers
+from loadmaster.launch.supervisor import run_workers
 from loadmaster.rehearsal.report import build_report
 from loadmaster.rehearsal.results import RankResult, Rehearsal, Request
 
@@ -88,7 +92,9 @@ def run_rehearsal(
             raise StoppedError("the rehearsal was stopped before it had a verdict.", "run it again.") from None
         except LoadmasterError as error:
             crash = SCRIPT_ERROR.finding(error.problem, "see its output above.")
-        results = sorted(map(RankResult.read, folder.glob("result-*.json")), key=lambda result: result.rank)
+        results = sorted(
+            (read_dataclass(RankResult, path) for path in folder.glob("result-*.json")), key=lambda result: result.rank
+        )
         if crash is None and sum(not result.launch for result in results) < (processes or 1):
             message = "The script ended its process outright, so nothing is known of what it held."
             crash = SCRIPT_ERROR.finding(message, "let it return, or use sys.exit.")
@@ -109,3 +115,38 @@ def _keep_results(folder: Path) -> None:
             path = Path(name)
             if Path(mirror).is_file() and path.parent.is_dir() and not path.exists() and path.suffix not in _WEIGHTS:
                 shutil.copyfile(mirror, path)
+
+
+def rehearse(
+    script: PathLike,
+    arguments: Sequence[str] = (),
+    *,
+    compute: bool = False,
+    processes: int | None = None,
+    steps: int | None = None,
+    module: bool = False,
+    **options: Any,
+) -> Rehearsal:
+    """Run an unmodified script on virtual GPUs, in processes of its own.
+
+    With `module`, `script` is a module's name, as `python -m` takes it. `options` are `devices`, `reserve` and
+    `host_memory`.
+    """
+    (hardware,) = sort_into(options, Hardware)
+    words = list(map(str, arguments))
+    with explaining_full_disk():
+        return run_rehearsal(os.fspath(script), words, hardware, compute, processes, steps, module)
+
+
+@contextlib.contextmanager
+def virtual_gpus(devices: str, *, compute: bool = True) -> Iterator[Any]:
+    """Virtual GPUs in this process, as the pytest fixture gives them. Files and the network are not guarded."""
+    from loadmaster.rehearsal.cuda.machine import virtual_machine
+    from loadmaster.rehearsal.patching import Patches
+    from loadmaster.rehearsal.weights import use_shape_only_weights
+
+    cards = virtual_machine_of(Hardware(devices=(devices,))).devices
+    with virtual_machine(cards, shape_only=not compute) as gpus, Patches() as patches:
+        if not compute:
+            use_shape_only_weights(patches, gpus)
+        yield gpus

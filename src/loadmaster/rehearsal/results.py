@@ -3,9 +3,10 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from loadmaster.config.devices import Device
+from loadmaster.config.files import read_dataclass, write_dataclass
 from loadmaster.config.findings import Finding
 from loadmaster.config.plan import Plan
 
@@ -27,13 +28,11 @@ class Request:
     visible: str | None  # The user's CUDA_VISIBLE_DEVICES.
 
     def write(self, folder: Path) -> None:
-        (folder / _REQUEST).write_text(json.dumps(asdict(self)))
+        write_dataclass(folder / _REQUEST, self)
 
     @classmethod
-    def read(cls, folder: Path) -> "Request":
-        fields = json.loads((folder / _REQUEST).read_text())
-        fields["cards"] = list(map(Device.from_dict, fields["cards"]))
-        return cls(**fields)
+    def read(cls, folder: Path) -> Self:
+        return read_dataclass(cls, folder / _REQUEST)
 
 
 @dataclass(frozen=True)
@@ -68,17 +67,7 @@ class RankResult:
     out_of_memory: bool = False  # For one of `train`'s workers, whose parent may get round it.
 
     def write(self, folder: Path) -> None:
-        partial = folder / f"result-{self.launch}-{self.rank}.partial"
-        partial.write_text(json.dumps(asdict(self)))
-        partial.replace(partial.with_suffix(".json"))
-
-    @classmethod
-    def read(cls, path: Path) -> "RankResult":
-        fields = json.loads(path.read_text())
-        fields["uses"] = [Use(**use) for use in fields["uses"]]
-        fields["plan"] = fields["plan"] and Plan.from_dict(fields["plan"])
-        fields["findings"] = [Finding(**finding) for finding in fields["findings"]]
-        return cls(**fields)
+        write_dataclass(folder / f"result-{self.launch}-{self.rank}.json", self)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,11 +23,19 @@ _MARKS = {
 _FIGURE_COLUMNS = 24
 
 
-def print_plan(plan: Plan, console: Console | None = None) -> None:
-    console = console or PlainConsole()
+def show(plan: Plan) -> None:
+    """Print a plan as the command does."""
+    print_plan(plan, PlainConsole())
+
+
+def print_plan(plan: Plan, console: Console) -> None:
     console.print(f"{plan.model}\n{wording.job(plan)}\n")
-    console.print(f"{plan.name} on {wording.machine(plan)}: {wording.verdict(plan, plan)}", style="bold")
-    console.print(f"micro-batches of {wording.micro_batches(plan)}; recompute {wording.recomputed(plan)}\n")
+    console.print(wording.headline(plan) + ("" if plan.fits else f" {wording.verdict(plan, plan)}"), style="bold")
+    if plan.fits:
+        console.print(f"Time      {wording.speed(plan)}; {wording.total_time(plan)}")
+    console.print(
+        f"Step      micro-batches of {wording.micro_batches(plan)}; gradient checkpointing: {wording.recomputed(plan)}\n"
+    )
     _print_devices(console, plan)
     console.print(f"Host RAM  {wording.host(plan)}", style="red" if plan.shortage == "host RAM" else "")
     if plan.disk_bytes:
@@ -40,6 +48,8 @@ def print_plan(plan: Plan, console: Console | None = None) -> None:
         console.print(f"  try: {change}")
     for note in wording.caveats(plan):
         console.print(note, style="dim")
+    if plan.fits and plan.command:  # Never wrapped, so that it can be copied.
+        console.print(f"\nTo run it:\n  {plan.command}", soft_wrap=True)
 
 
 def _print_devices(console: Console, plan: Plan) -> None:
@@ -91,7 +101,9 @@ def _bar(device: DevicePlan, scale: float, width: int) -> Text:
 
 
 def _alternatives(plan: Plan) -> Table:
-    table = Table("Alternative", "Passes", "Recompute", "Fullest", "Step, tokens/s", box=None, pad_edge=False)
+    table = Table(
+        "Alternative", "Micro-batches", "Checkpointing", "Fullest", "Step, tokens/s", box=None, pad_edge=False
+    )
     for other in plan.alternatives:
         table.add_row(
             other.name,

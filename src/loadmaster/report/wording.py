@@ -1,6 +1,7 @@
 """A plan in words and figures, for the terminal and the page alike."""
 
 import itertools
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -50,10 +51,10 @@ def machine(plan: Plan) -> str:
 
 def job(plan: Plan) -> str:
     fields, loop = plan.job, plan.loop
-    engine = f" on {loop.engine}" if len(plan.devices) > 1 or plan.layout.startswith("zero") else ""
+    engine = f" on {loop.engine}" if len(plan.devices) > 1 or plan.parallel.sharded else ""
     return (
         f"{fields['method']}, {plan.precision}, {fields['optimizer']}, batch {fields['batch_size']:,}, "
-        f"up to {fields['max_length']:,} tokens; {f'a stock loop{engine}' if loop.stock else 'our loop'}"
+        f"up to {fields['max_length']:,} tokens; {f'for a stock loop{engine}' if loop.stock else 'for loadmaster train'}"
     )
 
 
@@ -68,6 +69,20 @@ def recomputed(plan: Plan) -> str:
 
 def speed(plan: Plan) -> str:
     return f"{plan.step_seconds:.3g} s a step, {plan.tokens_per_second:,.0f} tokens/s"
+
+
+def headline(plan: Plan) -> str:
+    return f"{'Fits' if plan.fits else 'Does not fit'}: {plan.name} on {machine(plan)}"
+
+
+def total_time(plan: Plan) -> str:
+    """Word how long the steps take. Loading, evaluation and saving are not counted."""
+    if not plan.steps:
+        return "give DATA or --steps for the total time"
+    minutes = (seconds := plan.steps * plan.step_seconds) / 60
+    hours = f"{round(minutes) // 60:,} h {round(minutes) % 60} min"
+    took = f"{math.ceil(seconds)} s" if seconds < 90 else f"{minutes:.0f} min" if minutes < 90 else hours
+    return f"about {took} for {count(plan.steps, 'step')}"
 
 
 def verdict(plan: Plan, winner: Plan) -> str:

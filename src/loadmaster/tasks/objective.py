@@ -1,63 +1,62 @@
-"""A micro-batch's loss, by the fastest route that is exact for the model."""
+"""A task's loss on a model, with the optimizations that the plan names."""
 
 import contextlib
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from loadmaster.config.devices import BACKENDS
 from loadmaster.config.precision import Precision
 from loadmaster.data.batching.collation import MicroBatch
-from loadmaster.kernels.cross_entropy import chunk_rows, summed_cross_entropy
-from loadmaster.kernels.deferred_logits import run_without_logits
-from loadmaster.kernels.masks import padding_known
-from loadmaster.kernels.packed_attention import documents_of
+from loadmaster.data.batching.feed import Batching
+from loadmaster.kernels.compat import longest_exact_row
+from loadmaster.kernels.packed_attention import documents_of, padding_known
+from loadmaster.kernels.registry import CHUNKED_LOSS, PACKING
+from loadmaster.tasks.task import ForwardPass, Task
 
 
 @dataclass(frozen=True)
-class Route:
-    packed: bool  # Rows without padding; else groups of like length.
-    chunked: bool  # Logits for labelled positions only; else the model's own loss.
+class Objective:
+    model: Any
+    task: Task
+    optimizations: Collection[str]
+    precision: Precision
+    device: torch.device
+    traced_for: str = ""  # The kind of device that a shape-only run on the CPU stands for.
 
-
-PLAIN_ROUTE = Route(packed=False, chunked=False)
-
-
-class Objective(nn.Module):
-    """The module that a layout wraps."""
-
-    def __init__(
-        self, model: Any, route: Route, precision: Precision, device: torch.device, tuned_for: str = ""
-    ) -> None:
-        """`tuned_for` is the kind of device that a shape-only run on the CPU stands for."""
-        super().__init__()
-        self.model = model
-        self.route = route
-        self.precision = precision
-        self.device = device
-        self._device_kind = tuned_for or device.type
-
-    def forward(self, batch: MicroBatch, weight: Tensor | None = None) -> Tensor:
-        """The loss summed over the batch's labels. Training must call `backward(weight)` on it.
-
-        An auxiliary loss counts once for each label, so a step of one micro-batch has the model's own loss.
-        """
-        loss = self._loss(batch, weight)
-        if weight is not None and not loss.requires_grad:
+    def __call__(self, batch: MicroBatch, loss_scale: Tensor) -> Tensor:
+        """Return the summed loss, on which the caller must call `backward(loss_scale)`."""
+        loss = self._run(self.task.loss, batch, loss_scale)
+        if not loss.requires_grad:
             # Only a tower is trained, and this batch has no image. Other ranks wait for its backward pass.
-            loss = loss + 0 * next(each for each in self.parameters() if each.requires_grad).sum()
+            loss = loss + 0 * next(each for each in self.model.parameters() if each.requires_grad).sum()
         return loss
 
-    def _loss(self, batch: MicroBatch, weight: Tensor | None) -> Tensor:
+    def metrics(self, batch: MicroBatch) -> dict[str, Tensor]:
+        return self._run(self.task.metrics, batch, None)
+
+    def batching(self, blocks: list[nn.Module], **limits: Any) -> Batching:
+        """Describe how the model takes its examples. `limits` are the fields of `Batching` that the plan sets."""
+        embedding = next(self.model.get_input_embeddings().parameters())  # With trained rows, `weight` makes a copy.
+        block_weights = sum(each.numel() for block in blocks for each in block.parameters())
+        return Batching(
+            packed=PACKING in self.optimizations,
+            encoder_decoder=self.model.config.is_encoder_decoder,
+            longest_row=longest_exact_row(self.model.config),
+            pass_tokens=BACKENDS[self.traced_for or self.device.type].pass_tokens,
+            label_cost=embedding.numel() / max(block_weights, 1),
+            # A block costs about 24 × width² operations a token, and attention 4 × width for each token seen.
+            attention_span=6 * embedding.shape[-1],
+            **limits,
+        )
+
+    def _run[T](self, compute: Callable[[ForwardPass], T], batch: MicroBatch, loss_scale: Tensor | None) -> T:
         batch = batch.cast(self.precision.compute).to(self.device)
-        inputs = batch.inputs | {"use_cache": False}
+        chunked, kind = CHUNKED_LOSS in self.optimizations, self.traced_for or self.device.type
         # A tower has padding of its own, which the host does not know.
         masks = contextlib.nullcontext() if batch.media else padding_known(batch.padded)
         with self.precision.autocast(self.device), documents_of(batch.documents), masks:
-            if not self.route.chunked:
-                return self.model(**inputs).loss.float() * len(batch.targets)
-            deferred = run_without_logits(self.model, inputs)
-            rows = chunk_rows(deferred.vocabulary, self._device_kind)
-            loss = summed_cross_entropy(deferred, batch.positions, batch.targets, rows, weight)
-            return loss + deferred.auxiliary_loss.float() * len(batch.targets)
+            return compute(ForwardPass(self.model, batch, chunked, kind, loss_scale))

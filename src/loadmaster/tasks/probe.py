@@ -1,14 +1,12 @@
-"""Finding the fastest exact route by trying it on the loaded model, with a few tokens.
+"""Trying packing and the chunked loss on a model with a few tokens, and making sure that it cannot read its labels.
 
-No list of architectures is kept: a shortcut is taken only where it reproduces the plain pass.
+No list of architectures is kept: an optimization holds only where it reproduces the plain pass.
 """
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,56 +14,57 @@ from loadmaster.config.errors import InputError, first_line
 from loadmaster.config.fallback import ShortcutError, raise_unless_refusal
 from loadmaster.config.precision import PRECISIONS, Precision
 from loadmaster.config.pretrained.source import ModelSource
-from loadmaster.data.batching.collation import MicroBatch, pack, pad
-from loadmaster.data.encoding import IGNORED, Ids
+from loadmaster.data.batching.collation import DUMMY_LENGTHS, MicroBatch, dummy_batch
 from loadmaster.kernels.attention import AttentionKernel
-from loadmaster.kernels.checks import sample
+from loadmaster.kernels.checks import Checks, MismatchError, sample
 from loadmaster.kernels.compat import attention_name, set_attention
 from loadmaster.kernels.deferred_logits import run_without_logits
 from loadmaster.kernels.packed_attention import attend_per_document, documents_of
+from loadmaster.kernels.registry import CHUNKED_LOSS, PACKING
 from loadmaster.models.tiny import TinyModelError, build_tiny_model, isolated
-from loadmaster.tasks.objective import Route
 
-_LENGTHS = (7, 5)
 _EARLY = 2  # The predictions that no later token may reach.
 _MAX_TOLERANCE = 0.2
-_logger = logging.getLogger(__name__)
 
 
-def choose_route(
+def check_route(
     model: Any,
-    pad_id: int,
+    names: Collection[str],
     precision: Precision,
-    device: torch.device,
+    checks: Checks,
     media: MicroBatch | None = None,
     kernel: AttentionKernel = "stock",
-) -> Route:
-    """Leaves the model's attention set for the route it returns. With `media`, a real example, rows are not packed."""
-    probe = _Probe(model, pad_id, precision, device)
+) -> None:
+    """Try those of packing and the chunked loss that are among `names`. `media` is a real example with an image or clip."""
+    probe, stock_attention = _Probe(model, precision, checks.device), attention_name(model.config)
     if media and model.config.is_encoder_decoder:
-        probe.padded = media.cast(precision.compute).to(device)
-    stock_attention = attention_name(model.config)
+        probe.padded = media.cast(precision.compute).to(checks.device)
     model.eval()
-    with precision.autocast(device):
+    with precision.autocast(checks.device):
         with torch.no_grad():
             plain = probe.logits(probe.padded)
+        if CHUNKED_LOSS in names:
+            checks.passes(CHUNKED_LOSS, lambda: probe.check_deferring(plain))
+        if PACKING in names:
+            checks.passes(PACKING, lambda: probe.check_packing(plain, kernel))
+    model.train()
+    set_attention(model.config, stock_attention)
+
+
+def require_causal(model: Any, precision: Precision, device: torch.device, media: MicroBatch | None = None) -> None:
+    """Refuse a model that reads its labels."""
+    probe = _Probe(model, precision, device)
+    with precision.autocast(device):
         _require_causal(
             model, media, probe.gradient_reaches_ahead, probe.logits_follow_later_tokens, probe.tiny_copy_reads_ahead
         )
-        chunked = _holds(lambda: probe.deferring_is_exact(plain))
-        packable = not (media or model.config.is_encoder_decoder)
-        packed = packable and _holds(lambda: probe.packing_is_exact(plain, kernel))
-    model.train()
-    if not packed:
-        set_attention(model.config, stock_attention)
-    return Route(packed=packed, chunked=chunked)
 
 
-def require_causal(
+def require_causal_in_parts(
     model: Any, precision: Precision, media: MicroBatch | None, run: Callable[[MicroBatch], object]
 ) -> None:
     """Refuse a model that reads its labels, where only `run` can make a forward pass, as under sharding."""
-    probe = _Probe(model, 0, precision, torch.device("cpu"))
+    probe = _Probe(model, precision, torch.device("cpu"))
 
     def logits(batch: MicroBatch) -> Tensor:
         seen: list[Tensor] = []
@@ -73,9 +72,7 @@ def require_causal(
             run(batch)
         return seen[0][0].float()
 
-    model.eval()
     _require_causal(model, media, lambda: probe.logits_follow_later_tokens(logits))
-    model.train()
 
 
 def _require_causal(model: Any, media: MicroBatch | None, *tests: Callable[[], bool]) -> None:
@@ -84,9 +81,11 @@ def _require_causal(model: Any, media: MicroBatch | None, *tests: Callable[[], b
     if model.config.is_encoder_decoder or marked:
         return
     failures = []
+    model.eval()
     for reads_ahead in tests:
         try:
             if not reads_ahead():
+                model.train()
                 return
         except Exception as error:  # A model may refuse a test in any way.
             raise_unless_refusal(error)
@@ -102,30 +101,13 @@ def _require_causal(model: Any, media: MicroBatch | None, *tests: Callable[[], b
     )
 
 
-def _holds(check: Callable[[], bool]) -> bool:
-    try:
-        return check()
-    except Exception as error:  # A model that cannot take the shortcut may fail in any way; the plain route is left.
-        raise_unless_refusal(error)
-        _logger.warning("a shortcut does not apply to this model", exc_info=True)
-        return False
-
-
 class _Probe:
-    def __init__(self, model: Any, pad_id: int, precision: Precision, device: torch.device) -> None:
+    def __init__(self, model: Any, precision: Precision, device: torch.device) -> None:
         self._model, self._compute = model, precision.compute
         self._tolerance = 1e-4 if precision.compute == torch.float32 else 5e-2
-        encoder_decoder = model.config.is_encoder_decoder
-        # Ids from the middle of the vocabulary, since special tokens lie at its ends.
-        vocabulary = model.config.get_text_config(decoder=True).vocab_size
-        random = np.random.default_rng(0)
-        examples: list[tuple[Ids, Ids]] = []
-        for length in _LENGTHS:
-            ids = random.integers(vocabulary // 4, vocabulary // 2, length, dtype=np.int32)
-            examples.append((ids, ids if encoder_decoder else np.insert(ids[1:], 0, IGNORED)))
-        self.padded = pad(examples, pad_id, encoder_decoder).to(device)
-        self.alone = pad(examples[:1], pad_id, encoder_decoder).to(device)
-        self.packed = pack(examples).to(device)
+        self.padded = dummy_batch(model.config, packed=False).to(device)
+        self.alone = dummy_batch(model.config, packed=False, lengths=DUMMY_LENGTHS[:1]).to(device)
+        self.packed = dummy_batch(model.config, packed=True).to(device)
 
     def logits(self, batch: MicroBatch) -> Tensor:
         """[labelled, vocabulary], from the model's own head."""
@@ -133,25 +115,28 @@ class _Probe:
         return logits.flatten(0, 1)[batch.positions].float()
 
     @torch.no_grad()
-    def deferring_is_exact(self, plain: Tensor) -> bool:
+    def check_deferring(self, plain: Tensor) -> None:
         deferred = run_without_logits(self._model, self.padded.inputs | {"use_cache": False})
         logits = deferred.logits(deferred.hidden[self.padded.positions])
-        return bool(deferred.auxiliary_loss.isfinite()) and self._agree(logits, plain)
+        if not (deferred.auxiliary_loss.isfinite() and self._agree(logits, plain)):
+            raise MismatchError("its logits or its loss differ from the model's own")
 
-    def packing_is_exact(self, plain: Tensor, kernel: AttentionKernel) -> bool:
-        """The logits must agree, and the second example's must not depend on the first at all.
+    def check_packing(self, plain: Tensor, kernel: AttentionKernel) -> None:
+        """Raise unless the logits agree, and the second example's do not depend on the first at all.
 
         The second test is a gradient that is exactly zero, so low precision cannot hide a faint leak
         through a convolution or a recurrent state.
         """
         if self._compute != torch.float32:  # Through many blocks, two kernels' roundings alone differ by hundredths.
             self._tolerance = min(max(self._tolerance, self._rounding_noise(plain)), _MAX_TOLERANCE)
+        if self._model.config.is_encoder_decoder:
+            raise ShortcutError("an encoder-decoder has two sequences an example")
         attend_per_document(self._model.config, kernel)
-        first = _LENGTHS[0]
-        with documents_of(_LENGTHS):
+        first = DUMMY_LENGTHS[0]
+        with documents_of(DUMMY_LENGTHS):
             logits, influences = self._influences(self.packed, slice(first - 1, None))
-        isolated = not influences[:first].any() and influences[first:].any()
-        return bool(isolated) and self._agree(logits, plain)
+        if influences[:first].any() or not influences[first:].any() or not self._agree(logits, plain):
+            raise MismatchError("examples in one row do not stay apart")
 
     @torch.no_grad()
     def _rounding_noise(self, plain: Tensor) -> float:
@@ -191,7 +176,7 @@ class _Probe:
                 tiny_model = build_tiny_model(source, source.auto_class(not source.takes_text_alone), cpu)
             except TinyModelError as error:
                 raise ShortcutError(error.problem) from None
-            return _Probe(tiny_model, 0, PRECISIONS["fp32"], cpu).gradient_reaches_ahead()
+            return _Probe(tiny_model, PRECISIONS["fp32"], cpu).gradient_reaches_ahead()
 
     def _influences(self, batch: MicroBatch, predictions: slice) -> tuple[Tensor, Tensor]:
         """The logits of a single row, and for each of its tokens whether some predictions depend on it."""

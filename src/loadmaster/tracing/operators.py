@@ -22,7 +22,6 @@ class Cost(NamedTuple):
 # Fused attention reaches about two thirds of a plain product's rate, so its operations count for more.
 _ATTENTION_WEIGHT = 1.5
 _FLASH_TILE_ROWS = 128
-STRIP_TOKENS = 128  # Of our attention on the CPU.
 _FREE = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "lift_fresh"}
 _LOOKUPS = {"embedding", "gather", "index", "index_select", "nll_loss_forward"}  # They read what they return.
 _Rule = Callable[[tuple[Any, ...], list[Tensor]], float]
@@ -46,11 +45,10 @@ def _attention(first: int, causal: int, passes: float) -> _Rule:
 
 
 def _varlen_attention(first: int, documents: int, passes: float) -> _Rule:
-    """Causal, within each document. They are given by their offsets in a tensor, or their lengths in a list."""
+    """Causal, within each document. They are given by their offsets."""
 
     def flops(args: tuple[Any, ...], outputs: list[Tensor]) -> float:
-        given = args[documents]
-        pairs = sum(length**2 for length in (given.diff().tolist() if isinstance(given, Tensor) else given)) / 2
+        pairs = sum(length**2 for length in args[documents].diff().tolist()) / 2
         return _ATTENTION_WEIGHT * passes * 4 * math.prod(args[first].shape[1:]) * pairs
 
     return flops
@@ -62,8 +60,6 @@ _FLOPS: dict[str, _Rule] = {
     "_grouped_mm": _grouped_product,
     "convolution": lambda args, outputs: 2 * outputs[0].numel() * args[1].numel() / len(args[1]),
     "convolution_backward": lambda args, outputs: 4 * args[0].numel() * args[2].numel() / len(args[2]),
-    "attend_in_strips": _varlen_attention(0, 3, 1),
-    "attend_in_strips_backward": _varlen_attention(1, 6, 2.5),
     "_flash_attention_forward": _varlen_attention(0, 3, 1),
     "_flash_attention_backward": _varlen_attention(1, 6, 2.5),
     "_scaled_dot_product_flash_attention": _attention(0, 4, 1),
@@ -88,19 +84,7 @@ def _varlen_backward_scratch(args: tuple[Any, ...], outputs: list[Tensor]) -> fl
     )
 
 
-def _strip_scratch(first: int, lengths: int, copies: int) -> _Rule:
-    """Copies of the attention weights of the longest document's last strip."""
-
-    def scratch(args: tuple[Any, ...], outputs: list[Tensor]) -> float:
-        longest, group = max(args[lengths]), args[first].shape[1] // args[first + 1].shape[1]
-        return 4 * copies * group * min(longest, STRIP_TOKENS) * longest
-
-    return scratch
-
-
 _SCRATCH: dict[str, _Rule] = {
-    "attend_in_strips": _strip_scratch(0, 3, 3),
-    "attend_in_strips_backward": _strip_scratch(1, 6, 4),
     "_flash_attention_backward": _varlen_backward_scratch,
     "_scaled_dot_product_flash_attention_backward": _flash_backward_scratch,
     "_scaled_dot_product_efficient_attention_backward": lambda args, outputs: 4 * args[1].numel(),

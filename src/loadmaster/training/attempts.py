@@ -6,12 +6,14 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from loadmaster.config.files import write_dataclass
 from loadmaster.launch.environment import find_workaround
 from loadmaster.launch.failures import (
     AllocatorError,
     BrokenLinkError,
     Fp16OverflowError,
     OutOfMemoryError,
+    PlanMismatchError,
     SnapshotError,
     StoppedError,
 )
@@ -20,17 +22,17 @@ from loadmaster.planner.planner import PlanRequest
 from loadmaster.training.events import Activity, Inbox, Listener, Loaded, Notice, Prepared, Replanned, Step, as_notices
 from loadmaster.training.nodes import SingleNode
 from loadmaster.training.output import Output
-from loadmaster.training.planning import same_job_plan, smaller_plan, wider_plan
+from loadmaster.training.planning import plan_without, same_job_plan, smaller_plan, wider_plan
 from loadmaster.training.resumption import checkpoints_in, latest_checkpoint
 from loadmaster.training.run import MetricsRecorder, Run
-from loadmaster.training.worker_config import WorkerConfig
+from loadmaster.training.worker_config import WORKER_CONFIG, WorkerConfig
 
 _MAX_SMALLER_PLANS = 4
 _RECENT_STEPS = 8
 
 
 def train_to_the_end(
-    worker_config: WorkerConfig,
+    config: WorkerConfig,
     prepared: Prepared,
     request: PlanRequest,
     output: Output,
@@ -42,8 +44,8 @@ def train_to_the_end(
     for attempt in itertools.count(1):
         plan = prepared.plan
         try:
-            worker_config = replace(worker_config, plan=prepared.plan, store=nodes.store(output.scratch, attempt))
-            return _attempt(worker_config, prepared, output, nodes, environment, listen)
+            config = replace(config, plan=prepared.plan, store=nodes.store(output.scratch, attempt))
+            return _attempt(config, prepared, output, nodes, environment, listen)
         except OutOfMemoryError as error:
             smaller_plans += 1
             if smaller_plans > _MAX_SMALLER_PLANS or (smaller := smaller_plan(request, plan)) is None:
@@ -53,12 +55,15 @@ def train_to_the_end(
         except Fp16OverflowError as error:
             plan = wider_plan(request, prepared.plan, error.problem)
             listen(Replanned(error.problem, f"{plan.precision} in place of fp16, from that step", plan))
+        except PlanMismatchError as error:
+            request, plan = plan_without(request, plan, error.optimizations)
+            listen(Replanned(error.problem, "a plan that does without, to the same result", plan))
         except SnapshotError as error:
             listen(Notice(f"{error.problem} Going on without snapshots."))
-            worker_config = replace(worker_config, snapshots=None)
+            config = replace(config, snapshots=None)
         except (BrokenLinkError, AllocatorError) as error:
             way = find_workaround(error, {**os.environ, **environment})
-            if way is None or (isinstance(error, BrokenLinkError) and plan.layout == "split"):
+            if way is None or (isinstance(error, BrokenLinkError) and plan.parallel.device_mapped):
                 raise
             listen(Notice(f"{error.problem} Trying again {way.text}."))
             environment |= way.variables
@@ -70,7 +75,7 @@ def train_to_the_end(
 
 
 def _attempt(
-    worker_config: WorkerConfig,
+    config: WorkerConfig,
     prepared: Prepared,
     output: Output,
     nodes: SingleNode,
@@ -78,13 +83,13 @@ def _attempt(
     listen: Listener,
 ) -> Run:
     log = as_notices(listen)
-    checkpoint, progress = latest_checkpoint(Path(worker_config.checkpoints), worker_config.job.overwrite, log)
+    checkpoint, progress = latest_checkpoint(Path(config.checkpoints), config.job.overwrite, log)
     if checkpoint:
-        worker_config = replace(worker_config, resume=str(checkpoint))
-        log(f"resuming after step {progress.step} of {worker_config.steps}.")
+        config = replace(config, resume=str(checkpoint))
+        log(f"resuming after step {progress.step} of {config.steps}.")
     for report in output.scratch.glob("failure-*.json"):
         report.unlink()
-    worker_config.write(output.scratch)
+    write_dataclass(output.scratch / WORKER_CONFIG, config)
     recorder, inbox = MetricsRecorder(prepared, output.live, progress.history), Inbox(output.scratch)
     plan = prepared.plan
     watchdog = Watchdog(output.scratch, plan.devices[: plan.processes], log)
@@ -113,7 +118,7 @@ def _attempt(
     except (StoppedError, KeyboardInterrupt):
         relay()
         if recorder.finished is None:  # Else it was done by then.
-            if found := checkpoints_in(Path(worker_config.checkpoints)):
+            if found := checkpoints_in(Path(config.checkpoints)):
                 log(f"the same command will go on from {found[-1]}.")
             raise
     return recorder.run(output.folder)

@@ -80,7 +80,7 @@ class Checkpoints:
         tensors, own_file = self._weights(), f"__{self._engine.context.rank}_0.distcp"
         for name, weight in self._engine.parameters.items():
             for key, value in self._optimizer.state.get(weight, {}).items():
-                tensors[f"{_STATE}{name}/{key}"] = self._engine.placed(name, torch.as_tensor(value))
+                tensors[f"{_STATE}{name}/{key}"] = self._engine.weights.placed(name, torch.as_tensor(value))
         self._keep_only_latest()  # A step has followed it, so its weights gave a finite loss.
         if not self._engine.context.job.keep_best:  # Then `make_room` gives the result the room of the earlier one.
             spare_bytes = max(0, spare_bytes - gather(checkpoint_bytes(self._folder) if self._first else 0)[0])
@@ -139,7 +139,7 @@ class Checkpoints:
                 of_its_shape = shape == tensors[_WEIGHT + name].shape
                 value = self._room(weight, weight.shape if of_its_shape else shape, dtype)
                 states.append((weight, key, value))
-                tensors[entry] = self._engine.placed(name, value)
+                tensors[entry] = self._engine.weights.placed(name, value)
         try:
             with _quiet():
                 dcp.load(tensors, storage_reader=Reader(checkpoint), no_dist=not dist.is_initialized())
@@ -174,8 +174,10 @@ class Checkpoints:
 
     def _weights(self) -> dict[str, Tensor]:
         engine = self._engine
-        weights = {name: engine.placed(name, weight.detach()) for name, weight in engine.parameters.items()}
-        return {_WEIGHT + name: tensor for name, tensor in (weights | engine.statistics()).items()}
+        weights = {name: engine.weights.placed(name, weight.detach()) for name, weight in engine.parameters.items()}
+        # Training also changes batch norm's running figures.
+        weights |= {name: buffer for name, buffer in engine.model.named_buffers() if ".running_" in name}
+        return {_WEIGHT + name: tensor for name, tensor in weights.items()}
 
     def _room(self, weight: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         if shape == weight.shape and shape and self._engine.context.job.optimizer == "paged-adamw":

@@ -6,10 +6,18 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from loadmaster.config.errors import InputError, LoadmasterError, is_full_disk, listing, require_package
+from loadmaster.config.errors import (
+    InputError,
+    LoadmasterError,
+    is_full_disk,
+    listing,
+    require_package,
+)
 from loadmaster.config.job import Job
-from loadmaster.config.plan import Loop, Overrides, Plan
+from loadmaster.config.options import PathLike, sort_into
+from loadmaster.config.plan import Loop, Overrides, Plan, read_plan
 from loadmaster.data.batching.order import count_steps
 from loadmaster.hardware.selection import Hardware
 from loadmaster.launch.claims import RunClaims
@@ -20,13 +28,14 @@ from loadmaster.models.results import unheeded_stops
 from loadmaster.planner.disk import room_for
 from loadmaster.planner.planner import PlanRequest
 from loadmaster.planner.request import find_machine
+from loadmaster.training import summaries
 from loadmaster.training.attempts import train_to_the_end
-from loadmaster.training.events import Activity, Listener, Prepared, as_notices
+from loadmaster.training.events import Activity, Event, Listener, Prepared, as_notices
 from loadmaster.training.inputs import AnotherJobError, Inputs, find_untrained_tokens, read_inputs
 from loadmaster.training.nodes import MultiNode, SingleNode
 from loadmaster.training.output import Output, already_holds, claim_output
-from loadmaster.training.planning import check_runnable, plan_run, require_disk
-from loadmaster.training.replay import as_saved
+from loadmaster.training.planning import as_saved, check_runnable, plan_run, replay, require_disk
+from loadmaster.training.progress import ProgressView
 from loadmaster.training.results import BEST, SNAPSHOTS
 from loadmaster.training.resumption import (
     CHECKPOINTS,
@@ -35,6 +44,7 @@ from loadmaster.training.resumption import (
     identify_weights,
 )
 from loadmaster.training.run import RUN_FILE, Run
+from loadmaster.training.trackers import Trackers
 from loadmaster.training.worker_config import WorkerConfig
 
 
@@ -172,7 +182,7 @@ def _train(
     require_disk(plan, room_for(output.folder, checkpoint_bytes(checkpoints)))
 
     result = snapshots / BEST if job.keep_best else output.scratch / "result"
-    worker_config = WorkerConfig(
+    config = WorkerConfig(
         model=model.name,
         job=job,
         plan=plan,
@@ -180,8 +190,7 @@ def _train(
         train=stored.train,
         held_out=stored.held_out,
         pad_id=tokenizer.pad_token_id or 0,  # Any id serves, since padding is masked.
-        languages=stored.summaries[0].languages,
-        target_lang=job.target_lang or stored.summaries[0].target_column,
+        summary=stored.summaries[0],
         tokenizer=str(stored.tokenizer),
         snapshots=str(snapshots),
         result=str(result),
@@ -195,11 +204,42 @@ def _train(
         data=stored.summaries,
         examples=stored.train.examples,
         held_out_examples=stored.held_out.examples if stored.held_out else 0,
-        steps=worker_config.steps,
+        steps=config.steps,
         folder=output.folder,
     )
     with output.resumable(origin):
         listen(prepared)
-        run = train_to_the_end(worker_config, prepared, request, output, nodes, listen)
+        run = train_to_the_end(config, prepared, request, output, nodes, listen)
         output.publish(result, run, origin)
+    return run
+
+
+def train(
+    model: PathLike,
+    data: PathLike,
+    job: Job | None = None,
+    *,
+    out: PathLike = "out",
+    plan: Plan | PathLike | None = None,
+    **options: Any,
+) -> Run:
+    """Fine-tune `model`, a hub id or a folder, on `data`, and save the result in `out`.
+
+    `options` are the devices and the overrides, such as `devices="0,2"` or `recompute="all"`; `plan` pins everything.
+    Workers are processes of their own, so this works from a notebook and needs no `__main__` guard.
+    Raises `InputError` for what cannot be used as given, and `RunError` if training fails.
+    """
+    job = job or Job()
+    hardware, overrides = sort_into(options, Hardware, Overrides)
+    saved = plan if plan is None or isinstance(plan, Plan) else read_plan(Path(plan))
+    if saved:
+        hardware, overrides = replay(saved, hardware, overrides)
+    with ProgressView() as view, Trackers(job.report_to) as trackers:
+
+        def listen(event: Event) -> None:
+            trackers(event)
+            view(event)
+
+        run = run_training(os.fspath(model), os.fspath(data), job, hardware, overrides, out, listen, saved)
+        view.say(summaries.result(run))
     return run

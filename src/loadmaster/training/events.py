@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from loadmaster.config.errors import Log
 from loadmaster.config.job import Job
@@ -75,10 +75,16 @@ class Evaluation:
     bleu: float | None = None
     chrf: float | None = None
     wer: float | None = None  # In percent, for speech.
+    other: dict[str, float] = field(default_factory=dict)  # The task's own.
+
+    @classmethod
+    def of(cls, step: int, scores: dict[str, Any]) -> Self:
+        usual = {name: scores[name] for name in ("loss", "bleu", "chrf", "wer") if name in scores}
+        return cls(step=step, other={name: each for name, each in scores.items() if name not in usual}, **usual)
 
     def metrics(self) -> dict[str, float]:
-        scores = {"eval_loss": self.loss, "eval_bleu": self.bleu, "eval_chrf": self.chrf, "eval_wer": self.wer}
-        return {name: score for name, score in scores.items() if score is not None}
+        scores = {"loss": self.loss, "bleu": self.bleu, "chrf": self.chrf, "wer": self.wer} | self.other
+        return {f"eval_{name}": score for name, score in scores.items() if score is not None}
 
 
 @dataclass(frozen=True, kw_only=True)

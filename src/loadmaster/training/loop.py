@@ -15,6 +15,7 @@ from loadmaster.config.errors import RunError, first_line
 from loadmaster.config.precision import PRECISIONS
 from loadmaster.data.batching.feed import Feed, Share
 from loadmaster.data.batching.order import StepExamples, order_steps
+from loadmaster.kernels.optimizer import LossScale
 from loadmaster.launch.failures import Fp16OverflowError, SnapshotError
 from loadmaster.parallel.collectives import any_rank
 from loadmaster.training.checkpoints import Checkpoints
@@ -22,7 +23,7 @@ from loadmaster.training.evaluation import Evaluator
 from loadmaster.training.events import Activity, Evaluation, Notice, Step, WorkerEvent
 from loadmaster.training.meter import PeakMeter
 from loadmaster.training.resumption import Progress
-from loadmaster.training.stepper import LossScale, Outcome, Stepper
+from loadmaster.training.stepper import Outcome, Stepper
 from loadmaster.training.worker_config import WorkerConfig
 
 _MAX_RETRIES = 32  # Each halves the loss scale.
@@ -37,7 +38,7 @@ class _Stopping(Exception):
 
 @dataclass
 class TrainingLoop:
-    worker_config: WorkerConfig
+    config: WorkerConfig
     rank: int
     feed: Feed
     stepper: Stepper
@@ -46,7 +47,6 @@ class TrainingLoop:
     meter: PeakMeter
     save: Callable[[Path], None]
     emit: Callable[[WorkerEvent], None]
-    holds_whole_model: bool
     stop_asked: bool = False
     progress: Progress = field(default_factory=Progress)
     _checkpointed_step: int = 0
@@ -55,7 +55,7 @@ class TrainingLoop:
 
     def run(self) -> bool:
         """Whether it came to the end. Asked to stop, it saves a checkpoint first."""
-        if resume := self.worker_config.resume:
+        if resume := self.config.resume:
             self.emit(Activity("reading the checkpoint", on_disk=True))
             self.checkpoints.load(Path(resume))
             self.progress = Progress.read(Path(resume))
@@ -71,16 +71,16 @@ class TrainingLoop:
         except Fp16OverflowError:  # The step that overflowed changed no weight, so none is lost.
             self._checkpoint()
             raise
-        if not self.worker_config.job.keep_best:
-            self.progress.saved_step = self.worker_config.steps
+        if not self.config.job.keep_best:
+            self.progress.saved_step = self.config.steps
             self._require_finite_weights()
             self.checkpoints.make_room(self._result_bytes())
-            self.save(Path(self.worker_config.result))
+            self.save(Path(self.config.result))
         return True
 
     def _train(self) -> None:
         done = self.progress.step
-        steps = itertools.islice(order_steps(self.feed.examples.bounds, self.worker_config.job), max(done - 1, 0), None)
+        steps = itertools.islice(order_steps(self.feed.examples.bounds, self.config.job), max(done - 1, 0), None)
         self._after(next(steps) if done else None)  # What the checkpoint's step still owes.
         step = next(steps, None)
         share = step and self.feed.share(step.indices)
@@ -106,17 +106,17 @@ class TrainingLoop:
 
     def _after(self, step: StepExamples | None) -> None:
         """None is before the first."""
-        job, number = self.worker_config.job, self.progress.step
-        last = number == self.worker_config.steps
+        job, number = self.config.job, self.progress.step
+        last = number == self.config.steps
         numbered = bool(step and job.save_every and number % job.save_every == 0)
-        self.stop_asked |= number == self.worker_config.stop_after
+        self.stop_asked |= number == self.config.stop_after
         stop, due = any_rank([self.stop_asked, time.monotonic() >= self._checkpoint_due])
         if stop and not last:
             raise _Stopping
         if numbered or (due and not last):
             self._checkpoint()
-        if numbered and self.worker_config.snapshots:
-            self._snapshot(Path(self.worker_config.snapshots, f"step-{number}"))
+        if numbered and self.config.snapshots:
+            self._snapshot(Path(self.config.snapshots, f"step-{number}"))
         history = self.progress.history
         if (step is None or step.ends_epoch or last) and not (history and isinstance(history[-1], Evaluation)):
             self._evaluate()
@@ -151,17 +151,17 @@ class TrainingLoop:
                 self.save(destination)
             except (OSError, SafetensorError) as error:
                 failure = f"it could not be written to {destination.parent} ({first_line(error)})"
-                if self.worker_config.plan.processes > 1:
+                if self.config.plan.processes > 1:
                     raise SnapshotError(self._skipped("snapshot", failure), "free some space there.") from None
         self._note_skipped("snapshot", failure)
 
     def _model_bytes(self) -> int:
-        tokenizer = sum(path.stat().st_size for path in Path(self.worker_config.tokenizer).iterdir())
+        tokenizer = sum(path.stat().st_size for path in Path(self.config.tokenizer).iterdir())
         return self.checkpoints.weight_bytes() + tokenizer + _SMALL_FILES_BYTES
 
     def _result_bytes(self) -> int:
         """Count the room that saving takes. The parts of a sharded model meet in files."""
-        return self._model_bytes() * (1 if self.holds_whole_model else 2)
+        return self._model_bytes() * (1 if self.config.plan.parallel.holds_whole_model else 2)
 
     def _note_skipped(self, kind: str, failure: str | None) -> None:
         if failure is None:
@@ -174,7 +174,7 @@ class TrainingLoop:
         return f"the {kind} of step {self.progress.step} is skipped, since {failure}."
 
     def _attempt(self, share: Share, step: StepExamples) -> Outcome:
-        torch.manual_seed(_dropout_seed(self.worker_config.job.seed, step.number, self.rank))
+        torch.manual_seed(_dropout_seed(self.config.job.seed, step.number, self.rank))
         return self.stepper.step(share, step.number)
 
     def _settled(self, outcome: Outcome, share: Share, step: StepExamples) -> Outcome:
@@ -191,7 +191,7 @@ class TrainingLoop:
     def _evaluate(self) -> None:
         if self.evaluator is None:
             return
-        progress, job = self.progress, self.worker_config.job
+        progress, job = self.progress, self.config.job
         self.emit(Activity("evaluating"))
         evaluation = self.evaluator.evaluate(progress.step, self._stop_if_asked)
         if not math.isfinite(evaluation.loss):
@@ -201,7 +201,7 @@ class TrainingLoop:
         self._record(evaluation)
         if job.keep_best and (progress.step or job.adapter) and better:
             progress.best_loss, progress.saved_step = evaluation.loss, progress.step
-            self.save(Path(self.worker_config.result))
+            self.save(Path(self.config.result))
 
     def _record(self, event: Step | Evaluation) -> None:
         self.progress.history.append(event)
@@ -213,7 +213,7 @@ class TrainingLoop:
 
     @property
     def _scales_loss(self) -> bool:
-        return PRECISIONS[self.worker_config.plan.precision].scales_loss
+        return PRECISIONS[self.config.plan.precision].scales_loss
 
     def _not_finite(self, finding: str, step: int) -> RunError:
         if self._scales_loss:
@@ -225,7 +225,7 @@ class TrainingLoop:
             self.checkpoints.retract()
         return RunError(
             f"training diverged at step {step}: {finding}. These weights were not saved.",
-            f"lower --lr from {self.worker_config.job.lr:g}."
+            f"lower --lr from {self.config.job.lr:g}."
             if self.progress.step
             else "check the weights of the model, which give this before any update.",
         )

@@ -8,6 +8,7 @@ from typing import Any
 
 from loadmaster.config.devices import Device, Machine
 from loadmaster.config.errors import InputError, LoadmasterError, Log, RunError
+from loadmaster.config.files import from_json, read_dataclass
 from loadmaster.config.job import Job
 from loadmaster.config.options import flag
 from loadmaster.config.pretrained.hub import fetch_weights, pin
@@ -15,11 +16,11 @@ from loadmaster.config.pretrained.source import open_source
 from loadmaster.launch.claims import RunClaims
 from loadmaster.launch.cluster import Cluster
 from loadmaster.launch.failures import LostPeerError, StoppedError, as_plain, from_plain
-from loadmaster.launch.workers import run_workers
+from loadmaster.launch.supervisor import run_workers
 from loadmaster.models.lora import resolve_lora
 from loadmaster.training.resumption import differences
 from loadmaster.training.run import Run
-from loadmaster.training.worker_config import WorkerConfig
+from loadmaster.training.worker_config import WORKER_CONFIG, WorkerConfig
 
 
 class SingleNode:
@@ -40,7 +41,7 @@ class SingleNode:
 
     def work(self, scratch: Path, logs: Path, environment: Mapping[str, str], poll: Callable[[], None]) -> None:
         """Run this node's workers, on the assignment in `scratch`."""
-        plan = WorkerConfig.read(scratch).plan
+        plan = read_dataclass(WorkerConfig, scratch / WORKER_CONFIG).plan
         if ranks := [rank for rank in range(plan.processes) if plan.devices[rank].node == self.node]:
             run_workers(
                 "loadmaster.training.worker", plan.devices, scratch, logs, poll, environment, ranks, self._stopping
@@ -62,7 +63,7 @@ class MultiNode(SingleNode):
                     f"node {node} has another job than node 0: {'; '.join(changed)}.", "run one command on all."
                 )
         devices = tuple(
-            Device.from_dict(each | {"node": node})
+            from_json(Device, each | {"node": node})
             for node, told in enumerate(nodes)
             for each in told["machine"]["devices"]
         )
@@ -142,13 +143,13 @@ def _told(error: BaseException) -> LoadmasterError:
 def _fetch(scratch: Path, node: int) -> None:
     """Into this node's own cache."""
     try:
-        worker_config = WorkerConfig.read(scratch)
+        config = read_dataclass(WorkerConfig, scratch / WORKER_CONFIG)
     except FileNotFoundError:
         raise InputError(
             f"node {node} cannot see {scratch.parent}, where the data and the checkpoints are.",
             "give an --out on a file system that all nodes have at the same path.",
         ) from None
-    model = pin(worker_config.model, worker_config.job.revision)
+    model = pin(config.model, config.job.revision)
     with model.named_in_errors():
-        resolve_lora(worker_config.job, open_source(model.folder, worker_config.job.trust_remote_code))
+        resolve_lora(config.job, open_source(model.folder, config.job.trust_remote_code))
     fetch_weights(model.name, model.commit)

@@ -1,11 +1,14 @@
-"""The plan that a run follows, and another if memory runs out all the same or fp16 overflows."""
+"""The plan that a run follows: a new one or a saved one, and another when the workers cannot follow it."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from loadmaster.config.devices import AMPERE, Machine, size
 from loadmaster.config.errors import InputError, Log, RunError
-from loadmaster.config.plan import Plan
+from loadmaster.config.plan import Overrides, Plan
 from loadmaster.hardware.compatibility import torch_problem
+from loadmaster.hardware.selection import Hardware
+from loadmaster.kernels.registry import PACKING
 from loadmaster.launch.failures import full_disk
 from loadmaster.planner.advice import plan_with_advice
 from loadmaster.planner.defaults import default_plan
@@ -37,7 +40,11 @@ def plan_run(request: PlanRequest, log: Log) -> Plan:
         plan = plan_with_advice(request)
     except TraceError as error:
         log(f"{error.problem}. Its memory is not predicted, and the micro-batch is a modest default.")
-        return default_plan(replace(request.job, precision=request.precision), request.machine.devices, overrides)
+        unpackable = request.source.encoder_decoder or (request.data and request.data.train.processor)
+        names = [name for name in request.optimizations if not (unpackable and name == PACKING)]
+        return default_plan(
+            replace(request.job, precision=request.precision), request.machine.devices, overrides, names
+        )
     for note in plan.notes:
         log(note)
     if plan.fits:
@@ -52,7 +59,7 @@ def plan_run(request: PlanRequest, log: Log) -> Plan:
         overrides.layout and overrides.recompute is not None and (overrides.micro_batch or overrides.micro_batch_tokens)
     )
     if pinned and plan.shortage != "disk":
-        log(f"{plan.why} Everything is pinned, so it is tried all the same.")
+        log(f"{plan.why} Overrides fix everything, so it is tried all the same.")
         return plan
     raise _refusal(plan, plan.why)
 
@@ -81,6 +88,12 @@ def wider_plan(request: PlanRequest, failed: Plan, problem: str) -> Plan:
     return plan
 
 
+def plan_without(request: PlanRequest, failed: Plan, names: Collection[str]) -> tuple[PlanRequest, Plan]:
+    """Plan again without the optimizations that a worker found not to be exact."""
+    request = replace(request, optimizations=tuple(name for name in request.optimizations if name not in names))
+    return request, plan_run(_again(request, failed.precision), lambda _: None)
+
+
 def same_job_plan(request: PlanRequest, earlier: Plan) -> Plan:
     """Plan again for a machine that has turned out otherwise. If nothing fits now, the earlier plan is tried."""
     if not earlier.step_seconds:
@@ -101,7 +114,7 @@ def _again(request: PlanRequest, precision: str) -> PlanRequest:
         if not precision.startswith("bf16") or (each.capability or AMPERE) >= AMPERE
     )
     machine = replace(request.machine, devices=devices, disk_bytes=None)
-    return replace(request, job=replace(request.job, precision=precision), machine=machine, stages=None)
+    return replace(request, job=replace(request.job, precision=precision), machine=machine, saved=None)
 
 
 def smaller_plan(request: PlanRequest, failed: Plan) -> Plan | None:
@@ -123,3 +136,46 @@ def smaller_plan(request: PlanRequest, failed: Plan) -> Plan | None:
     plan = Planner(replace(request, machine=replace(request.machine, devices=devices))).plan()
     before, after = (max(device.peak_total_bytes for device in each.devices) for each in (failed, plan))
     return plan if plan.fits or after < before else None
+
+
+def replay(saved: Plan, hardware: Hardware, overrides: Overrides) -> tuple[Hardware, Overrides]:
+    """Turn a saved plan into devices and overrides. Whether it fits is worked out again for the job at hand."""
+    if saved.loop.stock:
+        raise InputError("--plan is a plan for a stock loop, not for `train`.", "plan again without --stock or --emit.")
+    if overrides != Overrides():
+        raise InputError(
+            "--plan fixes everything, but other overrides are given too.", "give the plan or the overrides."
+        )
+    own = [device for device in saved.devices if device.node == saved.devices[0].node]
+    count = len(own)
+    if hardware.devices is None and saved.devices[0].kind == "cpu":
+        first = saved.devices[0]
+        budget = f":{first.free_bytes / 1024}KiB" if first.free_bytes == first.capacity_bytes else ""
+        hardware = replace(hardware, devices=(f"{count}xcpu{budget}",))
+    elif hardware.devices is None:
+        hardware = replace(hardware, devices=tuple(str(device.index) for device in own))
+    return hardware, Overrides(
+        layout=saved.layout,
+        offload=saved.offload,
+        replicas=None if saved.parallel.holds_whole_model else saved.replicas,
+        pipeline_parallel=saved.parallel.pipeline if saved.parallel.staged and saved.parallel.sharded else None,
+        micro_batch=saved.micro_batch,
+        micro_batch_tokens=saved.micro_batch_tokens,
+        recompute=saved.recompute,
+    )
+
+
+def as_saved(request: PlanRequest, saved: Plan) -> PlanRequest:
+    """Keep a saved plan's rates and cuts, so that a later selftest does not change who gets which example.
+
+    On the same kinds of device, its optimizations are kept too, and `auto` is its precision.
+    """
+    rates, job = {device.name: device.rates for device in saved.devices}, request.job
+    devices = tuple(replace(each, rates=rates.get(each.name, each.rates)) for each in request.machine.devices)
+    request = replace(request, machine=replace(request.machine, devices=devices), saved=saved)
+    if not all(device.name in rates for device in devices):
+        return request
+    job = replace(job, precision=saved.precision) if job.precision == "auto" else job
+    return replace(
+        request, job=job, optimizations=request.optimizations if saved.optimizations is None else saved.optimizations
+    )

@@ -31,9 +31,9 @@ def join(plan: Plan, rank: int, store: str) -> torch.device:
     if on_gpu:
         torch.cuda.set_device(device)
         _check_allocator(device)
-    if plan.layout not in {"single", "split"}:
+    if plan.parallel.distributed:
         dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+            plan.devices[rank].backend.process_group,
             store=_open_store(store, len(plan.devices)),
             rank=rank,
             world_size=len(plan.devices),
@@ -67,7 +67,7 @@ def _open_store(store: str, ranks: int) -> dist.Store:
 
 def check_links(plan: Plan, rank: int, device: torch.device) -> None:
     """Broken peer-to-peer copies raise no error: they hang, or arrive as zeros."""
-    if plan.layout == "split" and device.type == "cuda":
+    if plan.parallel.device_mapped and device.type == "cuda":
         with deadline(_TEST_SECONDS, _broken("a copy between two GPUs did not arrive")):
             _check_copies(plan)
     elif plan.processes > 1:

@@ -11,7 +11,7 @@ import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from loadmaster.config.files import load_json
+from loadmaster.config.files import from_json, load_json
 from loadmaster.config.ownership import (
     RECORD,
     are_alike,
@@ -54,7 +54,7 @@ class FinishedRun:
             fields = json.loads((scratch / _FINISHED).read_bytes())
         except (FileNotFoundError, ValueError):  # Nothing has moved before the file is whole.
             return None
-        return cls(**fields | {"origin": Origin(**fields["origin"])})
+        return from_json(cls, fields)
 
     def publish(self, folder: Path, scratch: Path) -> None:
         """Make the moves that are not yet made."""

@@ -113,7 +113,7 @@ class Origin:
 
     def differences(self, given: Identity) -> list[str]:
         """Say how a job differs from this run's. The first format labelled otherwise, so its data is only counted."""
-        saved = self.identity
+        saved = {"--task": "sft"} | self.identity
         if self.version == 1:
             saved = {"--add-tokens": None, "the chat template": False} | saved
             was, now = saved.get(_TRAINING_DATA), given.get(_TRAINING_DATA)

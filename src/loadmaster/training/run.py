@@ -7,8 +7,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from loadmaster.config.files import from_json
 from loadmaster.config.job import Job
-from loadmaster.config.plan import Plan
+from loadmaster.config.plan import Plan, with_degrees
 from loadmaster.data.summary import DataSummary
 from loadmaster.training.events import Evaluation, Event, Finished, Loaded, Prepared, Step
 
@@ -49,27 +50,20 @@ class Run:
 
     @classmethod
     def from_json(cls, text: str, out: Path) -> "Run":
-        fields = {name: value for name, value in json.loads(text).items() if name not in {"version", "libraries"}}
-        fields |= {
-            "job": Job(**fields["job"]),
-            "plan": Plan.from_dict(fields["plan"]),
-            "data": [DataSummary(**each) for each in fields["data"]],
-            "route": Loaded(**fields["route"]),
-            "evaluations": [Evaluation(**each) for each in fields["evaluations"]],
-            "devices": [DeviceUse(**each) for each in fields["devices"]],
-        }
-        return cls(out=out, **fields)
+        fields = json.loads(text)
+        return from_json(cls, fields | {"out": out, "plan": with_degrees(fields["plan"])})
 
 
 def holds_our_metrics(path: Path) -> bool:
-    """Say whether a `MetricsRecorder` wrote this file. It grows until a run is killed, so its lines are its only record."""
+    """Say whether we wrote this file. It grows until a run is killed, so its lines are its only record."""
     names = Step.__annotations__.keys()
-    scores = Evaluation(step=0, loss=0, bleu=0, chrf=0, wer=0).metrics().keys()
     try:
         with path.open("rb") as file:
             # A full disk may have cut the last line short.
             whole = (line for number, line in enumerate(file) if line.endswith(b"\n") or not number)
-            return all(json.loads(line).keys() - scores == names for line in whole)
+            return all(
+                {key for key in json.loads(line).keys() if not key.startswith("eval_")} == names for line in whole
+            )
     except (OSError, ValueError, AttributeError, RecursionError):
         return False
 

@@ -26,14 +26,14 @@ def save_from(engine: Engine, tokenizer: Path, destination: Path, scratch: Path)
     """Every rank calls it. Parts meet in files that are then mapped, so no memory ever holds the whole model."""
     first, model = engine.context.rank == 0, engine.model
     dtype = ResultFormat.of(model).dtype
-    if engine.holds_whole_model and not dtype:
+    if engine.parallel.holds_whole_model and not dtype:
         if first:
             save_model(model, tokenizer, destination)
         return
     wanted = _wanted(engine)
     dtypes = stored_dtypes(model, dtype)
     (parts := scratch / "parts").mkdir(exist_ok=True)
-    for name, weight in engine.export(wanted):
+    for name, weight in engine.weights.export(wanted):
         save_file({name: _on_host(weight, dtypes[name])}, parts / f"{wanted.index(name)}.safetensors")
         tick()
     gather(None)

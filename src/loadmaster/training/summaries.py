@@ -23,15 +23,16 @@ def choices(prepared: Prepared) -> list[str]:
 
 
 def route(loaded: Loaded) -> str:
-    rows = "packed rows" if loaded.packed else "length-grouped rows"
+    rows = "sequence packing" if loaded.packed else "batches grouped by length"
     logits = "logits for labelled tokens only" if loaded.chunked else "the model's own loss"
-    return f"path   {rows}, {logits}; {loaded.trainable_parameters:,} trainable parameters"
+    return f"step   {rows}, {logits}; {loaded.trainable_parameters:,} trainable parameters"
 
 
 def evaluation(scores: Evaluation) -> str:
     when = f"after step {scores.step}" if scores.step else "before training"
     generation = f", BLEU {scores.bleu:.2f}, chrF {scores.chrf:.2f}" if scores.bleu is not None else ""
     generation += f", WER {scores.wer:.2f}%" if scores.wer is not None else ""
+    generation += "".join(f", {name} {score:.4g}" for name, score in scores.other.items())
     return f"held-out loss {scores.loss:.4f}{generation} {when}"
 
 
@@ -70,7 +71,7 @@ def plan_lines(plan: Plan) -> list[str]:
     cards = f" (GPU {','.join(str(device.index) for device in plan.devices)})" * (plan.devices[0].kind == "cuda")
     lines = [
         f"plan   {plan.name} on {wording.machine(plan)}{cards}, {plan.precision}, "
-        f"up to {plan.micro_batch_tokens:,} tokens a pass, recompute {wording.recomputed(plan)}"
+        f"up to {plan.micro_batch_tokens:,} tokens a micro-batch, gradient checkpointing: {wording.recomputed(plan)}"
     ]
     if (fullest := wording.fullest(plan)).peak_total_bytes:
         memory = f"{wording.size(fullest.peak_total_bytes)} of {wording.size(fullest.free_bytes)}"

@@ -1,15 +1,13 @@
 """What the parent hands to its workers: plain data in one file."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import dataclass
 
 from loadmaster.config.job import Job
 from loadmaster.config.plan import Plan
 from loadmaster.data.store import StoredSplit
+from loadmaster.data.summary import DataSummary
 
-_FILE = "assignment.json"
+WORKER_CONFIG = "worker.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,8 +19,7 @@ class WorkerConfig:
     train: StoredSplit
     held_out: StoredSplit | None
     pad_id: int
-    languages: Sequence[str] | None  # The source's and target's codes, if the tokenizer uses codes.
-    target_lang: str | None  # As far as it is known, for BLEU's tokenizer.
+    summary: DataSummary  # Of the split to train on.
     tokenizer: str  # A folder whose files go into every saved model.
     snapshots: str | None  # None once one has failed.
     result: str  # Where the finished model goes, for the parent to publish.
@@ -30,15 +27,3 @@ class WorkerConfig:
     resume: str | None = None  # The checkpoint to go on from.
     stop_after: int | None = None  # The step after which to stop, as on a signal.
     store: str = ""  # Where the ranks meet: a file, or with several nodes HOST:PORT/PREFIX.
-
-    def write(self, folder: Path) -> None:
-        (folder / _FILE).write_text(json.dumps(asdict(self)))
-
-    @classmethod
-    def read(cls, folder: Path) -> "WorkerConfig":
-        fields = json.loads((folder / _FILE).read_text())
-        fields["job"] = Job(**fields["job"])
-        fields["plan"] = Plan.from_dict(fields["plan"])
-        for split in ("train", "held_out"):
-            fields[split] = fields[split] and StoredSplit(**fields[split])
-        return cls(**fields)

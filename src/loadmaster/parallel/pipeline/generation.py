@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -28,15 +27,17 @@ class PipelineGeneration:
     def together(self) -> Iterator[None]:
         stage, model = self._stage, self._stage.model
         with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.multiple(stage, around_block=self._block, around_encoder=self._encoder))
+            stage.generation = self
+            stack.callback(setattr, stage, "generation", None)
             stack.enter_context(model.register_forward_hook(self._share_logits))
             if stage.number != self._last:
                 head = model.get_output_embeddings()
                 width = len(head.weight)
-                stack.enter_context(mock.patch.object(head, "forward", lambda x: x.new_zeros(*x.shape[:-1], width)))
+                stack.callback(setattr, head, "forward", head.forward)
+                head.forward = lambda hidden: hidden.new_zeros(*hidden.shape[:-1], width)
             yield
 
-    def _block(self, name: str, forward: Callable[..., Any], given: Any, named: Any) -> Any:
+    def block(self, name: str, forward: Callable[..., Any], given: Any, named: Any) -> Any:
         owner = self._stage.stages[name]
         if owner == self._stage.number:
             output = forward(*given, **named)
@@ -47,9 +48,9 @@ class PipelineGeneration:
         self._heard = None if name in self._run_ends else output
         return output
 
-    def _encoder(self, run: Callable[[], Any]) -> Any:
+    def encoder_output(self, output: Any) -> Any:
         """What follows its last block, such as a final norm, lies with the next block."""
-        return self._broadcast(run(), self._following[self._stage.encoder_blocks[-1]])
+        return self._broadcast(output, self._following[self._stage.encoder_blocks[-1]])
 
     def _share_logits(self, model: Any, given: Any, outputs: Any) -> None:
         outputs.logits = self._broadcast(outputs.logits, self._last)

@@ -1,6 +1,6 @@
 """A stage as torch's pipeline schedules drive it, for micro-batches that each have a shape of their own."""
 
-from collections.abc import Callable, Sequence
+import functools
 from typing import Any
 
 import torch
@@ -8,7 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 
-from loadmaster.parallel.compat import stage_base
+from loadmaster.data.batching.collation import MicroBatch
+from loadmaster.parallel.compat import stage_base, tree_map_only
+from loadmaster.parallel.mesh import Passes
 from loadmaster.parallel.pipeline.p2p import blank_header, header_of, room_for, tensors_of
 from loadmaster.parallel.pipeline.stage import Stage
 
@@ -25,13 +27,15 @@ class DynamicShapeStage(stage_base()):  # type: ignore[misc]
         self._grads: dict[int, list[Tensor]] = {}
         self._announcements: list[Any] = []
 
-    def run(
-        self, passes: Sequence[Callable[[], Tensor]], weight: Tensor | None, after_pass: Callable[[], None]
-    ) -> list[Tensor]:
-        """Each pass's loss on the last stage, and nothing on the others. `weight` is None when evaluating."""
-        self._passes, self._weight, self._after_pass = passes, weight, after_pass
-        self._losses: list[Tensor] = []
-        count, training = len(passes), weight is not None
+    def run(self, passes: Passes) -> list[Any]:
+        """Return each pass's result on the last stage, and nothing on the others."""
+        count, training = len(passes.batches), passes.loss_scale is not None
+        self._passes, self._order, self._results = passes, list(range(count)), list[Any]()
+        if (
+            training
+        ):  # Other stages idle during the first forward pass and the last backward pass, so those are the smallest.
+            rising = sorted(self._order, key=lambda place: _tokens(passes.batches[place]))
+            self._order = rising[::2] + rising[1::2][::-1]
         if (count, training) not in self._schedules:
             # 1F1B needs a micro-batch for each stage. With fewer, GPipe holds no more than it would.
             kind = Schedule1F1B if training and count >= self.num_stages else ScheduleGPipe
@@ -41,7 +45,8 @@ class DynamicShapeStage(stage_base()):  # type: ignore[misc]
         self._schedules[count, training].step(target=torch.arange(count), return_outputs=False)
         while self._announcements:
             self._announcements.pop().wait()
-        return self._losses
+        del self._passes
+        return self._results
 
     def get_fwd_recv_ops(self, place: int) -> list[dist.P2POp]:
         self._received[place] = {}
@@ -52,9 +57,11 @@ class DynamicShapeStage(stage_base()):  # type: ignore[misc]
         return self._ops(dist.irecv, tensors_of(self._received[place]), -1)
 
     def forward_one_chunk(self, place: int, *unused: Any, **also_unused: Any) -> None:
-        output = self._outputs[place] = self._stage.run(self._passes[place], self._received[place], self.is_last)
+        work = functools.partial(self._passes.compute, self._order[place])
+        output = self._passes.root(functools.partial(self._stage.run, work, self._received[place], self.is_last))
+        self._outputs[place] = output
         if self.is_last:
-            self._losses.append(output.detach())
+            self._results.append(tree_map_only(Tensor, Tensor.detach, output))
         else:
             announcement = dist.isend(header_of(output), None, self.group, _HEADER_TAG, self.stage_index + 1)
             self._announcements.append(announcement)
@@ -74,10 +81,11 @@ class DynamicShapeStage(stage_base()):  # type: ignore[misc]
     def backward_one_chunk(self, place: int, **unused: Any) -> None:
         if self.has_backward:
             outputs = _differentiable(self._outputs.pop(place))
-            if outputs:
-                torch.autograd.backward(outputs, [self._weight] if self.is_last else self._grads[place])
+            with self._passes.micro_step(place == len(self._order) - 1):
+                if outputs:
+                    torch.autograd.backward(outputs, self._passes.loss_scale if self.is_last else self._grads[place])
             self._grads.pop(place, None)
-        self._after_pass()
+        self._passes.after_pass()
 
     def get_bwd_send_ops(self, place: int) -> list[dist.P2POp]:
         if not self.has_backward:
@@ -96,3 +104,7 @@ class DynamicShapeStage(stage_base()):  # type: ignore[misc]
 
 def _differentiable(payload: Any) -> list[Tensor]:
     return [each for each in tensors_of(payload) if each.requires_grad]
+
+
+def _tokens(batch: MicroBatch) -> int:
+    return batch.inputs["input_ids"].numel() + batch.inputs["labels"].numel()

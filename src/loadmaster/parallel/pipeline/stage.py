@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from loadmaster.config.fallback import ShortcutError
 from loadmaster.parallel.compat import tree_leaves, tree_map_only
-from loadmaster.parallel.partial import free_storage
+from loadmaster.parallel.weights import free_storage
 
 _ENCODER = "encoder's output"
 
@@ -31,15 +31,16 @@ class Stage:
         """`stages` gives each block's stage, in the order in which they run. A stage with no block is the head."""
         self.model, self.stages, self.number = model, stages, number
         self.blocks = {name: model.get_submodule(name) for name in stages}
-        self.around_block: Callable[..., Any] = self._train_block
-        self.around_encoder: Callable[..., Any] = self._train_encoder
+        self.generation: Any = None  # A `PipelineGeneration`, while it runs the blocks in its own way.
         self._entry = next((name for name in reversed(list(stages)) if stages[name] < number), None)
         self._exit: str | None = None
         self._crossing: Crossing = {}
         self._inside = False  # Whether the pass has come to this stage's own part.
         for name, block in self.blocks.items():
             block.forward = functools.partial(self._block, name, block.forward)
-            if stages[name] != number:
+            if stages[name] == number:
+                block.register_forward_hook(functools.partial(self._after_block, name))
+            else:
                 for weight in block.parameters():
                     release(weight)
         if model.config.is_encoder_decoder:
@@ -73,31 +74,31 @@ class Stage:
         in_blocks = {id(weight) for block in self.blocks.values() for weight in block.parameters()}
         for name, weight in self.model.named_parameters():
             keepers = [number for number, read in enumerate(reads) if name in read] or [0]
-            # A quantized layer's kernel cannot run on a vacant weight, and its output is ignored only afterwards.
+            # A quantized layer's kernel cannot run on a freed weight, and its output is ignored only afterwards.
             if self.number not in keepers and id(weight) not in in_blocks and type(weight) is nn.Parameter:
                 release(weight)
 
     def _block(self, name: str, forward: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        return self.around_block(name, forward, given, named)
-
-    def _encoder(self, forward: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        return self.around_encoder(lambda: forward(*given, **named))
-
-    def _train_block(self, name: str, forward: Callable[..., Any], given: Any, named: Any) -> Any:
-        stack = name.rpartition(".")[0]
-        if self.stages[name] < self.number:
-            self._inside = name == self._entry
-            if stack not in self._crossing:
-                raise ShortcutError(f"{name} runs after the end of its stage")
-            return self._crossing[stack]
-        self._crossing[stack] = forward(*given, **named)
-        if name == self._exit:
-            raise _EndOfStage
+        if self.generation:
+            return self.generation.block(name, forward, given, named)
+        if self.stages[name] >= self.number:
+            return forward(*given, **named)
+        self._inside = name == self._entry
+        if (stack := name.rpartition(".")[0]) not in self._crossing:
+            raise ShortcutError(f"{name} runs after the end of its stage")
         return self._crossing[stack]
 
-    def _train_encoder(self, run: Callable[[], Any]) -> Any:
+    def _after_block(self, name: str, block: nn.Module, given: Any, output: Any) -> None:
+        if not self.generation:
+            self._crossing[name.rpartition(".")[0]] = output
+            if name == self._exit:
+                raise _EndOfStage
+
+    def _encoder(self, forward: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        if self.generation:
+            return self.generation.encoder_output(forward(*given, **named))
         if _ENCODER not in self._crossing:
-            self._crossing = {_ENCODER: run()}
+            self._crossing = {_ENCODER: forward(*given, **named)}
         return self._crossing[_ENCODER]
 
 

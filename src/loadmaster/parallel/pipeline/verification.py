@@ -4,34 +4,23 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from loadmaster.config.errors import first_line
 from loadmaster.config.fallback import ShortcutError, raise_unless_refusal
-from loadmaster.config.pretrained.source import ModelSource
-from loadmaster.data.batching.collation import MicroBatch, pack, pad
-from loadmaster.data.encoding import IGNORED
-from loadmaster.models.tiny import TinyModelError, build_tiny_model, isolated
+from loadmaster.data.batching.collation import dummy_batch
+from loadmaster.models.builder import ModelSpec
+from loadmaster.models.tiny import TinyModelError, isolated
 from loadmaster.parallel.pipeline.p2p import header_of, tensors_of
 from loadmaster.parallel.pipeline.stage import Stage
 
 _TOLERANCE = 1e-4
-_LENGTHS = (7, 5)
 
 
-def trial_batch(config: Any, packed: bool) -> MicroBatch:
-    """Ids from the middle of the vocabulary, since special tokens lie at its ends."""
-    vocabulary = config.get_text_config(decoder=True).vocab_size
-    rows = [np.arange(length, dtype=np.int32) + vocabulary // 4 + length for length in _LENGTHS]
-    examples = [(ids, ids if config.is_encoder_decoder else np.insert(ids[1:], 0, IGNORED)) for ids in rows]
-    return pack(examples) if packed else pad(examples, 0, config.is_encoder_decoder)
-
-
-def why_not_staged(source: ModelSource, auto_class: Any, stages: Mapping[str, int], count: int) -> str | None:
+def why_not_staged(spec: ModelSpec, stages: Mapping[str, int], count: int) -> str | None:
     with isolated():
         try:
-            model = build_tiny_model(source, auto_class, torch.device("cpu"))
+            model = spec.tiny(torch.device("cpu"))
         except TinyModelError as error:
             return f"its cuts cannot be checked, since {error.problem}"
         try:
@@ -42,7 +31,7 @@ def why_not_staged(source: ModelSource, auto_class: Any, stages: Mapping[str, in
 
 
 def _difference(model: Any, stages: Mapping[str, int], count: int) -> str | None:
-    inputs = trial_batch(model.config, packed=False).inputs | {"use_cache": False}
+    inputs = dummy_batch(model.config, packed=False).inputs | {"use_cache": False}
     parts = [Stage(_sharing_weights(model), stages, number) for number in range(count)]
     whole = model(**inputs).loss
     whole.backward()

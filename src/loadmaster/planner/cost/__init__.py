@@ -1,36 +1,31 @@
-"""One module per layout: the ways to use a machine with it, and what each costs."""
+"""The cost model: the ways to use a machine, and the memory and time of each. It needs NumPy, and no torch."""
 
-import pkgutil
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator
+from typing import Any
 
 from loadmaster.config.devices import Device
-from loadmaster.parallel.engine import Engine, RankContext
-from loadmaster.planner.cost import ddp, fsdp, pipeline, single, split
+from loadmaster.config.parallelism import LAYOUTS, Parallelism
+from loadmaster.config.plan import Overrides
+from loadmaster.planner.cost import fsdp, pipeline, replica, split
 from loadmaster.planner.cost.context import Choice, CostContext, Estimate
 from loadmaster.planner.cost.host import with_host
 
 
-@dataclass(frozen=True)
-class Layout:
-    choices: Callable[[CostContext, tuple[Device, ...]], Iterator[Choice]]
-    on_devices: Callable[[CostContext, Choice], Estimate]
-    engine: str  # In `engines`. By name, since torch's engines are slow to import.
-
-    def estimate(self, context: CostContext, choice: Choice) -> Estimate:
-        return with_host(context, self.on_devices(context, choice))
-
-    def apply(self, context: RankContext) -> Engine:
-        return pkgutil.resolve_name(f"loadmaster.parallel.{self.engine}")(context)
+def choices(context: CostContext, devices: tuple[Device, ...], overrides: Overrides) -> Iterator[Choice]:
+    """List the parallel degrees to try on these devices."""
+    for layout in [overrides.layout] if overrides.layout else LAYOUTS:
+        preset = Parallelism(layout)
+        if preset.staged or (overrides.pipeline_parallel and preset.distributed):
+            yield from pipeline.choices(layout if preset.sharded else "pipeline", context, devices, overrides)
+        elif not overrides.pipeline_parallel:
+            yield from _model_of(preset).choices(layout, context, devices)
 
 
-# From the simplest. A later one must be clearly faster to win.
-LAYOUTS = {
-    "single": Layout(single.choices, single.estimate, "base:Engine"),
-    "ddp": Layout(ddp.choices, ddp.estimate, "replicated:Replicated"),
-    "zero2": Layout(partial(fsdp.choices, "zero2"), fsdp.estimate, "sharded:Sharded"),
-    "zero3": Layout(partial(fsdp.choices, "zero3"), fsdp.estimate, "sharded:Sharded"),
-    "pipeline": Layout(pipeline.choices, pipeline.estimate, "pipelined:Pipelined"),
-    "split": Layout(split.choices, split.estimate, "split:Split"),
-}
+def estimate(context: CostContext, choice: Choice) -> Estimate:
+    return with_host(context, _model_of(choice.parallel).estimate(context, choice))
+
+
+def _model_of(parallel: Parallelism) -> Any:
+    if parallel.staged:
+        return pipeline
+    return fsdp if parallel.sharded else split if parallel.device_mapped else replica

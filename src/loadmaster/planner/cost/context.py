@@ -1,32 +1,25 @@
-"""What a layout is asked, and what it answers."""
+"""What the cost model is asked, and what it answers."""
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from loadmaster.config.devices import MARGIN, Device, Machine
-from loadmaster.config.plan import Loop
-from loadmaster.config.precision import Precision
+from loadmaster.config.parallelism import MESH_AXES, Parallelism
+from loadmaster.config.plan import Loop, Plan
 from loadmaster.hardware.overhead import Footprint, communicator_bytes
 from loadmaster.planner.cost.memory import Timeline
 from loadmaster.planner.cost.profile import Array, Pass, Structure
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Choice:
-    layout: str
+    parallel: Parallelism
     devices: tuple[Device, ...]
-    group: int = 1  # Devices that hold one copy of the model between them.
-    offload: bool = False
     tokens: int = 0  # Of a micro-batch.
     recompute: int = 0  # Blocks.
-
-    @property
-    def data_ranks(self) -> int:
-        """Among how many a step's examples are divided."""
-        return len(self.devices) // self.group if self.layout in {"pipeline", "split"} else len(self.devices)
 
 
 class Load(NamedTuple):
@@ -59,10 +52,11 @@ class Measures(Protocol):
 class CostContext:
     measures: Measures
     machine: Machine
-    precision: Precision
+    compute_itemsize: int
+    trainable_itemsize: int
     loop: Loop
     converts: bool = False  # The checkpoint's dtype is not the one that it is loaded in.
-    stages: Mapping[str, int] | None = None  # A saved pipeline's cuts, which are kept.
+    saved: Plan | None = None  # That is replayed, and whose cuts are kept.
 
     @property
     def structure(self) -> Structure:
@@ -71,28 +65,30 @@ class CostContext:
     def footprint(self, choice: Choice, one_pass: Pass) -> Footprint:
         return Footprint(
             on_gpu=choice.devices[0].kind == "cuda",
-            fixed_segments=self.loop.stock or self.machine.fixed_segments,
+            fixed_segments=self.machine.fixed_segments or not self.loop.model.expandable_segments,
             nccl_bytes=self.communicators(choice) * communicator_bytes(choice.devices[0]),
             largest_bytes=float(one_pass.largest.max()),
         )
 
     def communicators(self, choice: Choice) -> int:
         """Count the NCCL communicators of the rank that has most."""
-        if choice.layout in {"single", "split"}:
+        parallel = choice.parallel
+        if not parallel.distributed:
             return 0
-        replicated = 1 < choice.group < len(choice.devices)
-        count = 1 + 2 * replicated  # All ranks; those of one copy of the model; those that hold the same part.
-        if choice.layout != "pipeline":
+        axes = sum(getattr(parallel, axis) > 1 for axis in MESH_AXES)
+        count = 1 + (axes if axes > 1 else 0)  # That of all ranks, and one for each axis of the mesh.
+        if not parallel.staged:
             return count
-        tied = any(tie.weights.trainable_bytes for tie in self.structure.ties) and choice.group > 2
+        count += parallel.shard > 1 and parallel.replicate > 1  # Of all that hold a stage's embedding or head.
+        tied = any(tie.weights.trainable_bytes for tie in self.structure.ties) and parallel.pipeline > 2
         # A lone send goes through a communicator of just that pair. The ends, which share a tied weight, have one.
-        return count + max(min(choice.group - 1, 2), 1 + tied)
+        return count + max(min(parallel.pipeline - 1, 2), 1 + tied)
 
     @property
     def reduce_itemsize(self) -> int:
         """Bytes of a gradient's element on its way between ranks."""
-        usual = self.precision.compute if self.loop.engine == "deepspeed" else self.precision.trainable
-        return {"fp32": 4, "bf16": 2, None: usual.itemsize}[self.loop.reduce_dtype]
+        usual = self.compute_itemsize if self.loop.engine == "deepspeed" else self.trainable_itemsize
+        return {"fp32": 4, "bf16": 2, None: usual}[self.loop.reduce_dtype]
 
 
 @dataclass(frozen=True)

@@ -56,3 +56,19 @@ def range_sums(values: Array) -> Array:
 def range_maxima(values: Array) -> Array:
     """[i, j] is the largest from i up to j, for values that are not negative."""
     return np.maximum.accumulate(np.triu(np.tile(np.concatenate([[0.0], values]), (len(values) + 1, 1)), 1), axis=1)
+
+
+def forward_peaks(kept: Array, peak: Array) -> Array:
+    """[i, j] is the most that the units from i up to j hold in a forward pass."""
+    before = np.concatenate([[0.0], np.cumsum(kept)])
+    return _maxima(before[:-1] + peak) - before[:, None]
+
+
+def backward_peaks(change: Array, peak: Array) -> Array:
+    """[i, j] is the most that their backward pass adds to what it starts with."""
+    undone = np.concatenate([[0.0], np.cumsum(change)])
+    return _maxima(peak - undone[1:]) + undone[None, :]
+
+
+def _maxima(values: Array) -> Array:
+    return range_maxima(values - values.min()) + values.min()

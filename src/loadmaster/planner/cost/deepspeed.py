@@ -14,13 +14,13 @@ SUB_GROUP = 1_000_000_000
 
 def hold(context: CostContext, choice: Choice, one: Pass, load: Load, gathered: Array) -> tuple[Timeline, HostUse]:
     """A device's timeline, and its bytes in host memory. Master weights and optimizer state are always fp32."""
-    structure, ranks, itemsize = context.structure, choice.group, context.precision.compute.itemsize
+    structure, ranks, itemsize = context.structure, choice.parallel.shard, context.compute_itemsize
     trainable = float(structure.weights.trainable.sum())
     own = trainable / ranks
     widening = 4 * trainable / float(structure.weights.trainable_bytes.sum())
     optimizer = 4 * own + float(structure.weights.state_bytes.sum()) * widening / ranks
     bucket = min(BUCKET, trainable)
-    if choice.layout == "zero2":
+    if not choice.parallel.reshard_after_forward:
         weights, live = float(gathered.sum()), 0.0
         stepped, kept = own, 0.0
         gradients = own * context.reduce_itemsize
@@ -32,8 +32,8 @@ def hold(context: CostContext, choice: Choice, one: Pass, load: Load, gathered: 
         kept = own * itemsize + bucket * context.reduce_itemsize
     update = np.array([4 * stepped, float(structure.update_scratch(4 * stepped))])  # fp32 gradients, and scratch.
     host_bytes = 0.0
-    if choice.offload:
-        host_weights = weights * (choice.layout == "zero3")
+    if choice.parallel.offload:
+        host_weights = weights * (choice.parallel.reshard_after_forward)
         host_bytes = optimizer + 4 * own + host_weights
         weights, optimizer, gradients, update = weights - host_weights, 0.0, 0.0, update * 0
         kept = min(kept, bucket * context.reduce_itemsize)

@@ -7,40 +7,45 @@ gathers them again. With offload the slices lie in host memory. This module cost
 import collections
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib.metadata import version
 
 import numpy as np
 from numpy.typing import NDArray
 
 from loadmaster.config.devices import Device
-from loadmaster.parallel.compat import FSDP_FREES_LATE
+from loadmaster.config.parallelism import Parallelism
 from loadmaster.planner.cost import deepspeed, speed
 from loadmaster.planner.cost.context import Choice, CostContext, Estimate, Holding, HostUse, Load
 from loadmaster.planner.cost.host import pinned_shards
 from loadmaster.planner.cost.memory import Resting, Timeline, after, moments, pass_moments
 from loadmaster.planner.cost.profile import Array, Pass, Structure
 
+# Before 2.16, local variables of FSDP2 keep the previous gather's buffer, and a group's last gradient, a step longer.
+_FREES_LATE = tuple(map(int, version("torch").split(".")[:2])) < (2, 16)
 _HOOK_SECONDS = 200e-6  # Some twenty operators.
-_SCALES_SHARE = 1 / 33  # Of 4-bit weights: a byte for each 32.
+SCALES_SHARE = 1 / 33  # Of 4-bit weights: a byte for each 32.
 _HOST_GBPS = 50.0  # The memory traffic that a node's CPUs sustain in an optimizer step.
 
 
 def choices(layout: str, context: CostContext, devices: tuple[Device, ...]) -> Iterator[Choice]:
     per_node = sum(device.node == 0 for device in devices)
-    # Our loop can also shard inside each node, and keep replicas across them.
+    # `train` can also shard inside each node, and keep replicas across them.
     alike = set(collections.Counter(device.node for device in devices).values()) == {per_node}
-    groups = {per_node, len(devices)} if alike and per_node > 1 and not context.loop.stock else {len(devices)}
+    groups = {per_node, len(devices)} if alike and per_node > 1 and context.loop.model.tuned_fsdp else {len(devices)}
     for group in sorted(groups):
         for offload in (False, True):
-            yield Choice(layout=layout, devices=devices, group=group, offload=offload)
+            yield Choice(Parallelism.over(layout, len(devices), offload, replicate=len(devices) // group), devices)
 
 
 def estimate(context: CostContext, choice: Choice) -> Estimate:
-    if choice.offload and choice.devices[0].kind == "cpu":  # Nothing moves.
-        return replace(estimate(context, replace(choice, offload=False)), choice=choice)
+    if choice.parallel.offload and choice.devices[0].kind == "cpu":  # Nothing moves.
+        return replace(
+            estimate(context, replace(choice, parallel=replace(choice.parallel, offload=False))), choice=choice
+        )
     load, shares = speed.share_out(context, choice)
     one = context.measures.memory(load.worst_size, choice.recompute, cast=True)
     weights = context.structure.weights
-    gathered = weights.frozen_bytes + weights.trainable * context.precision.compute.itemsize
+    gathered = weights.frozen_bytes + weights.trainable * context.compute_itemsize
     on_deepspeed = context.loop.engine == "deepspeed"
     timeline, offloaded = (deepspeed.hold if on_deepspeed else _hold)(context, choice, one, load, gathered)
     per_node = sum(device.node == 0 for device in choice.devices)
@@ -57,30 +62,33 @@ def estimate(context: CostContext, choice: Choice) -> Estimate:
 
 def _hold(context: CostContext, choice: Choice, one: Pass, load: Load, gathered: Array) -> tuple[Timeline, HostUse]:
     """A device's timeline, and what its rank keeps in host RAM."""
-    structure, weights, ranks = context.structure, context.structure.weights, choice.group
+    reshards, offload = choice.parallel.reshard_after_forward, choice.parallel.offload
+    structure, weights, ranks = context.structure, context.structure.weights, choice.parallel.shard
     slices = np.array([weights.weight_bytes.sum(), weights.trainable_bytes.sum(), weights.state_bytes.sum()]) / ranks
     scratch = float(structure.update_scratch(weights.trainable_bytes.sum())) / ranks
-    own_weights, own_gradients, optimizer = slices * (not choice.offload)
+    own_weights, own_gradients, optimizer = slices * (not offload)
 
     # What lies outside the blocks is one group, gathered for the whole pass.
-    ours = not context.loop.stock
-    is_block = _own_groups(structure) if ours else structure.is_block
+    tuned = context.loop.model.tuned_fsdp
+    is_block = _own_groups(structure) if tuned else structure.is_block
     blocks = gathered * is_block
     root = gathered.sum() - blocks.sum()
     accumulating = load.max_passes > 1
-    current = np.cumsum(blocks) if choice.layout == "zero2" else blocks
-    if ours and accumulating and choice.layout == "zero2":  # Ours keeps them from one micro-batch to the next.
+    current = np.cumsum(blocks) if not reshards else blocks
+    if tuned and accumulating and not reshards:  # It keeps them from one micro-batch to the next.
         current = np.full_like(blocks, blocks.sum())
-    if ours and structure.quantized:  # The scales of 4-bit weights are not sharded.
-        own_weights += _SCALES_SHARE * float((weights.frozen_bytes * structure.is_block).sum())
+    if tuned and structure.quantized:  # The scales of 4-bit weights are not sharded.
+        own_weights += SCALES_SHARE * float((weights.frozen_bytes * structure.is_block).sum())
     in_flight = blocks.max() * (ranks > 1)  # A gather lands in one buffer, which is kept until the next has landed.
     first = np.arange(len(blocks)) == 0
     forward_weights = own_weights + root + current + np.where(first, root * (ranks > 1), in_flight)
-    prefetches = (np.cumsum(is_block) - is_block > 0) * (choice.layout == "zero3")  # The block before it.
+    prefetches = (np.cumsum(is_block) - is_block > 0) * (reshards)  # The block before it.
     backward_weights = own_weights + root + current + in_flight * prefetches
 
     reduced = weights.trainable * context.reduce_itemsize
-    if accumulating and context.loop.stock:  # It reduces only after the last micro-batch, so keeps them whole.
+    if (
+        accumulating and not context.loop.model.tuned_fsdp
+    ):  # It reduces only after the last micro-batch, so keeps them whole.
         waiting: Array | float = reduced.sum()
         made = waiting
     else:
@@ -99,8 +107,8 @@ def _hold(context: CostContext, choice: Choice, one: Pass, load: Load, gathered:
     )
     # A block lands in a buffer beside that of the group before it, and is then copied out.
     previous = np.where(np.cumsum(is_block) == 1, root, in_flight) * (ranks > 1)
-    beside_buffer = blocks + previous if FSDP_FREES_LATE else np.maximum(blocks, previous)
-    earlier = (np.cumsum(blocks) - blocks) * (choice.layout == "zero2")
+    beside_buffer = blocks + previous if _FREES_LATE else np.maximum(blocks, previous)
+    earlier = (np.cumsum(blocks) - blocks) * (not reshards)
     gathering = moments(
         "forward",
         weights=own_weights + root + earlier + blocks * (ranks > 1) + beside_buffer,
@@ -114,9 +122,9 @@ def _hold(context: CostContext, choice: Choice, one: Pass, load: Load, gathered:
     buffered = reduced + np.maximum(one.gradients, reduced / ranks)
     of_ends = one.gradients[~is_block]
     root_buffered = reduced[~is_block].sum() + max(
-        of_ends.sum(), reduced[~is_block].sum() / ranks + of_ends[-1] * (ranks > 1 and FSDP_FREES_LATE)
+        of_ends.sum(), reduced[~is_block].sum() / ranks + of_ends[-1] * (ranks > 1 and _FREES_LATE)
     )
-    kept_gathered = current * (ours and accumulating and choice.layout == "zero2")
+    kept_gathered = current * (tuned and accumulating and not reshards)
     block = moments(
         "backward",
         weights=backward_weights - blocks * (not kept_gathered.any()),
@@ -136,7 +144,7 @@ def _hold(context: CostContext, choice: Choice, one: Pass, load: Load, gathered:
             "optimizer",
             weights=own_weights,
             gradients=own_gradients,
-            optimizer=optimizer + scratch * (not choice.offload),
+            optimizer=optimizer + scratch * (not offload),
         ),
     ]
     staging = max(float(weights.weight_bytes.max()), structure.staging_bytes)
@@ -145,7 +153,7 @@ def _hold(context: CostContext, choice: Choice, one: Pass, load: Load, gathered:
     timeline = resting.around(step, evaluation and evaluation + root + 3 * in_flight)
     return timeline, HostUse(
         tensors=slices[2] + scratch, pinned=pinned_shards(structure, ranks)
-    ) if choice.offload else HostUse()
+    ) if offload else HostUse()
 
 
 def _fullest(timeline: Timeline, among: NDArray[np.bool_]) -> Timeline:
@@ -161,14 +169,14 @@ def _own_groups(structure: Structure) -> NDArray[np.bool_]:
 
 
 def _seconds(context: CostContext, choice: Choice, load: Load, gathered_bytes: float, per_node: int) -> float:
-    weights, machine, ranks = context.structure.weights, context.machine, choice.group
+    weights, machine, ranks = context.structure.weights, context.machine, choice.parallel.shard
     bandwidth, calls = machine.bandwidth(choice.devices[:ranks]), context.structure.blocks
     reduced_bytes = float(weights.trainable.sum()) * context.reduce_itemsize
     gather = speed.ring_seconds(gathered_bytes, ranks, bandwidth, calls)
     scatter = speed.ring_seconds(reduced_bytes, ranks, bandwidth, calls)
     slice_bytes = float(weights.trainable_bytes.sum()) / ranks
     update = speed.update_seconds(context, slice_bytes, choice.devices)
-    if choice.offload:
+    if choice.parallel.offload:
         pcie = min(device.rates.pcie_gbps for device in choice.devices) * 1e9 / 2  # GPUs share the host's side.
         gather += float(weights.weight_bytes.sum()) / ranks / pcie
         scatter += slice_bytes / pcie
@@ -177,22 +185,24 @@ def _seconds(context: CostContext, choice: Choice, load: Load, gathered_bytes: f
     # Ranks meet at every block, so each pass lasts as long as its slowest, and all run as many.
     forward, backward = (side.max(axis=1) for side in speed.pass_seconds(context, choice, load.size, cast=True))
     passes = load.passes.max(axis=1)
-    if context.loop.engine == "fsdp" or choice.layout == "zero3":  # Each block is copied through buffers, from Python.
+    if (
+        context.loop.engine == "fsdp" or choice.parallel.reshard_after_forward
+    ):  # Each block is copied through buffers, from Python.
         forward = forward + speed.moved_seconds(4 * gathered_bytes, choice.devices[0]) + calls * _HOOK_SECONDS
         backward = backward + speed.moved_seconds(4 * reduced_bytes, choice.devices[0]) + 2 * calls * _HOOK_SECONDS
     # On one GPU, FSDP2 copies each block in when it is needed, on the stream that computes.
     beside = speed.overlapped if ranks > 1 or context.loop.engine == "deepspeed" else np.add
-    regather = gather * (choice.layout == "zero3")
-    if context.loop.engine == "deepspeed" and choice.layout == "zero2":
+    regather = gather * (choice.parallel.reshard_after_forward)
+    if context.loop.engine == "deepspeed" and not choice.parallel.reshard_after_forward:
         # Its weights stay whole, it all-reduces after every micro-batch, and it gathers once a step.
         changed = gather * float(weights.trainable_bytes.sum() / weights.weight_bytes.sum())
         step = passes * (forward + speed.overlapped(backward, 2 * scatter)) + changed
     else:
         reducing = beside(backward, regather + scatter)
-        holds_back = context.loop.stock and context.loop.engine == "fsdp"
+        holds_back = not context.loop.model.tuned_fsdp and context.loop.engine == "fsdp"
         earlier = beside(backward, regather) if holds_back else reducing
         first = beside(forward, gather)
-        later = forward if choice.layout == "zero2" and not context.loop.stock else first
+        later = forward if not choice.parallel.reshard_after_forward and context.loop.model.tuned_fsdp else first
         step = first + (passes - 1) * (later + earlier) + reducing
     replicas = len(choice.devices) // ranks
     across = 2 * speed.ring_seconds(reduced_bytes, replicas, machine.bandwidth(choice.devices))

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 from loadmaster.hardware.overhead import PROCESS_BYTES, pinned_bytes
-from loadmaster.planner.cost.context import Choice, CostContext, Estimate, HostUse
+from loadmaster.planner.cost.context import CostContext, Estimate, HostUse
 from loadmaster.planner.cost.profile import Structure
 
 SHARD_BYTES = 2 * 10**9  # Of one file of a saved model, which passes through host RAM whole.
@@ -16,10 +16,10 @@ SHARD_BYTES = 2 * 10**9  # Of one file of a saved model, which passes through ho
 def with_host(context: CostContext, estimate: Estimate) -> Estimate:
     """Add what the node with most ranks needs."""
     choice, kind = estimate.choice, estimate.choice.devices[0].kind
-    ranks = 1 if choice.layout == "split" else max(Counter(device.node for device in choice.devices).values())
+    ranks = 1 if choice.parallel.device_mapped else max(Counter(device.node for device in choice.devices).values())
     use = HostUse(processes=PROCESS_BYTES["cpu"] + ranks * PROCESS_BYTES[kind])  # The first is the parent.
     if kind == "cuda":  # A CPU worker's tensors are its device's.
-        tensors = (_stock_tensors if context.loop.stock else _own_tensors)(context, estimate, ranks)
+        tensors = (_own_tensors if context.loop.model.streams_weights else _stock_tensors)(context, estimate, ranks)
         use = use._replace(tensors=tensors, pinned=ranks * estimate.offloaded.pinned)
     return replace(estimate, host_apart=use, host_free_bytes=context.machine.host_bytes)
 
@@ -36,12 +36,14 @@ def _own_tensors(context: CostContext, estimate: Estimate, ranks: int) -> float:
     structure, choice = context.structure, estimate.choice
     trained = [each for each in structure.parameters if each.trainable]
     whole = max((each.size_bytes for each in trained), default=0)
-    shard = max((each.shard_bytes(choice.group if _is_sharded(choice) else 1) for each in trained), default=0)
+    shard = max(
+        (each.shard_bytes(1 if choice.parallel.staged else choice.parallel.shard) for each in trained), default=0
+    )
     loading = max(each.size_bytes for each in structure.parameters) * context.converts
     saving: float = whole
     if structure.result_is_cast:  # From fp32 to 16 bits.
         saving = whole / 2
-    elif choice.layout in {"single", "ddp", "split"}:  # An adapter is one file. A model's are of a bounded size.
+    elif choice.parallel.holds_whole_model:  # An adapter is one file. A model's are of a bounded size.
         saved = float(structure.weights.trainable_bytes.sum())
         saving = structure.result_bytes if structure.is_adapted else min(saved, max(SHARD_BYTES, whole))
     first, other = (max(loading, estimate.offloaded.tensors + each) for each in (max(shard, saving), shard))
@@ -53,16 +55,16 @@ def _stock_tensors(context: CostContext, estimate: Estimate, ranks: int) -> floa
     structure, choice = context.structure, estimate.choice
     weights, quantized = float(structure.weights.weight_bytes.sum()), structure.quantized
     copies: int
-    if _is_sharded(choice) and context.loop.engine == "fsdp":
+    if choice.parallel.sharded and context.loop.engine == "fsdp":
         copies = ranks if quantized else 1  # Only unquantized weights are read once and broadcast.
-    elif quantized or choice.layout in {"zero3", "split"}:  # These go straight to the GPUs.
+    elif (
+        quantized or choice.parallel.reshard_after_forward or choice.parallel.device_mapped
+    ):  # These go straight to the GPUs.
         copies = 0
     else:
         copies = ranks * context.converts
     # Under sharding, the emitted settings gather the optimizer's state with the weights.
-    saving = float(structure.weights.trainable_bytes.sum() + structure.weights.state_bytes.sum() * _is_sharded(choice))
+    saving = float(
+        structure.weights.trainable_bytes.sum() + structure.weights.state_bytes.sum() * choice.parallel.sharded
+    )
     return max(copies * weights, ranks * estimate.offloaded.tensors + saving)
-
-
-def _is_sharded(choice: Choice) -> bool:
-    return choice.layout in {"zero2", "zero3"}

@@ -4,15 +4,16 @@ A model is a chain of units: each block, and each stretch between stacks of bloc
 or the head with its loss. Arrays have one entry a unit, in the order of the forward pass.
 """
 
-from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import PlainValidator
 
 from loadmaster.data.batching.feed import Batching
 
-Array = NDArray[np.float64]
+Array = Annotated[NDArray[np.float64], PlainValidator(np.array)]
 
 
 class Weights(NamedTuple):
@@ -49,8 +50,9 @@ class Parameters(NamedTuple):
 class Structure:
     names: list[str]
     modules: list[list[str]]  # As a device map names them.
-    is_block: NDArray[np.bool_]
-    block_order: NDArray[np.int64]  # A block's place among those that `--recompute N` counts; else their number.
+    is_block: Annotated[NDArray[np.bool_], PlainValidator(np.array)]
+    # A block's place among those that `--recompute N` counts; else their number.
+    block_order: Annotated[NDArray[np.int64], PlainValidator(np.array)]
     weights: Weights
     ties: list[Tie]
     parameters: list[Parameters]
@@ -64,6 +66,7 @@ class Structure:
     largest_trainable_bytes: float
     paged: bool  # The optimizer's state lies outside torch's allocator.
     batching: Batching
+    optimizations: tuple[str, ...]  # Those that it was traced with.
     unquantized_bytes: int  # In a 4-bit model, of the weights in blocks that bitsandbytes leaves as they are.
     chunk_rows: int  # The most labels whose logits exist at once.
     block_classes: list[str]
@@ -82,21 +85,6 @@ class Structure:
         largest = np.minimum(self.largest_trainable_bytes, trainable_bytes)
         scale = self.update_scratch_bytes / max(self.largest_trainable_bytes, 1)
         return largest * scale + (trainable_bytes - largest) * self.update_scratch_share
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "Structure":
-        converted: dict[str, Any] = {
-            "is_block": np.array(fields["is_block"]),
-            "block_order": np.array(fields["block_order"]),
-            "weights": Weights(*np.array(fields["weights"])),
-            "ties": [Tie(units, Weights(*np.array(weights))) for units, weights in fields["ties"]],
-            "parameters": [Parameters(*each) for each in fields["parameters"]],
-            "batching": Batching(**fields["batching"]),
-        }
-        return cls(**fields | converted)
 
 
 class Pass(NamedTuple):

@@ -58,10 +58,10 @@ def pass_seconds(context: CostContext, choice: Choice, size: Array, cast: bool) 
 
 
 def share_out(context: CostContext, choice: Choice) -> tuple[Load, list[float]]:
-    """Each device is a replica. In our loop a faster GPU takes more; a stock loop gives all the same."""
+    """Divide a step among replicas. Under `train` a faster GPU takes more; a stock loop gives all the same."""
     kinds = _alike(choice.devices)
     speeds = np.ones(len(choice.devices))
-    if len(kinds) > 1 and not context.loop.stock:
+    if len(kinds) > 1 and not context.loop.model.whole_micro_batches:
         one = context.measures.work(float(context.measures.load([1.0], choice.tokens).size.mean()), 0, False)
         for device, columns in kinds.items():
             speeds[columns] = 1 / unit_seconds(one.forward_work + one.backward_work, device, False).sum()

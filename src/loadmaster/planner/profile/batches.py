@@ -31,15 +31,21 @@ class Media:
 
 
 def make_batch(examples: Sequence[Lengths], packed: bool, encoder_decoder: bool, media: Media) -> MicroBatch:
-    if any(each.sample for each in examples):
-        return _batch_of_samples(examples, encoder_decoder)
+    samples = _samples_for(examples)
     rows = []
     for lengths in examples:
-        inputs = np.full(max(lengths.inputs, media.tokens + 1), _ORDINARY_ID, dtype=np.int32)
-        inputs[: media.tokens] = media.token_id
+        # A sample's own ids hold its media's places. The feed keeps text alone in micro-batches of its own.
+        start = (
+            samples[lengths.sample][0]
+            if lengths.sample
+            else np.array([*[media.token_id] * media.tokens, _ORDINARY_ID], np.int32)
+        )
+        inputs = np.pad(start, (0, max(lengths.inputs - len(start), 0)), constant_values=_ORDINARY_ID)
         labels = np.full(lengths.labels if encoder_decoder else len(inputs), _ORDINARY_ID, dtype=np.int32)
         labels[: max(len(labels) - lengths.labelled, media.tokens)] = IGNORED
         rows.append((inputs, labels))
+    if samples:
+        return with_media(pad(rows, 0, encoder_decoder), [samples[each.sample][1] for each in examples if each.sample])
     batch = pack(rows) if packed else pad(rows, 0, encoder_decoder)
     extra = media.inputs(len(rows))
     if media.marked:
@@ -106,22 +112,12 @@ def _pixels(tensors: Tensors) -> list[torch.Tensor]:
     return [each for each in tensors.values() if each.is_floating_point()]
 
 
-def _batch_of_samples(examples: Sequence[Lengths], encoder_decoder: bool) -> MicroBatch:
-    """Each sample's own ids, which hold its media's places, continued with ordinary ones."""
+def _samples_for(examples: Sequence[Lengths]) -> dict[Sample, tuple[Ids, Tensors]]:
     loaded = _loaded(_samples(examples))
     if len({tuple(each.shape[1:] for each in _pixels(tensors)) for _, tensors in loaded.values()}) > 1:
         # Models tell padding from tiles by value, which a trace lacks. All as large as the largest is a bound.
         loaded = dict.fromkeys(loaded, max(loaded.values(), key=lambda each: elements(each[1])))
-    rows, media = [], []
-    for lengths in examples:
-        assert lengths.sample is not None  # The feed keeps text alone in micro-batches of its own.
-        ids, tensors = loaded[lengths.sample]
-        inputs = np.pad(ids, (0, max(lengths.inputs - len(ids), 0)), constant_values=_ORDINARY_ID)
-        labels = np.full(lengths.labels if encoder_decoder else len(inputs), _ORDINARY_ID, dtype=np.int32)
-        labels[: max(len(labels) - lengths.labelled, 0)] = IGNORED
-        rows.append((inputs, labels))
-        media.append(tensors)
-    return with_media(pad(rows, 0, encoder_decoder), media)
+    return loaded
 
 
 def find_media(model: Any, dtype: torch.dtype) -> Media:

@@ -1,5 +1,6 @@
 """What a profile is a profile of: everything that changes a trace, and nothing else about the machine."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -12,12 +13,27 @@ from typing import Any, NamedTuple
 import torch
 
 from loadmaster.config.job import Job
+from loadmaster.config.precision import PRECISIONS, Precision
 from loadmaster.config.pretrained.hub import fetch
 from loadmaster.config.pretrained.source import ModelSource
-from loadmaster.kernels.onednn import blas_is_slow_here
+from loadmaster.kernels.checks import Checks
+from loadmaster.kernels.registry import OPTIMIZATIONS
+from loadmaster.models.builder import ModelSpec
+from loadmaster.models.tiny import TinyModelError, isolated
 from loadmaster.models.vocabulary import TokenRows, token_rows
+from loadmaster.tasks import model_spec
+from loadmaster.tasks.probe import check_route
 
-_TRACED_FIELDS = ("method", "optimizer", "lora_rank", "lora_dropout", "lora_targets", "max_grad_norm", "weight_decay")
+_TRACED_FIELDS = (
+    "task",
+    "method",
+    "optimizer",
+    "lora_rank",
+    "lora_dropout",
+    "lora_targets",
+    "max_grad_norm",
+    "weight_decay",
+)
 # Where one of the optional ones is installed, transformers runs other code in some blocks.
 _LIBRARIES = ("torch", "transformers", "peft", "kernels", "mamba-ssm", "causal-conv1d", "flash-linear-attention")
 
@@ -47,6 +63,10 @@ class Script(NamedTuple):
     upcast: bool  # It calls prepare_model_for_kbit_training.
     chunked_loss: bool
 
+    @property
+    def precision(self) -> Precision:
+        return Precision(torch.float32, getattr(torch, self.autocast or "float32"))
+
 
 @dataclass(frozen=True, kw_only=True)
 class TraceConfig:
@@ -60,6 +80,7 @@ class TraceConfig:
     text_is_given: bool  # Lengths are of the text, and an image adds to them.
     script: Script | None = None  # For a stock loop. None is the script that `plan --emit` describes.
     processed: bool = False  # The data went through the processor, so no image or clip is guessed.
+    optimizations: tuple[str, ...] = OPTIMIZATIONS  # Those that may be used, outside a stock loop.
 
     @property
     def device_kind(self) -> str:
@@ -69,11 +90,25 @@ class TraceConfig:
     def token_rows(self) -> TokenRows:
         return token_rows(self.source, self.job, guess=True)
 
+    def spec(self, precision: Precision) -> ModelSpec:
+        return model_spec(self.source, self.job, precision, self.media)
+
+    @functools.cached_property
+    def refused(self) -> set[str] | None:
+        """Those of packing and the chunked loss that are not exact on a tiny copy. None if none can be tried."""
+        if not self.source.takes_text_alone:
+            return None
+        checks, precision = Checks(torch.device("cpu")), PRECISIONS["fp32"]
+        with isolated(), contextlib.suppress(TinyModelError):
+            check_route(self.spec(precision).tiny(checks.device), self.optimizations, precision, checks)
+            return set(checks.failures)
+        return None
+
     def fingerprint(self) -> str | None:
         """None if a trace cannot be reused, because remote code may have changed."""
         if self.source.trust_remote_code:
             return None
-        job, package = asdict(self.job), Path(__file__).parent.parent
+        job, package = asdict(self.job), Path(__file__).parents[2]
         adapter = self.job.adapter and fetch(self.job.adapter, "adapter_config.json")
         facts = [
             self.source.config.to_json_string(use_diff=False),
@@ -81,8 +116,8 @@ class TraceConfig:
             [self.token_rows.size, self.token_rows.trained, self.job.precision == "fp32"],
             adapter and adapter.read_text(encoding="utf-8"),
             [self.precision, self.capability, self.stock, self.attention, self.media, self.text_is_given],
-            [self.script, self.processed],
-            self.capability is None and [blas_is_slow_here(), torch.get_num_threads()],  # They choose CPU kernels.
+            [self.script, self.processed, self.optimizations],
+            self.capability is None and [torch.cpu.get_capabilities().get("cpu_name"), torch.get_num_threads()],
             os.environ.get("USE_HUB_KERNELS"),
             [[each.version for each in distributions(name=name)] for name in _LIBRARIES],
             sorted((str(path.relative_to(package)), path.stat().st_mtime_ns) for path in package.rglob("*.py")),

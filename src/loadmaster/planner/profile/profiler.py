@@ -4,14 +4,16 @@ import contextlib
 import hashlib
 import json
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from loadmaster.config.files import cache_folder
+from loadmaster.config.files import cache_folder, from_json
 from loadmaster.config.precision import PRECISIONS
+from loadmaster.parallel.pipeline.verification import why_not_staged
 from loadmaster.planner.cost.profile import Pass, Structure
 from loadmaster.planner.profile.config import Lengths, TraceConfig
 from loadmaster.planner.profile.tracer import Tracer
@@ -35,10 +37,10 @@ class Profiler:
         def trace() -> dict[str, Any]:
             structure, one = self._tracer(False).structure(examples)
             self._cached((tuple(examples), "train", False), lambda: one)
-            return structure.to_dict()
+            return asdict(structure)
 
         samples = sorted({each.sample for each in examples if each.sample})
-        return Structure.from_dict(self._cached(("structure", samples), trace))
+        return from_json(Structure, self._cached(("structure", samples), trace))
 
     def one_pass(self, examples: Sequence[Lengths], kind: str, cast: bool) -> Pass:
         # Casting an adapter changes next to nothing, so it shares the plain trace.
@@ -48,6 +50,11 @@ class Profiler:
             columns = self._cached(key, lambda: self._tracer(cast).trace(examples, kind))
             self._passes[key] = Pass(*map(np.array, columns))
         return self._passes[key]
+
+    def why_not_staged(self, stages: Mapping[str, int], count: int) -> str | None:
+        """Say why a pipeline with these cuts would change the gradients, if it would."""
+        spec = self._trace_config.spec(PRECISIONS["fp32"])
+        return self._cached(("stages", stages, count), lambda: why_not_staged(spec, stages, count))
 
     def _tracer(self, cast: bool) -> Tracer:
         if cast not in self._tracers:

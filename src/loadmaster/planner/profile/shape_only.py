@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,11 +15,10 @@ from loadmaster.kernels.compat import set_attention
 from loadmaster.models.adapters import adapter_shapes
 from loadmaster.models.compat import kept_in_fp32, peft_without_bitsandbytes, unquantized_modules
 from loadmaster.models.dequantization import dequantizing_bytes, is_dequantized
-from loadmaster.models.lora import add_lora
 from loadmaster.models.quantization import kept_quantization, stored_bits
-from loadmaster.models.results import adapter_format, full_format, stored_dtypes
-from loadmaster.models.skeleton import Slot, build_on_meta, thin_out
-from loadmaster.models.vocabulary import find_ends, grow
+from loadmaster.models.results import ResultFormat, full_format, stored_dtypes
+from loadmaster.models.skeleton import Slot, thin_out
+from loadmaster.models.vocabulary import grow
 from loadmaster.planner.profile.config import TraceConfig
 from loadmaster.tracing.flash import flash_stand_in
 from loadmaster.tracing.int8 import Linear8bit
@@ -45,10 +45,9 @@ class ShapeOnlyModel:
 
 
 def build_shape_only(trace_config: TraceConfig, precision: Precision, keep_all: bool) -> ShapeOnlyModel:
-    job = trace_config.job
-    dtype = precision.trainable if job.method == "full" else precision.compute
+    job, spec = trace_config.job, trace_config.spec(precision)
     options = {"attn_implementation": trace_config.attention} if trace_config.attention in {"sdpa", "eager"} else {}
-    model = build_on_meta(trace_config.source, dtype, trace_config.media, **options)
+    model = spec.on_meta(**options)
     if trace_config.attention and not options:
         set_attention(model.config, flash_stand_in())
     rows = trace_config.token_rows
@@ -64,16 +63,18 @@ def build_shape_only(trace_config: TraceConfig, precision: Precision, keep_all: 
     staging_bytes += _quantize(model, precision.compute, stored) if quantized else 0
     # A stock QLoRA script calls prepare_model_for_kbit_training, which upcasts all that is not quantized.
     upcast = quantized and (trace_config.script.upcast if trace_config.script else trace_config.stock)
-    _fill_shape_only(model, [""] if upcast else kept_in_fp32(model, dtype))
+    _fill_shape_only(model, [""] if upcast else kept_in_fp32(model, spec.dtype))
     owners = _owners(model, slots)
     if result is None:
-        ends = {name: end.weight for name, end in find_ends(model).items()}
-        for parameter in model.parameters():
-            parameter.requires_grad = False
+
+        def fill_adapter(adapted: Any) -> Iterable[str]:
+            with torch.device("cpu"):
+                _fill_shape_only(adapted, [], only_trainable=precision.trainable)
+            return adapter_shapes(job.adapter) if job.adapter else ()
+
         with peft_without_bitsandbytes(), torch.device("meta"):
-            model = add_lora(model, job, rows)
-        _fill_shape_only(model, [], only_trainable=precision.trainable)
-        form = adapter_format(model, ends, trace_config.source, adapter_shapes(job.adapter) if job.adapter else ())
+            model = spec.for_training(model.requires_grad_(False), rows, fill_adapter)
+        form = ResultFormat.of(model)
         copies = 2 if form.aliases else 1
         result = ResultSize(copies * sum(model.get_parameter(name).nbytes for name in form.frozen), copies, False)
     return ShapeOnlyModel(model.train(), slots, owners, max(staging_bytes, copied_bytes), quantized, result)

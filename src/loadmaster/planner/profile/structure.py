@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from loadmaster.config.job import Job
 from loadmaster.config.precision import Precision
 from loadmaster.data.batching.feed import Batching
+from loadmaster.kernels.optimizer import Update
 from loadmaster.planner.cost.profile import Parameters, Structure, Tie, Weights
 from loadmaster.planner.profile.batches import Media
 from loadmaster.planner.profile.recorder import Recorder
 from loadmaster.planner.profile.shape_only import ShapeOnlyModel
 from loadmaster.tracing.ledger import Execute
 from loadmaster.tracing.shape_only import shape_only_like
-from loadmaster.training.stepper import Update
 
 _MIN_8BIT_ELEMENTS = 4096
 # State bytes of bitsandbytes' optimizers, which are not traced since importing it starts CUDA.
@@ -81,6 +81,7 @@ def describe(
     recorder: Recorder,
     update: UpdateTrace,
     batching: Batching,
+    optimizations: tuple[str, ...],
     chunk_rows: int,
     media: Media,
 ) -> Structure:
@@ -145,6 +146,7 @@ def describe(
         largest_trainable_bytes=update.largest_bytes,
         paged=update.paged,
         batching=batching,
+        optimizations=optimizations,
         unquantized_bytes=shape_only_model.quantized
         * sum(
             each.nbytes

@@ -11,14 +11,24 @@ from loadmaster.config.errors import LoadmasterError, first_line
 from loadmaster.config.fallback import raise_unless_refusal
 from loadmaster.config.precision import PRECISIONS, Precision
 from loadmaster.data.batching.collation import MicroBatch
-from loadmaster.integration.chunked_loss import use_chunked_loss
-from loadmaster.kernels.attention import attention_kernel
-from loadmaster.kernels.checkpointing import apply_checkpointing
+from loadmaster.kernels.checks import Target
 from loadmaster.kernels.cross_entropy import chunk_rows
 from loadmaster.kernels.deferred_logits import run_without_logits
 from loadmaster.kernels.packed_attention import attend_per_document
-from loadmaster.kernels.registry import batching_of, speed_up
+from loadmaster.kernels.registry import (
+    CHUNKED_LOSS,
+    COMPILE,
+    OPTIMIZATIONS,
+    PACKED_ATTENTION,
+    PACKING,
+    apply_checkpointing,
+    apply_kernels,
+    packed_kernel,
+)
+from loadmaster.models.blocks import find_blocks
 from loadmaster.models.tiny import isolated
+from loadmaster.parallel.device_map.chunked_loss import use_chunked_loss
+from loadmaster.parallel.device_map.extension import base_of
 from loadmaster.parallel.device_map.outputs import Later, raw_logits
 from loadmaster.parallel.mixed_precision import widen_outside_products
 from loadmaster.planner.cost.profile import Pass, Structure
@@ -27,7 +37,8 @@ from loadmaster.planner.profile.config import Lengths, TraceConfig
 from loadmaster.planner.profile.recorder import Recorder
 from loadmaster.planner.profile.shape_only import build_shape_only
 from loadmaster.planner.profile.structure import describe, trace_update
-from loadmaster.tasks.objective import Objective, Route
+from loadmaster.tasks import find_task
+from loadmaster.tasks.objective import Objective
 from loadmaster.tracing.cuda import LikeCuda
 from loadmaster.tracing.ledger import CUDA_BLOCK_BYTES, Ledger
 from loadmaster.tracing.shape_only import ShapeOnly
@@ -58,13 +69,15 @@ class Tracer:
     def structure(self, examples: Sequence[Lengths]) -> tuple[Structure, Pass]:
         """The model's units and weights, and the pass that showed them."""
         recorder = self._record(examples, "train")
-        trace_config, model = self._trace_config, self._shape_only_model.model
+        trace_config = self._trace_config
         blocks = [slot.stands_in for slot in self._shape_only_model.slots]
-        batching = batching_of(model, blocks, self._route.packed, trace_config.device_kind)
+        batching = self._objective.batching(blocks, pad_id=0, max_tokens=1)
         with isolated():
             update = trace_update(self._trainable, trace_config.job, self._precision, self._execute, self._block_bytes)
         rows = chunk_rows(trace_config.source.vocabulary or 1, trace_config.device_kind)
-        return describe(self._shape_only_model, recorder, update, batching, rows, self._media), recorder.result()
+        return describe(
+            self._shape_only_model, recorder, update, batching, self._optimizations, rows, self._media
+        ), recorder.result()
 
     def trace(self, examples: Sequence[Lengths], kind: str) -> Pass:
         """`kind` is train, recompute or evaluate."""
@@ -81,56 +94,65 @@ class Tracer:
                 raise_unless_refusal(error)
                 self._next_way(error)
 
-    def _ways(self) -> Iterator[tuple[bool, Route, bool]]:
-        """Whether all blocks run, the route, and whether a guessed image comes along. The fastest first."""
-        routes = [Route(packed, chunked) for chunked in (True, False) for packed in (True, False)]
+    def _ways(self) -> Iterator[tuple[bool, set[str], bool]]:
+        """Yield whether all blocks run, the optimizations, and whether a guessed image comes along, fastest first."""
+        config = self._trace_config
+        allowed = set() if config.stock else set(config.optimizations) - {COMPILE, *(config.refused or ())}
+        left_out = ((), (PACKING,), (CHUNKED_LOSS,), (PACKING, CHUNKED_LOSS))
         for keep_all in (False, True):
-            for route in routes[-1:] if self._trace_config.stock else routes:
-                yield keep_all, route, True
-        if self._trace_config.script:  # It has to be placed somehow, and its text still says much.
-            yield False, routes[-1], False
+            yield from ((keep_all, allowed - set(names), True) for names in left_out if allowed >= set(names))
+        if config.script:  # It has to be placed somehow, and its text still says much.
+            yield False, allowed, False
 
     def _next_way(self, error: Exception | None = None) -> None:
-        for keep_all, route, with_media in self._attempts:
+        config = self._trace_config
+        for keep_all, names, with_media in self._attempts:
             with isolated():
-                self._shape_only_model = build_shape_only(self._trace_config, self._precision, keep_all)
+                self._shape_only_model = build_shape_only(config, self._precision, keep_all)
                 model = self._shape_only_model.model
-                guessed = self._trace_config.media and not self._trace_config.processed
                 with Ledger(self._execute), self._precision.autocast(_CPU):
-                    base = model if self._trace_config.job.method == "full" else model.get_base_model()
-                    self._media = find_media(base, self._precision.compute) if guessed else Media()
+                    guessed = config.media and not config.processed
+                    self._media = find_media(base_of(model), self._precision.compute) if guessed else Media()
             self._trainable = [each for each in model.parameters() if each.requires_grad]
-            self._route = next(self._attempts)[1] if route.packed and not self._could_pack(model) else route
+            if PACKING in names and not self._could_pack(model):
+                names = next(self._attempts)[1]
             if not with_media:
                 self._media = Media("no image or clip, since the model refused a made-up one")
-            if not self._trace_config.stock:
-                speed_up(model, self._precision, self._trace_config.device_kind)
-                if self._widens:
-                    widen_outside_products(model)
-            elif self._trace_config.script and self._trace_config.script.chunked_loss:
+            target = Target(find_blocks(model), self._precision, config.capability)
+            self._kernel = packed_kernel(model, names, target)
+            used = {*apply_kernels(model, names, target), *names & {PACKING, CHUNKED_LOSS}}
+            used |= set() if self._kernel == "stock" else {PACKED_ATTENTION}
+            self._optimizations = tuple(name for name in OPTIMIZATIONS if name in used)
+            self._objective = Objective(
+                model, find_task(config.job), used, PRECISIONS[config.precision], _CPU, config.device_kind
+            )
+            if self._widens:
+                widen_outside_products(model)
+            if config.script and config.script.chunked_loss:
                 use_chunked_loss(model, log=lambda _: None)
             return
         raise TraceError(
-            f"{self._trace_config.source.name} cannot be run without weights: {first_line(error) if error else ''}",
+            f"{config.source.name} cannot be run without weights: {first_line(error) if error else ''}",
             "try --precision fp32. `loadmaster train` runs such a model without a prediction.",
         ) from error
 
     def _could_pack(self, model: Any) -> bool:
-        """With no data a leak cannot be seen, so go by the convolution that state-space blocks have too."""
-        leaks = any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
-        return not (leaks or model.config.is_encoder_decoder or self._media.description or self._trace_config.processed)
+        """Say whether rows can be packed. With no tiny copy to show a leak, a state-space block's convolution does."""
+        config = self._trace_config
+        leaks = config.refused is None and any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
+        return not (leaks or model.config.is_encoder_decoder or self._media.description or config.processed)
 
     def _run(self, examples: Sequence[Lengths], kind: str) -> Recorder:
         model = self._shape_only_model.model
-        apply_checkpointing(model, "all" if kind == "recompute" else "none")
+        apply_checkpointing(find_blocks(model), "all" if kind == "recompute" else "none")
         model.train(kind != "evaluate")
-        if self._route.packed:
-            attend_per_document(model.config, attention_kernel(self._trace_config.capability, self._precision.compute))
+        if PACKING in self._optimizations:
+            attend_per_document(model.config, self._kernel)
         if self._trace_config.text_is_given:
             examples = [each._replace(inputs=each.inputs + self._media.tokens) for each in examples]
         load_samples(examples)
         with Ledger(self._execute):  # Inputs wait on the host, so they are not booked.
-            batch = make_batch(examples, self._route.packed, model.config.is_encoder_decoder, self._media)
+            batch = make_batch(examples, PACKING in self._optimizations, model.config.is_encoder_decoder, self._media)
         recorder = Recorder(self._execute, self._block_bytes)
         capability = self._trace_config.capability
         like_cuda = contextlib.nullcontext() if capability is None else LikeCuda(capability)
@@ -140,25 +162,24 @@ class Tracer:
                 with torch.no_grad():
                     self._evaluate(batch)
             else:
-                weight = torch.ones(())
-                loss = self._loss(batch, weight, recorder, use_cache=False if kind == "recompute" else None)
+                loss_scale = torch.ones(())
+                loss = self._loss(batch, loss_scale, recorder, use_cache=False if kind == "recompute" else None)
                 recorder.turn()
-                loss.backward(weight)
+                loss.backward(loss_scale)
         return recorder
 
     def _loss(
-        self, batch: MicroBatch, weight: torch.Tensor | None, recorder: Recorder | None, use_cache: bool | None
+        self, batch: MicroBatch, loss_scale: torch.Tensor | None, recorder: Recorder | None, use_cache: bool | None
     ) -> Any:
         model = self._shape_only_model.model
         if not self._trace_config.stock:
-            precision = PRECISIONS[self._trace_config.precision]
-            return Objective(model, self._route, precision, _CPU, self._trace_config.device_kind)(batch, weight)
+            return self._objective.metrics(batch) if loss_scale is None else self._objective(batch, loss_scale)
         # Upcast 4-bit models are run under autocast, as Trainer does, whatever the adapter's dtype.
         precision = (
             replace(self._precision, trainable=torch.float32) if self._shape_only_model.quantized else self._precision
         )
         if script := self._trace_config.script:
-            precision = Precision(torch.float32, getattr(torch, script.autocast or "float32"))
+            precision = script.precision
         with precision.autocast(_CPU):
             outputs = model(**batch.inputs, use_cache=use_cache)
         if recorder and not isinstance(raw_logits(outputs), Later):
@@ -168,7 +189,7 @@ class Tracer:
     def _evaluate(self, batch: MicroBatch) -> None:
         """For an encoder-decoder, the last step of generation: every beam's cache at full length."""
         model = self._shape_only_model.model
-        if not (model.config.is_encoder_decoder and self._route.chunked):
+        if not (model.config.is_encoder_decoder and CHUNKED_LOSS in self._optimizations):
             self._loss(batch, None, None, use_cache=model.config.is_encoder_decoder)
             return
         with self._precision.autocast(_CPU):

@@ -27,7 +27,7 @@ _STEPS_A_SAMPLE = 31  # Where examples have several sequences, steps differ so w
 class Workload:
     job: Job
     encoder_decoder: bool
-    stock: bool
+    whole_micro_batches: bool
     longest: Lengths
     typical: Lengths
     step_tokens: float  # Real ones, on average.
@@ -35,19 +35,19 @@ class Workload:
     examples: Examples | None = None  # None if every example is taken to be of full length.
 
     @classmethod
-    def of_full_length(cls, job: Job, length: int, encoder_decoder: bool, stock: bool) -> "Workload":
+    def of_full_length(cls, job: Job, length: int, encoder_decoder: bool, whole_micro_batches: bool) -> "Workload":
         lengths = Lengths(length, length, length - (not encoder_decoder))
         tokens = job.batch_size * length * (1 + encoder_decoder)
         evaluated = lengths if job.eval_data or job.eval_split else None
-        return cls(job, encoder_decoder, stock, lengths, lengths, tokens, evaluated)
+        return cls(job, encoder_decoder, whole_micro_batches, lengths, lengths, tokens, evaluated)
 
     @classmethod
     def of_examples(
-        cls, job: Job, examples: Examples, held_out: Examples | None, encoder_decoder: bool, stock: bool
+        cls, job: Job, examples: Examples, held_out: Examples | None, encoder_decoder: bool, whole_micro_batches: bool
     ) -> "Workload":
         assert job.max_length is not None
         columns = np.array([examples.input_lengths, examples.label_lengths, examples.labelled], dtype=np.float64)
-        if stock:
+        if whole_micro_batches:
             columns = _of_longest_sequences(columns, examples)
         # Attention costs the square of a length, so the example that a typical token lies in is the measure.
         stretch = (columns[0] ** 2).mean() / columns[0].mean() ** 2
@@ -59,7 +59,9 @@ class Workload:
             generated = held_out.generation_limit(job.max_length) if held_out else 0
             evaluated = evaluated._replace(labels=generated, labelled=generated)
         tokens = float(columns[: 1 + encoder_decoder].sum()) / steps
-        return cls(job, encoder_decoder, stock, _longest(examples), typical, tokens, evaluated or None, examples)
+        return cls(
+            job, encoder_decoder, whole_micro_batches, _longest(examples), typical, tokens, evaluated or None, examples
+        )
 
     @property
     def width(self) -> int:
@@ -76,11 +78,11 @@ class Workload:
         if self.examples is None:
             return self.job.batch_size
         counts = np.sort(np.diff(self.examples.bounds))[-self.job.batch_size :]
-        return len(counts) if self.stock else int(counts.sum())
+        return len(counts) if self.whole_micro_batches else int(counts.sum())
 
     def load(self, batching: Batching, shares: Sequence[float], tokens: int) -> Load:
         room = max(1, tokens // self.width)
-        if self.stock:
+        if self.whole_micro_batches:
             # Every rank runs the same number of whole micro-batches, each padded to its longest example.
             passes = np.full((1, len(shares)), math.ceil(self.batch_size / room / len(shares)), dtype=np.float64)
             size = np.full_like(passes, room * self._padded_length(room) / self._typical_tokens)

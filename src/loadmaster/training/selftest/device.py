@@ -4,32 +4,31 @@ import copy
 import json
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
 
-from loadmaster.config.devices import AMPERE
 from loadmaster.config.job import Job
 from loadmaster.config.plan import Plan, read_plan
 from loadmaster.config.precision import PRECISIONS, Precision
-from loadmaster.data.batching.collation import pack, pad
-from loadmaster.data.encoding import IGNORED
-from loadmaster.kernels.checks import Checks, require_close, sample
+from loadmaster.data.batching.collation import dummy_batch
+from loadmaster.kernels.attention import avoid_cudnn_attention
+from loadmaster.kernels.checks import Checks, Target, require_close, sample
 from loadmaster.kernels.compat import compiler_is_off
 from loadmaster.kernels.compiling import start_compiling
 from loadmaster.kernels.lora import check_adapters
 from loadmaster.kernels.packed_attention import attend_per_document
-from loadmaster.kernels.registry import checked_attention, speed_up
+from loadmaster.kernels.registry import OPTIMIZATIONS, PACKING, apply_kernels, packed_kernel
 from loadmaster.launch.heartbeat import tick
+from loadmaster.models.blocks import find_blocks
 from loadmaster.models.lora import add_lora, cast_trainable
 from loadmaster.parallel.collectives import gather
-from loadmaster.tasks.objective import PLAIN_ROUTE, Objective, Route
+from loadmaster.tasks import sft
+from loadmaster.tasks.objective import Objective
 from loadmaster.training.process_group import check_links, join
 from loadmaster.training.selftest.models import ModelSize, build_model
 
@@ -40,19 +39,6 @@ _MIN_TIMED_SECONDS = 0.02  # Work grows until it takes this long, so that launch
 _MAX_SIDE = 8192  # Of a matrix that is multiplied.
 _MIN_MOVED_ELEMENTS, _MAX_MOVED_ELEMENTS = 2**22, 2**26
 _TIMINGS = 5
-
-
-@dataclass
-class _Recorded(Checks):
-    outcomes: dict[str, str | None] = field(default_factory=dict)  # Why each failed, or None.
-
-    def passes(self, name: str, check: Callable[[], object]) -> bool:
-        self.outcomes.setdefault(name, None)
-        return super().passes(name, check)
-
-    def drop(self, name: str, reason: str) -> None:
-        self.dropped.append(name)
-        self.outcomes[name] = reason
 
 
 def result_file(folder: Path, rank: int) -> Path:
@@ -133,24 +119,27 @@ def _best_rate(
 
 
 def _kernels(plan: Plan, rank: int, device: torch.device) -> dict[str, str | None]:
-    precision, checks = PRECISIONS[plan.precision], _Recorded(device)
+    precision, checks = PRECISIONS[plan.precision], Checks(device)
     model = _adapted_model(precision).to(device)
     plain = copy.deepcopy(model)
-    capability = plan.devices[rank].capability
-    speed_up(model, precision, device.type, checks)
-    attend_per_document(model.config, checked_attention(model, precision, capability, checks))
+    target = Target(find_blocks(model), precision, plan.devices[rank].capability)
+    if target.is_gpu:
+        avoid_cudnn_attention()
+    apply_kernels(model, OPTIMIZATIONS, target, checks)
+    attend_per_document(model.config, packed_kernel(model, OPTIMIZATIONS, target, checks))
     if find_spec("bitsandbytes"):
-        checks.passes("fused adapters on 4-bit weights", lambda: check_adapters(True, precision, False, device))
-    ids = np.random.default_rng(0).integers(1, _KERNEL_MODEL.vocabulary, sum(_LENGTHS), dtype=np.int32)
-    examples = [(each, np.insert(each[1:], 0, IGNORED)) for each in np.split(ids, np.cumsum(_LENGTHS)[:-1])]
-    expected = _loss_and_gradient(Objective(plain, PLAIN_ROUTE, precision, device), pad(examples, 0, False))
+        checks.passes("fused-lora on 4-bit weights", lambda: check_adapters(True, precision, device))
+    expected = _loss_and_gradient(Objective(plain, sft.TASK, (), precision, device))
 
     def whole_step() -> None:
-        found = _loss_and_gradient(Objective(model, Route(True, True), precision, device), pack(examples))
-        require_close(found, expected, precision.compute)
+        require_close(
+            _loss_and_gradient(Objective(model, sft.TASK, OPTIMIZATIONS, precision, device)),
+            expected,
+            precision.compute,
+        )
 
     checks.passes("a packed step with the chunked loss", whole_step)
-    if rank == 0 and (capability or 0) >= AMPERE and not compiler_is_off():
+    if rank == 0 and plan.devices[rank].has_bf16 and not compiler_is_off():
         start_compiling(checks)
         checks.passes("the compiled step", whole_step)
     return checks.outcomes
@@ -165,9 +154,9 @@ def _adapted_model(precision: Precision) -> Any:
     return model.train()
 
 
-def _loss_and_gradient(objective: Objective, batch: Any) -> list[torch.Tensor]:
-    weight = torch.ones((), device=objective.device)
-    objective.zero_grad()
-    loss = objective(batch, weight)
-    loss.backward(weight)
-    return [loss.detach(), torch.cat([each.grad.flatten() for each in objective.parameters() if each.grad is not None])]
+def _loss_and_gradient(objective: Objective) -> list[torch.Tensor]:
+    model, loss_scale = objective.model, torch.ones((), device=objective.device)
+    model.zero_grad()
+    loss = objective(dummy_batch(model.config, PACKING in objective.optimizations, _LENGTHS), loss_scale)
+    loss.backward(loss_scale)
+    return [loss.detach(), torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])]

@@ -17,7 +17,7 @@ from loadmaster.hardware.overhead import CONTEXT_BYTES, PROCESS_BYTES, communica
 from loadmaster.launch.environment import find_workaround
 from loadmaster.launch.failures import BrokenLinkError, StoppedError, quoting_log
 from loadmaster.launch.heartbeat import Watchdog
-from loadmaster.launch.workers import run_workers
+from loadmaster.launch.supervisor import run_workers
 from loadmaster.planner.cost.speed import MEMORY_EFFICIENCY, PRODUCT_EFFICIENCY
 from loadmaster.planner.defaults import default_plan
 from loadmaster.training.selftest.device import PLAN_FILE, result_file

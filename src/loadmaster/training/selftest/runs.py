@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 from loadmaster.config.devices import MARGIN, Device, size
 from loadmaster.config.errors import LoadmasterError, RunError
 from loadmaster.config.job import Job
+from loadmaster.config.parallelism import LAYOUTS
 from loadmaster.config.plan import Overrides
 from loadmaster.config.precision import PRECISIONS
 from loadmaster.hardware.selection import Hardware
 from loadmaster.launch.failures import StoppedError, quoting_log
-from loadmaster.planner.cost import LAYOUTS
 from loadmaster.planner.defaults import native_precision
 from loadmaster.training.driver import run_training
 from loadmaster.training.events import Event, Step
@@ -71,7 +71,7 @@ class Runs:
         several = len(self._devices) > 1
         for overrides in [*(Overrides(layout=name) for name in LAYOUTS), Overrides(layout="zero3", offload=True)]:
             name = f"{overrides.layout}{' + offload' * bool(overrides.offload)}"
-            if several or overrides.layout == "single" or overrides.offload:
+            if several or not overrides.preset.uses or overrides.offload:
                 yield self._compared("layout", name, overrides)
             else:
                 yield Result("layout", name, SKIP, "it needs two devices")
@@ -122,7 +122,7 @@ class Runs:
         loss_error, change_error = self._errors(found)
         equal = loss_error <= _LOSS_TOLERANCE and change_error <= _CHANGE_TOLERANCE
         detail = f"losses within {loss_error:.0e} and weight changes within {change_error:.0e} of {self._against}"
-        if equal and group == "layout" and overrides.layout == "single":
+        if equal and group == "layout" and not overrides.preset.uses:
             self._reference, self._against = found, "one device"
         figures = {"loss_error": loss_error, "weight_change_error": change_error} | _peak(run).figures
         return Result(group, name, PASS if equal else FAIL, detail, "" if equal else _REPORT, figures)
