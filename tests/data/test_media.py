@@ -17,7 +17,7 @@ from loadmaster import Job
 from loadmaster.config.errors import InputError, RunError
 from loadmaster.config.pretrained.tokenizer import read_tokenizer
 from loadmaster.data.batching.feed import Batching, Feed
-from loadmaster.data.media.decoding import Attachment, decode
+from loadmaster.data.media.attachments import Attachment, decode
 from loadmaster.data.store import Examples
 from loadmaster.planner.request import open_job
 from loadmaster.tasks import prepare_data

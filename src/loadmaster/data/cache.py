@@ -7,7 +7,6 @@ import contextlib
 import datetime
 import hashlib
 import json
-import os
 import re
 import shutil
 import tempfile
@@ -68,8 +67,6 @@ def _dates(template: str, today: datetime.datetime) -> list[str]:
 def restore(key: str, folder: Path) -> bool:
     """Copy the entry to `folder`, which must not exist, if it is there and whole."""
     entry = _root() / key
-    if not os.path.exists(entry):  # noqa: PTH110 (pathlib raises where the cache cannot be read)
-        return False
     with contextlib.suppress(OSError, ValueError):
         shutil.copytree(entry, folder, ignore=shutil.ignore_patterns(_CHECKSUMS), copy_function=shutil.copyfile)
         if _checksums(folder) == json.loads((entry / _CHECKSUMS).read_bytes()):

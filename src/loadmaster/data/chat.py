@@ -106,7 +106,8 @@ class ChatRenderer:
         turns = _stand_ins(shape)
         given = {each.role for each in shape}.intersection(_SYSTEM_ROLES)
         refusals = []
-        for role in [None, *["system"] * ("developer" in given), *["user"] * bool(given)]:
+        fallbacks = ["system", "user"] if "developer" in given else ["user"]
+        for role in [None, *fallbacks] if given else [None]:
             try:
                 return role, self._check_contexts(_with_system_as(turns, role), turns, json.loads(variables))
             except InexpressibleError as error:
@@ -131,11 +132,10 @@ class ChatRenderer:
         samples = {turns[number - 1].role: number for number in responses}.values()  # The last after each role.
         for number, turn in enumerate(original):
             for key, value in (turn.extra or {}).items():
-                read = (
-                    value in seen(len(turns), False) or reaches(value, following)
-                    if value
-                    else key in self.template.source
-                )
+                if value:
+                    read = value in seen(len(turns), False) or reaches(value, following)
+                else:
+                    read = key in self.template.source
                 unused[f"the key {key!r} of a turn"] = not read
             if turn.trained:
                 following += 1
@@ -207,8 +207,8 @@ class ChatRenderer:
 
     def _kept_of_response(self, shape: "_Shape", after_result: bool, switches: Switches) -> tuple[bool, bool]:
         """Refuses a response of this shape if a call is dropped, and says whether its reasoning and text are kept."""
-        earlier = [_Shape("user"), *[_Shape("assistant", text=False, calls=1), _Shape("tool")] * after_result]
-        *_, response = turns = _stand_ins((*earlier, shape))
+        tool_use = [_Shape("assistant", text=False, calls=1), _Shape("tool")] if after_result else []
+        *_, response = turns = _stand_ins((_Shape("user"), *tool_use, shape))
         if not (text := self.template.trial(*turns, variables=dict(switches))):
             return True, True  # The conversation itself will show why.
         kept = sum(call.arguments["key"] in text for call in response.calls)
@@ -234,10 +234,8 @@ class ChatRenderer:
                 prompt = context[shared_text(context, apply(earlier, False, variables).rpartition(_HERE)[2]) :]
                 if (header := self._without_reasoning_tags(prompt)).strip() and header in whole:
                     context, whole = prompt, whole[whole.index(header) :]
-        header, whole = (
-            self._without_reasoning_tags(context),
-            whole.removesuffix(self.template.trailer(prepared.switches)),
-        )
+        header = self._without_reasoning_tags(context)
+        whole = whole.removesuffix(self.template.trailer(prepared.switches))
         if whole.startswith(context):
             return whole[len(context) :], True
         if whole.startswith(header):
@@ -249,9 +247,8 @@ class ChatRenderer:
     def _with_text(self, calls: str, turn: Turn) -> str:
         """Puts the text that the template drops before the calls, if a token tells a parser where those begin."""
         if not (turn.calls and calls.lstrip().startswith(tuple(self.template.tokens))):
-            raise InexpressibleError(
-                "leaves out the text of a response" + " that also has tool_calls" * bool(turn.calls)
-            )
+            which = " that also has tool_calls" if turn.calls else ""
+            raise InexpressibleError(f"leaves out the text of a response{which}")
         return turn.text.strip() + calls
 
     def _without_reasoning_tags(self, context: str) -> str:
@@ -326,7 +323,7 @@ def _stand_ins(shape: tuple[_Shape, ...]) -> list[Turn]:
     turns, count = [], 0
     waiting: list[ToolCall] = []
     for number, each in enumerate(shape):
-        reasoning = stand_in(f"r{number}") * each.reasoning
+        reasoning = stand_in(f"r{number}") if each.reasoning else ""
         calls = [
             ToolCall("tool", {"key": stand_in(f"c{at}")}, numbered_id(at)) for at in range(count, count + each.calls)
         ]
@@ -335,10 +332,10 @@ def _stand_ins(shape: tuple[_Shape, ...]) -> list[Turn]:
         turns.append(
             Turn(
                 each.role,
-                each.marks + stand_in(number) * each.text,
+                each.marks + (stand_in(number) if each.text else ""),
                 each.trained,
                 reasoning,
-                f"<think>{reasoning}</think>" * each.inline,
+                f"<think>{reasoning}</think>" if each.inline else "",
                 tuple(calls),
                 answered.id,
                 answered.name,
@@ -391,7 +388,7 @@ def _pieces(turn: Turn) -> Iterator[str]:
 
 
 def _refusal(chat: Chat, error: InexpressibleError) -> InputError:
-    roles = ", ".join(turn.role for turn in chat.turns[:12]) + ", ..." * (len(chat.turns) > 12)
+    roles = ", ".join(turn.role for turn in chat.turns[:12]) + (", ..." if len(chat.turns) > 12 else "")
     return InputError(
         f"{chat.where}: the chat template {error}; found the roles {roles}.",
         "give a template that can express it as --chat-template FILE or --chat-template MODEL, or change the record.",

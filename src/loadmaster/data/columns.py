@@ -80,7 +80,7 @@ def header_rank(names: list[str], job: Job) -> int:
     if given and given <= columns.keys():
         return 2
     languages = sum(bool(_FULL_CODE.fullmatch(key)) for key in columns) > 1
-    text = _content(columns) == [columns.get("text")]
+    text = content_columns(names) == [columns.get("text")]
     text |= bool(_first(_CAPTIONS, columns)) and any(map(is_media_column, columns))
     judged = any(map(is_rejected, names)) and any(map(is_chosen, names))
     labelled = any(map(is_label, names)) and bool(_first((*_SOURCES, *_CAPTIONS), columns))
@@ -135,7 +135,10 @@ def opens_conversation(turns: list[Any]) -> bool:
 
 
 def content_columns(names: Iterable[str]) -> list[str]:
-    return _content({column_key(name): name for name in names})
+    columns = {column_key(name): name for name in names}
+    if len(columns) == 2 and all(len(key) == 2 for key in columns):  # Beside one language, `id` is Indonesian.
+        return list(columns.values())
+    return [name for key, name in columns.items() if not _ROW_NUMBERS.fullmatch(key)]
 
 
 def response_column(names: Iterable[str]) -> str | None:
@@ -185,8 +188,8 @@ def recognise(first: Record, job: Job, encoder_decoder: bool, media: MediaReader
         prompt = None if encoder_decoder and media.kinds == ("audio",) else _first((*_REQUESTS, "input"), columns)
         target = _named(rest, job, columns, [])[1] if job.target_column else None
         if not (prompt or (all(_known_pair(columns)) and not encoder_decoder)):
-            only = _content(columns) if len(_content(columns)) == 1 else [None]
-            target = target or _first((*_CAPTIONS, *_TARGETS), columns) or only[0]
+            content = content_columns(fields)
+            target = target or _first((*_CAPTIONS, *_TARGETS), columns) or (content[0] if len(content) == 1 else None)
             if target and not isinstance(rest.value(target), list):
                 return Format(target=target, media=media, captions=target != columns.get("text") or encoder_decoder)
         elif prompt and not target and not _known_pair(columns)[1] and (caption := _first(_CAPTIONS, columns)):
@@ -203,7 +206,7 @@ def _of_text(first: Record, job: Job, encoder_decoder: bool) -> Format:
     record = flattened(first)
     columns = {column_key(name): name for name in record.fields}
     translation = first.get("translation")
-    candidates = list(translation) if isinstance(translation, dict) else _content(columns)
+    candidates = list(translation) if isinstance(translation, dict) else content_columns(record.fields)
     source: str | None
     if job.source_column or job.target_column:
         source, target = _named(record, job, columns, candidates)
@@ -232,17 +235,11 @@ def _first(keys: Iterable[str], columns: dict[str, str], but: str | None = None)
     return next((columns[key] for key in keys if key in columns and columns[key] != but), None)
 
 
-def _content(columns: dict[str, str]) -> list[str]:
-    if len(columns) == 2 and all(len(key) == 2 for key in columns):  # Beside one language, `id` is Indonesian.
-        return list(columns.values())
-    return [name for key, name in columns.items() if not _ROW_NUMBERS.fullmatch(key)]
-
-
 def _document_column(names: list[str]) -> str | None:
     """Find the one column beside metadata such as a URL or a date, unless its name makes it half of a task."""
     rest = [name for name in names if not _METADATA.fullmatch(column_key(name))]
     halves = {*_SOURCES, *_TARGETS} - {"article", "document", "dialogue", "text", "summary", "highlights"}
-    return rest[0] if len(rest) == 1 < len(names) and column_key(rest[0]) not in halves else None
+    return rest[0] if len(rest) == 1 and len(names) > 1 and column_key(rest[0]) not in halves else None
 
 
 def _known_pair(columns: dict[str, str]) -> tuple[str | None, str | None]:
@@ -250,7 +247,7 @@ def _known_pair(columns: dict[str, str]) -> tuple[str | None, str | None]:
     if target is None and _first(_REQUESTS, columns):
         target = columns.get("text")
     # Elsewhere, `source` says where a text came from.
-    provenance = () if target and column_key(target) in {"target", "tgt"} or len(columns) == 2 else ("source", "src")  # noqa: RUF021
+    provenance = () if column_key(target or "") in {"target", "tgt"} or len(columns) == 2 else ("source", "src")
     return _first((key for key in _SOURCES if key not in provenance), columns, but=target), target
 
 

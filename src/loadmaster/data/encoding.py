@@ -34,7 +34,7 @@ class Encoded:
     where: str
     inputs: Ids
     labels: Ids  # For a causal model, the inputs with IGNORED outside responses; else the target.
-    cut: bool  # Of an example's sequences, only the first says so.
+    cut: bool = False  # Of an example's sequences, only the first says so.
     reference: str = ""  # The target as written, to score generations against.
     media: bytes = b""  # The processor's call, if the example has an image or a clip.
     media_size: int = 0  # The numbers that the processor makes of them.
@@ -56,14 +56,11 @@ class Limits(NamedTuple):
     truncate: bool = False  # Only a document's first window is kept.
 
 
-class Tokenized(NamedTuple):
-    text: str  # Of a long one, only its opening.
-    ids: list[int]
-
-
-def tokenize_openings(tokenizer: Any, side: str, texts: list[str], tokens: int, **options: Any) -> list[Tokenized]:
-    """Enough of each text for `tokens` tokens, so that a book costs no more than the page that is kept of it."""
-    done: dict[int, Tokenized] = {}
+def tokenize_openings(
+    tokenizer: Any, side: str, texts: list[str], tokens: int, **options: Any
+) -> list[tuple[str, list[int]]]:
+    """Return a prefix of each text and its ids, enough for `tokens`, so that a book costs only what is kept of it."""
+    done: dict[int, tuple[str, list[int]]] = {}
     enough = tokens + _SETTLED_TOKENS
     characters = enough * _CHARACTERS_A_TOKEN
     while waiting := [number for number in range(len(texts)) if number not in done]:
@@ -71,7 +68,7 @@ def tokenize_openings(tokenizer: Any, side: str, texts: list[str], tokens: int, 
         batch = tokenizer(**{side: openings}, return_attention_mask=False, verbose=False, **options)
         for number, opening, ids in zip(waiting, openings, batch["input_ids"], strict=True):
             if len(texts[number]) <= characters or len(ids) > enough:
-                done[number] = Tokenized(opening, ids)
+                done[number] = opening, ids
         characters *= 4
     return [done[number] for number in range(len(texts))]
 
@@ -79,6 +76,7 @@ def tokenize_openings(tokenizer: Any, side: str, texts: list[str], tokens: int, 
 class _Sequence(NamedTuple):
     ids: list[int]
     targets: list[tuple[int, int]]  # Where each starts and ends.
+    last_context: tuple[str, int]  # Its text, and the turn that follows it.
 
 
 class ConversationEncoder:
@@ -97,14 +95,14 @@ class ConversationEncoder:
     ) -> None:
         self._max_length = max_length
         self.template, for_tools = templates_by_use(template, tokenizer, today, placeholders)
-        self._renderers = ChatRenderer(self.template), ChatRenderer(for_tools)
-        self._pieces = PieceTokenizer(tokenizer, self.template.sample + for_tools.sample)
+        self._renderer, self._tool_renderer = ChatRenderer(self.template), ChatRenderer(for_tools)
+        self.pieces = PieceTokenizer(tokenizer, self.template.sample + for_tools.sample)
         self._id_of = functools.cache(tokenizer.convert_tokens_to_ids)
         self._stop_ids = functools.cache(self._ids_of_stops)
 
-    def encode(self, chats: Sequence[Chat]) -> list[list[Encoded]]:
+    def encode(self, chats: Sequence[Chat]) -> list[Encoded]:
         """The sequences of each conversation of text. Those with a single response are tokenized together."""
-        split, pieces, continuations, singles = self._pieces.split, [], [], {}
+        split, pieces, continuations, singles = self.pieces.split, [], [], {}
         for number, chat in enumerate(chats):
             if chat.responses == [len(chat.turns) - 1]:
                 exchanges, changes, unused = self._render(chat)
@@ -113,41 +111,38 @@ class ConversationEncoder:
                 pieces += context
                 continuations.append((context[-1], exchange.target))
                 singles[number] = exchange, context, changes, unused
-        self._pieces.learn(pieces)
-        self._pieces.learn_continuations(continuations)
-        encoded = [
-            self._single(chat, *singles[number]) if number in singles else [each for each, _ in self.sequences(chat)]
-            for number, chat in enumerate(chats)
-        ]
-        self._pieces.forget()
+        self.pieces.learn(pieces)
+        self.pieces.learn_continuations(continuations)
+        encoded = []
+        for number, chat in enumerate(chats):
+            if number not in singles:
+                encoded += [each for each, _ in self.sequences(chat)]
+                continue
+            exchange, context, changes, unused = singles[number]
+            target = self._target(chat.turns[-1], exchange, context[-1])
+            single = join(chat.where, self.pieces.ids(context), target, self._max_length)
+            single.stop_ids, single.changes, single.unused = self._stop_ids(exchange.stop), changes, unused
+            encoded.append(single)
+        self.pieces.forget()
         return encoded
 
     def _render(self, chat: Chat) -> tuple[Iterator[Exchange], tuple[str, ...], tuple[str, ...]]:
-        return self._renderers[bool(chat.tools)].render(chat)
-
-    def _single(
-        self, chat: Chat, exchange: Exchange, context: list[str], changes: tuple[str, ...], unused: tuple[str, ...]
-    ) -> list[Encoded]:
-        target = self._target(chat.turns[-1], exchange, context[-1])
-        encoded = join(chat.where, self._pieces.ids(context), target, self._max_length)
-        encoded.stop_ids, encoded.changes, encoded.unused = self._stop_ids(exchange.stop), changes, unused
-        return [encoded]
+        return (self._tool_renderer if chat.tools else self._renderer).render(chat)
 
     def sequences(
         self, chat: Chat, context_ids: Callable[[str, int], list[int]] | None = None
     ) -> list[tuple[Encoded, tuple[str, int]]]:
         """Each with its last context, and the turn that follows it. `context_ids` tokenizes such a pair."""
         if not (responses := chat.responses):
-            return [(Encoded(chat.where, NO_IDS, NO_IDS, cut=False), ("", 0))]
+            return [(Encoded(chat.where, NO_IDS, NO_IDS), ("", 0))]
         self._check_size(chat, responses)
         exchanges, changes, unused = self._render(chat)
         sequences: list[_Sequence] = []
-        contexts: list[tuple[str, int]] = []
         stops, lost = [], 0
         shrinks = any(turn.reasoning for turn in chat.turns)  # A template may drop it when a request follows.
         for done, (number, exchange) in enumerate(zip(responses, exchanges, strict=True), 1):
-            pieces = self._pieces.split(exchange.context)
-            context = context_ids(exchange.context, number) if context_ids else self._pieces.ids(pieces)
+            pieces = self.pieces.split(exchange.context)
+            context = context_ids(exchange.context, number) if context_ids else self.pieces.ids(pieces)
             target = self._target(chat.turns[number], exchange, pieces[-1])
             room = max(self._max_length - len(context), 0)
             lost += max(len(target) - room, 0)
@@ -158,22 +153,18 @@ class ConversationEncoder:
                 break
             targets = []
             if sequences and context[: len(sequences[-1].ids)] == sequences[-1].ids:
-                targets, _ = sequences.pop().targets, contexts.pop()
+                targets = sequences.pop().targets
             ids = context + target[:room]
-            sequences.append(_Sequence(ids, [*targets, (len(context), len(ids))]))
-            contexts.append((exchange.context, number))
+            sequences.append(_Sequence(ids, [*targets, (len(context), len(ids))], (exchange.context, number)))
             stops.append(exchange.stop)
-        encoded = [_labelled(chat.where, *each) for each in sequences] or [Encoded(chat.where, NO_IDS, NO_IDS, True)]
+        sequences = sequences or [_Sequence([], [], ("", 0))]
+        encoded = [_labelled(chat.where, each.ids, each.targets) for each in sequences]
         first = encoded[0]
         first.cut, first.lost, first.changes, first.unused = lost > 0, lost, changes, unused
         first.stop_ids = self._stop_ids(*dict.fromkeys(stops))
         for later in encoded[1:]:
             later.continues = True
-        return list(zip(encoded, contexts or [("", 0)], strict=True))
-
-    def forget(self) -> None:
-        """Frees the ids of the texts seen so far."""
-        self._pieces.forget()
+        return [(each, sequence.last_context) for each, sequence in zip(encoded, sequences, strict=True)]
 
     def _ids_of_stops(self, *stops: str) -> tuple[int, ...]:
         return tuple(map(self._id_of, dict.fromkeys([self.template.ending.stop, *stops])))
@@ -181,7 +172,7 @@ class ConversationEncoder:
     def _target(self, turn: Turn, exchange: Exchange, last_piece: str) -> list[int]:
         _, target, stop = exchange
         quoted = [each for each in (stop, *self.template.stops) if each in target and each in repr(turn)]
-        ids = _spelt_out(self._pieces, last_piece, target, quoted) if quoted else self._pieces.after(last_piece, target)
+        ids = _spelt_out(self.pieces, last_piece, target, quoted) if quoted else self.pieces.after(last_piece, target)
         ids.append(self._id_of(stop))
         return ids
 
@@ -190,11 +181,11 @@ class ConversationEncoder:
         start = number
         while start > 1 and chat.turns[start - 1].role == "tool":
             start -= 1
-        earlier = [turn._replace(trained=False) for turn in chat.turns[start - (start < number) : number]]
+        earlier = [turn._replace(trained=False) for turn in chat.turns[start - 1 : number]] if start < number else []
         system = [Turn("system", ".")] if chat.turns[0].role == "system" else []
         turns = [*system, Turn("user", "."), *earlier, chat.turns[number]]
         (exchange,) = self._render(replace(chat, turns=turns))[0]
-        return len(self._target(turns[-1], exchange, self._pieces.split(exchange.context)[-1]))
+        return len(self._target(turns[-1], exchange, self.pieces.split(exchange.context)[-1]))
 
     def _check_size(self, chat: Chat, responses: list[int]) -> None:
         if len(responses) <= MAX_RESPONSES:
@@ -204,7 +195,7 @@ class ConversationEncoder:
         if sum(len(turn.text) for turn in turns) > self._max_length * 8 * _CHARACTERS_A_TOKEN:
             return
         (exchange,) = self._render(replace(chat, turns=turns))[0]
-        if len(self._pieces.ids(self._pieces.split(exchange.context))) < self._max_length:
+        if len(self.pieces.ids(self.pieces.split(exchange.context))) < self._max_length:
             raise InputError(
                 f"{chat.where}: this conversation has {len(responses):,} responses to train; "
                 f"the limit is {MAX_RESPONSES:,} within --max-length.",
@@ -224,7 +215,7 @@ def join(where: str, context: list[int], target: list[int], max_length: int) -> 
     ids = context + target
     if len(ids) <= max_length:
         return _labelled(where, ids, [(len(context), len(ids))])
-    encoded = _labelled(where, ids[:max_length] * (len(context) < max_length), [(len(context), max_length)])
+    encoded = _labelled(where, ids[:max_length] if len(context) < max_length else [], [(len(context), max_length)])
     encoded.cut, encoded.lost = True, min(len(ids) - max_length, len(target))
     return encoded
 
@@ -235,7 +226,7 @@ def _labelled(where: str, ids: list[int], targets: Iterable[tuple[int, int]]) ->
     for start, next_end in targets:
         labels[end : start or 1] = IGNORED  # Nothing predicts the first token.
         end = next_end
-    return Encoded(where, inputs, labels, False)
+    return Encoded(where, inputs, labels)
 
 
 class CausalEncoder:
@@ -265,13 +256,13 @@ class CausalEncoder:
     def _way(self, example: Example) -> Callable[[list[Any]], list[Encoded]]:
         if isinstance(example, Text):
             return self._encode_documents
-        return self._encode_templated if self._template or example.separator is None else self._encode_pairs
+        return self.conversations.encode if self._template or example.separator is None else self._encode_pairs
 
     def _encode_documents(self, documents: list[Text]) -> list[Encoded]:
         texts, length = [document.text for document in documents], self._limits.window
         if self._limits.truncate:
             openings = tokenize_openings(self._tokenizer, "text", texts, length, add_special_tokens=False)
-            tokenized = [opening.ids for opening in openings]
+            tokenized = [ids for _, ids in openings]
         else:
             self._pieces.learn(texts)
             tokenized = [self._pieces.ids([text]) for text in texts]
@@ -297,9 +288,6 @@ class CausalEncoder:
         stride = length - len(opening) - 1
         for start in range(length, len(ids), stride):
             yield _labelled(where, opening + ids[start - 1 : start + stride], [(len(opening) + 1, length)])
-
-    def _encode_templated(self, chats: list[Chat]) -> list[Encoded]:
-        return list(itertools.chain.from_iterable(self.conversations.encode(chats)))
 
     def _encode_pairs(self, pairs: list[Chat]) -> list[Encoded]:
         """With no template, the target follows the source and its separator."""
@@ -327,12 +315,6 @@ class CausalEncoder:
         return ids if ids[-len(self._ending) :] == self._ending else ids + self._ending
 
 
-def shared_start(first: Ids, second: Ids) -> int:
-    """How many ids the two begin with alike."""
-    length = min(len(first), len(second))
-    return int(np.append(first[:length] != second[:length], True).argmax())
-
-
 class EncoderDecoderEncoder:
     def __init__(self, tokenizer: Any, max_length: int) -> None:
         self._tokenizer = tokenizer
@@ -344,23 +326,15 @@ class EncoderDecoderEncoder:
         references = [chat.target if chat.turns[-1].trained else "" for chat in chats]
         sources = self.side("text", [chat.source for chat in chats])
         targets = self.side("text_target", references)
-        return [
-            Encoded(
-                chat.where,
-                source,
-                target if reference else NO_IDS,
-                source_cut or target_cut,
-                reference,
-                lost=self._lost(reference) if target_cut else 0,
-                unused=chat.left_out_as_pair(),
-            )
-            for chat, reference, (source, source_cut), (target, target_cut) in zip(
-                chats, references, sources, targets, strict=True
-            )
-        ]
-
-    def _lost(self, target: str) -> int:
-        return len(self._tokenizer(text_target=target, verbose=False)["input_ids"]) - self._max_length
+        encoded = []
+        for chat, reference, source, target in zip(chats, references, sources, targets, strict=True):
+            (inputs, source_cut), (labels, target_cut) = source, target
+            each = Encoded(chat.where, inputs, labels if reference else NO_IDS, source_cut or target_cut, reference)
+            if target_cut:
+                each.lost = len(self._tokenizer(text_target=reference, verbose=False)["input_ids"]) - self._max_length
+            each.unused = chat.left_out_as_pair()
+            encoded.append(each)
+        return encoded
 
     def side(self, side: str, texts: list[str]) -> list[tuple[Ids, bool]]:
         encoded = []

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from loadmaster.config.errors import InputError
-from loadmaster.data.media.attachments import MARK
-from loadmaster.data.media.decoding import Attachment
+from loadmaster.data.media.attachments import MARK, Attachment
 
 THINK_OPEN, THINK_CLOSE = "<think>\n", "\n</think>\n\n"
 

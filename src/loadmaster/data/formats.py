@@ -202,7 +202,7 @@ def _read_beside(record: Record, chat: Chat, columns: tuple[str, ...]) -> None:
         if key in named and not is_structured(record.get(named[key])):
             reader.unused += _filled(record, (named.pop(key),))
     if "history" in named and (history := reader.history()):
-        opening = chat.turns[0].role == "system"
+        opening = 1 if chat.turns[0].role == "system" else 0
         chat.turns = link_results(chat.turns[:opening] + history + chat.turns[opening:])
         if any(turn.calls or turn.parts for turn in history):
             chat.separator = None

@@ -76,32 +76,26 @@ Read = Callable[[], Iterable[Record]]
 
 
 @dataclass(frozen=True)
-class _Thumbs:
-    column: str
-    bad: frozenset[str]
-
-
-@dataclass(frozen=True)
 class _Treatment:
     """What becomes of the records that have one set of columns."""
 
-    thumbs: tuple[_Thumbs, ...] = ()
-    weight: str | None = None
-    divide: Callable[[Record], Record] | None = None
+    thumbs: dict[str, frozenset[str]]  # For each column of verdicts, the values that mark a record as bad.
+    weight: str | None
+    divide: Callable[[Record], Record] | None
 
 
 def screen(name: str, read: Read, job: Job, log: Log) -> Iterator[Record]:
     """Give the records that may be trained on. Each new set of columns is judged once, wherever it first stands."""
-    build_report, treatments = _Judge(name, read, job, log), dict[tuple[str, ...], _Treatment | None]()
+    screener, treatments = _Screener(name, read, job, log), dict[tuple[str, ...], _Treatment | None]()
     left_out, weighted = Counter[str](), Counter[str]()
     for record in read():
         opened = _opened(record)
         if (names := tuple(opened.fields)) not in treatments:
-            treatments[names] = build_report.treatment(record)
+            treatments[names] = screener.treatment(record)
         if (treatment := treatments[names]) is None:
             yield record
             continue
-        against = [each.column for each in treatment.thumbs if _spelt(opened.get(each.column)) in each.bad]
+        against = [column for column, bad in treatment.thumbs.items() if _spelt(opened.get(column)) in bad]
         if treatment.weight and (weight := _spelt(opened.get(treatment.weight))) not in {"", "1", "true"}:
             if _NO_WEIGHT.fullmatch(weight):
                 against.append(treatment.weight)
@@ -110,7 +104,7 @@ def screen(name: str, read: Read, job: Job, log: Log) -> Iterator[Record]:
         if against:
             left_out[against[0]] += 1
             continue
-        read_here = {treatment.weight, *(each.column for each in treatment.thumbs)}
+        read_here = {treatment.weight, *treatment.thumbs}
         kept = Record(record.where, {key: value for key, value in record.fields.items() if key not in read_here})
         yield treatment.divide(kept) if treatment.divide else kept
     for column, count in left_out.items():
@@ -137,7 +131,7 @@ def _may_judge(name: str) -> bool:
     return named or columns.is_split(key) or _is_grade(key) or _is_plain_label(key)
 
 
-class _Judge:
+class _Screener:
     """Tells data that judges its texts from data that only carries metadata, by names and then by values."""
 
     def __init__(self, name: str, read: Read, job: Job, log: Log) -> None:
@@ -168,13 +162,13 @@ class _Judge:
         texts = {response, rejected, *filter(columns.is_chosen, others if rejected else ())}  # Even if yes and no.
         beside = {name: record.fields[name] for name in others if name not in texts}
         opened = _opened(Record(record.where, beside))
-        thumbs = tuple(filter(None, (self._thumbs(opened, name, response, answers) for name in opened.fields)))
+        thumbs = {name: bad for name in opened.fields if (bad := self._bad_values(opened, name, response, answers))}
         weights = (name for name in opened.fields if _WEIGHT.fullmatch(own_name(name)))
         weight = next(weights, None) if response or record.has("text") else None
-        if prompt in {weight, *(each.column for each in thumbs)}:
+        if prompt in {weight, *thumbs}:
             prompt = None
         if thumbs and not target:
-            raise _thumbs_refusal(record, thumbs[0], response)
+            raise _thumbs_refusal(record, *next(iter(thumbs.items())), response)
         if response and not thumbs:
             self._check_grades(record, others, response, prompt, answers)
         divide = None
@@ -242,13 +236,12 @@ class _Judge:
         if texts and (label := next((name for name in labels if self._values(name)), None)):
             raise _classes(record, label, texts)
 
-    def _thumbs(self, record: Record, column: str, response: str | None, answers: bool) -> _Thumbs | None:
+    def _bad_values(self, record: Record, column: str, response: str | None, answers: bool) -> frozenset[str] | None:
         """Find the values by which a column marks its rows as bad. `answers` says that the rows have a response."""
         key = own_name(column)
         if answers and _STATUS.fullmatch(key) and column_key(response or "") not in _SUMMARIES:
             values = self._values(column)
-            bad = frozenset(filter(_BAD.fullmatch, values))
-            return _Thumbs(column, bad) if bad and len(values) <= _MAX_VERDICTS else None
+            return frozenset(filter(_BAD.fullmatch, values)) if len(values) <= _MAX_VERDICTS else None
         name = key if "." in column else column
         scored = _is_grade(name) and key != "rank"  # The best rank may be 0 or 1.
         named = bool(_THUMBS.fullmatch(key) or _THUMBS_DOWN.fullmatch(key))
@@ -266,7 +259,7 @@ class _Judge:
         # 0 beside 2 and F beside B are classes or grades, but 0 or "bad" beside "unsure" is still bad.
         if any(_CODE.fullmatch(value) for value in values - good - bad):
             bad = frozenset(value for value in bad if not _CODE.fullmatch(value))
-        return _Thumbs(column, bad) if bad and (good or (named and not scored)) else None
+        return bad if good or (named and not scored) else None
 
     def _check_grades(
         self, record: Record, others: list[str], response: str, prompt: str | None, answers: bool
@@ -358,8 +351,8 @@ def _preferences(record: Record, rejected: str) -> InputError:
     )
 
 
-def _thumbs_refusal(record: Record, thumbs: _Thumbs, response: str | None) -> InputError:
-    texts = [name for name in columns.content_columns(record.fields) if name != thumbs.column]
+def _thumbs_refusal(record: Record, column: str, bad: frozenset[str], response: str | None) -> InputError:
+    texts = [name for name in columns.content_columns(record.fields) if name != column]
     if response is None and len(texts) == 2:
         flags = _flags(*texts)
     elif response and column_key(response) == "text":  # Named alone, it would be plain text.
@@ -367,9 +360,9 @@ def _thumbs_refusal(record: Record, thumbs: _Thumbs, response: str | None) -> In
     else:
         flags = _flags(target=response or _find(record, "text") or (texts[0] if len(texts) == 1 else "NAME"))
     return InputError(
-        f"{record.where}: this is thumbs data: {thumbs.column!r} marks some records as bad "
-        f"({listing(sorted(thumbs.bad))}), and they would be trained like the good ones.",
-        f"train on the good ones alone with {flags}. If {thumbs.column!r} means something else, rename that column.",
+        f"{record.where}: this is thumbs data: {column!r} marks some records as bad "
+        f"({listing(sorted(bad))}), and they would be trained like the good ones.",
+        f"train on the good ones alone with {flags}. If {column!r} means something else, rename that column.",
     )
 
 
@@ -415,11 +408,8 @@ def _conversation(prompt: Any, response: Any) -> tuple[list[Any], int]:
     if isinstance(response, str):
         if isinstance(prompt, list):
             return ([*prompt, {"role": "assistant", "content": response}] if response.strip() else []), len(prompt)
-        if (
-            isinstance(prompt, str)
-            and prompt.rstrip().endswith("Assistant:")
-            and (turns := _transcript(prompt + response))
-        ):
+        opens_response = isinstance(prompt, str) and prompt.rstrip().endswith("Assistant:")
+        if opens_response and (turns := _transcript(prompt + response)):
             return turns, len(turns) - 1
         return _transcript(response), 0
     turns = [response] if isinstance(response, dict) else response
@@ -427,11 +417,9 @@ def _conversation(prompt: Any, response: Any) -> tuple[list[Any], int]:
         return [], 0
     if isinstance(prompt, list):
         return turns if turns[: len(prompt)] == prompt else prompt + turns, len(prompt)
-    return (
-        (turns, 0)
-        if columns.opens_conversation(turns) or not prompt
-        else ([{"role": "user", "content": prompt}, *turns], 1)
-    )
+    if columns.opens_conversation(turns) or not prompt:
+        return turns, 0
+    return [{"role": "user", "content": prompt}, *turns], 1
 
 
 def _transcript(text: str) -> list[Any]:

@@ -183,10 +183,11 @@ class MessageReader:
         if turn.role == "assistant":
             given = [self._record.as_text(keys.pop(name), repr(name)) for name in _REASONING if name in keys]
             reasoning = "\n\n".join(dict.fromkeys(each.strip() for each in (*given, turn.reasoning) if each))
-            calls = (
-                turn.calls + self._calls(keys.pop("tool_calls", None)) + self._calls(keys.pop("function_call", None))
-            )
-            turn = turn._replace(reasoning=reasoning, calls=calls, inline=turn.inline * (reasoning == turn.reasoning))
+            calls = turn.calls
+            for name in ("tool_calls", "function_call"):
+                calls += self._calls(keys.pop(name, None))
+            inline = turn.inline if reasoning == turn.reasoning else ""
+            turn = turn._replace(reasoning=reasoning, calls=calls, inline=inline)
             trained = self._passes_verdicts(keys) and trained
         elif turn.role == "tool":
             call_id, name = (self._record.as_text(keys.pop(key, None), repr(key)) for key in ("tool_call_id", "name"))

@@ -137,7 +137,7 @@ def _stored(
     return PreparedData(
         job=job.with_defaults(max_length=max(source.default_max_length, longest)),
         train=store("train", "train", train),
-        held_out=store("held-out", _SPLITS[len(apart)], held_out) if len(held_out) else None,
+        held_out=store("held-out", "held-out" if apart else "train", held_out) if len(held_out) else None,
         summaries=summaries,
         tokenizer=folder / "tokenizer",
     )

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from loadmaster.config.errors import RunError, first_line, listing
 from loadmaster.config.pretrained.tokenizer import load_processor
-from loadmaster.data.encoding import IGNORED, Encoded, Ids, shared_start
-from loadmaster.data.media.decoding import decode
+from loadmaster.data.encoding import IGNORED, Encoded, Ids
+from loadmaster.data.media.attachments import decode
 from loadmaster.data.media.processing import Call, Tensors, process, sampling_rate
 
 # One row per sequence. From `start` bytes into the token file lie its inputs, its labels, its reference
@@ -167,7 +167,7 @@ class Examples:
             media = [(each.kind, decode(each, sampling_rate(processor))) for each in call.attachments]
             outputs = process(processor, media, call.options)
             again = outputs["input_ids"][0].numpy() if "input_ids" in outputs else ids
-            if shared_start(again, ids) < min(len(again), len(ids)):
+            if not np.array_equal(again[: len(ids)], ids[: len(again)]):  # Either may be the longer.
                 raise ValueError("it gives other tokens now")
         except (OSError, ValueError, RuntimeError) as error:
             raise RunError(

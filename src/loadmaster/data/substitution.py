@@ -138,11 +138,8 @@ class Substitution:
                     if searches and isinstance(among := node.ops[0].expr, nodes.Const):
                         inside.update(str(among.value))  # Each of its characters.
             elif isinstance(node, nodes.Call | nodes.Filter | nodes.Test):
-                name = (
-                    getattr(node.node, "attr", getattr(node.node, "name", ""))
-                    if isinstance(node, nodes.Call)
-                    else node.name
-                )
+                called = node.node if isinstance(node, nodes.Call) else node
+                name = getattr(called, "attr", getattr(called, "name", ""))
                 found = {each for argument in node.args for each in constants(argument, set())}
                 if name in _STRIPS:
                     inside.update(*(each.strip() for each in found))

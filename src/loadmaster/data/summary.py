@@ -75,7 +75,7 @@ class Tally:
         if summary.unused:
             named = "; ".join(f"{name} ({count_records(count)})" for name, count in summary.unused.items())
             more = len(self._unused) - len(summary.unused)
-            log(f"not used from {summary.name}: {named}" + f"; and {more:,} more" * bool(more) + ".")
+            log(f"not used from {summary.name}: {named}" + (f"; and {more:,} more." if more else "."))
 
     def log_unknown_tokens(self, labelled: int, log: Log) -> None:
         if (share := self._unknown / labelled) >= _NOTABLE_UNKNOWN_SHARE:
@@ -102,4 +102,4 @@ class Tally:
 
 
 def split_name(parts: list[Part]) -> str:
-    return ", ".join(part.name for part in parts[:3]) + ", ..." * (len(parts) > 3)
+    return ", ".join(part.name for part in parts[:3]) + (", ..." if len(parts) > 3 else "")

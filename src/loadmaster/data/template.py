@@ -166,7 +166,8 @@ class ChatTemplate:
     @functools.cached_property
     def dialect(self) -> Dialect:
         dialect = self._dialect_of_text()
-        for tools, text_arguments, omits_empty in itertools.product((dialect.needs_tools, True), *[(False, True)] * 2):
+        either = (False, True)
+        for tools, text_arguments, omits_empty in itertools.product((dialect.needs_tools, True), either, either):
             tried = replace(dialect, needs_tools=tools, text_arguments=text_arguments, omits_empty=omits_empty)
             text = self.trial(_REQUEST, _CALLING, dialect=tried)
             if _VALUE in text and repr(_CALL.arguments) not in text and f'\\"{_VALUE}' not in text:
@@ -200,11 +201,8 @@ class ChatTemplate:
     def _with_reasoning(self, dialect: Dialect) -> str:
         """A rendering that holds reasoning which was given as a field, if any does."""
         for variables, response in itertools.product(({}, THINKING), (_RESPONSE, _CALLING)):
-            if _THOUGHT in (
-                text := self.trial(
-                    _REQUEST, response._replace(reasoning=_THOUGHT), dialect=dialect, variables=variables
-                )
-            ):
+            text = self.trial(_REQUEST, response._replace(reasoning=_THOUGHT), dialect=dialect, variables=variables)
+            if _THOUGHT in text:
                 return text
         return ""
 
@@ -236,8 +234,11 @@ class ChatTemplate:
         last = self.trial(_REQUEST, _RESPONSE).rpartition(_ANSWER)[2].removesuffix(self.trailer(()))
         between = self._continued.partition(_ANSWER)[2].partition(_AGAIN)[0]
         if not (found := self._find_tokens(last)):
-            following = None if last.strip() else self._next_speaker(between.removeprefix(last))
-            return following or self._eos_for(last)
+            if not last.strip() and (following := self._next_speaker(between.removeprefix(last))):
+                return following
+            if self.eos is None:
+                raise InexpressibleError("ends a response on no token of the tokenizer, which has no eos_token either")
+            return Ending(last, self.eos)
         found = [each for each in found if between.startswith(last[: each.end()])] or found  # Others end the text.
         stop = next((each for each in found if each[0] == self.eos), found[-1])
         return Ending(last[stop.start() :], stop[0])
@@ -281,14 +282,9 @@ class ChatTemplate:
     def _next_speaker(self, between: str) -> Ending | None:
         """A template that marks no end of a turn leaves it to the token that opens the next."""
         first = next(iter(self._find_tokens(between)), None)
-        return (
-            Ending("", first[0], between[: first.start()]) if first and not between[: first.start()].strip() else None
-        )
-
-    def _eos_for(self, written: str) -> Ending:
-        if self.eos is None:
-            raise InexpressibleError("ends a response on no token of the tokenizer, which has no eos_token either")
-        return Ending(written, self.eos)
+        if first is None or between[: first.start()].strip():
+            return None
+        return Ending("", first[0], between[: first.start()])
 
     def _find_tokens(self, text: str) -> list[re.Match[str]]:
         present = sorted((token for token in self.tokens if token in text), key=len, reverse=True)
@@ -308,12 +304,13 @@ class ChatTemplate:
             [Turn(role, _AGAIN), _REQUEST, _RESPONSE] for role in ("system", "developer") if role in pieces
         ]
         if "calls" in pieces or "tool" in pieces:
-            conversations.append([_REQUEST, _CALLING, *[_RETURNED, _RESPONSE] * ("tool" in pieces)])
+            results = [_RETURNED, _RESPONSE] if "tool" in pieces else []
+            conversations.append([_REQUEST, _CALLING, *results])
         settings: list[dict[str, Any]] = [{"tools": _TOOLS} if "tools" in pieces else {}]
         texts: list[str] = []
         if "reasoning" in pieces:
             conversations.append([_REQUEST, _RESPONSE._replace(reasoning=_THOUGHT)])
-            settings += [settings[0] | THINKING] * self.closes_reasoning
+            settings += [settings[0] | THINKING] if self.closes_reasoning else []
             texts += self.reasoning_tags
         for turns, variables in itertools.product(conversations, settings):
             for end, turn in enumerate(turns, 1):

@@ -1,8 +1,7 @@
-"""Which chat template a run uses and saves, and the tokens at which its result stops."""
+"""The template of --chat-template, and the markers in it that the tokenizer has no tokens for."""
 
 import contextlib
 import datetime
-import itertools
 import shlex
 from typing import Any
 
@@ -10,9 +9,8 @@ from loadmaster.config.errors import InputError, Log, listing
 from loadmaster.config.job import Job
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.config.pretrained.tokenizer import ROUGH
-from loadmaster.data.encoding import Encoded
 from loadmaster.data.examples import Chat, Example
-from loadmaster.data.template import PLAIN_TEMPLATE, ChatTemplate, InexpressibleError, read_template, templates_by_use
+from loadmaster.data.template import InexpressibleError, read_template, templates_by_use
 
 
 class GivenTemplate:
@@ -27,7 +25,7 @@ class GivenTemplate:
         tokenizer.chat_template = read_template(name)
         self._name, self._added, self._guessing = name, job.add_tokens or (), tokenizer.name_or_path == ROUGH
         self._templates = templates_by_use(tokenizer.chat_template, tokenizer, today)
-        self._pieces: tuple[set[str], set[str]] = set(), set()  # Of conversations without tools, and with some.
+        self._pieces: dict[bool, set[str]] = {False: set(), True: set()}  # By whether the conversations have tools.
         self._named: set[str] = set()
         try:
             self._ending = self._templates[0].ending
@@ -46,8 +44,8 @@ class GivenTemplate:
 
     def log_markers(self, log: Log) -> None:
         """Names all that the examples so far need, unless that has been done."""
-        (default, for_tools), (plain, with_tools) = self._templates, self._pieces
-        found = default.markers(plain)
+        (default, for_tools), with_tools = self._templates, self._pieces[True]
+        found = default.markers(self._pieces[False])
         with contextlib.suppress(InexpressibleError):  # The conversation itself is refused.
             found += for_tools.markers({"tools", *with_tools}) if with_tools else []
         markers = [marker for marker in dict.fromkeys(found) if marker not in self._added]
@@ -61,29 +59,3 @@ class GivenTemplate:
             f"as ordinary text{f', and responses end on {stop}' if replaced else ''}. "
             f"--add-tokens {shlex.quote(','.join([*self._added, *markers]))} makes them tokens."
         )
-
-
-class StopTokens:
-    """Gathers the ids on which the targets of the training data end."""
-
-    def __init__(self) -> None:
-        self._answer: list[int] = []
-        self._seen: dict[tuple[int, ...], None] = {}
-
-    @property
-    def ids(self) -> list[int]:
-        """The one that ends a plain answer comes first."""
-        return list(dict.fromkeys(itertools.chain(self._answer, *self._seen)))
-
-    def add(self, sequences: list[Encoded]) -> None:
-        self._seen |= dict.fromkeys([each.stop_ids for each in sequences])
-
-    def settle(self, template: ChatTemplate, tokenizer: Any, processor: Any) -> None:
-        """Leaves in the tokenizers the template that was used, and its stop token as their eos_token."""
-        stop = template.ending.stop
-        self._answer = [tokenizer.convert_tokens_to_ids(stop)]
-        if template.source == PLAIN_TEMPLATE:
-            tokenizer.chat_template = PLAIN_TEMPLATE
-        if stop != template.eos and template.allows_eos(stop):
-            for each in (tokenizer, processor.tokenizer) if processor else (tokenizer,):
-                each.eos_token = stop

@@ -2,19 +2,19 @@
 
 import datetime
 import functools
+import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from loadmaster.config.errors import InputError, Log
 from loadmaster.config.job import MAX_LENGTH_LIMIT, Job
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.config.pretrained.tokenizer import ROUGH, read_processor
-from loadmaster.data.checks import ModelLimits
 from loadmaster.data.columns import Recognise
 from loadmaster.data.encoding import IGNORED, CausalEncoder, Encoded, EncoderDecoderEncoder, Limits
 from loadmaster.data.examples import Chat, Example
@@ -24,10 +24,10 @@ from loadmaster.data.media.encoding import MediaEncoder
 from loadmaster.data.media.transcripts import set_spoken_language
 from loadmaster.data.readers.sources import Part
 from loadmaster.data.reading import ExampleReader
-from loadmaster.data.store import write_tokens
+from loadmaster.data.store import Rows, write_tokens
 from loadmaster.data.summary import DataSummary, Tally, split_name
-from loadmaster.data.template import PLAIN_TEMPLATE, ChatTemplate
-from loadmaster.data.templating import GivenTemplate, StopTokens
+from loadmaster.data.template import PLAIN_TEMPLATE
+from loadmaster.data.templating import GivenTemplate
 
 _EXAMPLES_AT_ONCE = 512
 _MEDIA_EXAMPLES_AT_ONCE = 32
@@ -60,8 +60,8 @@ class Tokenizing:
         )
         self._given = GivenTemplate(job.chat_template, job, source, tokenizer, today) if job.chat_template else None
         self._reader = ExampleReader(job, source, tokenizer, recognise, log)
-        self._model_limits = ModelLimits(source, tokenizer, vocabulary)
-        self._stops = StopTokens()
+        self._positions, self._vocabulary = source.position_limit or math.inf, vocabulary or math.inf
+        self.stop_ids: list[int] = []  # Each on which a training target ends, the one that ends a plain answer first.
         self._templated = False  # Whether a target of the training data went through a template.
         self.summaries: list[DataSummary] = []
         self.processor: Any = None
@@ -70,7 +70,7 @@ class Tokenizing:
         if not (source.takes_text_alone or self._guessing):
             self._media_encoder()
 
-    def write(self, parts: list[Part], path: Path) -> NDArray[np.void]:
+    def write(self, parts: list[Part], path: Path) -> Rows:
         """Returns the rows of the token file. The split to train on comes first."""
         self.summaries.append(summary := DataSummary(split_name(parts)))
         tally, training = Tally(summary, self._tokenizer), len(self.summaries) == 1
@@ -95,16 +95,9 @@ class Tokenizing:
         if languages := self.summaries[0].languages:
             use_languages(self._tokenizer, languages)
         if training and self._templated:
-            self._stops.settle(template := self._template(), self._tokenizer, self.processor)
-            if template.source == PLAIN_TEMPLATE:
-                del self._encoder  # So that held-out pairs take it too.
+            self._adopt_template()
         tally.log_unknown_tokens(rows["labelled"].sum(), self._log)
         return rows
-
-    @property
-    def stop_ids(self) -> list[int]:
-        """Every id on which a target of the training data ends, the one that ends a plain answer first."""
-        return self._stops.ids
 
     @functools.cached_property
     def _encoder(self) -> CausalEncoder | EncoderDecoderEncoder:
@@ -124,20 +117,48 @@ class Tokenizing:
                 continue
             inputs = np.concatenate([each.inputs for each in kept])
             labels = np.concatenate([each.labels for each in kept])
-            self._model_limits.check(kept, inputs, labels)
+            longest = max([len(each.inputs) for each in kept] + [len(each.labels) for each in kept])
+            if max(inputs.max(), labels.max()) >= self._vocabulary or longest > self._positions:
+                for sequence in kept:
+                    self._check_embeddable(sequence)
             tally.add_tokens(inputs, labels)
             if summary is self.summaries[0]:
-                self._stops.add(kept)
+                self.stop_ids = list(dict.fromkeys(itertools.chain(self.stop_ids, *[each.stop_ids for each in kept])))
                 self._templated = self._templated or any(map(self._is_templated, some))
             between = _MEDIA_EXAMPLES_BETWEEN_NOTICES if self._media else _EXAMPLES_BETWEEN_NOTICES
             if summary.examples // between > earlier // between:
                 self._progress(f"{summary.examples // between * between:,} examples of {summary.name} are tokenized.")
             yield from kept
 
-    def _template(self) -> ChatTemplate:
-        """The one that responses go through."""
+    def _check_embeddable(self, example: Encoded) -> None:
+        """Refuse a position or an id that has no embedding. On a GPU, it would be a device-side assert in mid-run."""
+        positions, vocabulary = self._positions, self._vocabulary
+        ids = 0 if example.media and self._source.encoder_decoder else len(example.inputs)
+        if (length := max(ids, len(example.labels))) > positions:
+            raise InputError(
+                f"{example.where}: this example has {length} tokens, but the model has {positions} positions.",
+                f"give --max-length {positions} or less.",
+            )
+        if (largest := int(max(example.inputs.max(), example.labels.max()))) >= vocabulary:
+            token = self._tokenizer.convert_ids_to_tokens(largest)
+            raise InputError(
+                f"{example.where}: the token {token!r} has id {largest}, but the model embeds {vocabulary} ids.",
+                "use the model's own tokenizer, or name the token in --add-tokens.",
+            )
+
+    def _adopt_template(self) -> None:
+        """Leave in the tokenizers the template that responses went through, and its stop token as their eos_token."""
         assert isinstance(self._encoder, CausalEncoder)
-        return ((self._media and self._media.conversations) or self._encoder.conversations).template
+        template = ((self._media and self._media.conversations) or self._encoder.conversations).template
+        stop = template.ending.stop
+        self.stop_ids = list(dict.fromkeys([self._tokenizer.convert_tokens_to_ids(stop), *self.stop_ids]))
+        if template.source == PLAIN_TEMPLATE:
+            self._tokenizer.chat_template = PLAIN_TEMPLATE
+            del self._encoder  # So that held-out pairs take it too.
+        if stop != template.eos and template.allows_eos(stop):
+            self._tokenizer.eos_token = stop
+            if self.processor:
+                self.processor.tokenizer.eos_token = stop
 
     def _is_templated(self, example: Example) -> bool:
         if not isinstance(example, Chat) or self._source.encoder_decoder or not example.responses:
@@ -198,6 +219,5 @@ def _chunks(examples: Iterator[Example]) -> Iterator[list[Example]]:
 def _as_text(example: Example) -> Example:
     if not isinstance(example, Chat):
         return example
-    return replace(
-        example, turns=[turn._replace(text=MARK.sub(" ", turn.text)) for turn in example.turns], attachments=()
-    )
+    turns = [turn._replace(text=MARK.sub(" ", turn.text)) for turn in example.turns]
+    return replace(example, turns=turns, attachments=())

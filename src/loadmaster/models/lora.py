@@ -49,15 +49,14 @@ def add_lora(model: Any, job: Job, rows: TokenRows | None = None) -> Any:
         config.base_model_name_or_path = model.name_or_path
     else:
         assert job.lora_alpha is not None
+        task_type = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
         config = LoraConfig(
             r=job.lora_rank,
             lora_alpha=int(job.lora_alpha) if job.lora_alpha.is_integer() else job.lora_alpha,
             lora_dropout=job.lora_dropout,
             target_modules=list(job.lora_targets) if job.lora_targets else "all-linear",
             exclude_modules=None if job.lora_targets else refused_by_peft(model),
-            task_type=("SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM")
-            if model.main_input_name == "input_ids"
-            else None,
+            task_type=task_type if model.main_input_name == "input_ids" else None,
         )
     if rows and rows.trained:
         _train_rows(model, config, job, rows)

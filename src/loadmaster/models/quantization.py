@@ -36,7 +36,7 @@ def stored_bits(settings: dict[str, Any]) -> int | None:
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         return 4 if settings.get("load_in_4bit") else 8
     bits = settings.get("bits")  # GPTQ's and AWQ's.
-    return None if not isinstance(bits, int) else 4 if bits <= 4 else 8
+    return (4 if bits <= 4 else 8) if isinstance(bits, int) else None
 
 
 def kept_quantization(source: ModelSource) -> dict[str, Any]:

@@ -43,31 +43,26 @@ class ResultFormat:
         return vars(model).get("loadmaster_format") or cls()
 
 
-def _saved_dtype(source: ModelSource, job: Job, precision: Precision) -> torch.dtype:
+def full_format(source: ModelSource, job: Job, precision: Precision) -> ResultFormat:
     """Choose the dtype of a full fine-tune: the base's, but never wider than the trained weights.
 
     An fp16 base that computes in bf16 is saved in bf16, since nothing has kept its activations in fp16's range.
     """
     stored = source.config.dtype or source.config.get_text_config(decoder=True).dtype
     if job.precision == "fp32" or stored not in (torch.float16, torch.bfloat16):
-        return precision.trainable
-    return torch.bfloat16 if precision.compute == torch.bfloat16 else stored
-
-
-def full_format(source: ModelSource, job: Job, precision: Precision) -> ResultFormat:
-    dtype = _saved_dtype(source, job, precision)
+        return ResultFormat()
+    dtype = torch.bfloat16 if precision.compute == torch.bfloat16 else stored
     return ResultFormat(dtype=None if dtype == precision.trainable else dtype)
 
 
 def stored_dtypes(model: Any, dtype: torch.dtype | None) -> dict[str, torch.dtype]:
     """For each weight of a full fine-tune, its dtype in the result. What transformers loads in fp32 stays so."""
     in_fp32 = kept_in_fp32(model, dtype) if dtype else []
-    return {
-        name: dtype
-        if dtype and weight.is_floating_point() and not any(re.search(each, name) for each in in_fp32)
-        else weight.dtype
-        for name, weight in model.named_parameters()
-    }
+    dtypes = {}
+    for name, weight in model.named_parameters():
+        is_cast = weight.is_floating_point() and not any(re.search(each, name) for each in in_fp32)
+        dtypes[name] = dtype if dtype and is_cast else weight.dtype
+    return dtypes
 
 
 def adapter_format(model: Any, ends: Mapping[str, Tensor], source: ModelSource, brought: Iterable[str]) -> ResultFormat:

@@ -66,17 +66,14 @@ def token_rows(source: ModelSource, job: Job, guess: bool = False) -> TokenRows:
 
 def rows_of_adapter(adapter: str, model: Any) -> int:
     """Count the rows that an adapter needs of `model`, which may be a ModelSource. 0 if it touches none."""
-    whole = {name: shape for name, shape in adapter_shapes(adapter).items() if not _is_low_rank_or_rows(name)}
+    shapes = adapter_shapes(adapter)
+    whole = {name: shapes[name] for name in shapes if ".lora_" not in name and ".trainable_tokens_" not in name}
     sizes = [max(trained_rows(adapter), default=-1) + 1]
     if whole:
         model = build_on_meta(model, torch.float32, media=True) if isinstance(model, ModelSource) else model
         leaves = {name.rpartition(".")[2] for name in find_ends(model)}
         sizes += [shape[0] for name, shape in whole.items() if shape and leaves & set(name.split("."))]
     return max(sizes)
-
-
-def _is_low_rank_or_rows(name: str) -> bool:
-    return ".lora_" in name or ".trainable_tokens_" in name
 
 
 def find_ends(model: Any) -> dict[str, Any]:

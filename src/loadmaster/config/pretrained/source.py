@@ -12,8 +12,6 @@ from loadmaster.config.errors import InputError, excerpt, first_line, suggestion
 from loadmaster.config.pretrained.hub import UnreachableError, fetch, fetch_config, locate, read_json
 
 GENERATION_CONFIG = "generation_config.json"
-
-
 _LONGEST_DEFAULT = 2048
 _USUAL_ENCODER_DECODER_LENGTH = 512
 _LAYERS = r"(?!max_)(\w+_)?(layers(_per_\w+)?|n_layer|num_layer|blocks|depths?|block_sizes)"
@@ -69,21 +67,18 @@ class ModelSource:
     @property
     def generation_settings(self) -> dict[str, Any]:
         with contextlib.suppress(UnreachableError):
-            if path := fetch(self.name, "generation_config.json"):
+            if path := fetch(self.name, GENERATION_CONFIG):
                 return read_json(path)
         return {}
 
     @property
     def media_kinds(self) -> tuple[str, ...]:
         """What it takes beside text, of "image" and "audio"."""
-        kind = self.config.model_type
+        kind, has_audio = self.config.model_type, getattr(self.config, "audio_config", None)
         takes = {
             "image": kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
             "audio": kind in modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
-            or (
-                kind in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
-                and getattr(self.config, "audio_config", None)
-            ),
+            or (kind in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES and has_audio),
         }
         return tuple(name for name, taken in takes.items() if taken)
 
@@ -152,7 +147,7 @@ def open_source(model: str, trust_remote_code: bool = False) -> ModelSource:
 
 def _check_sizes(name: str, settings: dict[str, Any], prefix: str = "") -> None:
     """Refuse sizes that no model has, before transformers builds a list or a module for each layer."""
-    most: dict[str, float] = {_LAYERS: 1, _EXPERTS: 1}
+    largest: dict[str, float] = {_LAYERS: 1, _EXPERTS: 1}
     for key, value in settings.items():
         if isinstance(value, dict):
             _check_sizes(name, value, f"{prefix}{key}.")
@@ -167,10 +162,10 @@ def _check_sizes(name: str, settings: dict[str, Any], prefix: str = "") -> None:
                 )
             if size < 1 and not prefix and key in {"hidden_size", "vocab_size"} and isinstance(value, int):
                 raise InputError(f"the config.json of {name} sets {key} to {value}; the least is 1.", "mend the file.")
-            most[kind] = max(most.get(kind, 1), size)
-    if most[_LAYERS] * most[_EXPERTS] > _MAX_EXPERTS_IN_ALL:
+            largest[kind] = max(largest.get(kind, 1), size)
+    if largest[_LAYERS] * largest[_EXPERTS] > _MAX_EXPERTS_IN_ALL:
         raise InputError(
-            f"the config.json of {name} has {most[_LAYERS]:,} layers of {most[_EXPERTS]:,} experts; "
+            f"the config.json of {name} has {largest[_LAYERS]:,} layers of {largest[_EXPERTS]:,} experts; "
             f"the limit is {_MAX_EXPERTS_IN_ALL:,} experts in all.",
             "mend the file.",
         )

@@ -30,7 +30,7 @@ class NoTokenizerError(InputError):
 def read_tokenizer(source: ModelSource, job: Job | None = None) -> Any:
     """Read the tokenizer that the job trains with: the stored one, with the tokens of --add-tokens."""
     tokenizer = read_stored_tokenizer(source, job)
-    add_tokens(tokenizer, (job and job.add_tokens) or ())
+    add_tokens(tokenizer, job.add_tokens if job else None)
     return tokenizer
 
 
@@ -55,7 +55,7 @@ def read_stored_tokenizer(source: ModelSource, job: Job | None) -> Any:
     return tokenizer
 
 
-def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> dict[int, list[int]]:
+def add_tokens(tokenizer: Any, tokens: Sequence[str] | None) -> dict[int, list[int]]:
     """Make each of `tokens` one id. Returns, for each id that is new, the ids that spelt its text before."""
     if not tokens:
         return {}
@@ -100,7 +100,7 @@ def read_processor(source: ModelSource, adapter: str | None = None, tokens: Sequ
         raise InputError(f"{source.name} has no processor for its {source.media_kinds[0]}.", fix)
     tokenizer: Any = processor.tokenizer
     tokenizer.init_kwargs.pop("mistral_format", None)  # Else it would be saved as one of the tokenizer's settings.
-    add_tokens(tokenizer, tokens or ())
+    add_tokens(tokenizer, tokens)
     return processor
 
 

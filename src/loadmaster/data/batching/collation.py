@@ -1,6 +1,7 @@
 """Examples as the tensors of one forward pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,10 +10,31 @@ import torch
 from numpy.typing import NDArray
 
 from loadmaster.data.encoding import IGNORED, Ids
-from loadmaster.data.media.prefetch import Pending
 from loadmaster.data.media.processing import Tensors, beside_tokens
 
 DUMMY_LENGTHS = (7, 5)
+_BACKGROUND = ThreadPoolExecutor(1)
+
+
+class Pending:
+    """One micro-batch's media, processed one micro-batch ahead: a whole step's could take gigabytes of host memory.
+
+    Taking them starts on the next one's, and they can be taken again for a retry.
+    """
+
+    def __init__(self, process: Callable[[], list[Tensors]], following: "Pending | None") -> None:
+        self._process, self._following = process, following
+        self._started: Future[list[Tensors]] | None = None
+
+    def start(self) -> "Future[list[Tensors]]":
+        self._started = self._started or _BACKGROUND.submit(self._process)
+        return self._started
+
+    def take(self) -> list[Tensors]:
+        started, self._started = self.start(), None
+        if self._following:
+            self._following.start()
+        return started.result()
 
 
 @dataclass(frozen=True)

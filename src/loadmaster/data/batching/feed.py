@@ -7,9 +7,8 @@ from operator import attrgetter
 
 import numpy as np
 
-from loadmaster.data.batching.collation import MicroBatch, pack, pad, with_media
+from loadmaster.data.batching.collation import MicroBatch, Pending, pack, pad, with_media
 from loadmaster.data.batching.division import divide_packed, divide_padded
-from loadmaster.data.media.prefetch import Pending
 from loadmaster.data.store import Examples, Indices, StoredSplit
 
 
@@ -93,15 +92,14 @@ class Feed:
             lengths = widths[:, 0]
             costs = lengths * (1 + lengths / batching.attention_span)
             costs += self.examples.labelled[indices] * batching.label_cost
-            division = divide_packed(
-                lengths.tolist(),
-                costs,
-                self.shares,
-                min(batching.max_tokens, batching.longest_row or batching.max_tokens),
-            )
+            row_tokens = min(batching.max_tokens, batching.longest_row or batching.max_tokens)
+            division = divide_packed(lengths.tolist(), costs, self.shares, row_tokens)
         else:
             max_examples = batching.max_examples or len(indices)
-            widths = np.maximum(widths, self._media_widths(indices))
+            if self.examples.split.processor:
+                # Memory is planned for the longest example with the largest media, so those take as much room as it.
+                media_widths = np.round(self.examples.media_sizes[indices] * self.examples.tokens_per_media)
+                widths[:, 0] = np.maximum(widths[:, 0], media_widths)
             division = divide_padded(widths, self.shares, batching.max_tokens, max_examples, batching.pass_tokens)
         return [[part for group in groups for part in self._by_kind(indices[group])] for groups in division]
 
@@ -127,15 +125,8 @@ class Feed:
 
     def widths(self, indices: Indices) -> Indices:
         """[examples, sides]: the lengths that are run."""
-        sides = [self.examples.input_lengths, self.examples.label_lengths]
-        return np.stack([side[indices] for side in sides[: 1 + self.batching.encoder_decoder]], axis=1)
-
-    def _media_widths(self, indices: Indices) -> Indices:
-        """Memory is planned for the longest example with the largest media, so those take as much room as it."""
-        widths = np.zeros((len(indices), 1 + self.batching.encoder_decoder), dtype=np.int64)
-        if self.examples.split.processor:
-            widths[:, 0] = np.round(self.examples.media_sizes[indices] * self.examples.tokens_per_media)
-        return widths
+        inputs, labels = self.examples.input_lengths[indices], self.examples.label_lengths[indices]
+        return np.stack([inputs, labels] if self.batching.encoder_decoder else [inputs], axis=1)
 
     def _by_kind(self, group: Indices) -> list[Indices]:
         """Some models want an image for every row of a batch that has any."""

@@ -1,6 +1,5 @@
 """Which examples make each optimizer step. Only the job decides this, never the devices."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,17 +24,13 @@ def count_steps(examples: int, job: Job) -> int:
 
 def order_steps(bounds: Indices, job: Job) -> Iterator[StepExamples]:
     """Draw the steps from a split's `bounds`. An epoch's last is as short as it falls, so nothing is dropped."""
-    return itertools.islice(_endless_steps(bounds, job), count_steps(len(bounds) - 1, job))
-
-
-def _endless_steps(bounds: Indices, job: Job) -> Iterator[StepExamples]:
     examples = len(bounds) - 1
-    numbers = itertools.count(1)
-    for epoch in itertools.count():
-        order = np.arange(examples, dtype=np.int64)
-        if job.shuffle:
-            np.random.default_rng([job.seed, epoch, 1]).shuffle(order)
-        for start in range(0, examples, job.batch_size):
-            end = min(start + job.batch_size, examples)
-            indices = sequences_of(bounds, order[start:end])
-            yield StepExamples(next(numbers), epoch + end / examples, indices, end == examples)
+    for step in range(count_steps(examples, job)):
+        epoch, step_in_epoch = divmod(step, math.ceil(examples / job.batch_size))
+        if step_in_epoch == 0:
+            order = np.arange(examples, dtype=np.int64)
+            if job.shuffle:
+                np.random.default_rng([job.seed, epoch, 1]).shuffle(order)
+        start = step_in_epoch * job.batch_size
+        end = min(start + job.batch_size, examples)
+        yield StepExamples(step + 1, epoch + end / examples, sequences_of(bounds, order[start:end]), end == examples)

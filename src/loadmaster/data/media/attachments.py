@@ -1,6 +1,8 @@
-"""The images and clips that a record names or holds, and their places in its text."""
+"""The images and clips that a record names or holds: finding them, placing them in its text, and decoding them."""
 
 import base64
+import hashlib
+import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,11 +10,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from loadmaster.config.errors import InputError, excerpt
-from loadmaster.data.media.decoding import Attachment, as_sound_file
+import numpy as np
+
+from loadmaster.config.errors import InputError, excerpt, first_line
 from loadmaster.data.readers.records import Record, column_key
 
 MAX_ATTACHMENTS = 256
+MAX_CLIP_SECONDS = 3600
 _LONGEST_PATH = 4096
 
 # What stands for an attachment in a text. These are halves of surrogate pairs, which a user's text cannot hold.
@@ -30,6 +34,23 @@ _PART_TYPES = dict.fromkeys(("image", "image_url", "input_image"), "image") | di
     ("audio", "audio_url", "input_audio"), "audio"
 )
 _PAYLOADS = (*_PART_TYPES, "url", "path", "source", "value")
+
+
+@dataclass(frozen=True)
+class Attachment:
+    kind: str  # "image" or "audio".
+    path: str = ""
+    content: bytes = b""  # If the data embeds it.
+
+    def read(self) -> bytes:
+        return Path(self.path).read_bytes() if self.path else self.content
+
+
+@dataclass(frozen=True)
+class Inspected:
+    kind: str
+    size: tuple[int, ...]  # Width and height, or the number of samples.
+    digest: bytes
 
 
 @dataclass(frozen=True)
@@ -93,7 +114,7 @@ class MediaReader:
             raise refusal(record, kind)
         if isinstance(value, dict):
             if value.get("array") is not None and value.get("sampling_rate"):
-                return Attachment(kind, content=as_sound_file(record.where, value["array"], value["sampling_rate"]))
+                return Attachment(kind, content=_as_sound_file(record.where, value["array"], value["sampling_rate"]))
             encoded = value.get("data") and f"data:,{value['data']}"
             value = value.get("bytes") or encoded or value.get("path") or value.get("url") or value
         if isinstance(value, bytes):
@@ -191,3 +212,68 @@ def _typed(parts: list[Any]) -> Iterator[tuple[str, Any]]:
         if kind := kind_of_part(part):
             encoded = part.get("base64") and f"data:,{str(part['base64']).rpartition(',')[2]}"
             yield kind, encoded or next((part[name] for name in _PAYLOADS if part.get(name)), None)
+
+
+def _as_sound_file(where: str, samples: Any, sampling_rate: Any) -> bytes:
+    import soundfile
+
+    file = io.BytesIO()
+    try:
+        soundfile.write(file, np.asarray(samples, dtype=np.float32).T, int(sampling_rate), "FLOAT", format="AU")
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{where}: the audio's array is not samples: {first_line(error)}", "mend it.") from None
+    return file.getvalue()
+
+
+def decode(attachment: Attachment, sampling_rate: int) -> Any:
+    """An upright RGB image, or mono samples at the given rate."""
+    return _image(attachment.read()) if attachment.kind == "image" else _clip(attachment.read(), sampling_rate)
+
+
+def inspect(where: str, attachment: Attachment, sampling_rate: int) -> Inspected:
+    """Decodes all of it, since a file that is cut short has a sound header."""
+    try:
+        content = attachment.read()
+        decoded = decode(Attachment(attachment.kind, content=content), sampling_rate)
+    except Exception as error:  # Each format's decoder raises errors of its own.
+        reason = "its format is not known" if "BytesIO" in str(error) else first_line(error)
+        formats = "PNG or JPEG" if attachment.kind == "image" else "WAV, FLAC, MP3 or Ogg"
+        raise InputError(
+            f"{where}: the {attachment.kind} {attachment.path or 'in this record'} cannot be read: {reason}.",
+            f"save it again as {formats}, or remove the record.",
+        ) from None
+    size = decoded.size if attachment.kind == "image" else decoded.shape
+    return Inspected(attachment.kind, size, hashlib.sha256(content).digest())
+
+
+def blank(kind: str, size: tuple[int, ...]) -> Any:
+    """What takes as many tokens as any other of its size."""
+    if kind == "audio":
+        return np.zeros(size, dtype=np.float32)
+    from PIL import Image
+
+    return Image.new("RGB", (size[0], size[1]))
+
+
+def _image(content: bytes) -> Any:
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+    if image.mode.startswith("I;16"):  # Converting would turn all but the darkest tones white.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:  # Dropping it would show black writing on black.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _clip(content: bytes, sampling_rate: int) -> Any:
+    import soundfile
+    import soxr
+
+    with soundfile.SoundFile(io.BytesIO(content)) as file:
+        if (seconds := file.frames / file.samplerate) > MAX_CLIP_SECONDS:
+            raise ValueError(f"it lasts {seconds:,.0f} s, and the limit is {MAX_CLIP_SECONDS:,}")
+        samples = file.read(dtype="float32", always_2d=True).mean(axis=1)
+    if not len(samples) or not np.isfinite(samples).all():
+        raise ValueError("it has no samples, or some that are not numbers")
+    return samples if file.samplerate == sampling_rate else soxr.resample(samples, file.samplerate, sampling_rate)

@@ -16,8 +16,7 @@ from loadmaster.config.errors import InputError, Log, first_line
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.data.encoding import IGNORED, NO_IDS, ConversationEncoder, Encoded, EncoderDecoderEncoder, Ids, join
 from loadmaster.data.examples import Chat
-from loadmaster.data.media.attachments import MARK, MARKS
-from loadmaster.data.media.decoding import Inspected, blank, inspect
+from loadmaster.data.media.attachments import MARK, MARKS, Inspected, blank, inspect
 from loadmaster.data.media.processing import Call, Tensors, audio_extractor, elements, process, sampling_rate
 from loadmaster.data.template import PLAIN_TEMPLATE
 
@@ -39,7 +38,8 @@ class MediaEncoder:
         self._source, self._max_length = source, max_length
         self._rate = sampling_rate(processor)
         self._window = getattr(audio_extractor(processor), "n_samples", None)  # It drops what comes after.
-        self._ending = [self._tokenizer.eos_token_id] * (self._tokenizer.eos_token_id is not None)
+        self._window_seconds = (self._window or math.inf) / self._rate
+        self._ending = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
         self.conversations: ConversationEncoder | None = None  # If it has a chat template.
         if (template := processor.chat_template) and template != PLAIN_TEMPLATE and not source.encoder_decoder:
             placeholders = {kind: str(getattr(processor, f"{kind}_token", "")) for kind in MARKS}
@@ -49,10 +49,6 @@ class MediaEncoder:
         self.labels_itself = False  # Text that goes round such a processor would be read both ways, labels and all.
         self._long_clips = 0
         self._longest_prompt = 0  # Of the examples that left no room for a response.
-
-    @property
-    def _window_seconds(self) -> float:
-        return (self._window or math.inf) / self._rate
 
     def encode(self, chats: Sequence[Chat]) -> list[list[Encoded]]:
         """The sequences of each conversation."""
@@ -80,9 +76,9 @@ class MediaEncoder:
     def _encode(self, chat: Chat, media: Media) -> list[Encoded]:
         if any(each.kind == "audio" and each.size[0] / self._rate > self._window_seconds for each in media):
             self._long_clips += 1  # Its transcript would teach the model to write what it did not hear.
-            return [Encoded(chat.where, NO_IDS, NO_IDS, cut=False)]
+            return [Encoded(chat.where, NO_IDS, NO_IDS)]
         if not chat.responses:
-            return [Encoded(chat.where, NO_IDS, NO_IDS, cut=False)]
+            return [Encoded(chat.where, NO_IDS, NO_IDS)]
         if self.conversations:
             return self._conversation(self.conversations, chat, media)
         unused = chat.left_out_as_pair()
@@ -106,7 +102,7 @@ class MediaEncoder:
             return ids.tolist()
 
         sequences = conversations.sequences(chat, context_ids)
-        conversations.forget()
+        conversations.pieces.forget()
         if lengths[0] >= self._max_length:
             self._longest_prompt = max(self._longest_prompt, lengths[0])
         return [
@@ -134,9 +130,8 @@ class MediaEncoder:
     def _prompt(self, pair: Chat, media: Media) -> tuple[dict[str, Any], Tensors]:
         """Some processors put in the tokens of an image themselves. The others need its place marked."""
         tokens = (getattr(self._processor, f"{each.kind}_token", "") for each in media)
-        marked = MARK.sub(lambda _: f"{next(tokens)}\n", pair.source) + (
-            "\n" if pair.separator is None else pair.separator
-        )
+        separator = "\n" if pair.separator is None else pair.separator
+        marked = MARK.sub(lambda _: f"{next(tokens)}\n", pair.source) + separator
         refusals = []
         for text in (MARK.sub("", pair.source), marked):
             try:

@@ -3,16 +3,16 @@
 Pixels and spectra are far larger than their files, so an example stores the call, and each step makes it again.
 """
 
-import json
+import marshal
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from loadmaster.data.compat import mend
-from loadmaster.data.media.decoding import Attachment
+from loadmaster.data.media.attachments import Attachment
 
 Tensors = dict[str, Tensor]
 
@@ -23,18 +23,12 @@ class Call:
     options: Mapping[str, Any]  # The processor's other arguments, the text among them.
 
     def to_bytes(self) -> bytes:
-        items = [(each.kind, each.path, len(each.content)) for each in self.attachments]
-        return json.dumps([items, self.options]).encode() + b"\n" + b"".join(each.content for each in self.attachments)
+        return marshal.dumps((list(map(astuple, self.attachments)), dict(self.options)))
 
     @classmethod
     def from_bytes(cls, stored: bytes) -> "Call":
-        header, _, contents = stored.partition(b"\n")
-        items, options = json.loads(header)
-        attachments, start = [], 0
-        for kind, path, size in items:
-            attachments.append(Attachment(kind, path, contents[start : start + size]))
-            start += size
-        return cls(tuple(attachments), options)
+        attachments, options = marshal.loads(stored)
+        return cls(tuple(Attachment(*each) for each in attachments), options)
 
 
 def audio_extractor(processor: Any) -> Any:
@@ -71,7 +65,7 @@ def beside_tokens(outputs: Tensors, width: int) -> Tensors:
             continue
         if ids is not None and each.shape[:2] == ids.shape and not (each.is_floating_point() or "feature" in name):
             # A token that is added has the type of text, and sees the images that the last one saw.
-            added = (each[:, -1:] * (each.ndim > 2)).repeat_interleave(max(width - ids.shape[1], 0), dim=1)
-            each = torch.cat([each[:, :width], added], dim=1)
+            added = each[:, -1:] if each.ndim > 2 else torch.zeros_like(each[:, -1:])
+            each = torch.cat([each[:, :width], added.repeat_interleave(max(width - ids.shape[1], 0), dim=1)], dim=1)
         kept[name] = each
     return kept

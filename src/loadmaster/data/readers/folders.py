@@ -11,7 +11,7 @@ from pathlib import Path
 
 from loadmaster.data.media.attachments import kind_of_file
 from loadmaster.data.readers.records import words_of
-from loadmaster.data.readers.textfiles import uncompressed, unreadable
+from loadmaster.data.readers.textfiles import file_type, uncompressed, unreadable
 
 OTHER = "other"  # The split of the files whose own is in doubt.
 
@@ -49,9 +49,8 @@ _MODEL_FILES = (
     *("chat_template.j*", "additional_chat_templates", "merges.txt", "*.model", "*.spm"),
     *("*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin", "pytorch_model.bin.index.json"),
 )
-_VOCABULARY = re.compile(
-    r"(target_)?vocab(-\w{3})?\.(json|txt)"
-)  # Beside a model. It may be a word list, so it is named.
+# Beside a model. It may be a word list, so it is named.
+_VOCABULARY = re.compile(r"(target_)?vocab(-\w{3})?\.(json|txt)")
 _RECORD_BYTES = 4096
 
 
@@ -146,7 +145,7 @@ def name_splits(paths: list[Path]) -> list[str]:
         paired = any(counterparts) or (counterparts and (name.first or name.last))
         return len(name.splits) == 1 and bool(paired or not name.topic)
 
-    documents = [uncompressed(path).suffix.lower() in {".txt", ".md"} for path in paths]
+    documents = [file_type(path) in {".txt", ".md"} for path in paths]
     library = sum(document and not chain[0].splits for document, chain in zip(documents, chains, strict=True)) > 1
     divided = any(name.splits == {"train"} and is_sure(name) for name in names)
 
@@ -185,7 +184,7 @@ def name_splits(paths: list[Path]) -> list[str]:
     shards = [_HUB_SHARD.fullmatch(path.name) for path in paths]
     splits = [shard[1] if shard else split_of(chain) for shard, chain in zip(shards, chains, strict=True)]
     # Among a manual's pages, `testing.md` and `dev/` are topics as likely as not.
-    pages = (uncompressed(path).suffix.lower() == ".md" and not named_train for path in paths)
+    pages = (file_type(path) == ".md" and not named_train for path in paths)
     return [OTHER if page and split != "train" else split for page, split in zip(pages, splits, strict=True)]
 
 

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from loadmaster.config.errors import InputError, excerpt, first_line, listing
-from loadmaster.data.readers.records import MAX_DEPTH, Rank, Record, check_depth, is_turn, too_deep
+from loadmaster.config.job import Job
+from loadmaster.data.columns import header_rank
+from loadmaster.data.readers.records import MAX_DEPTH, Record, check_depth, is_turn, too_deep
 from loadmaster.data.readers.textfiles import read_lines
 
 
@@ -27,23 +29,23 @@ _SPACE = re.compile(r"\s*", re.ASCII)
 _LIST_START, _COMMA, _LIST_END = (re.compile(each, re.ASCII) for each in (r"\s*\[\s*", r"\s*,\s*", r"\s*\]\s*\Z"))
 
 
-def read_json(path: Path, encoding: str, rank: Rank) -> Iterator[Record]:
+def read_json(path: Path, job: Job) -> Iterator[Record]:
     """Either layout is read under either extension, since people mix them up."""
-    opening = list(itertools.islice(filter(str.strip, read_lines(path, encoding)), 2))
+    opening = list(itertools.islice(filter(str.strip, read_lines(path, job.encoding)), 2))
     first = opening[0].strip() if opening else ""
     spread_out = first == "{" or first.endswith(("[", "{"))
     listed = first.startswith("[") and not (first.endswith("]") and len(opening) > 1 and opening[1].startswith("["))
     alone = len(opening) == 1
     del opening, first  # A whole document may be one line.
     if listed or spread_out or (alone and ".jsonl" not in path.name.lower()):
-        yield from _document(path, encoding, rank)
+        yield from _document(path, job)
         return
     name = str(path)
-    for number, line in enumerate(read_lines(path, encoding), 1):
+    for number, line in enumerate(read_lines(path, job.encoding), 1):
         if line.isspace():
             continue
         value = _parse(path, line.rstrip("\n"), number)
-        if alone and (rows := _frame(value, rank)):  # pandas' to_json, without lines=True.
+        if alone and (rows := _frame(value, job)):  # pandas' to_json, without lines=True.
             yield from _numbered(path, rows)
         else:
             deep = len(line) > MAX_DEPTH and line.count("[") + line.count("{") > MAX_DEPTH
@@ -60,13 +62,13 @@ def parse_cell(where: str, text: str) -> Any:
     return value
 
 
-def _document(path: Path, encoding: str, rank: Rank) -> Iterator[Record]:
-    text = "".join(read_lines(path, encoding))
+def _document(path: Path, job: Job) -> Iterator[Record]:
+    text = "".join(read_lines(path, job.encoding))
     if start := _LIST_START.match(text):
         return _numbered(path, _listed(path, text, start.end()))
     values = _joined(path, text)
     opening = list(itertools.islice(values, 2))
-    return _numbered(path, _items(path, opening[0], rank) if len(opening) == 1 else itertools.chain(opening, values))
+    return _numbered(path, _items(path, opening[0], job) if len(opening) == 1 else itertools.chain(opening, values))
 
 
 def _joined(path: Path, text: str) -> Iterator[Any]:
@@ -100,11 +102,11 @@ def _listed(path: Path, text: str, place: int) -> Iterator[Any]:
     _parse(path, text, 1)  # It fails too, and says where and why.
 
 
-def _items(path: Path, value: Any, rank: Rank) -> list[Any]:
+def _items(path: Path, value: Any, job: Job) -> list[Any]:
     """The records of a list, of an object that wraps one list, of an object of columns, or of a data frame."""
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
-    if rows := _frame(value, rank):
+    if rows := _frame(value, job):
         return rows
     lists = {name: items for name, items in value.items() if isinstance(items, list) and items}
     if any(is_turn(items[0]) for items in lists.values()):  # One conversation, perhaps with a list of tools.
@@ -117,13 +119,12 @@ def _items(path: Path, value: Any, rank: Rank) -> list[Any]:
         )
     if tables:
         return next(iter(tables.values()))
-    columns = len(lists) == len(value) and len({len(items) for items in lists.values()}) == 1
-    if columns and not any(isinstance(items[0], dict) for items in lists.values()):
+    if len(lists) == len(value) and len({len(items) for items in lists.values()}) == 1:
         return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
     return [value]
 
 
-def _frame(value: Any, rank: Rank) -> list[Any] | None:
+def _frame(value: Any, job: Job) -> list[Any] | None:
     """Give the rows of what pandas writes in the orients `split`, `columns` and `index`, or None for anything else."""
     if not (isinstance(value, dict) and value):
         return None
@@ -137,9 +138,9 @@ def _frame(value: Any, rank: Rank) -> list[Any] | None:
     numbered_outer, numbered_inner = (all(map(str.isdecimal, keys)) for keys in (outer, inner))
     if numbered_outer and numbered_inner:  # No names at all, so nothing tells rows from columns.
         return None
-    if numbered_inner or (len(outer) > 1 and rank(outer) > rank(inner)):
+    if numbered_inner or (len(outer) > 1 and header_rank(outer, job) > header_rank(inner, job)):
         return [{name: column.get(row) for name, column in value.items()} for row in inner]
-    return list(value.values()) if numbered_outer or (len(outer) > 1 and rank(inner)) else None
+    return list(value.values()) if numbered_outer or (len(outer) > 1 and header_rank(inner, job)) else None
 
 
 def _parse(path: Path, text: str, first_line_number: int) -> Any:

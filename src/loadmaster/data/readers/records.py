@@ -14,8 +14,6 @@ from loadmaster.config.errors import InputError, excerpt, listing
 MAX_TEXT_CHARACTERS = 10_000_000
 MAX_DEPTH = 100
 
-Rank = Callable[[list[str]], int]  # 2 for the column names that the user gave, 1 for names that we know, and else 0.
-
 
 @functools.lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
@@ -53,7 +51,7 @@ def own_name(column: str) -> str:
 
 
 def count_records(count: int) -> str:
-    return f"{count:,} record" + "s" * (count != 1)
+    return "1 record" if count == 1 else f"{count:,} records"
 
 
 def check_depth(where: str, value: Any) -> None:

@@ -17,9 +17,9 @@ from loadmaster.data.labels import screen
 from loadmaster.data.readers.arrow import digest_data_set, read_data_set, read_parquet
 from loadmaster.data.readers.folders import SPLIT_WORDS, list_files, name_splits, names_of, splits_named
 from loadmaster.data.readers.jsonfiles import read_json
-from loadmaster.data.readers.records import Rank, Record, column_key, nested_cells
+from loadmaster.data.readers.records import Record, column_key, nested_cells
 from loadmaster.data.readers.tables import list_sheets, read_sheet, read_table
-from loadmaster.data.readers.textfiles import read_document, read_each_line, read_start, uncompressed, unreadable
+from loadmaster.data.readers.textfiles import file_type, open_text, read_document, unreadable
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 _SAVED_DATA_SET = ("state.json", "dataset_info.json")
@@ -108,7 +108,7 @@ def _open(data: str, job: Job, log: Log) -> dict[str, list[Part]]:
         return _data_set(data, lambda datasets: datasets.load_from_disk(str(path)))
     if path.is_dir():
         return _folder(path, job, log)
-    if (hub_id := _HUB_ID.fullmatch(data)) and _extension(path) not in _EXTENSIONS:
+    if (hub_id := _HUB_ID.fullmatch(data)) and file_type(path) not in _EXTENSIONS:
         return _data_set(data, lambda datasets: datasets.load_dataset(*hub_id.groups()))
     neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     raise InputError(
@@ -117,14 +117,10 @@ def _open(data: str, job: Job, log: Log) -> dict[str, list[Part]]:
     )
 
 
-def _extension(path: Path) -> str:
-    return uncompressed(path).suffix.lower()
-
-
 def _file(path: Path, job: Job) -> dict[str, list[Part]]:
-    if _extension(path) == _WORKBOOK:
+    if file_type(path) == _WORKBOOK:
         return _sheets(path, job)
-    if (reader := _READERS.get(_extension(path))) is None:
+    if (reader := _READERS.get(file_type(path))) is None:
         raise InputError(
             f"{path} has the extension {path.suffix!r}, which is not that of a data file.",
             f"save it as one of {', '.join(_EXTENSIONS)}.",
@@ -143,11 +139,11 @@ def _digest(path: Path, sheet: str = "") -> str:
 
 def _sheets(path: Path, job: Job) -> dict[str, list[Part]]:
     """Make each sheet a split. The only one, or the only one of examples beside notes, is `train`."""
-    sheets = list_sheets(path, _rank(job))
+    sheets = list_sheets(path, job)
     of_examples = [sheet for sheet, usual in sheets.items() if usual or len(sheets) == 1]
     splits: dict[str, list[Part]] = {}
     for sheet in sheets:
-        read, digest = functools.partial(read_sheet, path, sheet, _rank(job)), functools.partial(_digest, path, sheet)
+        read, digest = functools.partial(read_sheet, path, sheet, job), functools.partial(_digest, path, sheet)
         part = Part(f"{path} ({sheet})" if len(sheets) > 1 else str(path), read, digest, path.parent, (sheet,))
         split = SPLIT_WORDS.get(sheet.strip().lower()) if len(sheets) > 1 else None
         splits.setdefault(split or ("train" if of_examples == [sheet] else sheet), []).append(part)
@@ -172,7 +168,7 @@ def _of_a_folder(path: Path, job: Job, log: Log) -> list[Part]:
 
 
 def _folder(folder: Path, job: Job, log: Log) -> dict[str, list[Part]]:
-    paths, others = list_files(folder, lambda path: _extension(path) in _EXTENSIONS)
+    paths, others = list_files(folder, lambda path: file_type(path) in _EXTENSIONS)
     if not paths:
         raise InputError(
             f"{folder} holds no data files{f', only {some_of(others)}' if others else ''}.",
@@ -207,50 +203,35 @@ def _data_set(name: str, load: Callable[[Any], Any]) -> dict[str, list[Part]]:
     return {str(split): [part(f"{name} ({split})", rows)] for split, rows in splits.items()}
 
 
-def _rank(job: Job) -> Rank:
-    return functools.partial(header_rank, job=job)
-
-
-def _read_document(path: Path, job: Job) -> Iterator[Record]:
-    return (read_each_line if job.line_by_line else read_document)(path, job.encoding)
-
-
 def _read_text(path: Path, job: Job) -> Iterator[Record]:
     """Read a document, or a table, which spreadsheets also export as .txt."""
-    start = read_start(path, job.encoding, _HEADER_CHARACTERS)
+    with open_text(path, job.encoding) as file:
+        start = file.read(_HEADER_CHARACTERS)
     if _JSON_START.match(start) and not (job.line_by_line or job.delimiter):
         raise InputError(
             f"{path} is named as plain text, but it starts like JSON records.",
             "rename it to .jsonl. If it is a document, rename it to .md.",
         )
     if job.delimiter or job.source_column or job.target_column:
-        return _read_table(path, job)
+        return read_table(path, job)
     names = start.partition("\n")[0].strip().split("\t")
     if len(names) > 1 and header_rank(names, job) and not job.line_by_line:
         raise InputError(
             f"{path} would be trained as one document, but it starts like a table of {listing(names)}.",
             "read it as a table with --delimiter tab. If it is a document, rename it to .md.",
         )
-    return _read_document(path, job)
-
-
-def _read_table(path: Path, job: Job) -> Iterator[Record]:
-    return read_table(path, job.encoding, job.delimiter, _rank(job))
-
-
-def _read_json(path: Path, job: Job) -> Iterator[Record]:
-    return read_json(path, job.encoding, _rank(job))
+    return read_document(path, job)
 
 
 _READERS: dict[str, Callable[[Path, Job], Iterator[Record]]] = {
-    ".jsonl": _read_json,
-    ".ndjson": _read_json,
-    ".json": _read_json,
-    ".csv": _read_table,
-    ".tsv": _read_table,
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".json": read_json,
+    ".csv": read_table,
+    ".tsv": read_table,
     ".parquet": lambda path, job: read_parquet(path),
     ".txt": _read_text,
-    ".md": _read_document,
+    ".md": read_document,
 }
 _WORKBOOK = ".xlsx"
 _EXTENSIONS = (*_READERS, _WORKBOOK)

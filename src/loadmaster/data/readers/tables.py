@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from loadmaster.config.errors import InputError, excerpt, first_line, listing
-from loadmaster.data.columns import is_usual_name
+from loadmaster.config.job import Job
+from loadmaster.data.columns import header_rank, is_usual_name
 from loadmaster.data.readers.jsonfiles import parse_cell
-from loadmaster.data.readers.records import MAX_TEXT_CHARACTERS, Rank, Record, check_depth, column_key, is_turn
+from loadmaster.data.readers.records import MAX_TEXT_CHARACTERS, Record, check_depth, column_key, is_turn
 from loadmaster.data.readers.textfiles import read_lines
 
 _DELIMITERS = ",;\t|"
@@ -59,7 +60,7 @@ class _Header:
         """A lone known word may be a title, so a row that divides the table outranks it."""
         several, alike = self.width > 1, sum(len(row) == len(self.cells) for _, row in self.below)
         agreement = alike / len(self.below) if self.below else bool(self.known)
-        return several * self.known, several and agreement > 0.5, self.known, several, agreement
+        return self.known if several else 0, several and agreement > 0.5, self.known, several, agreement
 
     def fits(self, cells: list[str]) -> bool:
         """Tell whether a row has a cell for each name, and nothing beyond the header."""
@@ -68,24 +69,24 @@ class _Header:
         return not any(cell.strip() for cell in self.cells[len(cells) :] + cells[len(self.cells) :])
 
 
-def read_table(path: Path, encoding: str, delimiter: str | None, rank: Rank) -> Iterator[Record]:
+def read_table(path: Path, job: Job) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)  # Records have a limit of their own, with a better message.
-    sample = list(itertools.islice(read_lines(path, encoding), _SAMPLE_LINES))
+    sample = list(itertools.islice(read_lines(path, job.encoding), _SAMPLE_LINES))
     if not "".join(sample).strip(_DELIMITERS + ' \n"'):
         return
-    dialect, header = _find_dialect(path, sample, delimiter, rank)
+    dialect, header = _find_dialect(path, sample, job)
     if dialect.delimiter == "\t":
-        dialect = _settle_quoting(path, encoding, dialect, header)
+        dialect = _settle_quoting(path, job, dialect, header)
     yield from _records(
         f"{path}, line",
         header,
-        _rows(path, read_lines(path, encoding), dialect, strict=True),
+        _rows(path, read_lines(path, job.encoding), dialect, strict=True),
         f"put quotes around cells that hold {dialect.delimiter!r} or a line break, or remove the line. "
         "If the separator is another, give --delimiter.",
     )
 
 
-def list_sheets(path: Path, rank: Rank) -> dict[str, bool]:
+def list_sheets(path: Path, job: Job) -> dict[str, bool]:
     """List the sheets of a workbook that are not empty, each with whether its header shows it to hold examples."""
 
     def is_usual(header: _Header) -> bool:
@@ -93,10 +94,10 @@ def list_sheets(path: Path, rank: Rank) -> dict[str, bool]:
 
     with _workbook(path) as workbook:
         tops = {each.title: list(itertools.islice(_sheet_rows(each), _MAX_TITLE_ROWS)) for each in workbook.worksheets}
-    return {sheet: any(map(is_usual, _headers(rows, rank))) for sheet, rows in tops.items() if rows}
+    return {sheet: any(map(is_usual, _headers(rows, job))) for sheet, rows in tops.items() if rows}
 
 
-def read_sheet(path: Path, sheet: str, rank: Rank) -> Iterator[Record]:
+def read_sheet(path: Path, sheet: str, job: Job) -> Iterator[Record]:
     place, rows = f"{path}, sheet {sheet}, row", _read_sheet_rows(path, sheet)
     sample = list(itertools.islice(rows, _SAMPLE_LINES))
     width = max(len(cells) for _, cells in sample)
@@ -104,7 +105,7 @@ def read_sheet(path: Path, sheet: str, rank: Rank) -> Iterator[Record]:
     def padded(some: Iterable[_Row]) -> Iterator[_Row]:
         return ((line, cells + [""] * (width - len(cells))) for line, cells in some)
 
-    header = max(_headers(list(padded(sample)), rank), key=lambda header: header.merit, default=None)
+    header = max(_headers(list(padded(sample)), job), key=lambda header: header.merit, default=None)
     header = _confirmed(place, header, sample[0][0], sample[0][1])
     filled = _unmerged(path, sheet, padded(itertools.chain(sample, rows)), header.line)
     yield from _records(place, header, filled, "name that column, or empty the cell.")
@@ -210,13 +211,13 @@ def _rows(path: Path, lines: Iterable[str], dialect: _Dialect, strict: bool) -> 
         ) from None
 
 
-def _find_dialect(path: Path, sample: list[str], delimiter: str | None, rank: Rank) -> tuple[_Dialect, _Header]:
+def _find_dialect(path: Path, sample: list[str], job: Job) -> tuple[_Dialect, _Header]:
     # Ties go to the first delimiter and the first row.
-    delimiters = delimiter or ("\t" if ".tsv" in path.name.lower() else "") + _DELIMITERS
+    delimiters = job.delimiter or ("\t" if ".tsv" in path.name.lower() else "") + _DELIMITERS
     candidates = [
         (dialect, header)
         for dialect in map(_Dialect, delimiters)
-        for header in _headers(list(_rows(path, sample, dialect, strict=False)), rank)
+        for header in _headers(list(_rows(path, sample, dialect, strict=False)), job)
     ]
     dialect, best = max(candidates, key=lambda each: each[1].merit) if candidates else (_Dialect(","), None)
     line = next(number for number, text in enumerate(sample, 1) if text.strip())
@@ -227,12 +228,12 @@ def _find_dialect(path: Path, sample: list[str], delimiter: str | None, rank: Ra
     return dialect, header
 
 
-def _headers(rows: list[_Row], rank: Rank) -> Iterator[_Header]:
+def _headers(rows: list[_Row], job: Job) -> Iterator[_Header]:
     """The rows that could be the header."""
     widest_title, after_phrases = 0, False
     for position, (line, cells) in enumerate(rows[:_MAX_TITLE_ROWS]):
         names = [_name(cell) for cell in cells if cell.strip()]
-        known = rank(names)
+        known = header_rank(names, job)
         # An unknown header must be wider than what is above it, or a short example could pass for one.
         plausible = len(names) > widest_title and all(map(_COLUMN_NAME.fullmatch, names))
         # A known one may also follow a title with a separator in it, but never a row of single words.
@@ -284,7 +285,8 @@ def _stands_out(header: _Header, names: list[str]) -> bool:
             continue
         if is_usual_name(name) and all(map(str.isdecimal, below)):
             return True
-        if len(name) > 2 and is_usual_name(name) and 2 * sum(map(_is_short, below)) < len(below):
+        short = sum(bool(_COLUMN_NAME.fullmatch(cell)) for cell in below)
+        if len(name) > 2 and is_usual_name(name) and 2 * short < len(below):
             return True
         if identifiers and _IDENTIFIER.fullmatch(name) and not any(cell[0].islower() for cell in below):
             return True
@@ -293,17 +295,13 @@ def _stands_out(header: _Header, names: list[str]) -> bool:
     return False
 
 
-def _is_short(cell: str) -> bool:
-    return bool(_COLUMN_NAME.fullmatch(cell))
-
-
-def _settle_quoting(path: Path, encoding: str, dialect: _Dialect, header: _Header) -> _Dialect:
+def _settle_quoting(path: Path, job: Job, dialect: _Dialect, header: _Header) -> _Dialect:
     """Tab-separated corpora are often written with no quoting, so that a quote in them is just text."""
-    if '"' in next(itertools.islice(read_lines(path, encoding), header.line - 1, None)):
+    if '"' in next(itertools.islice(read_lines(path, job.encoding), header.line - 1, None)):
         return dialect
     merged = None
     with contextlib.suppress(InputError):
-        for line, cells in _rows(path, read_lines(path, encoding), dialect, strict=True):
+        for line, cells in _rows(path, read_lines(path, job.encoding), dialect, strict=True):
             if line > header.line and not header.fits(cells):
                 break
             if line > header.line and _could_be_rows(cells, header):
@@ -312,7 +310,7 @@ def _settle_quoting(path: Path, encoding: str, dialect: _Dialect, header: _Heade
         else:
             return dialect
     bare = replace(dialect, quoted=False)
-    rows = _rows(path, read_lines(path, encoding), bare, strict=True)
+    rows = _rows(path, read_lines(path, job.encoding), bare, strict=True)
     if all(header.fits(cells) for line, cells in rows if line > header.line):
         return bare
     if merged:

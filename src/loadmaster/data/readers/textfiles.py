@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from loadmaster.config.errors import InputError, first_line
+from loadmaster.config.job import Job
 from loadmaster.data.readers.records import Record
 
 DOCUMENT_CHARACTERS = 4_000_000  # A long novel. The tokenizer needs about a hundred times a text's size.
@@ -36,27 +37,25 @@ def uncompressed(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() in _DECOMPRESSORS else path
 
 
+def file_type(path: Path) -> str:
+    return uncompressed(path).suffix.lower()
+
+
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
     """Each line with its end, which is always \\n. A byte-order mark is dropped."""
-    with _reading(path, encoding) as file:
+    with open_text(path, encoding) as file:
         yield from file
 
 
-def read_start(path: Path, encoding: str, max_characters: int) -> str:
-    with _reading(path, encoding) as file:
-        return file.read(max_characters)
-
-
-def read_each_line(path: Path, encoding: str) -> Iterator[Record]:
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        if line.strip():
-            yield Record(f"{path}, line {number}", {"text": line.rstrip("\n")})
-
-
-def read_document(path: Path, encoding: str) -> Iterator[Record]:
-    """Read a file as one text, or a huge one as several that join up to it."""
+def read_document(path: Path, job: Job) -> Iterator[Record]:
+    """Read a file as one text, a huge one as several that join up to it, or with --line-by-line each line as one."""
+    if job.line_by_line:
+        for number, text in enumerate(read_lines(path, job.encoding), 1):
+            if text.strip():
+                yield Record(f"{path}, line {number}", {"text": text.rstrip("\n")})
+        return
     line, text = 1, ""
-    with _reading(path, encoding) as file:
+    with open_text(path, job.encoding) as file:
         while text := text + file.read(DOCUMENT_CHARACTERS + 1 - len(text)):
             end = _last_break(text) if len(text) > DOCUMENT_CHARACTERS else len(text)
             piece, text = text[:end], text[end:]
@@ -78,7 +77,7 @@ def unreadable(path: Path, error: BaseException) -> InputError:
 
 
 @contextlib.contextmanager
-def _reading(path: Path, encoding: str) -> Iterator[IO[str]]:
+def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
     try:
         try:
             with _open(path, encoding, "strict") as file:
