@@ -10,15 +10,15 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from loadmaster import InputError, Job
 from loadmaster.config.pretrained.source import ModelSource
-from loadmaster.data.chat import UNPROMPTED
 from loadmaster.data.columns import recognise
-from loadmaster.data.encoding import CausalEncoder, Limits
-from loadmaster.data.examples import Chat, Turn
-from loadmaster.data.formats import Format
+from loadmaster.data.encoding import CausalEncoder, LengthLimits
 from loadmaster.data.media.attachments import MediaReader
 from loadmaster.data.readers.records import Record
-from loadmaster.data.splits import choose_parts
-from loadmaster.data.tokenizing import Tokenizing
+from loadmaster.data.readers.splits import choose_parts
+from loadmaster.data.render.chat import UNPROMPTED
+from loadmaster.data.schema.examples import Chat, Turn
+from loadmaster.data.schema.formats import Format
+from loadmaster.data.tokenizing import DatasetTokenizer
 from tests.data.helpers import Prepared
 from tests.support import tiny
 from tests.support.tiny import write_jsonl
@@ -411,7 +411,7 @@ def spaced_tokenizer(template):
 )
 def test_no_token_spans_the_end_of_the_context(template):
     tokenizer = spaced_tokenizer(template)
-    (encoded,) = CausalEncoder(tokenizer, Limits(99, 99)).encode(
+    (encoded,) = CausalEncoder(tokenizer, LengthLimits(99, 99)).encode(
         [Chat("", [Turn("user", "Q"), Turn("assistant", "A", True)], ": ")]
     )
     context = tokenizer.encode("Q <e> : " if template else "Q: ")
@@ -465,7 +465,7 @@ def test_the_order_of_files_does_not_decide_whether_pairs_are_templated(names, t
 
 def tokenized(folder, rows, tokenizer, **options):
     job = Job(max_length=500, **options)
-    tokenizing = Tokenizing(
+    tokenizing = DatasetTokenizer(
         job,
         ModelSource("tiny", transformers.LlamaConfig()),
         tokenizer,
@@ -497,7 +497,7 @@ def test_the_saved_tokenizer_stops_where_the_targets_do(tmp_path):
 def test_a_template_sees_the_date_of_the_run(tmp_path):
     encoder = CausalEncoder(
         tokenizer := tiny.tokenizer("{{ strftime_now('%d %b %Y') }}" + tiny.CHAT_TEMPLATE),
-        Limits(99, 99),
+        LengthLimits(99, 99),
         datetime.datetime(2001, 2, 3),
     )
     (encoded,) = encoder.encode([Chat("", [Turn("user", "Q"), Turn("assistant", "A", True)])])

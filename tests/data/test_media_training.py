@@ -68,8 +68,8 @@ class Rank(tuned.Rank):
         self.start(context, Examples(case.split))
 
 
-def _train(trial, rank, ranks):
-    worker = Rank(trial[0], rank, ranks, trial[1])
+def _train(probe, rank, ranks):
+    worker = Rank(probe[0], rank, ranks, probe[1])
     return worker.train(), [[batch.media for batch in share.micro_batches] for share in worker.shares]
 
 

@@ -15,8 +15,8 @@ from loadmaster import InputError, Job
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.data import cache, preparation
 from loadmaster.data.batching.order import order_steps
-from loadmaster.data.encoding import CausalEncoder, Limits
-from loadmaster.data.examples import Text
+from loadmaster.data.encoding import CausalEncoder, LengthLimits
+from loadmaster.data.schema.examples import Text
 from loadmaster.data.store import Examples
 from loadmaster.tasks import prepare_data
 from tests.data.helpers import Prepared
@@ -31,7 +31,7 @@ LONG = transformers.LlamaConfig(max_position_embeddings=5000)
 def test_windows_train_each_token_of_a_document_once_after_the_one_before_it(text, length, wrap):
     tokenizer = TOKENIZERS[wrap]
     ids = [2] * bool(wrap) + tokenizer.encode(text, add_special_tokens=False) + [1]
-    windows = CausalEncoder(tokenizer, Limits(10**6, length)).encode([Text("", text)])
+    windows = CausalEncoder(tokenizer, LengthLimits(10**6, length)).encode([Text("", text)])
     places = [(each, at) for each in windows for at in np.flatnonzero(each.labels != -100)]
     assert [each.labels[at] for each, at in places] == ids[1:]
     assert [each.inputs[at - 1] for each, at in places] == ids[:-1]

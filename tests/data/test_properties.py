@@ -15,11 +15,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from loadmaster import InputError, Job
 from loadmaster.cli.flags import read_config, split_job
 from loadmaster.data.columns import recognise
-from loadmaster.data.encoding import CausalEncoder, EncoderDecoderEncoder, Limits
-from loadmaster.data.examples import Chat, Text, Turn
+from loadmaster.data.encoding import CausalEncoder, EncoderDecoderEncoder, LengthLimits
 from loadmaster.data.media.attachments import MediaReader
 from loadmaster.data.readers.records import Record
 from loadmaster.data.readers.sources import open_splits
+from loadmaster.data.schema.examples import Chat, Text, Turn
 from tests.data.helpers import Prepared, pairs, quotes_read_two_ways
 from tests.support import tiny
 
@@ -128,18 +128,19 @@ def test_a_long_example_is_cut_as_if_all_of_it_were_tokenized(merging_tokenizer,
     pair = Chat("", [turns[0], turns[1]._replace(text=texts[2])], "\n")
     for example in (Text("", texts[2]), pair, Chat("", turns)):
         (cut,), (whole,) = (
-            CausalEncoder(merging_tokenizer, Limits(each, each, True)).encode([example]) for each in (limit, 10**6)
+            CausalEncoder(merging_tokenizer, LengthLimits(each, each, True)).encode([example])
+            for each in (limit, 10**6)
         )
         assert cut.cut and not whole.cut
         end = np.flatnonzero(whole.labels[:limit] != -100).max(initial=-1) + 1
         assert (cut.inputs.tolist(), cut.labels.tolist()) == (whole.inputs[:end].tolist(), whole.labels[:end].tolist())
         assert isinstance(example, Text) or cut.lost == np.count_nonzero(whole.labels[limit:] != -100)
-    ((ids, _),) = EncoderDecoderEncoder(merging_tokenizer, limit).side("text", [texts[2]])
+    ((ids, _),) = EncoderDecoderEncoder(merging_tokenizer, limit).tokenize_side("text", [texts[2]])
     assert ids.tolist() == merging_tokenizer(texts[2])["input_ids"][:limit]
 
 
 def test_the_work_on_a_long_chat_stops_at_the_cut(monkeypatch):
-    encoder, rendered = CausalEncoder(tiny.tokenizer(), Limits(100, 100)), []
+    encoder, rendered = CausalEncoder(tiny.tokenizer(), LengthLimits(100, 100)), []
     real = encoder.conversations.template.apply
     monkeypatch.setattr(encoder.conversations.template, "apply", lambda *a: rendered.append(len(a[0])) or real(*a))
     turns = [Turn(role, "some words", role == "assistant") for role in ("user", "assistant") * 1000]

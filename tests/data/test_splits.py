@@ -6,7 +6,7 @@ import datasets
 import pytest
 
 from loadmaster import InputError, Job
-from loadmaster.data.splits import choose_parts
+from loadmaster.data.readers.splits import choose_parts
 from tests.data.helpers import pairs
 from tests.support.tiny import sums, write_jsonl
 

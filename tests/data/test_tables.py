@@ -12,7 +12,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from loadmaster import InputError, Job
-from loadmaster.data.splits import choose_parts
+from loadmaster.data.readers.splits import choose_parts
 from tests.data.helpers import fields, pairs, quotes_read_two_ways, read
 
 ROWS = [("Hello, world; again.", "Привет, мир."), ("NA", "007"), ('She said "null".', "1,50"), ("Two\nlines", "x|y")]

@@ -14,9 +14,9 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from loadmaster import InputError
-from loadmaster.data.encoding import CausalEncoder, Limits
-from loadmaster.data.formats import Format
+from loadmaster.data.encoding import CausalEncoder, LengthLimits
 from loadmaster.data.readers.records import Record
+from loadmaster.data.schema.formats import Format
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja"))}
@@ -86,7 +86,7 @@ def backend():
 
 def encoder_for(name):
     backend().chat_template = TEMPLATES[name]
-    return CausalEncoder(backend(), Limits(10**6, 10**6), TODAY)
+    return CausalEncoder(backend(), LengthLimits(10**6, 10**6), TODAY)
 
 
 def words(*pieces):

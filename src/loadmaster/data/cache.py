@@ -19,7 +19,7 @@ from loadmaster.config.files import cache_folder, checksum_of
 from loadmaster.config.job import Job
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.data.readers.sources import Part
-from loadmaster.data.template import read_template
+from loadmaster.data.render.override import read_template
 
 MAX_BYTES = 16 * 2**30
 MIN_ENTRY_BYTES = 2**22  # Less is tokenized in a few seconds.
@@ -76,7 +76,7 @@ def restore(key: str, folder: Path) -> bool:
     return False
 
 
-def keep(key: str, folder: Path) -> None:
+def save(key: str, folder: Path) -> None:
     """Copy `folder` into the cache, in place of the entries that were used longest ago. A failure only costs time."""
     size, root = _size(folder), _root()
     if size < MIN_ENTRY_BYTES:

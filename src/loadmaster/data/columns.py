@@ -8,9 +8,9 @@ from typing import Any
 
 from loadmaster.config.errors import InputError, listing, suggestion
 from loadmaster.config.job import Job
-from loadmaster.data.formats import Format, flattened
 from loadmaster.data.media.attachments import MediaReader, is_media_column, kind_of_file, refusal
-from loadmaster.data.readers.records import Record, column_key, is_turn, own_name, words_of
+from loadmaster.data.readers.records import Record, column_key, is_turn, leaf_name, words_of
+from loadmaster.data.schema.formats import Format, flattened
 
 # Column names, in order of precedence. A new spelling is added here.
 _CHATS = ("messages", "conversations", "conversation")
@@ -73,7 +73,7 @@ _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _NAME_THEM = "name the columns with --source-column and --target-column."
 
 
-def header_rank(names: list[str], job: Job) -> int:
+def header_score(names: list[str], job: Job) -> int:
     """How sure it is that a table's row is its header: 2 if the user named it, 1 if we know it, else 0."""
     columns = {column_key(name): name for name in names}
     given = {column_key(name) for name in (job.source_column, job.target_column) if name}
@@ -120,7 +120,7 @@ def is_category(name: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_split(name: str) -> bool:
-    return bool(_SPLIT.fullmatch(own_name(name)))
+    return bool(_SPLIT.fullmatch(leaf_name(name)))
 
 
 def is_annotation(name: str) -> bool:

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadmaster.config.errors import InputError
-from loadmaster.data.chat import ChatRenderer, Exchange
-from loadmaster.data.examples import Chat, Example, Text, Turn
 from loadmaster.data.pieces import PieceTokenizer
 from loadmaster.data.readers.records import MAX_TEXT_CHARACTERS
-from loadmaster.data.template import PLAIN_TEMPLATE, templates_by_use
+from loadmaster.data.render.chat import ChatRenderer, Exchange
+from loadmaster.data.render.template import PLAIN_TEMPLATE, default_and_tool_templates
+from loadmaster.data.schema.examples import Chat, Example, Text, Turn
 
 IGNORED = -100  # The label of a position that has no loss, as in transformers.
 MAX_RESPONSES = 2000  # Each costs two renderings of the turns before it.
@@ -48,7 +48,7 @@ class Encoded:
     unused: tuple[str, ...] = ()  # Names what the record holds and the model does not see.
 
 
-class Limits(NamedTuple):
+class LengthLimits(NamedTuple):
     """How long sequences may be, in tokens."""
 
     max_length: int  # A conversation or a pair is cut here.
@@ -56,7 +56,7 @@ class Limits(NamedTuple):
     truncate: bool = False  # Only a document's first window is kept.
 
 
-def tokenize_openings(
+def tokenize_prefixes(
     tokenizer: Any, side: str, texts: list[str], tokens: int, **options: Any
 ) -> list[tuple[str, list[int]]]:
     """Return a prefix of each text and its ids, enough for `tokens`, so that a book costs only what is kept of it."""
@@ -64,9 +64,9 @@ def tokenize_openings(
     enough = tokens + _SETTLED_TOKENS
     characters = enough * _CHARACTERS_A_TOKEN
     while waiting := [number for number in range(len(texts)) if number not in done]:
-        openings = [texts[number][:characters] for number in waiting]
-        batch = tokenizer(**{side: openings}, return_attention_mask=False, verbose=False, **options)
-        for number, opening, ids in zip(waiting, openings, batch["input_ids"], strict=True):
+        prefixes = [texts[number][:characters] for number in waiting]
+        batch = tokenizer(**{side: prefixes}, return_attention_mask=False, verbose=False, **options)
+        for number, opening, ids in zip(waiting, prefixes, batch["input_ids"], strict=True):
             if len(texts[number]) <= characters or len(ids) > enough:
                 done[number] = opening, ids
         characters *= 4
@@ -94,7 +94,7 @@ class ConversationEncoder:
         placeholders: Mapping[str, str] | None = None,
     ) -> None:
         self._max_length = max_length
-        self.template, for_tools = templates_by_use(template, tokenizer, today, placeholders)
+        self.template, for_tools = default_and_tool_templates(template, tokenizer, today, placeholders)
         self._renderer, self._tool_renderer = ChatRenderer(self.template), ChatRenderer(for_tools)
         self.pieces = PieceTokenizer(tokenizer, self.template.sample + for_tools.sample)
         self._id_of = functools.cache(tokenizer.convert_tokens_to_ids)
@@ -111,8 +111,8 @@ class ConversationEncoder:
                 pieces += context
                 continuations.append((context[-1], exchange.target))
                 singles[number] = exchange, context, changes, unused
-        self.pieces.learn(pieces)
-        self.pieces.learn_continuations(continuations)
+        self.pieces.precompute(pieces)
+        self.pieces.precompute_continuations(continuations)
         encoded = []
         for number, chat in enumerate(chats):
             if number not in singles:
@@ -123,7 +123,7 @@ class ConversationEncoder:
             single = join(chat.where, self.pieces.ids(context), target, self._max_length)
             single.stop_ids, single.changes, single.unused = self._stop_ids(exchange.stop), changes, unused
             encoded.append(single)
-        self.pieces.forget()
+        self.pieces.clear_cache()
         return encoded
 
     def _render(self, chat: Chat) -> tuple[Iterator[Exchange], tuple[str, ...], tuple[str, ...]]:
@@ -172,7 +172,11 @@ class ConversationEncoder:
     def _target(self, turn: Turn, exchange: Exchange, last_piece: str) -> list[int]:
         _, target, stop = exchange
         quoted = [each for each in (stop, *self.template.stops) if each in target and each in repr(turn)]
-        ids = _spelt_out(self.pieces, last_piece, target, quoted) if quoted else self.pieces.after(last_piece, target)
+        ids = (
+            _with_stops_as_text(self.pieces, last_piece, target, quoted)
+            if quoted
+            else self.pieces.after(last_piece, target)
+        )
         ids.append(self._id_of(stop))
         return ids
 
@@ -203,7 +207,7 @@ class ConversationEncoder:
             )
 
 
-def _spelt_out(pieces: PieceTokenizer, last_piece: str, target: str, stops: list[str]) -> list[int]:
+def _with_stops_as_text(pieces: PieceTokenizer, last_piece: str, target: str, stops: list[str]) -> list[int]:
     """A response that quotes a stop token writes it in ordinary tokens, or the model would learn to stop there."""
     cuts = [found.start() + 1 for found in re.finditer("|".join(map(re.escape, stops)), target)]
     first, *rest = (target[start:end] for start, end in itertools.pairwise([0, *cuts, len(target)]))
@@ -232,7 +236,7 @@ def _labelled(where: str, ids: list[int], targets: Iterable[tuple[int, int]]) ->
 class CausalEncoder:
     """Its results depend on nothing but its arguments and each example itself."""
 
-    def __init__(self, tokenizer: Any, limits: Limits, today: datetime.datetime | None = None) -> None:
+    def __init__(self, tokenizer: Any, limits: LengthLimits, today: datetime.datetime | None = None) -> None:
         """Pairs go through the template that the tokenizer has now. Conversations get a plain one if it has none."""
         self._tokenizer, self._limits, self._max_length = tokenizer, limits, limits.max_length
         self._template = tokenizer.chat_template
@@ -243,17 +247,17 @@ class CausalEncoder:
         bare, wrapped = (tokenizer.encode("a", add_special_tokens=each) for each in (False, True))
         start = next((at for at in range(len(wrapped)) if wrapped[at : at + len(bare)] == bare), 0)
         # What opens and ends a text where no template writes the special tokens.
-        self._opening: list[int] = wrapped[:start]
-        self._ending: list[int] = wrapped[start + len(bare) :] if self._eos is None else [tokenizer.eos_token_id]
+        self._bos_ids: list[int] = wrapped[:start]
+        self._eos_ids: list[int] = wrapped[start + len(bare) :] if self._eos is None else [tokenizer.eos_token_id]
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         """One or more sequences for each example, in their order."""
         encoded: list[Encoded] = []
-        for encode, run in itertools.groupby(examples, self._way):
+        for encode, run in itertools.groupby(examples, self._encoder_for):
             encoded += encode(list(run))
         return encoded
 
-    def _way(self, example: Example) -> Callable[[list[Any]], list[Encoded]]:
+    def _encoder_for(self, example: Example) -> Callable[[list[Any]], list[Encoded]]:
         if isinstance(example, Text):
             return self._encode_documents
         return self.conversations.encode if self._template or example.separator is None else self._encode_pairs
@@ -261,17 +265,17 @@ class CausalEncoder:
     def _encode_documents(self, documents: list[Text]) -> list[Encoded]:
         texts, length = [document.text for document in documents], self._limits.window
         if self._limits.truncate:
-            openings = tokenize_openings(self._tokenizer, "text", texts, length, add_special_tokens=False)
-            tokenized = [ids for _, ids in openings]
+            prefixes = tokenize_prefixes(self._tokenizer, "text", texts, length, add_special_tokens=False)
+            tokenized = [ids for _, ids in prefixes]
         else:
-            self._pieces.learn(texts)
+            self._pieces.precompute(texts)
             tokenized = [self._pieces.ids([text]) for text in texts]
-            self._pieces.forget()
+            self._pieces.clear_cache()
         encoded = []
         for document, bare in zip(documents, tokenized, strict=True):
-            ids = self._ended(self._opened(bare))
+            ids = self._with_eos(self._with_bos(bare))
             first = _labelled(document.where, ids[:length], [(0, length)])
-            first.stop_ids, first.cut = tuple(self._ending[-1:]), self._limits.truncate and len(ids) > length
+            first.stop_ids, first.cut = tuple(self._eos_ids[-1:]), self._limits.truncate and len(ids) > length
             encoded += [first] if self._limits.truncate else [first, *self._later_windows(document.where, ids)]
         for each in encoded:
             each.window = True
@@ -284,7 +288,7 @@ class CausalEncoder:
         tokenizer's start token stands before that, since some models fail without it.
         """
         length = self._limits.window
-        opening = self._opening[: length - 2]
+        opening = self._bos_ids[: length - 2]
         stride = length - len(opening) - 1
         for start in range(length, len(ids), stride):
             yield _labelled(where, opening + ids[start - 1 : start + stride], [(len(opening) + 1, length)])
@@ -293,26 +297,28 @@ class CausalEncoder:
         """With no template, the target follows the source and its separator."""
         pieces, eos = self._pieces, self._eos
         texts = [(f"{pair.source}{pair.separator}", pair.target) for pair in pairs]
-        pieces.learn_continuations(texts)
+        pieces.precompute_continuations(texts)
         encoded = []
         for pair, (source, target) in zip(pairs, texts, strict=True):
             if eos and eos in target:
                 target = target.rstrip().removesuffix(eos) if target.rstrip().endswith(eos) else target
-                ids = _spelt_out(pieces, source, target, [eos])
+                ids = _with_stops_as_text(pieces, source, target, [eos])
             else:
                 ids = pieces.after(source, target)
-            encoded.append(join(pair.where, self._opened(pieces.ids([source])), self._ended(ids), self._max_length))
-            encoded[-1].stop_ids = tuple(self._ending[-1:])
+            encoded.append(
+                join(pair.where, self._with_bos(pieces.ids([source])), self._with_eos(ids), self._max_length)
+            )
+            encoded[-1].stop_ids = tuple(self._eos_ids[-1:])
             encoded[-1].unused = pair.left_out_as_pair() if len(pair.turns) > 2 or pair.options else ()
-        pieces.forget()
+        pieces.clear_cache()
         return encoded
 
-    def _opened(self, ids: list[int]) -> list[int]:
+    def _with_bos(self, ids: list[int]) -> list[int]:
         """A text that has its own start token gets no second."""
-        return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
+        return ids if ids[: len(self._bos_ids)] == self._bos_ids else self._bos_ids + ids
 
-    def _ended(self, ids: list[int]) -> list[int]:
-        return ids if ids[-len(self._ending) :] == self._ending else ids + self._ending
+    def _with_eos(self, ids: list[int]) -> list[int]:
+        return ids if ids[-len(self._eos_ids) :] == self._eos_ids else ids + self._eos_ids
 
 
 class EncoderDecoderEncoder:
@@ -324,8 +330,8 @@ class EncoderDecoderEncoder:
         chats = [example for example in examples if isinstance(example, Chat)]
         assert len(chats) == len(examples)  # `recognise` refuses plain text.
         references = [chat.target if chat.turns[-1].trained else "" for chat in chats]
-        sources = self.side("text", [chat.source for chat in chats])
-        targets = self.side("text_target", references)
+        sources = self.tokenize_side("text", [chat.source for chat in chats])
+        targets = self.tokenize_side("text_target", references)
         encoded = []
         for chat, reference, source, target in zip(chats, references, sources, targets, strict=True):
             (inputs, source_cut), (labels, target_cut) = source, target
@@ -336,10 +342,10 @@ class EncoderDecoderEncoder:
             encoded.append(each)
         return encoded
 
-    def side(self, side: str, texts: list[str]) -> list[tuple[Ids, bool]]:
+    def tokenize_side(self, side: str, texts: list[str]) -> list[tuple[Ids, bool]]:
         encoded = []
         kept = self._max_length if self._tokenizer.truncation_side == "right" else MAX_TEXT_CHARACTERS
-        for text, ids in tokenize_openings(self._tokenizer, side, texts, kept):
+        for text, ids in tokenize_prefixes(self._tokenizer, side, texts, kept):
             cut = len(ids) > self._max_length
             if cut:  # The tokenizer's own cut keeps the end marker and the language code.
                 ids = self._tokenizer(**{side: text}, truncation=True, max_length=self._max_length)["input_ids"]

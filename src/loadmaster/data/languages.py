@@ -6,8 +6,8 @@ from typing import Any
 
 from loadmaster.config.errors import InputError, suggestion
 from loadmaster.config.job import Job
-from loadmaster.data.formats import Format
 from loadmaster.data.readers.records import column_key
+from loadmaster.data.schema.formats import Format
 
 _CODE_TOKEN = re.compile(r"__(\w{2,8})__|([a-z]{2,3}_[A-Za-z]{2,4})")
 

@@ -23,7 +23,7 @@ class PieceTokenizer:
             text = text.replace(marker, cut)
         return text.split(_CUT)
 
-    def learn(self, pieces: Iterable[str]) -> None:
+    def precompute(self, pieces: Iterable[str]) -> None:
         """Tokenizes in one call those that it has not seen."""
         if not (new := list(set(pieces).difference(self._ids))):
             return
@@ -36,20 +36,22 @@ class PieceTokenizer:
             ids = self._tokenizer(new, add_special_tokens=False, verbose=False)["input_ids"]
         self._ids.update(zip(new, ids, strict=True))
 
-    def learn_continuations(self, pairs: list[tuple[str, str]]) -> None:
+    def precompute_continuations(self, pairs: list[tuple[str, str]]) -> None:
         """Tokenizes in few calls what `after` will need for these arguments."""
-        self.learn([each for piece, text in pairs for each in (piece, piece + text)])
+        self.precompute([each for piece, text in pairs for each in (piece, piece + text)])
         ids = self._ids
-        self.learn([_ANCHORS[0] + text for piece, text in pairs if ids[piece + text][: len(ids[piece])] != ids[piece]])
+        self.precompute(
+            [_ANCHORS[0] + text for piece, text in pairs if ids[piece + text][: len(ids[piece])] != ids[piece]]
+        )
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         self._ids.clear()
 
     def ids(self, pieces: list[str]) -> list[int]:
         ids: list[int] = []
         for piece in pieces:
             if piece not in self._ids:
-                self.learn(pieces)
+                self.precompute(pieces)
             ids += self._ids[piece]
         return ids
 
@@ -61,7 +63,7 @@ class PieceTokenizer:
         for before in (piece, *_ANCHORS):
             joined = before + text
             if before not in self._ids or joined not in self._ids:
-                self.learn([before, joined])
+                self.precompute([before, joined])
             given, both = self._ids[before], self._ids[joined]
             if both[: len(given)] == given:
                 return both[len(given) :]

@@ -16,11 +16,11 @@ from loadmaster.config.job import Job
 from loadmaster.config.pretrained.source import GENERATION_CONFIG, ModelSource
 from loadmaster.data import cache
 from loadmaster.data.columns import Recognise
+from loadmaster.data.dataset_tokenizer import DatasetTokenizer
 from loadmaster.data.readers.sources import Part
-from loadmaster.data.splits import choose_parts, scores_the_training_data
+from loadmaster.data.readers.splits import choose_parts, scores_the_training_data
 from loadmaster.data.store import Rows, StoredSplit, count_examples, example_digests, select_examples
 from loadmaster.data.summary import DataSummary, split_name
-from loadmaster.data.tokenizing import Tokenizing
 
 _SPLITS = ("train", "held-out")
 _RECORD = "record.json"
@@ -75,11 +75,11 @@ def tokenize_data(
     else:
         notices.clear()  # Those of choosing the parts are given anew each time.
         record = _tokenize(
-            Tokenizing(job, source, tokenizer, vocabulary, recognise, note, today, log), splits, tokenizer, folder
+            DatasetTokenizer(job, source, tokenizer, vocabulary, recognise, note, today, log), splits, tokenizer, folder
         )
         (folder / _RECORD).write_text(json.dumps(record | {"names": names, "notices": notices}))
         if not (record["processor"] or any(summary["with_media"] for summary in record["summaries"])):
-            cache.keep(key, folder)  # The key knows nothing of the files that records point to.
+            cache.save(key, folder)  # The key knows nothing of the files that records point to.
     summaries = [
         DataSummary(**fields | {"name": split_name(parts), "languages": tuple(fields["languages"] or ()) or None})
         for fields, parts in zip(record["summaries"], splits, strict=True)
@@ -87,16 +87,18 @@ def tokenize_data(
     return _stored(folder, job, source, summaries, record["processor"], keeps_repeats, log)
 
 
-def _tokenize(tokenizing: Tokenizing, splits: list[list[Part]], tokenizer: Any, folder: Path) -> dict[str, Any]:
+def _tokenize(
+    dataset_tokenizer: DatasetTokenizer, splits: list[list[Part]], tokenizer: Any, folder: Path
+) -> dict[str, Any]:
     folder.mkdir()
     for name, parts in zip(_SPLITS, splits, strict=False):
-        np.save(folder / f"{name}.npy", tokenizing.write(parts, folder / f"{name}.tokens"))
-    if processor := tokenizing.processor:
+        np.save(folder / f"{name}.npy", dataset_tokenizer.write(parts, folder / f"{name}.tokens"))
+    if processor := dataset_tokenizer.processor:
         processor.tokenizer.chat_template = processor.tokenizer.chat_template or tokenizer.chat_template
     (processor or tokenizer).save_pretrained(folder / "tokenizer")
-    if stop_ids := tokenizing.stop_ids:
+    if stop_ids := dataset_tokenizer.stop_ids:
         (folder / "tokenizer" / GENERATION_CONFIG).write_text(json.dumps({"eos_token_id": stop_ids}))
-    return {"summaries": list(map(asdict, tokenizing.summaries)), "processor": processor is not None}
+    return {"summaries": list(map(asdict, dataset_tokenizer.summaries)), "processor": processor is not None}
 
 
 def _renamed(notice: str, names: dict[str, str]) -> str:

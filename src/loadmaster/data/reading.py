@@ -13,13 +13,13 @@ from loadmaster.config.job import Job
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.config.pretrained.tokenizer import ROUGH, require_decoders
 from loadmaster.data.columns import Recognise, response_column
-from loadmaster.data.examples import Chat, Example
-from loadmaster.data.formats import Format
 from loadmaster.data.languages import set_languages
 from loadmaster.data.media.attachments import MediaReader
-from loadmaster.data.messages import USUAL_ROLES
 from loadmaster.data.readers.records import Record, column_key
 from loadmaster.data.readers.sources import Part
+from loadmaster.data.schema.examples import Chat, Example
+from loadmaster.data.schema.formats import Format
+from loadmaster.data.schema.messages import USUAL_ROLES
 from loadmaster.data.summary import DataSummary
 
 _MAX_ROLES_NAMED = 5
@@ -64,7 +64,7 @@ class ExampleReader:
 
     def _format(self, first: Record, part: Part, summary: DataSummary, trained: DataSummary) -> Format:
         earlier = self._first_format
-        reused = earlier if earlier and earlier.source and earlier.suits(first) else None
+        reused = earlier if earlier and earlier.source and earlier.matches(first) else None
         media = self._media_reader(part)
         if reused and reused.media and media:
             reused = replace(reused, media=replace(reused.media, folders=media.folders))

@@ -16,7 +16,7 @@ from loadmaster.config.errors import RunError, first_line, listing
 from loadmaster.config.pretrained.tokenizer import load_processor
 from loadmaster.data.encoding import IGNORED, Encoded, Ids
 from loadmaster.data.media.attachments import decode
-from loadmaster.data.media.processing import Call, Tensors, process, sampling_rate
+from loadmaster.data.media.processing import ProcessorCall, Tensors, process, sampling_rate
 
 # One row per sequence. From `start` bytes into the token file lie its inputs, its labels, its reference
 # and its processor's call.
@@ -151,10 +151,10 @@ class Examples:
         with ThreadPoolExecutor(_PROCESSING_THREADS) as threads:
             return list(threads.map(functools.partial(self._media, processor), indices))
 
-    def call(self, index: int) -> Call:
+    def call(self, index: int) -> ProcessorCall:
         start, inputs, labels, _, reference, size, *_ = self._rows[index].item()
         start += (inputs + labels) * _ID_BYTES + reference
-        return Call.from_bytes(self._bytes[start : start + size].tobytes()) if size else Call((), {})
+        return ProcessorCall.from_bytes(self._bytes[start : start + size].tobytes()) if size else ProcessorCall((), {})
 
     @functools.cached_property
     def processor(self) -> Any:

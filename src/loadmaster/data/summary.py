@@ -9,9 +9,9 @@ import numpy as np
 
 from loadmaster.config.errors import InputError, Log, listing
 from loadmaster.data.encoding import Encoded, Ids
-from loadmaster.data.examples import Example
 from loadmaster.data.readers.records import count_records
 from loadmaster.data.readers.sources import Part
+from loadmaster.data.schema.examples import Example
 
 _MAX_UNUSED_NAMED = 20
 _NOTABLE_UNKNOWN_SHARE = 0.02
@@ -36,7 +36,7 @@ class DataSummary:
     unused: dict[str, int] = field(default_factory=dict)  # How many records hold each thing that is not used.
 
 
-class Tally:
+class SummaryBuilder:
     """Fills in the summary of one split as its examples are tokenized."""
 
     def __init__(self, summary: DataSummary, tokenizer: Any) -> None:

@@ -16,18 +16,18 @@ from loadmaster.config.job import MAX_LENGTH_LIMIT, Job
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.config.pretrained.tokenizer import ROUGH, read_processor
 from loadmaster.data.columns import Recognise
-from loadmaster.data.encoding import IGNORED, CausalEncoder, Encoded, EncoderDecoderEncoder, Limits
-from loadmaster.data.examples import Chat, Example
+from loadmaster.data.encoding import IGNORED, CausalEncoder, Encoded, EncoderDecoderEncoder, LengthLimits
 from loadmaster.data.languages import use_languages
 from loadmaster.data.media.attachments import MARK
 from loadmaster.data.media.encoding import MediaEncoder
 from loadmaster.data.media.transcripts import set_spoken_language
 from loadmaster.data.readers.sources import Part
 from loadmaster.data.reading import ExampleReader
+from loadmaster.data.render.override import TemplateOverride
+from loadmaster.data.render.template import PLAIN_TEMPLATE
+from loadmaster.data.schema.examples import Chat, Example
 from loadmaster.data.store import Rows, write_tokens
-from loadmaster.data.summary import DataSummary, Tally, split_name
-from loadmaster.data.template import PLAIN_TEMPLATE
-from loadmaster.data.templating import GivenTemplate
+from loadmaster.data.summary import DataSummary, SummaryBuilder, split_name
 
 _EXAMPLES_AT_ONCE = 512
 _MEDIA_EXAMPLES_AT_ONCE = 32
@@ -36,7 +36,7 @@ _EXAMPLES_BETWEEN_NOTICES = 250_000
 _MEDIA_EXAMPLES_BETWEEN_NOTICES = 10_000
 
 
-class Tokenizing:
+class DatasetTokenizer:
     """Sends each example to the encoder that suits it, and writes the sequences of one split after another."""
 
     def __init__(
@@ -53,12 +53,14 @@ class Tokenizing:
         """`today` is the date that a chat template sees. `log` hears of the data, and `progress` of the work."""
         self._job, self._source, self._tokenizer, self._log = job, source, tokenizer, log
         self._today, self._progress = today, progress
-        self._lengths = Limits(
+        self._lengths = LengthLimits(
             max_length=job.max_length or source.context_length or MAX_LENGTH_LIMIT,
             window=job.max_length or source.default_max_length,
             truncate=job.truncate,
         )
-        self._given = GivenTemplate(job.chat_template, job, source, tokenizer, today) if job.chat_template else None
+        self._override = (
+            TemplateOverride(job.chat_template, job, source, tokenizer, today) if job.chat_template else None
+        )
         self._reader = ExampleReader(job, source, tokenizer, recognise, log)
         self._positions, self._vocabulary = source.position_limit or math.inf, vocabulary or math.inf
         self.stop_ids: list[int] = []  # Each on which a training target ends, the one that ends a plain answer first.
@@ -66,27 +68,27 @@ class Tokenizing:
         self.summaries: list[DataSummary] = []
         self.processor: Any = None
         self._media: MediaEncoder | None = None
-        self._guessing = tokenizer.name_or_path == ROUGH  # The planner adds an image or a clip to each example.
-        if not (source.takes_text_alone or self._guessing):
+        self._rough_tokenizer = tokenizer.name_or_path == ROUGH  # The planner adds an image or a clip to each example.
+        if not (source.takes_text_alone or self._rough_tokenizer):
             self._media_encoder()
 
     def write(self, parts: list[Part], path: Path) -> Rows:
         """Returns the rows of the token file. The split to train on comes first."""
         self.summaries.append(summary := DataSummary(split_name(parts)))
-        tally, training = Tally(summary, self._tokenizer), len(self.summaries) == 1
+        builder, training = SummaryBuilder(summary, self._tokenizer), len(self.summaries) == 1
         lacks_template = not (self._tokenizer.chat_template or self._source.encoder_decoder)
         if training and lacks_template and len(parts) > 1 and self._reader.has_conversations(parts):
             self._tokenizer.chat_template = PLAIN_TEMPLATE  # So that the pairs in earlier files take it too.
         try:
-            rows = write_tokens(path, (sequence for part in parts for sequence in self._encode(part, tally)))
+            rows = write_tokens(path, (sequence for part in parts for sequence in self._encode(part, builder)))
         finally:
-            if self._given:  # A missing token may be why a record is refused.
-                self._given.log_markers(self._log)
+            if self._override:  # A missing token may be why a record is refused.
+                self._override.log_markers(self._log)
         if self._media:
             self._media.log_left_out(summary.name, self._log)
-        tally.log_records(self._log)
+        builder.log_records(self._log)
         if not len(rows):
-            raise tally.nothing_left(self._lengths.max_length)
+            raise builder.nothing_left(self._lengths.max_length)
         if self._media and self._media.labels_itself and (bare := summary.examples - summary.with_media):
             raise InputError(
                 f"{bare:,} examples of {summary.name} have no image, but this model needs one in each.",
@@ -96,7 +98,7 @@ class Tokenizing:
             use_languages(self._tokenizer, languages)
         if training and self._templated:
             self._adopt_template()
-        tally.log_unknown_tokens(rows["labelled"].sum(), self._log)
+        builder.log_unknown_tokens(rows["labelled"].sum(), self._log)
         return rows
 
     @functools.cached_property
@@ -105,14 +107,14 @@ class Tokenizing:
             return EncoderDecoderEncoder(self._tokenizer, self._lengths.max_length)
         return CausalEncoder(self._tokenizer, self._lengths, self._today)
 
-    def _encode(self, part: Part, tally: Tally) -> Iterator[Encoded]:
-        summary = tally.summary
-        for some in _chunks(self._reader.examples(part, summary, self.summaries[0])):
-            if self._given:
-                self._given.add(some)
-            encoded, earlier = self._encode_some(some, summary), summary.examples
+    def _encode(self, part: Part, builder: SummaryBuilder) -> Iterator[Encoded]:
+        summary = builder.summary
+        for chunk in _chunks(self._reader.examples(part, summary, self.summaries[0])):
+            if self._override:
+                self._override.add(chunk)
+            encoded, earlier = self._encode_chunk(chunk, summary), summary.examples
             kept = [each for each in encoded if len(each.inputs) and len(each.labels) and each.labels[-1] != IGNORED]
-            tally.add_examples(some, encoded, kept)
+            builder.add_examples(chunk, encoded, kept)
             if not kept:
                 continue
             inputs = np.concatenate([each.inputs for each in kept])
@@ -121,10 +123,10 @@ class Tokenizing:
             if max(inputs.max(), labels.max()) >= self._vocabulary or longest > self._positions:
                 for sequence in kept:
                     self._check_embeddable(sequence)
-            tally.add_tokens(inputs, labels)
+            builder.add_tokens(inputs, labels)
             if summary is self.summaries[0]:
                 self.stop_ids = list(dict.fromkeys(itertools.chain(self.stop_ids, *[each.stop_ids for each in kept])))
-                self._templated = self._templated or any(map(self._is_templated, some))
+                self._templated = self._templated or any(map(self._is_templated, chunk))
             between = _MEDIA_EXAMPLES_BETWEEN_NOTICES if self._media else _EXAMPLES_BETWEEN_NOTICES
             if summary.examples // between > earlier // between:
                 self._progress(f"{summary.examples // between * between:,} examples of {summary.name} are tokenized.")
@@ -170,12 +172,12 @@ class Tokenizing:
     def _goes_through_processor(self, chat: Chat) -> bool:
         """A model that is never used without its processor has its template there."""
         typed = self._media and self._media.conversations and not self._source.takes_text_alone
-        return bool((chat.attachments and not self._guessing) or typed)
+        return bool((chat.attachments and not self._rough_tokenizer) or typed)
 
-    def _encode_some(self, examples: list[Example], summary: DataSummary) -> list[Encoded]:
+    def _encode_chunk(self, examples: list[Example], summary: DataSummary) -> list[Encoded]:
         if not (self._media or any(example.attachments for example in examples)):
             return self._encoder.encode(examples)
-        if self._guessing:
+        if self._rough_tokenizer:
             summary.with_media += sum(bool(example.attachments) for example in examples)
             return self._encoder.encode(list(map(_as_text, examples)))
         chats = {
@@ -203,17 +205,17 @@ class Tokenizing:
 
 def _chunks(examples: Iterator[Example]) -> Iterator[list[Example]]:
     """As many as are worth tokenizing together."""
-    some: list[Example] = []
+    chunk: list[Example] = []
     attached = characters = 0
     for example in examples:
-        some.append(example)
+        chunk.append(example)
         attached += bool(example.attachments)
         characters += example.characters
-        if len(some) == _EXAMPLES_AT_ONCE or attached == _MEDIA_EXAMPLES_AT_ONCE or characters > _CHARACTERS_AT_ONCE:
-            yield some
-            some, attached, characters = [], 0, 0
-    if some:
-        yield some
+        if len(chunk) == _EXAMPLES_AT_ONCE or attached == _MEDIA_EXAMPLES_AT_ONCE or characters > _CHARACTERS_AT_ONCE:
+            yield chunk
+            chunk, attached, characters = [], 0, 0
+    if chunk:
+        yield chunk
 
 
 def _as_text(example: Example) -> Example:

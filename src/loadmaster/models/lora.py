@@ -71,7 +71,7 @@ def add_lora(model: Any, job: Job, rows: TokenRows | None = None) -> Any:
         ) from None
     if rows and rows.trained:
         _check_rows_are_used(model)
-    _spare_copies(model)
+    _patch_trainable_tokens(model)
     if isinstance(head := model.get_output_embeddings(), TrainableTokensWrapper):
         head.out_features = len(head.original_module.weight)  # Some models' losses ask for it.
     return wrapped
@@ -159,7 +159,7 @@ def short_name(model: nn.Module, path: str) -> str:
     return next((tail for tail in tails if sum(each.endswith(tail) for each in paths) == 1), path)
 
 
-def _spare_copies(model: nn.Module) -> None:
+def _patch_trainable_tokens(model: nn.Module) -> None:
     """peft copies the whole matrix to put a few rows in it, and takes the gradient of all of it, at every call."""
     from peft.tuners.trainable_tokens import TrainableTokensLayer
 
@@ -168,10 +168,10 @@ def _spare_copies(model: nn.Module) -> None:
             ids = torch.tensor(layer.token_indices["default"], device=layer.base_layer.weight.device)
             for name, buffer in zip(("sorted_ids", "places"), ids.sort(), strict=True):
                 layer.register_buffer(name, buffer, persistent=False)
-            layer.forward = functools.partial(_with_rows, layer)
+            layer.forward = functools.partial(_trainable_tokens_forward, layer)
 
 
-def _with_rows(layer: Any, inputs: Tensor) -> Tensor:
+def _trainable_tokens_forward(layer: Any, inputs: Tensor) -> Tensor:
     """Run the frozen embedding or head, and replace what the trained rows decide."""
     base, ids = layer.base_layer, layer.sorted_ids
     frozen = base(inputs)

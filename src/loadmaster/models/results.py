@@ -33,7 +33,7 @@ class ResultFormat:
     frozen: tuple[str, ...] = ()  # The base's weights that are stored with the adapter.
     untied: Mapping[str, str] = field(default_factory=dict)  # Modules stored as a matrix of their own: short names.
     aliases: Mapping[str, str] = field(default_factory=dict)  # For paths in a text class, those in the base's own.
-    respelt: tuple[str, str] | None = None  # A part of the adapter's keys, and what is stored in its place.
+    key_rename: tuple[str, str] | None = None  # A part of the adapter's keys, and what is stored in its place.
 
     def attach(self, model: Any) -> None:
         vars(model)["loadmaster_format"] = self
@@ -91,7 +91,7 @@ def adapter_format(model: Any, ends: Mapping[str, Tensor], source: ModelSource, 
         ),
         untied={name: short_name(base, name) for name in untied},
         aliases=_aliases(base, source),
-        respelt=misread_by_peft(base.config),
+        key_rename=misread_by_peft(base.config),
     )
 
 
@@ -117,15 +117,15 @@ def complete_adapter(model: Any, folder: Path, state: Mapping[str, Tensor]) -> N
     tensors = load_file(path) | {name: state[name].detach().to("cpu", copy=True) for name in form.frozen}
     config = read_json(folder / ADAPTER_CONFIG)
     for name, short in form.untied.items():
-        _fold(tensors, f"{PEFT_PREFIX}{name}.", model.get_base_model().get_submodule(name))
+        _merge_lora(tensors, f"{PEFT_PREFIX}{name}.", model.get_base_model().get_submodule(name))
         config["modules_to_save"] = [*(config["modules_to_save"] or ()), short]
     # peft ignores keys that it has no layer for, and so does vLLM. With both names, neither loads an empty adapter.
     for key, tensor in list(tensors.items()):
         tensors |= {PEFT_PREFIX + own: tensor.clone() for own in _renamed(key.removeprefix(PEFT_PREFIX), form.aliases)}
     if form.aliases:
         _target_both_classes(config, form.aliases)
-    if form.respelt:
-        tensors = {key.replace(*form.respelt): tensor for key, tensor in tensors.items()}
+    if form.key_rename:
+        tensors = {key.replace(*form.key_rename): tensor for key, tensor in tensors.items()}
     save_file(tensors, rewritten := path.with_suffix(".rewritten"), metadata={"format": "pt"})
     rewritten.replace(path)  # The old file is still mapped.
     _write_json(folder / ADAPTER_CONFIG, config)
@@ -151,7 +151,7 @@ def _target_both_classes(config: dict[str, Any], aliases: Mapping[str, str]) -> 
         config["exclude_modules"] = "|".join(patterns)
 
 
-def _fold(tensors: dict[str, Tensor], prefix: str, module: Any) -> None:
+def _merge_lora(tensors: dict[str, Tensor], prefix: str, module: Any) -> None:
     """Replace a module's low-rank factors by their product, added to its own copy of the matrix."""
     own = {key.removeprefix(prefix): tensors.pop(key) for key in list(tensors) if key.startswith(prefix)}
     own = {name.removeprefix("base_layer."): tensor for name, tensor in own.items()}

@@ -10,19 +10,19 @@ import torch
 from numpy.typing import NDArray
 
 from loadmaster.data.encoding import IGNORED, Ids
-from loadmaster.data.media.processing import Tensors, beside_tokens
+from loadmaster.data.media.processing import Tensors, non_token_inputs
 
 DUMMY_LENGTHS = (7, 5)
 _BACKGROUND = ThreadPoolExecutor(1)
 
 
-class Pending:
+class MediaPrefetch:
     """One micro-batch's media, processed one micro-batch ahead: a whole step's could take gigabytes of host memory.
 
     Taking them starts on the next one's, and they can be taken again for a retry.
     """
 
-    def __init__(self, process: Callable[[], list[Tensors]], following: "Pending | None") -> None:
+    def __init__(self, process: Callable[[], list[Tensors]], following: "MediaPrefetch | None") -> None:
         self._process, self._following = process, following
         self._started: Future[list[Tensors]] | None = None
 
@@ -45,7 +45,7 @@ class MicroBatch:
     documents: tuple[int, ...] = ()  # The lengths of a packed row's examples.
     padded: bool = False  # Whether any of the inputs is padding.
     media: bool = False  # Whether the inputs include images or clips.
-    pending: Pending | None = None  # Those, until `cast` or `to` puts them among the inputs.
+    pending: MediaPrefetch | None = None  # Those, until `cast` or `to` puts them among the inputs.
 
     def cast(self, dtype: torch.dtype) -> "MicroBatch":
         """With pixels and spectra in the dtype that the model computes in."""
@@ -101,7 +101,7 @@ def dummy_batch(config: Any, packed: bool, lengths: Sequence[int] = DUMMY_LENGTH
 def with_media(batch: MicroBatch, media: Sequence[Tensors]) -> MicroBatch:
     """Each example's tensors are joined on their first axis, and padded with zeros on the others, as processors do."""
     inputs = dict(batch.inputs) if any("input_ids" in each for each in media) else {"labels": batch.inputs["labels"]}
-    media = [beside_tokens(each, batch.inputs["input_ids"].shape[1]) for each in media]
+    media = [non_token_inputs(each, batch.inputs["input_ids"].shape[1]) for each in media]
     for name in dict.fromkeys(name for each in media for name in each):
         tensors = [torch.atleast_1d(each[name]) for each in media if name in each]
         largest = np.max([each.shape for each in tensors], axis=0)

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from loadmaster.data.batching.collation import MicroBatch, Pending, pack, pad, with_media
+from loadmaster.data.batching.collation import MediaPrefetch, MicroBatch, pack, pad, with_media
 from loadmaster.data.batching.division import divide_packed, divide_padded
 from loadmaster.data.store import Examples, Indices, StoredSplit
 
@@ -78,12 +78,12 @@ class Feed:
         """The examples of each of this rank's passes, and how many of those come before the stand-ins."""
         division = self.divide(indices)
         own = division[self.rank]
-        passes = max(map(len, division)) if self.lockstep else max(len(own), 1)
-        if 0 < len(own) < passes:
-            parts = replace(self, shares=[1] * passes).divide(np.concatenate(own))
+        micro_batches = max(map(len, division)) if self.lockstep else max(len(own), 1)
+        if 0 < len(own) < micro_batches:
+            parts = replace(self, shares=[1] * micro_batches).divide(np.concatenate(own))
             spread = [group for groups in parts for group in groups]
-            own = spread if len(spread) <= passes else own
-        return own + [self.stand_in(indices)] * (passes - len(own)), len(own)
+            own = spread if len(spread) <= micro_batches else own
+        return own + [self.stand_in(indices)] * (micro_batches - len(own)), len(own)
 
     def divide(self, indices: Indices) -> list[list[Indices]]:
         """The same for every rank."""
@@ -111,7 +111,7 @@ class Feed:
         batches, pending = list(map(self._of_ids, groups)), None
         for place, group in reversed(list(enumerate(groups))):
             if self.examples.media_sizes[group].any():
-                pending = Pending(functools.partial(self.examples.media, group), pending)
+                pending = MediaPrefetch(functools.partial(self.examples.media, group), pending)
                 batches[place] = replace(batches[place], media=True, pending=pending)
         if pending:
             pending.start()

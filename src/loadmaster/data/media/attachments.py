@@ -47,7 +47,7 @@ class Attachment:
 
 
 @dataclass(frozen=True)
-class Inspected:
+class MediaInfo:
     kind: str
     size: tuple[int, ...]  # Width and height, or the number of samples.
     digest: bytes
@@ -230,7 +230,7 @@ def decode(attachment: Attachment, sampling_rate: int) -> Any:
     return _image(attachment.read()) if attachment.kind == "image" else _clip(attachment.read(), sampling_rate)
 
 
-def inspect(where: str, attachment: Attachment, sampling_rate: int) -> Inspected:
+def inspect(where: str, attachment: Attachment, sampling_rate: int) -> MediaInfo:
     """Decodes all of it, since a file that is cut short has a sound header."""
     try:
         content = attachment.read()
@@ -243,10 +243,10 @@ def inspect(where: str, attachment: Attachment, sampling_rate: int) -> Inspected
             f"save it again as {formats}, or remove the record.",
         ) from None
     size = decoded.size if attachment.kind == "image" else decoded.shape
-    return Inspected(attachment.kind, size, hashlib.sha256(content).digest())
+    return MediaInfo(attachment.kind, size, hashlib.sha256(content).digest())
 
 
-def blank(kind: str, size: tuple[int, ...]) -> Any:
+def dummy_media(kind: str, size: tuple[int, ...]) -> Any:
     """What takes as many tokens as any other of its size."""
     if kind == "audio":
         return np.zeros(size, dtype=np.float32)

@@ -15,10 +15,10 @@ from torch import Tensor
 from loadmaster.config.errors import InputError, Log, first_line
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.data.encoding import IGNORED, NO_IDS, ConversationEncoder, Encoded, EncoderDecoderEncoder, Ids, join
-from loadmaster.data.examples import Chat
-from loadmaster.data.media.attachments import MARK, MARKS, Inspected, blank, inspect
-from loadmaster.data.media.processing import Call, Tensors, audio_extractor, elements, process, sampling_rate
-from loadmaster.data.template import PLAIN_TEMPLATE
+from loadmaster.data.media.attachments import MARK, MARKS, MediaInfo, dummy_media, inspect
+from loadmaster.data.media.processing import ProcessorCall, Tensors, audio_extractor, elements, process, sampling_rate
+from loadmaster.data.render.template import PLAIN_TEMPLATE
+from loadmaster.data.schema.examples import Chat
 
 # An encoder that reads no ids is counted as if it did, so that a micro-batch of so many tokens means the same work.
 _TOKENS_A_SECOND = 50
@@ -27,7 +27,7 @@ _DECODING_THREADS = 8
 _MAX_KEPT_SIZES = 4096
 _MAX_KEPT_ELEMENTS = 4096  # Smaller arrays are grids and sizes, whose values count.
 
-Media = Sequence[Inspected]
+Media = Sequence[MediaInfo]
 
 
 class MediaEncoder:
@@ -39,7 +39,7 @@ class MediaEncoder:
         self._rate = sampling_rate(processor)
         self._window = getattr(audio_extractor(processor), "n_samples", None)  # It drops what comes after.
         self._window_seconds = (self._window or math.inf) / self._rate
-        self._ending = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
+        self._eos_ids = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
         self.conversations: ConversationEncoder | None = None  # If it has a chat template.
         if (template := processor.chat_template) and template != PLAIN_TEMPLATE and not source.encoder_decoder:
             placeholders = {kind: str(getattr(processor, f"{kind}_token", "")) for kind in MARKS}
@@ -56,7 +56,7 @@ class MediaEncoder:
         def inspect_all(chat: Chat) -> Media:
             return [inspect(chat.where, each, self._rate) for each in chat.attachments]
 
-        with ThreadPoolExecutor(_DECODING_THREADS) as threads, self._each_size_once():
+        with ThreadPoolExecutor(_DECODING_THREADS) as threads, self._caching_by_size():
             return list(map(self._encode, chats, threads.map(inspect_all, chats)))
 
     def log_left_out(self, split: str, log: Log) -> None:
@@ -80,12 +80,14 @@ class MediaEncoder:
         if not chat.responses:
             return [Encoded(chat.where, NO_IDS, NO_IDS)]
         if self.conversations:
-            return self._conversation(self.conversations, chat, media)
+            return self._encode_conversation(self.conversations, chat, media)
         unused = chat.left_out_as_pair()
-        encoded = self._sides(chat, media) if self._source.encoder_decoder else self._continuation(chat, media)
+        encoded = (
+            self._encode_seq2seq(chat, media) if self._source.encoder_decoder else self._encode_causal(chat, media)
+        )
         return [replace(encoded, unused=unused)]
 
-    def _conversation(self, conversations: ConversationEncoder, chat: Chat, media: Media) -> list[Encoded]:
+    def _encode_conversation(self, conversations: ConversationEncoder, chat: Chat, media: Media) -> list[Encoded]:
         """The processor makes each context, so a cut never falls inside an image. A target is text alone."""
         sizes, lengths = {}, []
 
@@ -102,7 +104,7 @@ class MediaEncoder:
             return ids.tolist()
 
         sequences = conversations.sequences(chat, context_ids)
-        conversations.pieces.forget()
+        conversations.pieces.clear_cache()
         if lengths[0] >= self._max_length:
             self._longest_prompt = max(self._longest_prompt, lengths[0])
         return [
@@ -110,7 +112,7 @@ class MediaEncoder:
             for encoded, (context, turn) in sequences
         ]
 
-    def _continuation(self, pair: Chat, media: Media) -> Encoded:
+    def _encode_causal(self, pair: Chat, media: Media) -> Encoded:
         """With no template, the target follows what the processor makes of the prompt, as in generation."""
         options, outputs = self._prompt(pair, media)
         if "labels" in outputs:  # The prompt is read both ways, and only the processor can mark where it ends.
@@ -121,10 +123,10 @@ class MediaEncoder:
             prompt, target = ids[:start], ids[start:]
         else:
             prompt = self._ids(pair.where, outputs, media).tolist()
-            target = self._tokenizer.encode(pair.target, add_special_tokens=False, verbose=False) + self._ending
+            target = self._tokenizer.encode(pair.target, add_special_tokens=False, verbose=False) + self._eos_ids
         if len(prompt) >= self._max_length:
             self._longest_prompt = max(self._longest_prompt, len(prompt))
-        encoded = replace(join(pair.where, prompt, target, self._max_length), stop_ids=tuple(self._ending))
+        encoded = replace(join(pair.where, prompt, target, self._max_length), stop_ids=tuple(self._eos_ids))
         return _with_media(encoded, pair, media, options, elements(outputs))
 
     def _prompt(self, pair: Chat, media: Media) -> tuple[dict[str, Any], Tensors]:
@@ -142,12 +144,12 @@ class MediaEncoder:
                 refusals.append(error)
         raise refusals[0]
 
-    def _sides(self, pair: Chat, media: Media) -> Encoded:
+    def _encode_seq2seq(self, pair: Chat, media: Media) -> Encoded:
         options = {"text": prompt} if (prompt := MARK.sub("", pair.source)) else {}
         if media[0].kind == "audio" and len(media) == 1 and not options:
             samples = self._window or media[0].size[0]
             whole_seconds = math.ceil(samples / self._rate) * self._rate
-            size = self._clip_elements(Inspected("audio", (whole_seconds,), b""))
+            size = self._clip_elements(MediaInfo("audio", (whole_seconds,), b""))
             inputs = np.zeros(math.ceil(samples / self._rate * _TOKENS_A_SECOND), dtype=np.int32)
         else:
             outputs = self._run(pair.where, media, options)
@@ -162,14 +164,16 @@ class MediaEncoder:
                 )
             else:
                 inputs = np.zeros(max(1, size // _ELEMENTS_A_TOKEN), dtype=np.int32)
-        ((labels, cut),) = EncoderDecoderEncoder(self._tokenizer, self._max_length).side("text_target", [pair.target])
+        ((labels, cut),) = EncoderDecoderEncoder(self._tokenizer, self._max_length).tokenize_side(
+            "text_target", [pair.target]
+        )
         if labels[0] == getattr(self._source.config, "decoder_start_token_id", None):
             labels = labels[1:]  # The model puts it before the labels itself.
         return _with_media(Encoded(pair.where, inputs, labels, cut, pair.target), pair, media, options, size)
 
     def _run(self, where: str, media: Media, options: dict[str, Any]) -> Tensors:
         try:
-            return process(self._processor, [(each.kind, blank(each.kind, each.size)) for each in media], options)
+            return process(self._processor, [(each.kind, dummy_media(each.kind, each.size)) for each in media], options)
         except Exception as error:  # Each processor refuses with errors of its own.
             sizes = ", ".join(f"{each.kind} of {' × '.join(map(str, each.size))}" for each in media[:4])
             raise InputError(
@@ -190,7 +194,7 @@ class MediaEncoder:
         return ids
 
     @contextlib.contextmanager
-    def _each_size_once(self) -> Iterator[None]:
+    def _caching_by_size(self) -> Iterator[None]:
         """Resizing is most of a processor's time, and for a blank only the shapes of the result matter."""
         images = getattr(self._processor, "image_processor", None)
         if images is None:
@@ -198,17 +202,17 @@ class MediaEncoder:
             return
         real = images.preprocess
 
-        def remembered(given: Any, *arguments: Any, **options: Any) -> Any:
+        def cached(given: Any, *arguments: Any, **options: Any) -> Any:
             key = repr((_sizes(given), arguments, options))
             if key not in self._by_size:
                 if len(self._by_size) == _MAX_KEPT_SIZES:
                     del self._by_size[next(iter(self._by_size))]
                 outputs = real(given, *arguments, **options)
-                self._by_size[key] = type(outputs), {name: _without_body(each) for name, each in outputs.items()}
+                self._by_size[key] = type(outputs), {name: _shape_only(each) for name, each in outputs.items()}
             kind, outputs = self._by_size[key]
             return kind(dict(outputs))
 
-        images.preprocess = remembered
+        images.preprocess = cached
         try:
             yield
         finally:
@@ -219,9 +223,9 @@ def _sizes(images: Any) -> Any:
     return [_sizes(each) for each in images] if isinstance(images, list | tuple) else images.size
 
 
-def _without_body(value: Any) -> Any:
+def _shape_only(value: Any) -> Any:
     if isinstance(value, list):
-        return [_without_body(each) for each in value]
+        return [_shape_only(each) for each in value]
     if not isinstance(value, np.ndarray | Tensor) or math.prod(value.shape) <= _MAX_KEPT_ELEMENTS:
         return value
     if isinstance(value, Tensor):
@@ -232,5 +236,5 @@ def _without_body(value: Any) -> Any:
 def _with_media(encoded: Encoded, chat: Chat, media: Media, options: dict[str, Any], size: int) -> Encoded:
     if not media:
         return encoded
-    call = Call(chat.attachments[: len(media)], options).to_bytes()
+    call = ProcessorCall(chat.attachments[: len(media)], options).to_bytes()
     return replace(encoded, media=call, media_size=size, media_digest=b"".join(each.digest for each in media))

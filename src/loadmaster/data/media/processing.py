@@ -18,7 +18,7 @@ Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Call:
+class ProcessorCall:
     attachments: tuple[Attachment, ...]
     options: Mapping[str, Any]  # The processor's other arguments, the text among them.
 
@@ -26,7 +26,7 @@ class Call:
         return marshal.dumps((list(map(astuple, self.attachments)), dict(self.options)))
 
     @classmethod
-    def from_bytes(cls, stored: bytes) -> "Call":
+    def from_bytes(cls, stored: bytes) -> "ProcessorCall":
         attachments, options = marshal.loads(stored)
         return cls(tuple(Attachment(*each) for each in attachments), options)
 
@@ -56,7 +56,7 @@ def elements(outputs: Tensors) -> int:
     return sum(each.numel() for each in outputs.values() if each.is_floating_point())
 
 
-def beside_tokens(outputs: Tensors, width: int) -> Tensors:
+def non_token_inputs(outputs: Tensors, width: int) -> Tensors:
     """What goes to the model beside an example's ids, which may have been cut, continued or padded to `width`."""
     ids = outputs.get("input_ids")
     kept = {}

@@ -108,7 +108,7 @@ def _is_run_record(path: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class _Name:
+class _PathName:
     """What the name of a file or a folder says."""
 
     splits: frozenset[str]
@@ -117,7 +117,7 @@ class _Name:
     last: bool
 
     @classmethod
-    def read(cls, name: str) -> "_Name":
+    def read(cls, name: str) -> "_PathName":
         name = re.sub(r"(?i)(h[eo]ld)[ _-]?out", r"\1out", re.sub(r"\d+-of-\d+.*", "", name))
         name = re.sub(r"(?i)(?<![a-z])train(?=val|dev|test)", "train_", name)
         words = [word for word in words_of(name) if not (word.isdecimal() or word in _FILLERS)]
@@ -134,13 +134,13 @@ def name_splits(paths: list[Path]) -> list[str]:
     A split's word may also be part of a topic, as in `web-dev-questions`. It surely names the split if it stands
     alone, or if another name differs only in that word. The nearest name that is sure decides.
     """
-    chains = [[_Name.read(name) for name in names_of(path)] for path in paths]
+    chains = [[_PathName.read(name) for name in names_of(path)] for path in paths]
     names = set(itertools.chain.from_iterable(chains))
     topics: dict[tuple[str, ...], set[frozenset[str]]] = {}
     for name in names:
         topics.setdefault(name.topic, set()).add(name.splits)
 
-    def is_sure(name: _Name) -> bool:
+    def is_sure(name: _PathName) -> bool:
         counterparts = topics[name.topic] - {name.splits}
         paired = any(counterparts) or (counterparts and (name.first or name.last))
         return len(name.splits) == 1 and bool(paired or not name.topic)
@@ -149,7 +149,7 @@ def name_splits(paths: list[Path]) -> list[str]:
     library = sum(document and not chain[0].splits for document, chain in zip(documents, chains, strict=True)) > 1
     divided = any(name.splits == {"train"} and is_sure(name) for name in names)
 
-    def is_title(name: _Name, written: str) -> bool:
+    def is_title(name: _PathName, written: str) -> bool:
         """Tell `Basic Training`, `a_test_of_courage` and a manual's `training` from the names of splits."""
         if is_sure(name):
             return library and written.lower() == "training"
@@ -165,7 +165,7 @@ def name_splits(paths: list[Path]) -> list[str]:
     if all(chain[0].splits for chain in chains):  # As `train_full` beside `test_small`.
         named_train = named_train or any(chain[0].splits == {"train"} for chain in chains)
 
-    def split_of(chain: list[_Name]) -> str:
+    def split_of(chain: list[_PathName]) -> str:
         marked = [name for name in chain if name.splits]
         sure = [split for name in marked if is_sure(name) for split in name.splits]
         if not marked:

@@ -9,7 +9,7 @@ from typing import Any
 
 from loadmaster.config.errors import InputError, excerpt, first_line, listing
 from loadmaster.config.job import Job
-from loadmaster.data.columns import header_rank
+from loadmaster.data.columns import header_score
 from loadmaster.data.readers.records import MAX_DEPTH, Record, check_depth, is_turn, too_deep
 from loadmaster.data.readers.textfiles import read_lines
 
@@ -138,9 +138,9 @@ def _frame(value: Any, job: Job) -> list[Any] | None:
     numbered_outer, numbered_inner = (all(map(str.isdecimal, keys)) for keys in (outer, inner))
     if numbered_outer and numbered_inner:  # No names at all, so nothing tells rows from columns.
         return None
-    if numbered_inner or (len(outer) > 1 and header_rank(outer, job) > header_rank(inner, job)):
+    if numbered_inner or (len(outer) > 1 and header_score(outer, job) > header_score(inner, job)):
         return [{name: column.get(row) for name, column in value.items()} for row in inner]
-    return list(value.values()) if numbered_outer or (len(outer) > 1 and header_rank(inner, job)) else None
+    return list(value.values()) if numbered_outer or (len(outer) > 1 and header_score(inner, job)) else None
 
 
 def _parse(path: Path, text: str, first_line_number: int) -> Any:

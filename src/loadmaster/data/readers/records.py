@@ -45,7 +45,7 @@ def nested_cells(fields: dict[str, Any], wanted: Callable[[str], bool]) -> dict[
     return found
 
 
-def own_name(column: str) -> str:
+def leaf_name(column: str) -> str:
     """Drop the path from a name such as `metadata.userFeedback`, and spell the rest as `user_feedback`."""
     return "_".join(words_of(str(column).rstrip(".").rpartition(".")[2]))
 
@@ -121,6 +121,6 @@ class Record:
         return text if not text.isspace() else ""
 
 
-def shared_length(first: Iterable[object], second: Iterable[object]) -> int:
+def common_prefix_length(first: Iterable[object], second: Iterable[object]) -> int:
     """How many characters, or turns, two sequences start with alike."""
     return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))

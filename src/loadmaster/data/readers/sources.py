@@ -12,12 +12,12 @@ from typing import Any
 
 from loadmaster.config.errors import InputError, Log, first_line, listing, suggestion
 from loadmaster.config.job import Job
-from loadmaster.data.columns import header_rank, is_split
-from loadmaster.data.labels import screen
+from loadmaster.data.columns import header_score, is_split
 from loadmaster.data.readers.arrow import digest_data_set, read_data_set, read_parquet
 from loadmaster.data.readers.folders import SPLIT_WORDS, list_files, name_splits, names_of, splits_named
 from loadmaster.data.readers.jsonfiles import read_json
 from loadmaster.data.readers.records import Record, column_key, nested_cells
+from loadmaster.data.readers.screening import screen
 from loadmaster.data.readers.tables import list_sheets, read_sheet, read_table
 from loadmaster.data.readers.textfiles import file_type, open_text, read_document, unreadable
 
@@ -50,7 +50,7 @@ def open_splits(data: str, job: Job, log: Log = lambda note: None) -> dict[str, 
     return splits
 
 
-def some_of(names: Iterable[object]) -> str:
+def list_paths(names: Iterable[object]) -> str:
     """List paths or parts in a message."""
     shown = list(map(str, names))
     more = f" and {len(shown) - _MAX_NAMED:,} more" if len(shown) > _MAX_NAMED else ""
@@ -159,11 +159,11 @@ def _of_a_folder(path: Path, job: Job, log: Log) -> list[Part]:
     others = [part.name for each in splits.values() for part in each]
     if not parts or splits.keys() & SPLIT_WORDS.values():
         raise InputError(
-            f"{path} has several sheets: {some_of([*(part.name for part in parts), *others])}.",
+            f"{path} has several sheets: {list_paths([*(part.name for part in parts), *others])}.",
             "save each as a file of its own, or give this file as DATA and choose with --train-split.",
         )
     if others:
-        log(f"not read as data: {some_of(others)}.")
+        log(f"not read as data: {list_paths(others)}.")
     return parts
 
 
@@ -171,11 +171,11 @@ def _folder(folder: Path, job: Job, log: Log) -> dict[str, list[Part]]:
     paths, others = list_files(folder, lambda path: file_type(path) in _EXTENSIONS)
     if not paths:
         raise InputError(
-            f"{folder} holds no data files{f', only {some_of(others)}' if others else ''}.",
+            f"{folder} holds no data files{f', only {list_paths(others)}' if others else ''}.",
             f"put files of type {', '.join(_EXTENSIONS)} in it.",
         )
     if others:
-        log(f"not read as data: {some_of(others)}.")
+        log(f"not read as data: {list_paths(others)}.")
     relative = [path.relative_to(folder) for path in paths]
     splits: dict[str, list[Part]] = {}
     for path, split in zip(relative, name_splits(relative), strict=True):
@@ -215,7 +215,7 @@ def _read_text(path: Path, job: Job) -> Iterator[Record]:
     if job.delimiter or job.source_column or job.target_column:
         return read_table(path, job)
     names = start.partition("\n")[0].strip().split("\t")
-    if len(names) > 1 and header_rank(names, job) and not job.line_by_line:
+    if len(names) > 1 and header_score(names, job) and not job.line_by_line:
         raise InputError(
             f"{path} would be trained as one document, but it starts like a table of {listing(names)}.",
             "read it as a table with --delimiter tab. If it is a document, rename it to .md.",

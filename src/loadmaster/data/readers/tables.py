@@ -16,7 +16,7 @@ from typing import Any
 
 from loadmaster.config.errors import InputError, excerpt, first_line, listing
 from loadmaster.config.job import Job
-from loadmaster.data.columns import header_rank, is_usual_name
+from loadmaster.data.columns import header_score, is_usual_name
 from loadmaster.data.readers.jsonfiles import parse_cell
 from loadmaster.data.readers.records import MAX_TEXT_CHARACTERS, Record, check_depth, column_key, is_turn
 from loadmaster.data.readers.textfiles import read_lines
@@ -41,7 +41,7 @@ _Row = tuple[int, list[str]]  # The line it starts on, and its cells.
 
 
 @dataclass(frozen=True)
-class _Dialect:
+class _CsvDialect:
     delimiter: str
     quoted: bool = True
     spaced: bool = False  # A space follows each delimiter.
@@ -56,7 +56,7 @@ class _Header:
     below: list[_Row]  # A sample.
 
     @property
-    def merit(self) -> tuple[int, bool, int, bool, float]:
+    def score(self) -> tuple[int, bool, int, bool, float]:
         """A lone known word may be a title, so a row that divides the table outranks it."""
         several, alike = self.width > 1, sum(len(row) == len(self.cells) for _, row in self.below)
         agreement = alike / len(self.below) if self.below else bool(self.known)
@@ -76,7 +76,7 @@ def read_table(path: Path, job: Job) -> Iterator[Record]:
         return
     dialect, header = _find_dialect(path, sample, job)
     if dialect.delimiter == "\t":
-        dialect = _settle_quoting(path, job, dialect, header)
+        dialect = _detect_quoting(path, job, dialect, header)
     yield from _records(
         f"{path}, line",
         header,
@@ -105,7 +105,7 @@ def read_sheet(path: Path, sheet: str, job: Job) -> Iterator[Record]:
     def padded(some: Iterable[_Row]) -> Iterator[_Row]:
         return ((line, cells + [""] * (width - len(cells))) for line, cells in some)
 
-    header = max(_headers(list(padded(sample)), job), key=lambda header: header.merit, default=None)
+    header = max(_headers(list(padded(sample)), job), key=lambda header: header.score, default=None)
     header = _confirmed(place, header, sample[0][0], sample[0][1])
     filled = _unmerged(path, sheet, padded(itertools.chain(sample, rows)), header.line)
     yield from _records(place, header, filled, "name that column, or empty the cell.")
@@ -189,7 +189,7 @@ def _turns_or_text(where: str, column: str, cell: str) -> Any:
     return value if all(map(is_turn, value)) else cell
 
 
-def _rows(path: Path, lines: Iterable[str], dialect: _Dialect, strict: bool) -> Iterator[_Row]:
+def _rows(path: Path, lines: Iterable[str], dialect: _CsvDialect, strict: bool) -> Iterator[_Row]:
     """The rows that are not empty."""
     reader = csv.reader(
         lines,
@@ -211,15 +211,15 @@ def _rows(path: Path, lines: Iterable[str], dialect: _Dialect, strict: bool) -> 
         ) from None
 
 
-def _find_dialect(path: Path, sample: list[str], job: Job) -> tuple[_Dialect, _Header]:
+def _find_dialect(path: Path, sample: list[str], job: Job) -> tuple[_CsvDialect, _Header]:
     # Ties go to the first delimiter and the first row.
     delimiters = job.delimiter or ("\t" if ".tsv" in path.name.lower() else "") + _DELIMITERS
     candidates = [
         (dialect, header)
-        for dialect in map(_Dialect, delimiters)
+        for dialect in map(_CsvDialect, delimiters)
         for header in _headers(list(_rows(path, sample, dialect, strict=False)), job)
     ]
-    dialect, best = max(candidates, key=lambda each: each[1].merit) if candidates else (_Dialect(","), None)
+    dialect, best = max(candidates, key=lambda each: each[1].score) if candidates else (_CsvDialect(","), None)
     line = next(number for number, text in enumerate(sample, 1) if text.strip())
     header = _confirmed(f"{path}, line", best, line, sample[line - 1].strip())
     if len(header.cells) > 1 and all(re.fullmatch(r" +(.*\S)?", cell) for cell in header.cells[1:]):
@@ -233,7 +233,7 @@ def _headers(rows: list[_Row], job: Job) -> Iterator[_Header]:
     widest_title, after_phrases = 0, False
     for position, (line, cells) in enumerate(rows[:_MAX_TITLE_ROWS]):
         names = [_name(cell) for cell in cells if cell.strip()]
-        known = header_rank(names, job)
+        known = header_score(names, job)
         # An unknown header must be wider than what is above it, or a short example could pass for one.
         plausible = len(names) > widest_title and all(map(_COLUMN_NAME.fullmatch, names))
         # A known one may also follow a title with a separator in it, but never a row of single words.
@@ -295,7 +295,7 @@ def _stands_out(header: _Header, names: list[str]) -> bool:
     return False
 
 
-def _settle_quoting(path: Path, job: Job, dialect: _Dialect, header: _Header) -> _Dialect:
+def _detect_quoting(path: Path, job: Job, dialect: _CsvDialect, header: _Header) -> _CsvDialect:
     """Tab-separated corpora are often written with no quoting, so that a quote in them is just text."""
     if '"' in next(itertools.islice(read_lines(path, job.encoding), header.line - 1, None)):
         return dialect

@@ -12,19 +12,19 @@ from typing import Any
 from loadmaster.config.errors import InputError, Log, listing
 from loadmaster.config.job import Job
 from loadmaster.data import columns
-from loadmaster.data.formats import flattened
 from loadmaster.data.media.attachments import is_media_column, kind_of_file
 from loadmaster.data.readers.folders import SPLIT_WORDS
 from loadmaster.data.readers.records import (
     Record,
     column_key,
+    common_prefix_length,
     count_records,
     is_turn,
+    leaf_name,
     nested_cells,
-    own_name,
-    shared_length,
     words_of,
 )
+from loadmaster.data.schema.formats import flattened
 
 # Columns that may hold a verdict on their row, and those in which "true" is the bad one.
 _THUMBS = re.compile(
@@ -76,7 +76,7 @@ Read = Callable[[], Iterable[Record]]
 
 
 @dataclass(frozen=True)
-class _Treatment:
+class _Rules:
     """What becomes of the records that have one set of columns."""
 
     thumbs: dict[str, frozenset[str]]  # For each column of verdicts, the values that mark a record as bad.
@@ -86,27 +86,27 @@ class _Treatment:
 
 def screen(name: str, read: Read, job: Job, log: Log) -> Iterator[Record]:
     """Give the records that may be trained on. Each new set of columns is judged once, wherever it first stands."""
-    screener, treatments = _Screener(name, read, job, log), dict[tuple[str, ...], _Treatment | None]()
+    screener, by_columns = _Screener(name, read, job, log), dict[tuple[str, ...], _Rules | None]()
     left_out, weighted = Counter[str](), Counter[str]()
     for record in read():
-        opened = _opened(record)
-        if (names := tuple(opened.fields)) not in treatments:
-            treatments[names] = screener.treatment(record)
-        if (treatment := treatments[names]) is None:
+        opened = _with_nested_columns(record)
+        if (names := tuple(opened.fields)) not in by_columns:
+            by_columns[names] = screener.rules(record)
+        if (rules := by_columns[names]) is None:
             yield record
             continue
-        against = [column for column, bad in treatment.thumbs.items() if _spelt(opened.get(column)) in bad]
-        if treatment.weight and (weight := _spelt(opened.get(treatment.weight))) not in {"", "1", "true"}:
+        against = [column for column, bad in rules.thumbs.items() if _normalized(opened.get(column)) in bad]
+        if rules.weight and (weight := _normalized(opened.get(rules.weight))) not in {"", "1", "true"}:
             if _NO_WEIGHT.fullmatch(weight):
-                against.append(treatment.weight)
+                against.append(rules.weight)
             elif not against:
-                weighted[treatment.weight] += 1
+                weighted[rules.weight] += 1
         if against:
             left_out[against[0]] += 1
             continue
-        read_here = {treatment.weight, *treatment.thumbs}
+        read_here = {rules.weight, *rules.thumbs}
         kept = Record(record.where, {key: value for key, value in record.fields.items() if key not in read_here})
-        yield treatment.divide(kept) if treatment.divide else kept
+        yield rules.divide(kept) if rules.divide else kept
     for column, count in left_out.items():
         verb, them = ("is", "it") if count == 1 else ("are", "them")
         log(
@@ -117,7 +117,7 @@ def screen(name: str, read: Read, job: Job, log: Log) -> Iterator[Record]:
         log(f"in {count_records(count)} of {name}, {column!r} is neither 0 nor 1, and counts as 1.")
 
 
-def _opened(record: Record) -> Record:
+def _with_nested_columns(record: Record) -> Record:
     """Add the verdicts, weights and splits that stand inside a record's objects as columns."""
     if dict not in map(type, record.fields.values()):
         return record
@@ -126,7 +126,7 @@ def _opened(record: Record) -> Record:
 
 @functools.lru_cache(maxsize=4096)
 def _may_judge(name: str) -> bool:
-    key = own_name(name)
+    key = leaf_name(name)
     named = any(each.fullmatch(key) for each in (_THUMBS, _THUMBS_DOWN, _STATUS, _WEIGHT))
     return named or columns.is_split(key) or _is_grade(key) or _is_plain_label(key)
 
@@ -140,13 +140,13 @@ class _Screener:
         self._values = functools.cache(self._scan)
         self._ranks = functools.cache(self._ranks_responses)
 
-    def treatment(self, record: Record) -> _Treatment | None:
+    def rules(self, record: Record) -> _Rules | None:
         source, target = (_find(flattened(record), name) for name in (self._job.source_column, self._job.target_column))
         if (self._job.source_column and not source) or (self._job.target_column and not target):
             return None  # `recognise` or the format names the missing column.
         others = [name for name in record.fields if name not in {source, target}]
         self._refuse_late_split(record)
-        self._refuse_contest(record, target)
+        self._refuse_comparisons(record, target)
         rejected = self._rejected_column(record)
         if rejected and not target:
             raise _preferences(record, rejected)
@@ -161,9 +161,9 @@ class _Screener:
             self._refuse_classes(record)
         texts = {response, rejected, *filter(columns.is_chosen, others if rejected else ())}  # Even if yes and no.
         beside = {name: record.fields[name] for name in others if name not in texts}
-        opened = _opened(Record(record.where, beside))
+        opened = _with_nested_columns(Record(record.where, beside))
         thumbs = {name: bad for name in opened.fields if (bad := self._bad_values(opened, name, response, answers))}
-        weights = (name for name in opened.fields if _WEIGHT.fullmatch(own_name(name)))
+        weights = (name for name in opened.fields if _WEIGHT.fullmatch(leaf_name(name)))
         weight = next(weights, None) if response or record.has("text") else None
         if prompt in {weight, *thumbs}:
             prompt = None
@@ -174,14 +174,14 @@ class _Screener:
         divide = None
         if target and (columns.is_chosen(target) or columns.is_rejected(target)):
             rival = next(filter(columns.is_rejected if columns.is_chosen(target) else columns.is_chosen, others), None)
-            divide = functools.partial(_divided, source=prompt, target=target, rival=rival, named=bool(source))
-        return _Treatment(thumbs, weight, divide) if thumbs or weight or divide else None
+            divide = functools.partial(_split_preference, source=prompt, target=target, rival=rival, named=bool(source))
+        return _Rules(thumbs, weight, divide) if thumbs or weight or divide else None
 
     def _scan(self, column: str) -> frozenset[str]:
         """Collect a column's values, and stop once there are too many for verdicts."""
         values: set[str] = set()
         for record in self._read():
-            if value := _spelt(_opened(record).get(column)):
+            if value := _normalized(_with_nested_columns(record).get(column)):
                 values.add(value)
                 if len(values) > _MAX_VERDICTS:
                     break
@@ -200,15 +200,15 @@ class _Screener:
 
     def _refuse_late_split(self, record: Record) -> None:
         """Refuse held-out rows in a part that was not divided, since its first record has no column of splits."""
-        for name in filter(columns.is_split, _opened(record).fields):
+        for name in filter(columns.is_split, _with_nested_columns(record).fields):
             held_out = sorted(value for value in self._values(name) if SPLIT_WORDS.get(value, "train") != "train")
-            if held_out and not _opened(next(iter(self._read()))).has(name):
+            if held_out and not _with_nested_columns(next(iter(self._read()))).has(name):
                 raise InputError(
                     f"{record.where}: {name!r} marks some records as {listing(held_out)}, but the first has none.",
                     f"give every record a {name!r}, or put each split in a file of its own.",
                 )
 
-    def _refuse_contest(self, record: Record, target: str | None) -> None:
+    def _refuse_comparisons(self, record: Record, target: str | None) -> None:
         rivals = [name for name in record.fields if _RIVALS.fullmatch(column_key(name))]
         winner = next((name for name in record.fields if _WINNERS.fullmatch(column_key(name))), None)
         if len(rivals) > 1 and winner and (target is None or target in rivals):
@@ -232,13 +232,15 @@ class _Screener:
             labels += filter(columns.is_score, content)
             labels += filter(columns.is_category, content if record.has("text") else content[1:])
         elif len(texts) == 2 and not record.has("text"):
-            labels += [name for name in content if columns.is_score(name) and not columns.header_rank(texts, self._job)]
+            labels += [
+                name for name in content if columns.is_score(name) and not columns.header_score(texts, self._job)
+            ]
         if texts and (label := next((name for name in labels if self._values(name)), None)):
             raise _classes(record, label, texts)
 
     def _bad_values(self, record: Record, column: str, response: str | None, answers: bool) -> frozenset[str] | None:
         """Find the values by which a column marks its rows as bad. `answers` says that the rows have a response."""
-        key = own_name(column)
+        key = leaf_name(column)
         if answers and _STATUS.fullmatch(key) and column_key(response or "") not in _SUMMARIES:
             values = self._values(column)
             return frozenset(filter(_BAD.fullmatch, values)) if len(values) <= _MAX_VERDICTS else None
@@ -246,7 +248,7 @@ class _Screener:
         scored = _is_grade(name) and key != "rank"  # The best rank may be 0 or 1.
         named = bool(_THUMBS.fullmatch(key) or _THUMBS_DOWN.fullmatch(key))
         named |= answers and (scored or _is_plain_label(name) or "hallucinat" in key)
-        if not (named or (answers and _ONLY_VERDICTS.fullmatch(_spelt(record.get(column))))):
+        if not (named or (answers and _ONLY_VERDICTS.fullmatch(_normalized(record.get(column))))):
             return None
         values = self._values(column)
         if len(values) > _MAX_VERDICTS or not (named or all(map(_ONLY_VERDICTS.fullmatch, values))):
@@ -290,7 +292,7 @@ class _Screener:
             answer = record.get(response)
             names = (prompt or "", "input", "context", "system", *filter(is_media_column, record.fields))
             asked = repr(([record.get(name) for name in names], answer[:-1] if isinstance(answer, list) else None))
-            groups.setdefault(hash(asked), {})[hash(repr(answer))] = _spelt(record.get(column))
+            groups.setdefault(hash(asked), {})[hash(repr(answer))] = _normalized(record.get(column))
         return 2 * sum(len(set(scores.values()) - {""}) > 1 for scores in groups.values()) >= len(groups)
 
 
@@ -318,7 +320,7 @@ def _is_media(name: str, value: Any) -> bool:
     return is_media_column(name) or isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)
 
 
-def _spelt(value: Any) -> str:
+def _normalized(value: Any) -> str:
     """Spell a cell as a word, so that false, "FALSE" and " False" are one value, as are 1 and "1.0". Empty is ""."""
     if value is None or value == [] or value != value:
         return ""
@@ -384,7 +386,7 @@ def _classes(record: Record, label: str, texts: list[str]) -> InputError:
     )
 
 
-def _divided(record: Record, source: str | None, target: str, rival: str | None, named: bool) -> Record:
+def _split_preference(record: Record, source: str | None, target: str, rival: str | None, named: bool) -> Record:
     """Restate one side of a preference as the turns that both sides share, and those that are its own."""
     fields, prompt = dict(record.fields), record.get(source) if source else None
     if isinstance(prompt, dict) and isinstance(prompt.get("messages"), list):  # OpenAI's `input`.
@@ -394,7 +396,7 @@ def _divided(record: Record, source: str | None, target: str, rival: str | None,
     if not turns:
         return record
     others, _ = _conversation(prompt, fields[rival] if rival else None)
-    start = min(max(context, shared_length(turns, others), 1), len(turns) - 1)
+    start = min(max(context, common_prefix_length(turns, others), 1), len(turns) - 1)
     column = source if source and (named or columns.prompt_column([source, "prompt"], target) == source) else "prompt"
     if source and (context or not prompt or _stands_in(prompt, turns)):
         del fields[source]

@@ -1,6 +1,5 @@
-"""A chat template: reading it, applying it, and finding by trial how it spells calls, reasoning and a turn's end."""
+"""A chat template: applying it, and probing how it spells calls, reasoning and a turn's end."""
 
-import contextlib
 import datetime
 import functools
 import itertools
@@ -8,7 +7,6 @@ import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
@@ -16,16 +14,14 @@ from jinja2 import nodes
 from transformers.utils.chat_template_utils import _compile_jinja_template  # No public call can fix the date.
 
 from loadmaster.config.errors import InputError, first_line, listing
-from loadmaster.config.pretrained.hub import UnreachableError, fetch, fetch_first, locate, read_json
-from loadmaster.data.examples import THINK_CLOSE, THINK_OPEN, ToolCall, Turn
 from loadmaster.data.media.attachments import MARK, MARKS
-from loadmaster.data.messages import numbered_id
-from loadmaster.data.readers.records import shared_length
+from loadmaster.data.readers.records import common_prefix_length
+from loadmaster.data.schema.examples import THINK_CLOSE, THINK_OPEN, ToolCall, Turn
+from loadmaster.data.schema.messages import numbered_id
 
 Message = dict[str, Any]
-Switches = tuple[tuple[str, bool], ...]  # The values that a conversation gives to the variables in THINKING.
+ThinkingFlags = tuple[tuple[str, bool], ...]  # The values that a conversation gives to the variables in THINKING.
 
-MAX_TEMPLATE_BYTES = 2**20
 # For a model that has no template. It is saved with the result, so that inference matches training.
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}"
@@ -44,16 +40,15 @@ THINKING = {"enable_thinking": True, "thinking": True}
 
 _TAG = r"(?:<[^<>\s]+>|\[/?[A-Z_]+\]|\[\|\w+\|\])"
 _NO_MARKER = re.compile(r"[=,]|^<[a-z]+-[a-z-]+>")  # As <function=NAME>, and <function-name> in an instruction.
-_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
 _TOOL_ROLES = ("tool", "ipython", "observation", "function")
 
 
-def stand_in(name: object) -> str:
+def sentinel(name: object) -> str:
     """A word that no template holds or changes, to see where a piece of a conversation lands."""
     return f"zQ{name}Qz"
 
 
-_ASKED, _ANSWER, _THOUGHT, _AGAIN, _VALUE, _RESULT = map(stand_in, "abcdef")
+_ASKED, _ANSWER, _THOUGHT, _AGAIN, _VALUE, _RESULT = map(sentinel, "abcdef")
 _REQUEST, _RESPONSE = Turn("user", _ASKED), Turn("assistant", _ANSWER)
 _CALL = ToolCall("first", {"key": _VALUE}, numbered_id(0))
 _CALLING = Turn("assistant", "", calls=(_CALL,))
@@ -66,7 +61,7 @@ _PARAMETERS = {
 _TOOLS = [{"type": "function", "function": {"name": _CALL.name, "description": "A tool.", "parameters": _PARAMETERS}}]
 
 
-class InexpressibleError(Exception):
+class UnsupportedChatError(Exception):
     """Says what a template does with a conversation, as in "leaves out the tools"."""
 
 
@@ -101,7 +96,7 @@ class ChatTemplate:
         self.variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": today.strftime}
         self.eos: str | None = tokenizer.eos_token
         self._placeholders = placeholders
-        self._opening: list[Turn] = []
+        self._leading_turns: list[Turn] = []
         self.trailer = functools.cache(self._find_trailer)
 
     @functools.cached_property
@@ -122,7 +117,7 @@ class ChatTemplate:
                 {"tools": None, **self.variables, **variables, "messages": messages, "add_generation_prompt": prompt}
             )
         except Exception as error:  # A template is a program, and may raise anything.
-            raise InexpressibleError(f"refuses this conversation ({first_line(error)[:300]})") from None
+            raise UnsupportedChatError(f"refuses this conversation ({first_line(error)[:300]})") from None
 
     def messages(self, turns: Sequence[Turn], dialect: Dialect | None = None) -> list[Message]:
         dialect = dialect or self.dialect
@@ -148,7 +143,7 @@ class ChatTemplate:
             message["name"] = turn.name
         return message
 
-    def trial(
+    def probe(
         self,
         *turns: Turn,
         prompt: bool = False,
@@ -159,8 +154,8 @@ class ChatTemplate:
         dialect = dialect or self.dialect
         variables = {"tools": _TOOLS if dialect.needs_tools else None, **(variables or {})}
         try:
-            return self.apply(self.messages([*self._opening, *turns], dialect), prompt, variables)
-        except InexpressibleError:
+            return self.apply(self.messages([*self._leading_turns, *turns], dialect), prompt, variables)
+        except UnsupportedChatError:
             return ""
 
     @functools.cached_property
@@ -169,7 +164,7 @@ class ChatTemplate:
         either = (False, True)
         for tools, text_arguments, omits_empty in itertools.product((dialect.needs_tools, True), either, either):
             tried = replace(dialect, needs_tools=tools, text_arguments=text_arguments, omits_empty=omits_empty)
-            text = self.trial(_REQUEST, _CALLING, dialect=tried)
+            text = self.probe(_REQUEST, _CALLING, dialect=tried)
             if _VALUE in text and repr(_CALL.arguments) not in text and f'\\"{_VALUE}' not in text:
                 dialect = self._dialect_of_calls(tried, text)
                 break
@@ -178,30 +173,30 @@ class ChatTemplate:
 
     def _dialect_of_text(self) -> Dialect:
         order = (True, False) if self._placeholders is not None else (False, True)
-        openings: tuple[list[Turn], ...] = [], [Turn("system", stand_in("g"))]
-        for tools, self._opening, typed in itertools.product((False, True), openings, order):
-            text = self.trial(_REQUEST, _RESPONSE, dialect=(dialect := Dialect(typed, needs_tools=tools)))
+        openings: tuple[list[Turn], ...] = [], [Turn("system", sentinel("g"))]
+        for tools, self._leading_turns, typed in itertools.product((False, True), openings, order):
+            text = self.probe(_REQUEST, _RESPONSE, dialect=(dialect := Dialect(typed, needs_tools=tools)))
             if _ASKED in text and _ANSWER in text and repr(_typed(_ASKED)) not in text:
                 return dialect
-        self._opening = []
+        self._leading_turns = []
         self.apply(self.messages([_REQUEST, _RESPONSE], Dialect()), False, {})  # It may say why.
-        raise InexpressibleError("leaves out the request or the response of a plain exchange")
+        raise UnsupportedChatError("leaves out the request or the response of a plain exchange")
 
     def _dialect_of_calls(self, dialect: Dialect, calling: str) -> Dialect:
         omitting = replace(dialect, omits_empty=True)
-        text = self.trial(_REQUEST, _CALLING, dialect=omitting)
+        text = self.probe(_REQUEST, _CALLING, dialect=omitting)
         if len(text) < len(calling) and text.partition(_VALUE)[1:] == calling.partition(_VALUE)[1:]:
             dialect = omitting  # It would write an empty block of text.
         long_id = _CALLING._replace(calls=(_CALL._replace(id="call_" + "a" * 24),))
-        dialect = replace(dialect, short_ids=not self.trial(_REQUEST, long_id, dialect=dialect))
+        dialect = replace(dialect, short_ids=not self.probe(_REQUEST, long_id, dialect=dialect))
         roles = (replace(dialect, tool_role=role) for role in _TOOL_ROLES)
         returned = _REQUEST, _CALLING, _RETURNED
-        return next((each for each in roles if _RESULT in self.trial(*returned, prompt=True, dialect=each)), dialect)
+        return next((each for each in roles if _RESULT in self.probe(*returned, prompt=True, dialect=each)), dialect)
 
     def _with_reasoning(self, dialect: Dialect) -> str:
         """A rendering that holds reasoning which was given as a field, if any does."""
         for variables, response in itertools.product(({}, THINKING), (_RESPONSE, _CALLING)):
-            text = self.trial(_REQUEST, response._replace(reasoning=_THOUGHT), dialect=dialect, variables=variables)
+            text = self.probe(_REQUEST, response._replace(reasoning=_THOUGHT), dialect=dialect, variables=variables)
             if _THOUGHT in text:
                 return text
         return ""
@@ -212,8 +207,10 @@ class ChatTemplate:
         text = self._with_reasoning(self.dialect) if self.dialect.reasoning_field else ""
         if found := re.search(rf"({_TAG}\w*\s*){_THOUGHT}(\s*{_TAG}\s*)", text):
             return found[1], found[2]
-        prompt, whole = self.trial(_REQUEST, prompt=True), self.trial(_REQUEST, _RESPONSE)
-        added = prompt[shared_text(prompt, whole) :] if _ASKED in prompt[: shared_text(prompt, whole)] else ""
+        prompt, whole = self.probe(_REQUEST, prompt=True), self.probe(_REQUEST, _RESPONSE)
+        added = (
+            prompt[common_text_length(prompt, whole) :] if _ASKED in prompt[: common_text_length(prompt, whole)] else ""
+        )
         if "<think>" not in added and (found := re.fullmatch(rf"({_TAG}\w*\s*)({_TAG}\s*)", added)):
             return found[1], "\n" + found[2]
         if "<think>" not in added and (found := re.fullmatch(r"<(\w[\w:]*)>\s*", added)):
@@ -226,30 +223,32 @@ class ChatTemplate:
     @functools.cached_property
     def closes_reasoning(self) -> bool:
         """Whether the generation prompt leaves no room for reasoning unless it is asked to."""
-        return self.trial(_REQUEST, prompt=True).rstrip().endswith(self.reasoning_tags[1].strip())
+        return self.probe(_REQUEST, prompt=True).rstrip().endswith(self.reasoning_tags[1].strip())
 
     @functools.cached_property
     def ending(self) -> Ending:
         """How a plain answer ends."""
-        last = self.trial(_REQUEST, _RESPONSE).rpartition(_ANSWER)[2].removesuffix(self.trailer(()))
+        last = self.probe(_REQUEST, _RESPONSE).rpartition(_ANSWER)[2].removesuffix(self.trailer(()))
         between = self._continued.partition(_ANSWER)[2].partition(_AGAIN)[0]
         if not (found := self._find_tokens(last)):
             if not last.strip() and (following := self._next_speaker(between.removeprefix(last))):
                 return following
             if self.eos is None:
-                raise InexpressibleError("ends a response on no token of the tokenizer, which has no eos_token either")
+                raise UnsupportedChatError(
+                    "ends a response on no token of the tokenizer, which has no eos_token either"
+                )
             return Ending(last, self.eos)
         found = [each for each in found if between.startswith(last[: each.end()])] or found  # Others end the text.
         stop = next((each for each in found if each[0] == self.eos), found[-1])
         return Ending(last[stop.start() :], stop[0])
 
-    def _find_trailer(self, switches: Switches) -> str:
+    def _find_trailer(self, thinking_flags: ThinkingFlags) -> str:
         """What some templates write after whichever turn is last, such as a generation prompt unasked."""
-        trial = functools.partial(self.trial, variables=dict(switches))
-        asked, last = trial(_REQUEST).rpartition(_ASKED)[2], trial(_REQUEST, _RESPONSE).rpartition(_ANSWER)[2]
-        if trial(_REQUEST, _RESPONSE, Turn("user", _AGAIN), prompt=True).partition(_ANSWER)[2].startswith(last):
+        probe = functools.partial(self.probe, variables=dict(thinking_flags))
+        asked, last = probe(_REQUEST).rpartition(_ASKED)[2], probe(_REQUEST, _RESPONSE).rpartition(_ANSWER)[2]
+        if probe(_REQUEST, _RESPONSE, Turn("user", _AGAIN), prompt=True).partition(_ANSWER)[2].startswith(last):
             return ""
-        shared = last[len(last) - shared_length(last[::-1], asked[::-1]) :]
+        shared = last[len(last) - common_prefix_length(last[::-1], asked[::-1]) :]
         if not (tokens := self._find_tokens(shared)):
             return ""
         ends_both = len(tokens) > 1 and tokens[0][0] == self._find_tokens(asked)[0][0]
@@ -260,10 +259,10 @@ class ChatTemplate:
     def call_ending(self) -> Ending:
         """How a response with tool calls ends."""
         twice = _CALLING._replace(calls=(_CALL, ToolCall("second", _CALL.arguments, numbered_id(1))))
-        text = self.trial(_REQUEST, twice) or self.trial(_REQUEST, _CALLING)
+        text = self.probe(_REQUEST, twice) or self.probe(_REQUEST, _CALLING)
         last = text.rpartition(_VALUE)[2].removesuffix(self.trailer(()))
         if not self._find_tokens(self.ending.written):
-            once, answered = self.trial(_REQUEST, _CALLING), self.trial(_REQUEST, _CALLING, _RETURNED, prompt=True)
+            once, answered = self.probe(_REQUEST, _CALLING), self.probe(_REQUEST, _CALLING, _RETURNED, prompt=True)
             once = once.removesuffix(self.trailer(()))
             between = answered.partition(_VALUE)[2].removeprefix(once.partition(_VALUE)[2])
             return (not self.ending.written and self._next_speaker(between)) or self.ending
@@ -292,7 +291,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _continued(self) -> str:
-        return self.trial(_REQUEST, _RESPONSE, Turn("user", _AGAIN), prompt=True)
+        return self.probe(_REQUEST, _RESPONSE, Turn("user", _AGAIN), prompt=True)
 
     def markers(self, pieces: Collection[str]) -> list[str]:
         """What looks like a control token but is not one of the tokenizer, in conversations that have these pieces.
@@ -314,7 +313,7 @@ class ChatTemplate:
             texts += self.reasoning_tags
         for turns, variables in itertools.product(conversations, settings):
             for end, turn in enumerate(turns, 1):
-                texts.append(self.trial(*turns[:end], prompt=turn.role != "assistant", variables=variables))
+                texts.append(self.probe(*turns[:end], prompt=turn.role != "assistant", variables=variables))
         text = " ".join(texts)
         for token in {found[0] for found in self._find_tokens(text)}:
             text = text.replace(token, " ")
@@ -324,15 +323,15 @@ class ChatTemplate:
     def sample(self) -> str:
         """A rendering with the tokens that stand between turns."""
         try:
-            return self._continued + self.trial(_REQUEST, _CALLING, _RETURNED, prompt=True)
-        except InexpressibleError:
+            return self._continued + self.probe(_REQUEST, _CALLING, _RETURNED, prompt=True)
+        except UnsupportedChatError:
             return ""
 
     def allows_eos(self, token: str) -> bool:
         """Whether the tokenizer's eos_token can become `token` with no change to any context."""
         conversations = (_REQUEST, _RESPONSE, Turn("user", _AGAIN)), (_REQUEST, _CALLING, _RETURNED)
         return all(
-            self.trial(*turns, prompt=True) == self.trial(*turns, prompt=True, variables={"eos_token": token})
+            self.probe(*turns, prompt=True) == self.probe(*turns, prompt=True, variables={"eos_token": token})
             for turns in conversations
         )
 
@@ -366,7 +365,7 @@ def assigned_names(target: nodes.Node) -> list[str]:
     return [each.name for each in (target, *target.find_all(nodes.Name)) if isinstance(each, nodes.Name)]
 
 
-def templates_by_use(
+def default_and_tool_templates(
     given: str | Mapping[str, str],
     tokenizer: Any,
     today: datetime.datetime,
@@ -383,47 +382,11 @@ def templates_by_use(
     return default, ChatTemplate(named["tool_use"], tokenizer, today, placeholders) if "tool_use" in named else default
 
 
-def shared_text(first: str, second: str) -> int:
+def common_text_length(first: str, second: str) -> int:
     """How many characters the two begin with alike, short of a tag in which they part."""
-    shared = first[: shared_length(first, second)]
+    shared = first[: common_prefix_length(first, second)]
     parted = re.search(r"<[^<>\s]*\Z|\[/?[A-Z_]*\Z", shared[-80:])
     return len(shared) - (len(parted[0]) if parted else 0)
-
-
-def read_template(name: str) -> str | dict[str, str]:
-    """The template in a file, or that of a model. A model may have several, by name."""
-    fix = "give a Jinja file, or the folder or hub id of a model that has a chat template."
-    template: Any
-    if (path := Path(name).expanduser()).is_file():
-        template = _template_in(path)
-    elif name.endswith((".jinja", ".jinja2", ".j2", ".json", ".txt")):
-        raise InputError(f"--chat-template {name} does not exist.", fix)
-    else:
-        template = _template_in(fetch_first(locate(name), _TEMPLATE_FILES))
-        with contextlib.suppress(UnreachableError):
-            if for_tools := _template_in(fetch(locate(name), "additional_chat_templates/tool_use.jinja")):
-                template = {"default": template, "tool_use": for_tools}
-    if isinstance(template, list) and all(isinstance(each, dict) for each in template):
-        template = {each.get("name"): each.get("template") for each in template}
-    default = template.get("default") if isinstance(template, dict) else template
-    if not (isinstance(default, str) and "messages" in default):
-        raise InputError(f"--chat-template {name} holds no chat template: found nothing that reads `messages`.", fix)
-    return template
-
-
-def _template_in(path: Path | None) -> Any:
-    if path is None:
-        return None
-    if path.suffix == ".json":
-        return read_json(path).get("chat_template")
-    if (size := path.stat().st_size) > MAX_TEMPLATE_BYTES:
-        raise InputError(
-            f"the chat template {path} has {size:,} bytes; the limit is {MAX_TEMPLATE_BYTES:,}.", "give a Jinja file."
-        )
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (UnicodeError, OSError) as error:
-        raise InputError(f"the chat template {path} cannot be read: {first_line(error)}", "save it as UTF-8.") from None
 
 
 def _typed(text: str) -> list[dict[str, str]]:

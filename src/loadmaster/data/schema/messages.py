@@ -10,9 +10,9 @@ import unicodedata
 from typing import Any
 
 from loadmaster.config.errors import InputError, excerpt
-from loadmaster.data.examples import ToolCall, Turn
 from loadmaster.data.media.attachments import MARK, MARKS, kind_of_part
 from loadmaster.data.readers.records import Record, column_key, is_turn
+from loadmaster.data.schema.examples import ToolCall, Turn
 
 MAX_TURNS = 100_000
 MAX_NESTING = 64
@@ -29,7 +29,7 @@ _ROLES = {
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 REASONING_COLUMNS = (*_REASONING, "cot", "complex_cot", "chain_of_thought")
 _CONTENT = ("content", "value", "text", "parts")
-_SAID = {*_CONTENT, *_REASONING, "tool_calls", "function_call"}  # A turn has one of these keys at least.
+_CONTENT_KEYS = {*_CONTENT, *_REASONING, "tool_calls", "function_call"}  # A turn has one of these keys at least.
 # Whether a true value of the key means that the turn is trained. They are OpenAI's, axolotl's, ms-swift's,
 # LLaMA-Factory's and torchtune's, and their near spellings.
 _FLAGS = {
@@ -59,7 +59,7 @@ _PRINTED = re.compile(r"[\s\[({]+'")
 _INLINE_REASONING = re.compile(r"""(?:\s*<think>|(?!.*<think>|.*[ `'"]</think>))(.*?)</think>\s*""", re.DOTALL)
 
 
-def said(role: str, text: str, trained: bool = False) -> Turn:
+def text_turn(role: str, text: str, trained: bool = False) -> Turn:
     """A turn of text alone. A response may open with its reasoning, between <think> tags."""
     if role == "assistant" and "</think>" in text and (found := _INLINE_REASONING.match(text)):
         return Turn(role, text[found.end() :], trained, found[1].strip(), found[0])
@@ -108,7 +108,7 @@ class MessageReader:
         if not isinstance(history, list) or not all(isinstance(each, list) and len(each) == 2 for each in history):
             return self.turns("history", trained=False)
         turns = (turn for exchange in history for turn in zip(("user", "assistant"), exchange, strict=True))
-        return [said(role, text) for role, value in turns if (text := self._record.as_text(value, "'history'"))]
+        return [text_turn(role, text) for role, value in turns if (text := self._record.as_text(value, "'history'"))]
 
     def tools(self, column: str) -> list[dict[str, Any]] | None:
         """In the form that chat templates take: {"type": "function", "function": schema}."""
@@ -169,12 +169,12 @@ class MessageReader:
         keys = {column_key(name): value for name, value in message.items() if value is not None}
         role = keys.pop("from", None) or keys.get("role")
         keys.pop("role", None)
-        if not (isinstance(role, str) and (role := _role(role))) or _SAID.isdisjoint(map(column_key, message)):
+        if not (isinstance(role, str) and (role := _role(role))) or _CONTENT_KEYS.isdisjoint(map(column_key, message)):
             raise self._not_messages(column, message)
         content = next((keys.pop(name) for name in _CONTENT if keys.get(name, "") != ""), None)
         if not keys and role != _CALL and isinstance(content, str):
             text = self._record.as_text(content, "a turn's content")
-            return role, [said(role, text, trained and role == "assistant" and bool(text))]
+            return role, [text_turn(role, text, trained and role == "assistant" and bool(text))]
         results, turn = self._content(role, content)
         turn = self._with_keys(turn, keys | dict(turn.extra or {}), trained)
         return role, [*results, turn] if turn.text or turn.calls or not results else results
@@ -209,7 +209,7 @@ class MessageReader:
         flags = [self._is_set(name, keys.pop(name)) == _FLAGS[name] for name in _FLAGS if name in keys]
         for spans in (keys.pop(name) for name in _SPAN_FLAGS if name in keys):
             listed = spans if isinstance(spans, list) else [spans]
-            flags.append(self._agreed([self._flag(dict(each)) for each in listed if isinstance(each, dict)]))
+            flags.append(self._whole_turn_flag([self._flag(dict(each)) for each in listed if isinstance(each, dict)]))
         return all(flag is not False for flag in flags) if flags else None
 
     def _passes_verdicts(self, keys: dict[str, Any]) -> bool:
@@ -223,7 +223,7 @@ class MessageReader:
                     passes = False
         return passes
 
-    def _agreed(self, flags: list[bool | None]) -> bool:
+    def _whole_turn_flag(self, flags: list[bool | None]) -> bool:
         if False in flags and len(set(flags)) > 1:
             raise self._error(
                 "a turn marks only a part of its text for training, but a response is trained whole.",
@@ -248,13 +248,13 @@ class MessageReader:
     def _content(self, role: str, content: Any) -> tuple[list[Turn], Turn]:
         """The results that it holds, and the rest of it."""
         if role == _CALL:
-            turn = said("assistant", content) if isinstance(content, str) else Turn("assistant", "")
+            turn = text_turn("assistant", content) if isinstance(content, str) else Turn("assistant", "")
             return [], turn._replace(text="", calls=self._calls(turn.text or (None if turn.inline else content)))
         if role == "tool" and isinstance(content, list | dict) and not _is_parts(content):
             self._without_nulls(content, [])
             content = json.dumps(content, ensure_ascii=False, default=str)
         if not isinstance(content, list) and not (isinstance(content, dict) and "type" in content):
-            return [], said(role, self._record.as_text(content, "a turn's content"))
+            return [], text_turn(role, self._record.as_text(content, "a turn's content"))
         texts, thoughts, attached, results, flags = [], [], [], [], []
         calls: tuple[ToolCall, ...] = ()
         for part in content if isinstance(content, list) else [content]:
@@ -278,10 +278,10 @@ class MessageReader:
             else:
                 texts.append(self._text_part(part, kind, keys))
         text = "".join(texts)
-        turn = said(role, text if text.strip() else "")._replace(calls=calls, parts=tuple(attached))
+        turn = text_turn(role, text if text.strip() else "")._replace(calls=calls, parts=tuple(attached))
         if any(thoughts):
             turn = turn._replace(reasoning="\n\n".join(filter(None, (*thoughts, turn.reasoning))), inline="")
-        excluded = role == "assistant" and not self._agreed(flags)
+        excluded = role == "assistant" and not self._whole_turn_flag(flags)
         return results, turn._replace(extra={"train": False} if excluded else None)
 
     def _text_part(self, part: Any, kind: str | None, keys: dict[str, Any]) -> str:
@@ -351,7 +351,7 @@ class MessageReader:
         return InputError(f"{self._record.where}: {problem}", fix)
 
 
-def link_results(turns: list[Turn]) -> list[Turn]:
+def link_tool_results(turns: list[Turn]) -> list[Turn]:
     """Gives each call an id, and each result its call's id and name. A result with no id answers the next call."""
     linked: list[Turn] = []
     waiting: list[ToolCall] = []

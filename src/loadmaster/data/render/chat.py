@@ -7,22 +7,22 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from loadmaster.config.errors import InputError, excerpt
-from loadmaster.data.examples import Chat, ToolCall, Turn
 from loadmaster.data.media.attachments import MARK
-from loadmaster.data.messages import numbered_id
-from loadmaster.data.substitution import Substitution
-from loadmaster.data.template import (
+from loadmaster.data.render.substitution import Substitution
+from loadmaster.data.render.template import (
     THINKING,
     ChatTemplate,
-    InexpressibleError,
     Message,
-    Switches,
-    shared_text,
-    stand_in,
+    ThinkingFlags,
+    UnsupportedChatError,
+    common_text_length,
+    sentinel,
 )
+from loadmaster.data.schema.examples import Chat, ToolCall, Turn
+from loadmaster.data.schema.messages import numbered_id
 
 _SYSTEM_ROLES = ("system", "developer")
-_HERE, _TEXT = stand_in("here"), stand_in("text")
+_HERE, _TEXT = sentinel("here"), sentinel("text")
 _MAX_KEPT_SHAPES = 1024
 
 FOLDED = "the chat template has no place for the system prompt, so it opens the next request"
@@ -36,7 +36,7 @@ class Exchange(NamedTuple):
     stop: str
 
 
-class Prepared(NamedTuple):
+class FittedChat(NamedTuple):
     """A conversation in the form that its template can express."""
 
     turns: list[Turn]
@@ -45,7 +45,7 @@ class Prepared(NamedTuple):
     unused: tuple[str, ...]
 
     @property
-    def switches(self) -> Switches:
+    def thinking_flags(self) -> ThinkingFlags:
         return tuple((name, bool(self.variables[name])) for name in THINKING if name in self.variables)
 
 
@@ -67,25 +67,25 @@ class ChatRenderer:
         try:
             if not (chat.tools or chat.options or chat.attachments) and (done := self._substitution.render(chat.turns)):
                 return iter((Exchange(*done[0]),)), done[1], ()
-            prepared = self._prepare(chat)
-        except InexpressibleError as error:
+            fitted = self._fit_chat(chat)
+        except UnsupportedChatError as error:
             raise _refusal(chat, error) from None
-        return self._exchanges(chat, prepared), prepared.changes, prepared.unused
+        return self._exchanges(chat, fitted), fitted.changes, fitted.unused
 
     def _single_exchange(self, turns: list[Turn]) -> tuple[Exchange, tuple[str, ...]]:
-        prepared = self._prepare(Chat("", turns))
-        messages = self.template.messages(prepared.turns)
-        return self._exchange(prepared, messages, len(messages) - 1), prepared.changes
+        fitted = self._fit_chat(Chat("", turns))
+        messages = self.template.messages(fitted.turns)
+        return self._exchange(fitted, messages, len(messages) - 1), fitted.changes
 
-    def _exchanges(self, chat: Chat, prepared: Prepared) -> Iterator[Exchange]:
-        messages = self.template.messages(prepared.turns)
-        for number in [number for number, turn in enumerate(prepared.turns) if turn.trained]:
+    def _exchanges(self, chat: Chat, fitted: FittedChat) -> Iterator[Exchange]:
+        messages = self.template.messages(fitted.turns)
+        for number in [number for number, turn in enumerate(fitted.turns) if turn.trained]:
             try:
-                yield self._exchange(prepared, messages, number)
-            except InexpressibleError as error:
+                yield self._exchange(fitted, messages, number)
+            except UnsupportedChatError as error:
                 raise _refusal(chat, error) from None
 
-    def _prepare(self, chat: Chat) -> Prepared:
+    def _fit_chat(self, chat: Chat) -> FittedChat:
         variables, changes = dict(chat.options or {}), []
         reasons = any(turn.reasoning and turn.trained for turn in chat.turns)
         if reasons and self.template.closes_reasoning and THINKING.keys().isdisjoint(variables):
@@ -99,18 +99,18 @@ class ChatRenderer:
         turns = _with_system_as(chat.turns, system_role)
         if system_role == "user":
             changes.append(FOLDED)
-        return Prepared(turns, variables, tuple(changes), (*unused, *left_out))
+        return FittedChat(turns, variables, tuple(changes), (*unused, *left_out))
 
-    def _fit_shape(self, shape: tuple["_Shape", ...], variables: str) -> tuple[str | None, tuple[str, ...]]:
+    def _fit_shape(self, shape: tuple["_TurnShape", ...], variables: str) -> tuple[str | None, tuple[str, ...]]:
         """The role under which system prompts reach the model, and what the template leaves unused."""
-        turns = _stand_ins(shape)
+        turns = _sentinel_turns(shape)
         given = {each.role for each in shape}.intersection(_SYSTEM_ROLES)
         refusals = []
         fallbacks = ["system", "user"] if "developer" in given else ["user"]
         for role in [None, *fallbacks] if given else [None]:
             try:
                 return role, self._check_contexts(_with_system_as(turns, role), turns, json.loads(variables))
-            except InexpressibleError as error:
+            except UnsupportedChatError as error:
                 refusals.append(error)
         raise refusals[-1]
 
@@ -121,13 +121,13 @@ class ChatRenderer:
 
         @functools.cache
         def seen(response: int, prompt: bool = True) -> set[str]:
-            return set(re.findall(stand_in(r"\w+?"), self.template.apply(messages[:response], prompt, variables)))
+            return set(re.findall(sentinel(r"\w+?"), self.template.apply(messages[:response], prompt, variables)))
 
         def reaches(piece: str, response: int) -> bool:
             return piece in seen(responses[-1]) or piece in seen(responses[response])
 
         if variables.get("tools") and not self._reads_tools(messages[: responses[0]], variables):
-            raise InexpressibleError("leaves out the tools")
+            raise UnsupportedChatError("leaves out the tools")
         unused, following = {}, 0
         samples = {turns[number - 1].role: number for number in responses}.values()  # The last after each role.
         for number, turn in enumerate(original):
@@ -141,12 +141,12 @@ class ChatRenderer:
                 following += 1
                 continue
             if any(not reaches(call.arguments["key"], following) for call in turn.calls):
-                raise InexpressibleError(f"leaves out tool_calls of turn {number + 1}")
+                raise UnsupportedChatError(f"leaves out tool_calls of turn {number + 1}")
             if turn.reasoning and not reaches(turn.reasoning, following):
                 unused["the reasoning of turns that are not trained, which the chat template drops"] = True
             if turn.text and not reaches(MARK.sub("", turn.text), following):
                 if not turn.calls:
-                    raise InexpressibleError(f"leaves out turn {number + 1}, of the role {excerpt(turn.role)}")
+                    raise UnsupportedChatError(f"leaves out turn {number + 1}, of the role {excerpt(turn.role)}")
                 unused["the text beside calls that are not trained, which the chat template drops"] = True
             if turn.text and turn.role in _SYSTEM_ROLES:
                 later = (each for each in samples if each >= responses[following])
@@ -158,36 +158,36 @@ class ChatRenderer:
         context = self.template.apply(messages, True, variables)
         try:
             return context != self.template.apply(messages, True, variables | {"tools": None})
-        except InexpressibleError:
+        except UnsupportedChatError:
             return True
 
-    def _exchange(self, prepared: Prepared, messages: list[Message], number: int) -> Exchange:
-        turn = prepared.turns[number]
-        context = self.template.apply(messages[:number], True, prepared.variables)
-        target, text = self._target(prepared, messages[:number], messages[number], context), turn.text.strip()
+    def _exchange(self, fitted: FittedChat, messages: list[Message], number: int) -> Exchange:
+        turn = fitted.turns[number]
+        context = self.template.apply(messages[:number], True, fitted.variables)
+        target, text = self._target(fitted, messages[:number], messages[number], context), turn.text.strip()
         if not _holds(target, text):  # The template edits this text, as by cutting it at a tag that it quotes.
-            turns = [*prepared.turns[:number], turn._replace(text=turn.text.replace(text, _TEXT))]
+            turns = [*fitted.turns[:number], turn._replace(text=turn.text.replace(text, _TEXT))]
             response = self.template.messages(turns)[-1]
-            target = self._target(prepared._replace(turns=turns), messages[:number], response, context)
+            target = self._target(fitted._replace(turns=turns), messages[:number], response, context)
             target = target.replace(_TEXT, text)
         for piece in _pieces(turn):
             if not _holds(target, piece):
-                raise InexpressibleError(f"leaves out {excerpt(piece)} of the response in turn {number + 1}")
-        return Exchange(context, *self._ended(target, turn))
+                raise UnsupportedChatError(f"leaves out {excerpt(piece)} of the response in turn {number + 1}")
+        return Exchange(context, *self._split_stop(target, turn))
 
-    def _target(self, prepared: Prepared, earlier: list[Message], response: Message, context: str) -> str:
+    def _target(self, fitted: FittedChat, earlier: list[Message], response: Message, context: str) -> str:
         """What the template writes for a response, with the reasoning and the text that it drops put back."""
         number = len(earlier)
-        turn = prepared.turns[number]
+        turn = fitted.turns[number]
         keeps_reasoning, keeps_text = self._kept(
-            _shape(turn)._replace(keys=()), prepared.turns[number - 1].role == "tool", prepared.switches
+            _shape(turn)._replace(keys=()), fitted.turns[number - 1].role == "tool", fitted.thinking_flags
         )
-        target, follows = self._response(prepared, earlier, response, context)
+        target, follows = self._response(fitted, earlier, response, context)
         follows = follows and self._pairs_reasoning_tags(context, target, turn)
         if not (follows and keeps_text) or (turn.reasoning and not (keeps_reasoning and turn.reasoning in target)):
             if turn.reasoning or turn.inline:
-                bare = [*prepared.turns[:number], turn._replace(reasoning="", inline="")]
-                target, _ = self._response(prepared, earlier, self.template.messages(bare)[-1], context)
+                bare = [*fitted.turns[:number], turn._replace(reasoning="", inline="")]
+                target, _ = self._response(fitted, earlier, self.template.messages(bare)[-1], context)
             if not keeps_text:
                 target = self._with_text(target, turn)
             target = self._with_reasoning(context, target, turn)
@@ -205,42 +205,44 @@ class ChatRenderer:
         written = context[len(self._without_reasoning_tags(context)) :] + target
         return written.count(opening) <= 1 + (turn.reasoning + turn.text).count(opening)
 
-    def _kept_of_response(self, shape: "_Shape", after_result: bool, switches: Switches) -> tuple[bool, bool]:
+    def _kept_of_response(
+        self, shape: "_TurnShape", after_result: bool, thinking_flags: ThinkingFlags
+    ) -> tuple[bool, bool]:
         """Refuses a response of this shape if a call is dropped, and says whether its reasoning and text are kept."""
-        tool_use = [_Shape("assistant", text=False, calls=1), _Shape("tool")] if after_result else []
-        *_, response = turns = _stand_ins((_Shape("user"), *tool_use, shape))
-        if not (text := self.template.trial(*turns, variables=dict(switches))):
+        tool_use = [_TurnShape("assistant", text=False, calls=1), _TurnShape("tool")] if after_result else []
+        *_, response = turns = _sentinel_turns((_TurnShape("user"), *tool_use, shape))
+        if not (text := self.template.probe(*turns, variables=dict(thinking_flags))):
             return True, True  # The conversation itself will show why.
         kept = sum(call.arguments["key"] in text for call in response.calls)
         if kept < shape.calls:
-            raise InexpressibleError(
+            raise UnsupportedChatError(
                 f"writes only {kept} of a response's {shape.calls} tool_calls" if kept else "leaves out tool_calls"
             )
         return response.reasoning in text, response.text in text
 
     def _response(
-        self, prepared: Prepared, earlier: list[Message], response: Message, context: str
+        self, fitted: FittedChat, earlier: list[Message], response: Message, context: str
     ) -> tuple[str, bool]:
         """What the template writes for a response, and whether that follows the whole generation prompt."""
-        apply, variables = self.template.apply, prepared.variables
+        apply, variables = self.template.apply, fitted.variables
         whole = apply([*earlier, response], False, variables)
         if not whole.startswith(self._without_reasoning_tags(context)):
             # It writes the earlier turns differently when a response follows, so compare from where they end.
-            marked = prepared.turns[: len(earlier)]
+            marked = fitted.turns[: len(earlier)]
             earlier = self.template.messages([*marked[:-1], marked[-1]._replace(text=marked[-1].text + _HERE)])
             context = apply(earlier, True, variables).rpartition(_HERE)[2]
             whole = apply([*earlier, response], False, variables).rpartition(_HERE)[2]
             if not whole.startswith(self._without_reasoning_tags(context)):  # It closes the last of them differently.
-                prompt = context[shared_text(context, apply(earlier, False, variables).rpartition(_HERE)[2]) :]
+                prompt = context[common_text_length(context, apply(earlier, False, variables).rpartition(_HERE)[2]) :]
                 if (header := self._without_reasoning_tags(prompt)).strip() and header in whole:
                     context, whole = prompt, whole[whole.index(header) :]
         header = self._without_reasoning_tags(context)
-        whole = whole.removesuffix(self.template.trailer(prepared.switches))
+        whole = whole.removesuffix(self.template.trailer(fitted.thinking_flags))
         if whole.startswith(context):
             return whole[len(context) :], True
         if whole.startswith(header):
             return whole[len(header) :], False
-        start, text = shared_text(context, whole), prepared.turns[len(earlier)].text.strip()
+        start, text = common_text_length(context, whole), fitted.turns[len(earlier)].text.strip()
         overlap = whole.find(text, max(start - len(text) + 1, 0), start + len(text)) if text else -1
         return whole[start if overlap < 0 else overlap :], False
 
@@ -248,7 +250,7 @@ class ChatRenderer:
         """Puts the text that the template drops before the calls, if a token tells a parser where those begin."""
         if not (turn.calls and calls.lstrip().startswith(tuple(self.template.tokens))):
             which = " that also has tool_calls" if turn.calls else ""
-            raise InexpressibleError(f"leaves out the text of a response{which}")
+            raise UnsupportedChatError(f"leaves out the text of a response{which}")
         return turn.text.strip() + calls
 
     def _without_reasoning_tags(self, context: str) -> str:
@@ -269,7 +271,7 @@ class ChatRenderer:
                 return (empty[1] if empty else closing) + answer
             return answer if is_closed else bare
         if is_closed:
-            raise InexpressibleError(
+            raise UnsupportedChatError(
                 "closes the reasoning in its generation prompt, but this response has some "
                 "(a column chat_template_kwargs can set the variable that opens it)"
             )
@@ -279,7 +281,7 @@ class ChatRenderer:
         space = answer[: len(answer) - len(answer.lstrip())]
         return ("" if is_open else space + opening) + turn.reasoning + closing + answer.lstrip()
 
-    def _ended(self, target: str, turn: Turn) -> tuple[str, str]:
+    def _split_stop(self, target: str, turn: Turn) -> tuple[str, str]:
         """The target without what the template writes from its stop token on, and that token."""
         template = self.template
         endings = (template.call_ending, template.ending) if turn.calls else (template.ending,)
@@ -294,11 +296,11 @@ class ChatRenderer:
                 target = target.rstrip().removesuffix(stop)
         for stop in {each.stop for each in endings}:
             if stop in target and stop not in repr(turn):
-                raise InexpressibleError(f"writes {stop} inside a response, where the model would stop")
+                raise UnsupportedChatError(f"writes {stop} inside a response, where the model would stop")
         return target + ending.gap, ending.stop
 
 
-class _Shape(NamedTuple):
+class _TurnShape(NamedTuple):
     """What a turn has, whatever it says."""
 
     role: str
@@ -311,35 +313,35 @@ class _Shape(NamedTuple):
     keys: tuple[tuple[str, bool], ...] = ()  # With whether each holds text.
 
 
-def _shape(turn: Turn) -> _Shape:
+def _shape(turn: Turn) -> _TurnShape:
     keys = tuple((key, isinstance(value, str)) for key, value in turn.extra.items()) if turn.extra else ()
     marks = "" if turn.text.isascii() else "".join(MARK.findall(turn.text))
     filled = bool(turn.text), marks, bool(turn.reasoning), bool(turn.inline)
-    return _Shape(turn.role, turn.trained, *filled, len(turn.calls), keys)
+    return _TurnShape(turn.role, turn.trained, *filled, len(turn.calls), keys)
 
 
-def _stand_ins(shape: tuple[_Shape, ...]) -> list[Turn]:
+def _sentinel_turns(shape: tuple[_TurnShape, ...]) -> list[Turn]:
     """A conversation of this shape in which every piece is a word of its own."""
     turns, count = [], 0
     waiting: list[ToolCall] = []
     for number, each in enumerate(shape):
-        reasoning = stand_in(f"r{number}") if each.reasoning else ""
+        reasoning = sentinel(f"r{number}") if each.reasoning else ""
         calls = [
-            ToolCall("tool", {"key": stand_in(f"c{at}")}, numbered_id(at)) for at in range(count, count + each.calls)
+            ToolCall("tool", {"key": sentinel(f"c{at}")}, numbered_id(at)) for at in range(count, count + each.calls)
         ]
         count, waiting = count + each.calls, list(calls) or waiting
         answered = waiting.pop(0) if each.role == "tool" and waiting else ToolCall("", {})
         turns.append(
             Turn(
                 each.role,
-                each.marks + (stand_in(number) if each.text else ""),
+                each.marks + (sentinel(number) if each.text else ""),
                 each.trained,
                 reasoning,
                 f"<think>{reasoning}</think>" if each.inline else "",
                 tuple(calls),
                 answered.id,
                 answered.name,
-                {key: stand_in(f"k{number}x{at}") if text else [] for at, (key, text) in enumerate(each.keys)},
+                {key: sentinel(f"k{number}x{at}") if text else [] for at, (key, text) in enumerate(each.keys)},
             )
         )
     return turns
@@ -387,7 +389,7 @@ def _pieces(turn: Turn) -> Iterator[str]:
         yield from words(call.arguments)
 
 
-def _refusal(chat: Chat, error: InexpressibleError) -> InputError:
+def _refusal(chat: Chat, error: UnsupportedChatError) -> InputError:
     roles = ", ".join(turn.role for turn in chat.turns[:12]) + (", ..." if len(chat.turns) > 12 else "")
     return InputError(
         f"{chat.where}: the chat template {error}; found the roles {roles}.",

@@ -6,7 +6,7 @@ from pathlib import Path
 from loadmaster.config.errors import InputError, Log, listing, suggestion
 from loadmaster.config.job import Job
 from loadmaster.data.readers.folders import OTHER, splits_named
-from loadmaster.data.readers.sources import Part, open_splits, some_of
+from loadmaster.data.readers.sources import Part, list_paths, open_splits
 
 _Splits = dict[str, list[Part]]
 
@@ -29,7 +29,7 @@ def choose_parts(data: str, job: Job, log: Log) -> tuple[list[Part], list[Part]]
         twin = splits.get(name.replace("train", "validation")) if "train" in name else None
         held_out = _without(twin or splits.get("validation", []), train)
     if unused := _without(found, train + held_out):
-        log(f"neither trained on nor held out: {some_of(dict.fromkeys(part.name for part in unused))}.")
+        log(f"neither trained on nor held out: {list_paths(dict.fromkeys(part.name for part in unused))}.")
     return train, held_out
 
 
@@ -45,8 +45,8 @@ def _usual_train(data: str, splits: _Splits) -> str:
         choices = f"--train-split train+{OTHER} trains on them, and --train-split train leaves them out"
         named = [part.name for part in splits.get("train", []) if "train" in splits_named(" ".join(part.aliases))]
         raise InputError(
-            f"it is unclear whether to train on {some_of(doubtful)}, or to hold them out."
-            + (f" Only these are named for training: {some_of(named)}." if named else ""),
+            f"it is unclear whether to train on {list_paths(doubtful)}, or to hold them out."
+            + (f" Only these are named for training: {list_paths(named)}." if named else ""),
             "put them in a folder named train, validation or test. Or "
             f"{choices if 'train' in splits else f'--train-split {OTHER} trains on them'}.",
         )

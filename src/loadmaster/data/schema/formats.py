@@ -7,13 +7,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from loadmaster.config.errors import InputError, excerpt, listing
-from loadmaster.data.examples import Chat, Example, Text, Turn
 from loadmaster.data.media.attachments import MARK, MediaReader, kind_of_part, place, refusal
-from loadmaster.data.messages import REASONING_COLUMNS, MessageReader, is_structured, link_results, said
 from loadmaster.data.readers.records import Record, column_key, is_turn
+from loadmaster.data.schema.examples import Chat, Example, Text, Turn
+from loadmaster.data.schema.messages import (
+    REASONING_COLUMNS,
+    MessageReader,
+    is_structured,
+    link_tool_results,
+    text_turn,
+)
 
 _OPTIONS = "chat_template_kwargs"
-_BESIDE_A_CHAT = ("system", "system_prompt", "history", "tools", "functions", _OPTIONS)
+_CHAT_COLUMNS = ("system", "system_prompt", "history", "tools", "functions", _OPTIONS)
 _SETTING = re.compile(r"\s*[\w.-]*\s*", re.ASCII)  # A column named `reasoning` may only say "on" or "high".
 
 
@@ -33,7 +39,7 @@ class Format:
 
     def describe(self, first: Record) -> str:
         record = flattened(first)
-        if answered := self._answered(record):
+        if answered := self._as_prompt_and_response(record):
             return answered.describe(record)
         context = [column for column in self.context if record.has(column)]
         attached = list(self.media.columns(record)) if self.media else []
@@ -45,15 +51,15 @@ class Format:
         unused = tuple(name for name in unused if name != reasoning)
         return (f"{sources} -> " if sources else "") + targets + (f" (unused: {listing(unused)})" if unused else "")
 
-    def suits(self, record: Record) -> bool:
+    def matches(self, record: Record) -> bool:
         return all(map(flattened(record).has, filter(None, (self.source, self.target))))
 
     def example(self, record: Record, source_prefix: str = "") -> Example | None:
         """None if a cell that the example needs is empty."""
         record = flattened(record)
-        if record.get("translation") is None and record.has("translation") and not self.suits(record):
+        if record.get("translation") is None and record.has("translation") and not self.matches(record):
             return None
-        if self.chat and (answered := self._answered(record)):
+        if self.chat and (answered := self._as_prompt_and_response(record)):
             return answered.example(record, source_prefix)
         beside, others = self._other_columns(record)
         target = record.value(self.target)
@@ -70,7 +76,7 @@ class Format:
         if chat is None:
             return None
         if beside:
-            _read_beside(record, chat, beside)
+            _read_chat_columns(record, chat, beside)
         if others:
             if (column := self._reasoning_column(record, others)) and _add_reasoning(record, chat, column):
                 others = tuple(name for name in others if name != column)
@@ -78,7 +84,7 @@ class Format:
         if self.media or chat.separator is None:
             self._attach(record, chat)
             _order_results(chat)
-            _settle(chat)
+            _trim_to_responses(chat)
         return None if self.captions and not chat.attachments else chat
 
     def _other_columns(self, record: Record) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -86,7 +92,7 @@ class Format:
         attached = self.media.columns(record) if self.media else ()
         return _other_columns(tuple(record.fields), (self.source or "", self.target, *self.context, *attached))
 
-    def _answered(self, record: Record) -> "Format | None":
+    def _as_prompt_and_response(self, record: Record) -> "Format | None":
         """Turns that end on a request, beside a response, are a prompt and its target."""
         if self.source or not (self.chat and self.find_response):
             return None
@@ -111,7 +117,7 @@ class Format:
         return request
 
     def _pair(self, record: Record, request: str, response: str) -> Chat:
-        return Chat(record.where, [Turn("user", request), said("assistant", response, True)], self.separator)
+        return Chat(record.where, [Turn("user", request), text_turn("assistant", response, True)], self.separator)
 
     def _conversation(self, record: Record, source_prefix: str) -> Chat | None:
         reader, prompt = MessageReader(record), []
@@ -122,7 +128,7 @@ class Format:
             prompt = [Turn("user", request)]
         if self.source and not (isinstance(target := record.value(self.target), list) or is_turn(target)):
             text = record.as_text(target, repr(self.target))
-            turns = [said("assistant", text, True)] if text else []
+            turns = [text_turn("assistant", text, True)] if text else []
         else:
             turns = reader.turns(self.target, trained=True)
         if not turns:
@@ -131,7 +137,7 @@ class Format:
             prompt = []  # The target repeats it.
         elif [turn[:2] for turn in turns[: len(prompt)]] == [turn[:2] for turn in prompt]:
             turns = turns[len(prompt) :]
-        turns = link_results(prompt + turns)
+        turns = link_tool_results(prompt + turns)
         if source_prefix and (first := _first_request(turns)) is not None:
             turns[first] = turns[first]._replace(text=source_prefix + turns[first].text)
         return Chat(record.where, turns, unused=tuple(reader.unused))
@@ -166,7 +172,7 @@ def flattened(record: Record) -> Record:
 @functools.lru_cache(maxsize=1024)
 def _other_columns(names: tuple[str, ...], used: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     others = [name for name in names if column_key(name) not in map(column_key, used)]
-    beside = tuple(name for name in others if column_key(name) in _BESIDE_A_CHAT)
+    beside = tuple(name for name in others if column_key(name) in _CHAT_COLUMNS)
     return beside, tuple(name for name in others if name not in beside)
 
 
@@ -195,7 +201,7 @@ def _column_name(name: str) -> str:
     return f"the column {excerpt(name, 40)}"
 
 
-def _read_beside(record: Record, chat: Chat, columns: tuple[str, ...]) -> None:
+def _read_chat_columns(record: Record, chat: Chat, columns: tuple[str, ...]) -> None:
     """Adds the system prompt, the history, the tools and the template's variables that stand in other columns."""
     reader, named = MessageReader(record), {column_key(name): name for name in columns}
     for key in ("history", "tools", "functions"):  # As plain text, they are about something else.
@@ -203,7 +209,7 @@ def _read_beside(record: Record, chat: Chat, columns: tuple[str, ...]) -> None:
             reader.unused += _filled(record, (named.pop(key),))
     if "history" in named and (history := reader.history()):
         opening = 1 if chat.turns[0].role == "system" else 0
-        chat.turns = link_results(chat.turns[:opening] + history + chat.turns[opening:])
+        chat.turns = link_tool_results(chat.turns[:opening] + history + chat.turns[opening:])
         if any(turn.calls or turn.parts for turn in history):
             chat.separator = None
     for column in filter(None, map(named.get, ("system", "system_prompt"))):
@@ -237,7 +243,7 @@ def _order_results(chat: Chat) -> None:
     chat.attachments = tuple(each for _, _, own in keyed for each in own)
 
 
-def _settle(chat: Chat) -> None:
+def _trim_to_responses(chat: Chat) -> None:
     """Ends the conversation on its last trained response, and names what that leaves out."""
     turns = chat.turns
     if turns[0].trained:

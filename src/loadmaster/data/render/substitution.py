@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from jinja2 import nodes
 
-from loadmaster.data.examples import Turn
-from loadmaster.data.template import ChatTemplate, InexpressibleError, assigned_names, stand_in
+from loadmaster.data.render.template import ChatTemplate, UnsupportedChatError, assigned_names, sentinel
+from loadmaster.data.schema.examples import Turn
 
 Rendered = tuple[tuple[str, str, str], tuple[str, ...]]  # A context, target and stop token, and what was changed.
 
@@ -27,7 +27,7 @@ _CUTS = {"first", "last", "truncate"}
 _ONLY_WRITE = {"raise_exception", "strftime_now", "namespace", "default", "d", "join", "tojson", "get"}
 
 
-class _Form(NamedTuple):
+class _FormatStrings(NamedTuple):
     context: str  # For `str.format`, as is the target.
     target: str
     stop: str
@@ -46,7 +46,7 @@ class Substitution:
         """None if it takes Jinja to be sure."""
         if len(turns) > 3 or turns[-2].trained:
             return None
-        (sought, compared), texts, key = self._sought, [], []
+        (sought, compared), texts, key = self._searched_strings, [], []
         for turn in turns:
             text = turn.text
             core = text.strip()
@@ -60,7 +60,7 @@ class Substitution:
         form = self._form(tuple(key))
         return form and form.fill(texts)
 
-    def _make_form(self, key: tuple[tuple[str, str, str], ...]) -> _Form | None:
+    def _make_form(self, key: tuple[tuple[str, str, str], ...]) -> _FormatStrings | None:
         """`key` has each turn's role and the white space around its text."""
 
         def rendered(texts: list[str]) -> Rendered:
@@ -68,26 +68,26 @@ class Substitution:
             return self._render([Turn(role, a + text + b, role == "assistant") for (role, a, b), text in turns])
 
         def as_format(text: str) -> str:
-            return re.sub(stand_in(r"(\d)"), r"{\1}", text.replace("{", "{{").replace("}", "}}"))
+            return re.sub(sentinel(r"(\d)"), r"{\1}", text.replace("{", "{{").replace("}", "}}"))
 
         roles, *edges = zip(*key, strict=True)
         if roles not in _ROLES or max(len(each) for side in edges for each in side) > _MAX_EDGE_CHARACTERS:
             return None
         awkward = _AWKWARD
-        while found := self._sought[0](awkward):
+        while found := self._searched_strings[0](awkward):
             awkward = awkward[: found.start()] + awkward[found.start() + max(len(found[0]), 1) :]
         long = f"Z{awkward}z" * (_MAX_CHARACTERS // (len(awkward) + 2) + 1)
         trials = [[text] * len(key) for text in ("7", "x.", "X?", long)]
         trials += [[long if at == number else "y" for at in range(len(key))] for number in range(len(key))]
         try:
-            (context, target, stop), changes = rendered([stand_in(number) for number in range(len(key))])
-            form = _Form(as_format(context), as_format(target), stop, changes)
+            (context, target, stop), changes = rendered([sentinel(number) for number in range(len(key))])
+            form = _FormatStrings(as_format(context), as_format(target), stop, changes)
             return form if all(form.fill(texts) == rendered(texts) for texts in trials) else None
-        except InexpressibleError:
+        except UnsupportedChatError:
             return None
 
     @functools.cached_property
-    def _sought(self) -> tuple[Callable[[str], re.Match[str] | None], set[str]]:
+    def _searched_strings(self) -> tuple[Callable[[str], re.Match[str] | None], set[str]]:
         """A search for what the template tests for, splits at or replaces; and the texts that it compares with."""
         template = self._template
         tree = template.compiled.environment.parse(template.source)

@@ -1,0 +1,1 @@
+"""From a conversation to text, through a chat template."""

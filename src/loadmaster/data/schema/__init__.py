@@ -1,0 +1,1 @@
+"""From a record to an example: its turns, its tools and its attachments."""
