@@ -74,7 +74,7 @@ _NAME_THEM = "name the columns with --source-column and --target-column."
 
 
 def header_score(names: list[str], job: Job) -> int:
-    """How sure it is that a table's row is its header: 2 if the user named it, 1 if we know it, else 0."""
+    """Score how sure it is that a table's row is its header: 2 if the user named it, 1 if we know it, else 0."""
     columns = {column_key(name): name for name in names}
     given = {column_key(name) for name in (job.source_column, job.target_column) if name}
     if given and given <= columns.keys():
@@ -88,7 +88,7 @@ def header_score(names: list[str], job: Job) -> int:
 
 
 def is_usual_name(name: str) -> bool:
-    """Tell whether people call columns so, as with `English word`, `sentence2` or `Q`."""
+    """Say whether people call columns so, as with `English word`, `sentence2` or `Q`."""
     key = column_key(name)
     if is_annotation(name) or is_media_column(name) or _ROW_NUMBERS.fullmatch(key) or _FULL_CODE.fullmatch(key):
         return not re.search(r"\s.*\s", name)
@@ -124,12 +124,12 @@ def is_split(name: str) -> bool:
 
 
 def is_annotation(name: str) -> bool:
-    """Tell whether a column is about a text, or is one of two rival texts."""
+    """Say whether a column is about a text, or is one of two rival texts."""
     return is_label(name) or is_score(name) or is_chosen(name) or is_rejected(name) or is_category(name)
 
 
 def opens_conversation(turns: list[Any]) -> bool:
-    """Tell a whole conversation from the turns that answer a prompt."""
+    """Distinguish a whole conversation from the turns that answer a prompt."""
     first = turns[0] if turns and isinstance(turns[0], dict) else {}
     return str(first.get("role") or first.get("from")).casefold() in {"system", "developer", "user", "human"}
 
@@ -167,7 +167,7 @@ def prompt_column(names: Collection[str], target: str) -> str | None:
 
 
 def recognise(first: Record, job: Job, encoder_decoder: bool, media: MediaReader | None = None) -> Format:
-    """The format of the records that start with `first`. `media` is for a model that takes images or clips."""
+    """Find the format of the records that start with `first`. `media` is for a model that takes images or clips."""
     if media is None:
         found = _of_text(first, job, encoder_decoder)
         guessed = found.source if found.source and not job.source_column and is_media_column(found.source) else ""
@@ -313,7 +313,7 @@ def _source_of(record: Record, target: str, candidates: list[str]) -> str | None
 
 
 def _by_position(record: Record, job: Job, columns: list[str]) -> tuple[str | None, str]:
-    """One column is text. Of several, the language flags choose, and else there must be just two."""
+    """Choose columns by position. One is text. Of several, the language flags choose, or there must be just two."""
     if len(columns) == 1:
         return None, columns[0]
     coded = [name for name in columns if _FULL_CODE.fullmatch(column_key(name))]
@@ -329,7 +329,7 @@ def _by_position(record: Record, job: Job, columns: list[str]) -> tuple[str | No
 
 
 def _language_column(columns: list[str], code: str | None) -> str | None:
-    """The column named by a code, or by its start: `en` for en_XX or eng_Latn."""
+    """Return the column named by a code, or by its start: `en` for en_XX or eng_Latn."""
     if code is None:
         return None
     key = column_key(code)

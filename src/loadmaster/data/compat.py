@@ -7,7 +7,7 @@ import torch
 
 
 def mend(processor: Any) -> None:
-    """Without torchvision, Fuyu's processor hands tensors to an image processor that cuts only NumPy arrays."""
+    """Patch Fuyu's processor, which without torchvision hands tensors to an image processor that cuts only arrays."""
     images: Any = getattr(processor, "image_processor", None)
     if type(images).__name__ == "FuyuImageProcessorPil" and type(images).__module__.startswith("transformers."):
         images.__class__ = _cutting_tensors(images.__class__)

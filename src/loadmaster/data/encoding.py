@@ -80,7 +80,7 @@ class _Sequence(NamedTuple):
 
 
 class ConversationEncoder:
-    """Each response follows the very ids that the model will be given in use.
+    """An encoder of conversations. Each response follows the very ids that the model will be given in use.
 
     Responses share a sequence for as long as each context begins with the one before and its target.
     """
@@ -101,7 +101,7 @@ class ConversationEncoder:
         self._stop_ids = functools.cache(self._ids_of_stops)
 
     def encode(self, chats: Sequence[Chat]) -> list[Encoded]:
-        """The sequences of each conversation of text. Those with a single response are tokenized together."""
+        """Encode conversations of text. Those with a single response are tokenized together."""
         split, pieces, continuations, singles = self.pieces.split, [], [], {}
         for number, chat in enumerate(chats):
             if chat.responses == [len(chat.turns) - 1]:
@@ -132,7 +132,7 @@ class ConversationEncoder:
     def sequences(
         self, chat: Chat, context_ids: Callable[[str, int], list[int]] | None = None
     ) -> list[tuple[Encoded, tuple[str, int]]]:
-        """Each with its last context, and the turn that follows it. `context_ids` tokenizes such a pair."""
+        """Return each sequence with its last context and the turn after that. `context_ids` tokenizes such a pair."""
         if not (responses := chat.responses):
             return [(Encoded(chat.where, NO_IDS, NO_IDS), ("", 0))]
         self._check_size(chat, responses)
@@ -181,7 +181,7 @@ class ConversationEncoder:
         return ids
 
     def _target_length(self, chat: Chat, number: int) -> int:
-        """Of a response past the cut. It follows as little as it can, since only its length is wanted."""
+        """Count the tokens of a response past the cut, after as little context as it can follow."""
         start = number
         while start > 1 and chat.turns[start - 1].role == "tool":
             start -= 1
@@ -208,14 +208,14 @@ class ConversationEncoder:
 
 
 def _with_stops_as_text(pieces: PieceTokenizer, last_piece: str, target: str, stops: list[str]) -> list[int]:
-    """A response that quotes a stop token writes it in ordinary tokens, or the model would learn to stop there."""
+    """Tokenize a response that quotes a stop token in ordinary tokens, or the model would learn to stop there."""
     cuts = [found.start() + 1 for found in re.finditer("|".join(map(re.escape, stops)), target)]
     first, *rest = (target[start:end] for start, end in itertools.pairwise([0, *cuts, len(target)]))
     return pieces.after(last_piece, first) + [token for text in rest for token in pieces.after("\n", text)]
 
 
 def join(where: str, context: list[int], target: list[int], max_length: int) -> Encoded:
-    """The sequence of a single response."""
+    """Join a context and a single response into one sequence."""
     ids = context + target
     if len(ids) <= max_length:
         return _labelled(where, ids, [(len(context), len(ids))])
@@ -234,10 +234,10 @@ def _labelled(where: str, ids: list[int], targets: Iterable[tuple[int, int]]) ->
 
 
 class CausalEncoder:
-    """Its results depend on nothing but its arguments and each example itself."""
+    """An encoder for causal models. Its results depend on nothing but its arguments and each example itself."""
 
     def __init__(self, tokenizer: Any, limits: LengthLimits, today: datetime.datetime | None = None) -> None:
-        """Pairs go through the template that the tokenizer has now. Conversations get a plain one if it has none."""
+        """Take the template that the tokenizer has now. If it has none, only conversations get a plain one."""
         self._tokenizer, self._limits, self._max_length = tokenizer, limits, limits.max_length
         self._template = tokenizer.chat_template
         today = today or datetime.datetime.now()
@@ -251,7 +251,7 @@ class CausalEncoder:
         self._eos_ids: list[int] = wrapped[start + len(bare) :] if self._eos is None else [tokenizer.eos_token_id]
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
-        """One or more sequences for each example, in their order."""
+        """Encode each example as one or more sequences, in their order."""
         encoded: list[Encoded] = []
         for encode, run in itertools.groupby(examples, self._encoder_for):
             encoded += encode(list(run))
@@ -294,7 +294,7 @@ class CausalEncoder:
             yield _labelled(where, opening + ids[start - 1 : start + stride], [(len(opening) + 1, length)])
 
     def _encode_pairs(self, pairs: list[Chat]) -> list[Encoded]:
-        """With no template, the target follows the source and its separator."""
+        """Encode pairs with no template: the target follows the source and its separator."""
         pieces, eos = self._pieces, self._eos
         texts = [(f"{pair.source}{pair.separator}", pair.target) for pair in pairs]
         pieces.precompute_continuations(texts)
@@ -314,7 +314,7 @@ class CausalEncoder:
         return encoded
 
     def _with_bos(self, ids: list[int]) -> list[int]:
-        """A text that has its own start token gets no second."""
+        """Prepend the start token, unless the text has its own."""
         return ids if ids[: len(self._bos_ids)] == self._bos_ids else self._bos_ids + ids
 
     def _with_eos(self, ids: list[int]) -> list[int]:

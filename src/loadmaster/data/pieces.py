@@ -8,12 +8,12 @@ _ANCHORS = ("\n", "a", "0", ".", "\N{SNOWMAN}")
 
 
 class PieceTokenizer:
-    """A tokenizer finds its added tokens first, and nothing merges across one. So the ids of a text that is cut before
-    such tokens are those of its pieces.
+    """A tokenizer that caches pieces of text. Added tokens are found first, and nothing merges across one, so the ids
+    of a text that is cut before such tokens are those of its pieces.
     """
 
     def __init__(self, tokenizer: Any, samples: str = "") -> None:
-        """`samples` has the tokens that are worth cutting at."""
+        """Find the added tokens to cut at. `samples` has those that are worth it."""
         self._tokenizer = tokenizer
         self._markers = _safe_markers(tokenizer, samples) if tokenizer.is_fast else []
         self._ids: dict[str, list[int]] = {}
@@ -24,7 +24,7 @@ class PieceTokenizer:
         return text.split(_CUT)
 
     def precompute(self, pieces: Iterable[str]) -> None:
-        """Tokenizes in one call those that it has not seen."""
+        """Tokenize in one call the pieces that are not cached."""
         if not (new := list(set(pieces).difference(self._ids))):
             return
         if self._tokenizer.is_fast:
@@ -37,7 +37,7 @@ class PieceTokenizer:
         self._ids.update(zip(new, ids, strict=True))
 
     def precompute_continuations(self, pairs: list[tuple[str, str]]) -> None:
-        """Tokenizes in few calls what `after` will need for these arguments."""
+        """Tokenize in few calls what `after` will need for these arguments."""
         self.precompute([each for piece, text in pairs for each in (piece, piece + text)])
         ids = self._ids
         self.precompute(
@@ -56,7 +56,7 @@ class PieceTokenizer:
         return ids
 
     def after(self, piece: str, text: str) -> list[int]:
-        """The ids with which a model would write `text` once it has been given those of `piece`.
+        """Return the ids with which a model would write `text` once it has been given those of `piece`.
 
         Where a token would span the two, `text` follows something else: alone, it might gain a leading space.
         """
@@ -71,7 +71,7 @@ class PieceTokenizer:
 
 
 def _safe_markers(tokenizer: Any, samples: str) -> list[tuple[str, str]]:
-    """The added tokens that are found wherever they stand, and take nothing from the text before them."""
+    """Return the added tokens that are found wherever they stand, and take nothing from the text before them."""
     backend = tokenizer.backend_tokenizer
     added = list(backend.get_added_tokens_decoder().values())
     texts = [token.content for token in added]

@@ -16,11 +16,11 @@ from loadmaster.config.job import Job
 from loadmaster.config.pretrained.source import GENERATION_CONFIG, ModelSource
 from loadmaster.data import cache
 from loadmaster.data.columns import Recognise
-from loadmaster.data.dataset_tokenizer import DatasetTokenizer
 from loadmaster.data.readers.sources import Part
 from loadmaster.data.readers.splits import choose_parts, scores_the_training_data
 from loadmaster.data.store import Rows, StoredSplit, count_examples, example_digests, select_examples
 from loadmaster.data.summary import DataSummary, split_name
+from loadmaster.data.tokenizing import DatasetTokenizer
 
 _SPLITS = ("train", "held-out")
 _RECORD = "record.json"
@@ -102,7 +102,7 @@ def _tokenize(
 
 
 def _renamed(notice: str, names: dict[str, str]) -> str:
-    """Files may have moved since they were tokenized."""
+    """Put the files' present names in a notice, since they may have moved after they were tokenized."""
     pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
     return re.sub(pattern, lambda found: names[found[0]], notice)
 

@@ -27,7 +27,7 @@ _RESTATEMENTS = ("text", "summary", "highlights", "translation")  # Beside a con
 
 
 class ExampleReader:
-    """The first file that is read sets the direction of the columns and the languages for all the others."""
+    """A reader of examples. The first file sets the direction of the columns and the languages for all the others."""
 
     def __init__(self, job: Job, source: ModelSource, tokenizer: Any, recognise: Recognise, log: Log) -> None:
         self._recognise = recognise
@@ -39,7 +39,7 @@ class ExampleReader:
         self._first_format: Format | None = None
 
     def examples(self, part: Part, summary: DataSummary, trained: DataSummary) -> Iterator[Example]:
-        """Notes formats and empty records in `summary`. `trained` is that of the split to train on."""
+        """Yield a part's examples, and note formats and empty records in `summary`. `trained` is the train split's."""
         columns = None
         for record in part.read():
             columns = columns or self._format(record, part, summary, trained)
@@ -53,7 +53,7 @@ class ExampleReader:
             yield example
 
     def has_conversations(self, parts: list[Part]) -> bool:
-        """Whether any of the parts opens with one."""
+        """Say whether any of the parts opens with one."""
         for part in parts:
             with contextlib.suppress(InputError):  # It is raised again in its turn, if it stands.
                 for first in itertools.islice(part.read(), 1):
@@ -102,7 +102,7 @@ class ExampleReader:
             self._decodable.add(kind)
 
     def _log_new_roles(self, chat: Chat) -> None:
-        """A template may know other roles, but more often one is misspelt, and its turn would go untrained."""
+        """Log unusual roles. A template may know them, but more often one is misspelt, and would go untrained."""
         for role in sorted({turn.role for turn in chat.turns} - self._roles):
             self._roles.add(role)
             if len(self._roles) <= len(USUAL_ROLES) + _MAX_ROLES_NAMED:
@@ -111,7 +111,7 @@ class ExampleReader:
 
 @functools.lru_cache(maxsize=1024)
 def _response_beside_turns(names: tuple[str, ...]) -> str | None:
-    """The turns stand where a pair has its prompt."""
+    """Find the column that answers a column of turns, which stands where a pair has its prompt."""
     return response_column(["prompt", *(name for name in names if column_key(name) not in _RESTATEMENTS)])
 
 

@@ -104,7 +104,7 @@ class Examples:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of what the model will see, in order. It does not depend on where or how the data was saved."""
+        """A hash of what the model will see, in order. It does not depend on where or how the data was saved."""
         digest = hashlib.sha256(np.stack([self.input_lengths, self._rows["digest"]]).tobytes())
         digest.update(np.flatnonzero(self._rows["continues"]).tobytes())
         return digest.hexdigest()
@@ -129,13 +129,13 @@ class Examples:
         return int(attached[self.media_sizes[attached].argmin()]) if len(attached) else None
 
     def __getitem__(self, index: int) -> tuple[Ids, Ids]:
-        """The inputs and the labels."""
+        """Return the inputs and the labels."""
         start, inputs, labels, *_ = self._rows[index].item()
         ids = np.frombuffer(self._bytes, dtype=np.int32, count=inputs + labels, offset=start)
         return ids[:inputs], ids[inputs:]
 
     def generation_limit(self, max_length: int) -> int:
-        """The most tokens to generate. It comes from the data alone, so scores do not depend on the plan."""
+        """Return the most tokens to generate. It comes from the data alone, so scores do not depend on the plan."""
         start = _LONGEST_FORCED_START if self.split.processor else 1
         room = min(max_length, self.split.positions or max_length)
         return max(1, min(room - start, 2 * int(self.label_lengths.max())))
@@ -146,7 +146,7 @@ class Examples:
         return self._bytes[start : start + size].tobytes().decode()
 
     def media(self, indices: Iterable[int]) -> list[Tensors]:
-        """For each example, what the processor makes of its images or clips."""
+        """Run the processor on each example's images or clips."""
         processor = self.processor
         with ThreadPoolExecutor(_PROCESSING_THREADS) as threads:
             return list(threads.map(functools.partial(self._media, processor), indices))

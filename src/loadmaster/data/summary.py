@@ -48,7 +48,7 @@ class SummaryBuilder:
         self._unused: Counter[str] = Counter()
 
     def add_examples(self, examples: list[Example], encoded: list[Encoded], kept: list[Encoded]) -> None:
-        """`kept` are those of the sequences that have something to train on."""
+        """Count a chunk of examples. `kept` are those of the sequences that have something to train on."""
         summary, used = self.summary, sum([not each.continues for each in kept])
         summary.cut += sum([each.cut for each in encoded])
         summary.lost += sum([each.lost for each in encoded])

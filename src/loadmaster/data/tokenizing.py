@@ -50,7 +50,7 @@ class DatasetTokenizer:
         today: datetime.datetime,
         progress: Log,
     ) -> None:
-        """`today` is the date that a chat template sees. `log` hears of the data, and `progress` of the work."""
+        """Set up the encoders. A chat template sees `today`. `log` hears of the data, and `progress` of the work."""
         self._job, self._source, self._tokenizer, self._log = job, source, tokenizer, log
         self._today, self._progress = today, progress
         self._lengths = LengthLimits(
@@ -73,7 +73,7 @@ class DatasetTokenizer:
             self._media_encoder()
 
     def write(self, parts: list[Part], path: Path) -> Rows:
-        """Returns the rows of the token file. The split to train on comes first."""
+        """Write a split's token file, and return its rows. The split to train on comes first."""
         self.summaries.append(summary := DataSummary(split_name(parts)))
         builder, training = SummaryBuilder(summary, self._tokenizer), len(self.summaries) == 1
         lacks_template = not (self._tokenizer.chat_template or self._source.encoder_decoder)
@@ -170,7 +170,7 @@ class DatasetTokenizer:
         return bool(self._tokenizer.chat_template) or example.separator is None
 
     def _goes_through_processor(self, chat: Chat) -> bool:
-        """A model that is never used without its processor has its template there."""
+        """Say whether the processor encodes a chat. A model that always needs it has its template there."""
         typed = self._media and self._media.conversations and not self._source.takes_text_alone
         return bool((chat.attachments and not self._rough_tokenizer) or typed)
 
@@ -204,7 +204,7 @@ class DatasetTokenizer:
 
 
 def _chunks(examples: Iterator[Example]) -> Iterator[list[Example]]:
-    """As many as are worth tokenizing together."""
+    """Yield as many examples at a time as are worth tokenizing together."""
     chunk: list[Example] = []
     attached = characters = 0
     for example in examples:

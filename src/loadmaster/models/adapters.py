@@ -19,14 +19,14 @@ PEFT_PREFIX = "base_model.model."
 
 
 def inner_adapters(adapter: str) -> dict[str, str]:
-    """By name. peft saves the one called "default" in the folder itself, and each other in a folder inside it."""
+    """Find a folder's adapters by name. peft saves "default" in the folder itself, and each other in a subfolder."""
     inner = {path.parent.name: str(path.parent) for path in sorted(Path(adapter).glob(f"*/{ADAPTER_CONFIG}"))}
     inner = {name: path for name, path in inner.items() if not name.startswith("checkpoint-")}  # Trainer's own.
     return inner if inner and not Path(adapter, ADAPTER_CONFIG).is_file() else {"default": adapter} | inner
 
 
 def check_adapter(adapter: str) -> Path:
-    """The path of its config, if it is whole and holds tensors and nothing else."""
+    """Check that an adapter is whole and holds only tensors, and return the path of its config."""
     config = fetch(adapter, ADAPTER_CONFIG)
     weights = config and fetch_first(adapter, ADAPTER_WEIGHTS)
     if config is None or weights is None:

@@ -4,7 +4,7 @@ from torch import nn
 
 
 def find_stacks(model: nn.Module, prefix: str = "") -> dict[str, nn.ModuleList]:
-    """The outermost module lists, by name. Lists of bare layers hold no blocks."""
+    """Find the outermost module lists, by name. Lists of bare layers hold no blocks."""
     stacks: dict[str, nn.ModuleList] = {}
     for name, child in model.named_children():
         if not isinstance(child, nn.ModuleList):

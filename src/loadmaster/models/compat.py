@@ -14,19 +14,19 @@ _MAMBA_FAMILIES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 
 
 def unquantized_modules(model: Any, named: list[str] | None = None) -> list[str]:
-    """The names that transformers leaves out when it quantizes."""
+    """Return the names that transformers leaves out when it quantizes."""
     from transformers.quantizers.base import HfQuantizer
 
     return HfQuantizer.get_modules_to_not_convert(model, named, model._keep_in_fp32_modules)
 
 
 def kept_in_fp32(model: Any, dtype: Any) -> list[str]:
-    """Patterns of the weights that transformers loads in fp32 all the same."""
+    """Return the patterns of the weights that transformers loads in fp32 all the same."""
     return list(model._get_dtype_plan(dtype))
 
 
 def overflows_in_fp16(auto_class: Any, config: Any) -> bool:
-    """Whether the model, or one nested in it, is known to overflow or names weights that fp16 cannot hold.
+    """Say whether the model, or one nested in it, is known to overflow or names weights that fp16 cannot hold.
 
     Autocast would still use such weights in fp16.
     """
@@ -43,7 +43,7 @@ def overflows_in_fp16(auto_class: Any, config: Any) -> bool:
 
 @contextlib.contextmanager
 def reading_checkpoint_through(view: Callable[[dict[str, Any]], dict[str, Any]]) -> Iterator[None]:
-    """`from_pretrained` loads `view(tensors)` in place of the checkpoint's unread tensors, one at a time."""
+    """Make `from_pretrained` load `view(tensors)` in place of the checkpoint's unread tensors, one at a time."""
     from transformers import modeling_utils
 
     stock = modeling_utils.convert_and_load_state_dict_in_model
@@ -59,12 +59,12 @@ def reading_checkpoint_through(view: Callable[[dict[str, Any]], dict[str, Any]])
 
 
 def loads_untied(config: Any) -> bool:
-    """A T5 config always says tied, but checkpoints that do not scale the head's input bring their own head."""
+    """Say whether a checkpoint brings its own head. T5's do if they do not scale its input, though they say tied."""
     return getattr(config, "scale_decoder_outputs", True) is False
 
 
 def resize_keeping_ties(model: Any, size: int) -> None:
-    """Resizing ties whatever the config says is tied, which would replace a head that the checkpoint brought."""
+    """Resize the embeddings without tying what the config says is tied, which would replace a checkpoint's own head."""
     head = model.get_output_embeddings()
     apart = head is not None and head.weight is not model.get_input_embeddings().weight
     with mock.patch.object(model, "tie_weights") if apart else contextlib.nullcontext():
@@ -72,7 +72,7 @@ def resize_keeping_ties(model: Any, size: int) -> None:
 
 
 def all_linear(model: Any, config: Any) -> set[str]:
-    """The modules that peft means by a config's "all-linear"."""
+    """Return the modules that peft means by a config's "all-linear"."""
     from peft.tuners.tuners_utils import _maybe_include_all_linear_layers
 
     return set(_maybe_include_all_linear_layers(config, model).target_modules)
@@ -87,7 +87,7 @@ def misread_by_peft(config: Any) -> tuple[str, str] | None:
 
 
 def refused_by_peft(model: Any) -> list[str] | None:
-    """The linear layers that cannot take an adapter.
+    """Return the linear layers that cannot take an adapter.
 
     Mamba's fused kernel reads `out_proj` directly, so one would do nothing. A router that extends Linear, as
     Llama 4's does, answers with a tuple.
@@ -101,7 +101,7 @@ def refused_by_peft(model: Any) -> list[str] | None:
 
 @contextlib.contextmanager
 def peft_without_bitsandbytes() -> Iterator[None]:
-    """peft imports bitsandbytes to wrap any layer, and that import starts CUDA."""
+    """Keep peft from importing bitsandbytes, which it does to wrap any layer. That import starts CUDA."""
     from peft.tuners.lora import model
 
     with mock.patch.multiple(model, is_bnb_available=lambda: False, is_bnb_4bit_available=lambda: False):

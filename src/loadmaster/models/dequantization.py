@@ -35,7 +35,7 @@ _UNUSED = ("activation_scale", "input_scale", "input_scale_ub", "qscale_act", "w
 
 
 def is_dequantized(source: ModelSource) -> bool:
-    """Whether `train` loads this checkpoint's quantized weights as dense ones."""
+    """Say whether `train` loads this checkpoint's quantized weights as dense ones."""
     settings = source.quantization
     if settings.get("quant_method") != "compressed-tensors":
         return settings.get("quant_method") in {"mxfp4", "fp8", "mxfp8", "fbgemm_fp8"}
@@ -50,13 +50,13 @@ def is_dequantized(source: ModelSource) -> bool:
 
 
 def dequantizing_bytes(model: nn.Module) -> int:
-    """The most device memory that dequantizing takes beside the weight that it fills."""
+    """Return the most device memory that dequantizing takes beside the weight that it fills."""
     return _WORK_BYTES_PER_ELEMENT * min(_CHUNK_ELEMENTS, max(each.numel() for each in model.parameters()))
 
 
 @contextlib.contextmanager
 def dequantizing(source: ModelSource) -> Iterator[dict[str, Any]]:
-    """Inside it, `from_pretrained` with the yielded options reads FP8 and MXFP4 weights as dense ones."""
+    """Yield the options with which `from_pretrained`, inside the block, reads FP8 and MXFP4 weights as dense ones."""
     if not is_dequantized(source):
         yield {}
         return
@@ -68,7 +68,7 @@ def dequantizing(source: ModelSource) -> Iterator[dict[str, Any]]:
 
 
 def _dense_view(stored: Mapping[str, Any], source: ModelSource) -> dict[str, Any]:
-    """The checkpoint with one unread dense weight in place of each quantized one and its scales."""
+    """Return the checkpoint with one unread dense weight in place of each quantized one and its scales."""
     settings = source.quantization
     groups = (settings.get("config_groups") or {}).values()
     blocks = [settings.get("weight_block_size"), *(each["weights"].get("block_structure") for each in groups)]
@@ -93,7 +93,7 @@ def _dense_view(stored: Mapping[str, Any], source: ModelSource) -> dict[str, Any
 
 
 def _stored_dtype(values: Any) -> str | None:
-    """By safetensors' name, without reading it."""
+    """Return safetensors' name for a tensor's dtype, without reading it."""
     codes = {torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.int8: "I8"}
     return codes.get(values.dtype) if isinstance(values, Tensor) else values.get_dtype()
 
@@ -112,7 +112,7 @@ class _DenseWeight:
         return self
 
     def to(self, device: Any, dtype: torch.dtype) -> Tensor:
-        """Dequantizes on `device`, a few rows at a time."""
+        """Dequantize on `device`, a few rows at a time."""
         values, scales = self.values[...], self.scales[...]
         values = values.flatten(-2) if self.packed_experts else values
         *leading, rows, columns = values.shape
@@ -139,7 +139,7 @@ class _DenseWeight:
 
 
 def _block_length(size: int, blocks: int, stated: int) -> int:
-    """The config's block may leave a shorter one at the end. Any other must divide the size."""
+    """Find a block's length. The config's block may leave a shorter one at the end. Any other must divide the size."""
     if math.ceil(size / stated) == blocks:
         return min(stated, size)
     if size % blocks:
@@ -159,5 +159,5 @@ def _decode_values(stored: Tensor) -> Tensor:
 
 
 def _decode_scales(stored: Tensor) -> Tensor:
-    """A scale of one byte is an exponent of two."""
+    """Decode scales to fp32. A scale of one byte is an exponent of two."""
     return (stored.view(torch.uint8).float() - _E8M0_BIAS).exp2() if stored.itemsize == 1 else stored.float()

@@ -23,7 +23,7 @@ DEFAULT_RANK = 16
 
 
 def resolve_lora(job: Job, source: ModelSource) -> Job:
-    """The job with its LoRA fields checked against the model and filled in."""
+    """Return the job with its LoRA fields checked against the model and filled in."""
     if job.adapter:
         job = _continued(job, locate(job.adapter))
     if job.add_tokens:
@@ -160,7 +160,7 @@ def short_name(model: nn.Module, path: str) -> str:
 
 
 def _patch_trainable_tokens(model: nn.Module) -> None:
-    """peft copies the whole matrix to put a few rows in it, and takes the gradient of all of it, at every call."""
+    """Replace peft's forward, which at every call copies and differentiates the whole matrix for a few rows."""
     from peft.tuners.trainable_tokens import TrainableTokensLayer
 
     for layer in model.modules():
@@ -187,14 +187,14 @@ def _trainable_tokens_forward(layer: Any, inputs: Tensor) -> Tensor:
 
 
 def cast_trainable(model: Any, dtype: torch.dtype) -> None:
-    """Only the adapter changes dtype. Upcasting the frozen rest would cost more than QLoRA saves."""
+    """Cast only the adapter. Upcasting the frozen rest would cost more than QLoRA saves."""
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)
 
 
 def _check_targets(targets: tuple[str, ...], source: ModelSource) -> None:
-    """peft ignores a misspelt target as long as another one matches."""
+    """Refuse a misspelt target, which peft ignores as long as another one matches."""
     skeleton = build_on_meta(source, torch.float32, media=True)
     matrices = [name for name, weight in skeleton.named_parameters(remove_duplicate=False) if weight.ndim > 1]
     paths = [f".{name.removesuffix('.weight')}" for name in matrices]

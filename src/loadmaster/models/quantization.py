@@ -32,7 +32,7 @@ def nf4_config(compute: torch.dtype) -> Any:
 
 
 def stored_bits(settings: dict[str, Any]) -> int | None:
-    """4 or 8 for a quantization config, as a dict, whose weights stay about that narrow on the GPU."""
+    """Return 4 or 8 for a quantization config, as a dict, whose weights stay about that narrow on the GPU."""
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         return 4 if settings.get("load_in_4bit") else 8
     bits = settings.get("bits")  # GPTQ's and AWQ's.
@@ -40,7 +40,7 @@ def stored_bits(settings: dict[str, Any]) -> int | None:
 
 
 def kept_quantization(source: ModelSource) -> dict[str, Any]:
-    """The checkpoint's quantization config if its weights are loaded as they are stored; else nothing."""
+    """Return the checkpoint's quantization config if its weights are loaded as they are stored; else nothing."""
     return {} if is_dequantized(source) else source.quantization
 
 

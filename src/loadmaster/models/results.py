@@ -56,7 +56,7 @@ def full_format(source: ModelSource, job: Job, precision: Precision) -> ResultFo
 
 
 def stored_dtypes(model: Any, dtype: torch.dtype | None) -> dict[str, torch.dtype]:
-    """For each weight of a full fine-tune, its dtype in the result. What transformers loads in fp32 stays so."""
+    """Map each weight of a full fine-tune to its dtype in the result. What transformers loads in fp32 stays so."""
     in_fp32 = kept_in_fp32(model, dtype) if dtype else []
     dtypes = {}
     for name, weight in model.named_parameters():
@@ -66,7 +66,7 @@ def stored_dtypes(model: Any, dtype: torch.dtype | None) -> dict[str, torch.dtyp
 
 
 def adapter_format(model: Any, ends: Mapping[str, Tensor], source: ModelSource, brought: Iterable[str]) -> ResultFormat:
-    """`ends` are the weights of the embeddings and head by module, and `brought` the keys of a continued adapter.
+    """Choose how to store an adapter. `ends` has the embedding and head weights, `brought` a continued one's keys.
 
     peft merges in place, so an adapter on one user of a tied matrix would change the others. They get copies.
     """
@@ -96,7 +96,7 @@ def adapter_format(model: Any, ends: Mapping[str, Tensor], source: ModelSource, 
 
 
 def _aliases(model: Any, source: ModelSource) -> dict[str, str]:
-    """`AutoModelForCausalLM` opens only the text part of some models with towers, under other names."""
+    """Map a text class's paths to the base's own. `AutoModelForCausalLM` opens only that part of some models."""
     if model.config.model_type == source.config.model_type or not source.media_kinds:
         return {}
 
@@ -132,7 +132,7 @@ def complete_adapter(model: Any, folder: Path, state: Mapping[str, Tensor]) -> N
 
 
 def _renamed(path: str, aliases: Mapping[str, str]) -> list[str]:
-    """The path's other name in the base's own class, if it has one."""
+    """Return the path's other name in the base's own class, if it has one."""
     return [
         own + path.removeprefix(name)
         for name, own in aliases.items()
@@ -212,7 +212,7 @@ def complete_configs(model: Any, folder: Path, stops: list[int]) -> None:
 
 
 def _takes_eos(config: Any, eos: int | list[int]) -> bool:
-    """Some architectures' configs hold one id, and refuse to load with a list."""
+    """Say whether a config takes these ids. Some hold one id, and refuse to load with a list."""
     try:
         type(config).from_dict(config.to_dict() | {"eos_token_id": eos})
     except (StrictDataclassError, TypeError, ValueError):

@@ -77,7 +77,7 @@ def rows_of_adapter(adapter: str, model: Any) -> int:
 
 
 def find_ends(model: Any) -> dict[str, Any]:
-    """The token embeddings and the head, by name. An encoder-decoder has several embeddings."""
+    """Find the token embeddings and the head, by name. An encoder-decoder has several embeddings."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
 
     def is_end(name: str, module: nn.Module) -> bool:
@@ -90,7 +90,7 @@ def find_ends(model: Any) -> dict[str, Any]:
 
 
 def are_plain(ends: Mapping[str, Any]) -> bool:
-    """Whether each is a plain lookup, perhaps scaled, or a plain product. peft's rows would skip anything more."""
+    """Say whether each is a plain lookup, perhaps scaled, or a plain product. peft's rows would skip anything more."""
     plain = (nn.Embedding.forward, nn.Linear.forward)
     return all(type(end).forward in plain or hasattr(end, "embed_scale") for end in ends.values())
 
@@ -169,7 +169,7 @@ def untrained_tokens(
 
 
 def _stored_matrices(weights: Sequence[Path], shapes: Collection[tuple[int, ...]]) -> Iterator[tuple[str, Tensor]]:
-    """The checkpoint's weights of the given shapes, mapped."""
+    """Yield the checkpoint's weights of the given shapes, memory-mapped."""
     for path in weights:
         if path.suffix == ".safetensors":
             with safetensors.safe_open(path, "pt") as file:
@@ -183,7 +183,7 @@ def _stored_matrices(weights: Sequence[Path], shapes: Collection[tuple[int, ...]
 
 
 def _untrained(matrix: Tensor, asked: Collection[int], unseen: Sequence[int]) -> set[int]:
-    """`unseen` are the rows that pretraining may never have met: added tokens, and the spare rows after them."""
+    """Find the untrained among `asked`. `unseen` are the rows that pretraining may not have met: added and spare."""
     ids = torch.tensor([each for each in asked if each < len(matrix)], dtype=torch.long)
     others = torch.tensor([each for each in unseen if each < len(matrix)], dtype=torch.long)
     mean = _mean(matrix)

@@ -41,7 +41,7 @@ _WEIGHT_FILES = (
 
 
 def locate(name: str) -> str:
-    """A folder's absolute path, which stays right in a saved adapter; else `name`, as a hub id."""
+    """Return a folder's absolute path, which stays right in a saved adapter; else `name`, as a hub id."""
     path = Path(name).expanduser()
     if path.name == "config.json" and path.is_file():
         path = path.parent

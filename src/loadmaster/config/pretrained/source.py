@@ -40,7 +40,7 @@ class ModelSource:
 
     @property
     def vocabulary(self) -> int | None:
-        """Ids from this one up have no embedding. None if the config does not say."""
+        """The number of ids that have an embedding. None if the config does not say."""
         sizes = (getattr(self._text_config, name, None) for name in ("vocab_size", "decoder_vocab_size"))
         return max(filter(None, sizes), default=None)
 
@@ -93,7 +93,7 @@ class ModelSource:
         return f"--max-length {max_length} is past the {self.context_length:,} positions that the model was made for."
 
     def auto_class(self, media: bool = False) -> Any:
-        """The class that trains this model on text, or with `media` on its images or audio too."""
+        """Return the class that trains this model on text, or with `media` on its images or audio too."""
         found = _auto_class(self.config, media)
         if found is None:
             wanted = "writes text" if media else "writes text from text alone"

@@ -35,7 +35,7 @@ def read_tokenizer(source: ModelSource, job: Job | None = None) -> Any:
 
 
 def read_stored_tokenizer(source: ModelSource, job: Job | None) -> Any:
-    """An adapter's own tokenizer comes first, since it has the template that the adapter was trained with."""
+    """Read the saved tokenizer. An adapter's own comes first, since it has the template that it was trained with."""
     adapter = job and job.adapter
     with contextlib.suppress(UnreachableError):
         if adapter and fetch(adapter, "tokenizer_config.json"):
@@ -56,7 +56,7 @@ def read_stored_tokenizer(source: ModelSource, job: Job | None) -> Any:
 
 
 def add_tokens(tokenizer: Any, tokens: Sequence[str] | None) -> dict[int, list[int]]:
-    """Make each of `tokens` one id. Returns, for each id that is new, the ids that spelt its text before."""
+    """Make each of `tokens` one id. Return, for each id that is new, the ids that spelt its text before."""
     if not tokens:
         return {}
     known, added = tokenizer.get_vocab(), tokenizer.get_added_vocab()
@@ -83,7 +83,7 @@ def require_decoders(kind: str) -> None:
 
 
 def read_processor(source: ModelSource, adapter: str | None = None, tokens: Sequence[str] | None = None) -> Any:
-    """An adapter's own comes first, as with the tokenizer. `tokens` are those of --add-tokens."""
+    """Read the processor. An adapter's own comes first. `tokens` are those of --add-tokens."""
     require_decoders(source.media_kinds[0])
     with contextlib.suppress(UnreachableError):
         if adapter and fetch(adapter, "processor_config.json"):
@@ -115,7 +115,7 @@ def _load(auto_class: Any, name: str, trust_remote_code: bool) -> Any:
 
 
 def rough_tokenizer() -> Any:
-    """For lengths alone, when there is only a config: a token is four ASCII characters, or two others."""
+    """Make a tokenizer for lengths alone, when there is only a config: a token is 4 ASCII characters, or 2 others."""
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0, "piece": 1}, unk_token="piece"))
     pieces = tokenizers.Regex(r"[\x00-\x7f]{1,4}|[^\x00-\x7f].?")
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(pieces, "isolated")

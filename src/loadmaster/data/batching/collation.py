@@ -48,7 +48,7 @@ class MicroBatch:
     pending: MediaPrefetch | None = None  # Those, until `cast` or `to` puts them among the inputs.
 
     def cast(self, dtype: torch.dtype) -> "MicroBatch":
-        """With pixels and spectra in the dtype that the model computes in."""
+        """Cast pixels and spectra to the dtype that the model computes in."""
         batch = with_media(self, self.pending.take()) if self.pending else self
         inputs = {name: each.to(dtype) if each.is_floating_point() else each for name, each in batch.inputs.items()}
         return replace(batch, inputs=inputs)
@@ -67,7 +67,7 @@ class MicroBatch:
 
 
 def pack(examples: Sequence[tuple[Ids, Ids]]) -> MicroBatch:
-    """One row with no padding. No example's first token is labelled, so none predicts its neighbour."""
+    """Pack examples into one unpadded row. No example's first token is labelled, so none predicts its neighbour."""
     ids = np.concatenate([inputs for inputs, _ in examples])[None]
     labels = np.concatenate([labels for _, labels in examples])[None]
     documents = tuple(len(inputs) for inputs, _ in examples)
@@ -99,7 +99,7 @@ def dummy_batch(config: Any, packed: bool, lengths: Sequence[int] = DUMMY_LENGTH
 
 
 def with_media(batch: MicroBatch, media: Sequence[Tensors]) -> MicroBatch:
-    """Each example's tensors are joined on their first axis, and padded with zeros on the others, as processors do."""
+    """Add the media: join the examples' tensors on their first axis and zero-pad the others, as processors do."""
     inputs = dict(batch.inputs) if any("input_ids" in each for each in media) else {"labels": batch.inputs["labels"]}
     media = [non_token_inputs(each, batch.inputs["input_ids"].shape[1]) for each in media]
     for name in dict.fromkeys(name for each in media for name in each):

@@ -20,14 +20,14 @@ _MAX_EXCHANGED = 64  # Of each rank's examples, which bounds the search on huge 
 
 
 def divide_packed(lengths: Sequence[int], costs: Costs, shares: Sequence[float], row_tokens: int) -> Division:
-    """Rows of at most `row_tokens`. A longer example gets a row of its own."""
+    """Divide examples into rows of at most `row_tokens`. A longer example gets a row of its own."""
     return [_fill_rows(examples, lengths, row_tokens) for examples in _balance(costs, np.array(shares))]
 
 
 def divide_padded(
     widths: NDArray[np.int64], shares: Sequence[float], max_tokens: int, max_examples: int, pass_tokens: int
 ) -> Division:
-    """Groups of like length.
+    """Divide examples into groups of like length.
 
     `widths` is [examples, sides], with a source and a target side for encoder-decoders, each padded by
     itself. A forward pass has a fixed cost worth `pass_tokens`, which is weighed against the padding.
@@ -50,7 +50,7 @@ def divide_padded(
 
 
 def _balance(costs: Costs, speeds: Costs) -> list[list[int]]:
-    """Dearest example first to the rank that would finish it soonest, then exchanges between the extremes."""
+    """Give the dearest example first to the rank that would finish it soonest, then exchange between the extremes."""
     taken: list[list[int]] = [[] for _ in speeds]
     finish = np.zeros(len(speeds))
     for example in np.argsort(-costs, kind="stable").tolist():
@@ -75,7 +75,7 @@ def _balance(costs: Costs, speeds: Costs) -> list[list[int]]:
 
 
 def _fill_rows(examples: list[int], lengths: Sequence[int], row_tokens: int) -> list[list[int]]:
-    """Longest first, each into the emptiest row, starting from the fewest rows that could do."""
+    """Put each example, longest first, into the emptiest row, starting from the fewest rows that could do."""
     tokens = sum(min(lengths[example], row_tokens) for example in examples)
     rows: list[list[int]] = [[] for _ in range(-(-tokens // row_tokens))]
     heap = [(0, row) for row in range(len(rows))]
@@ -90,7 +90,7 @@ def _fill_rows(examples: list[int], lengths: Sequence[int], row_tokens: int) -> 
 
 
 def _group(widths: NDArray[np.int64], max_tokens: int, max_examples: int, pass_tokens: int) -> list[range]:
-    """The cheapest way to cut sorted examples into consecutive groups, by dynamic programming."""
+    """Find the cheapest way to cut sorted examples into consecutive groups, by dynamic programming."""
     cheapest = np.zeros(len(widths) + 1)
     last_size = [0] * (len(widths) + 1)
     for end in range(1, len(widths) + 1):

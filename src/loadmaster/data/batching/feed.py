@@ -38,7 +38,7 @@ class Share:
 
 
 def media_sample(split: StoredSplit) -> MicroBatch | None:
-    """One example to try the model on, if it is loaded with its towers. Its labels are as an encoder-decoder's."""
+    """Pick an example to try the model on, if it is loaded with its towers. Its labels are as an encoder-decoder's."""
     if not split.processor:
         return None
     examples = Examples(split)
@@ -53,7 +53,7 @@ class Feed:
     batching: Batching
     rank: int
     shares: Sequence[float]  # Of each rank, of a step's work.
-    lockstep: bool = False  # Every rank runs as many passes, since they meet at each block.
+    lockstep: bool = False  # Every rank runs as many micro-batches, since they meet at each block.
 
     count: Callable[[Examples], Indices] = attrgetter("labelled")  # The task's `count`.
 
@@ -71,11 +71,11 @@ class Feed:
         )
 
     def stand_in(self, indices: Indices) -> Indices:
-        """For a rank with no example: one of the step's own, so it reaches no weight that the step does not."""
+        """Choose a filler for an idle rank: one of the step's examples, which reaches no other weights."""
         return indices[[self.examples.input_lengths[indices].argmin()]]
 
     def turns(self, indices: Indices) -> tuple[list[Indices], int]:
-        """The examples of each of this rank's passes, and how many of those come before the stand-ins."""
+        """Return the examples of each of this rank's micro-batches, and how many of those precede the fillers."""
         division = self.divide(indices)
         own = division[self.rank]
         micro_batches = max(map(len, division)) if self.lockstep else max(len(own), 1)
@@ -86,7 +86,7 @@ class Feed:
         return own + [self.stand_in(indices)] * (micro_batches - len(own)), len(own)
 
     def divide(self, indices: Indices) -> list[list[Indices]]:
-        """The same for every rank."""
+        """Divide the examples among ranks and micro-batches. Every rank gets the same answer."""
         batching, widths = self.batching, self.widths(indices)
         if batching.packed:
             lengths = widths[:, 0]
@@ -124,12 +124,12 @@ class Feed:
         return pad(examples, self.batching.pad_id, self.batching.encoder_decoder)
 
     def widths(self, indices: Indices) -> Indices:
-        """[examples, sides]: the lengths that are run."""
+        """Return the lengths that are run, as [examples, sides]."""
         inputs, labels = self.examples.input_lengths[indices], self.examples.label_lengths[indices]
         return np.stack([inputs, labels] if self.batching.encoder_decoder else [inputs], axis=1)
 
     def _by_kind(self, group: Indices) -> list[Indices]:
-        """Some models want an image for every row of a batch that has any."""
+        """Part examples with media from those without. Some models want an image in every row if one has any."""
         if not self.examples.split.processor:
             return [group]
         attached = self.examples.media_sizes[group] > 0

@@ -60,7 +60,7 @@ class MediaReader:
     column: str | None = None  # One that the user named, or that the first record showed.
 
     def columns(self, record: Record) -> dict[str, str]:
-        """The kind that each column of attachments holds. Records may differ: one with no image may lack it."""
+        """Map each column of attachments to its kind. Records may differ: one with no image may lack it."""
         found = {name: kind for name in record.fields if (kind := self._kind(name))}
         # Data sets keep the original file's name beside what they embed.
         whole = {name: kind for name, kind in found.items() if column_key(name).rstrip("s_0123456789") == kind}
@@ -75,7 +75,7 @@ class MediaReader:
         return found
 
     def odd_column(self, first: Record, named: str | None, of_text: Callable[[str], bool]) -> str | None:
-        """A column of any other name whose value is a file. The one that the user names comes first."""
+        """Return a column of any other name whose value is a file. The one that the user names comes first."""
         if any(map(self._kind, first.fields)):
             return None
         for name in sorted(first.fields, key=lambda name: column_key(name) != column_key(named or "")):
@@ -87,7 +87,7 @@ class MediaReader:
         return None
 
     def read(self, record: Record, parts: list[Any]) -> tuple[list[Attachment], list[Attachment | None]]:
-        """Those of the columns, and one for each of the turns' typed `parts`: None if it only marks a place."""
+        """Read the columns' attachments, and one for each typed part of the turns: None if it only marks a place."""
         of_columns = [
             self._attachment(record, kind, value)
             for name, kind in self.columns(record).items()
@@ -161,7 +161,7 @@ def kind_of_file(value: Any) -> str | None:
 
 
 def kind_of_part(part: Any) -> str | None:
-    """Of a typed part of a turn's content. Some leave the type out, as in {"image": "cat.png"}."""
+    """Return the kind of a typed part of a turn's content. Some leave the type out, as in {"image": "cat.png"}."""
     if not isinstance(part, dict):
         return None
     return _PART_TYPES.get(str(part.get("type") or next((name for name in _PART_TYPES if part.get(name)), "")))
@@ -177,7 +177,7 @@ def refusal(record: Record, kind: str) -> InputError:
 def place(
     record: Record, texts: list[str], first: int, of_columns: list[Attachment], of_parts: list[Attachment | None]
 ) -> tuple[list[str], tuple[Attachment, ...]]:
-    """The texts with a mark for each attachment, and the attachments in the order of their marks.
+    """Return the texts with a mark for each attachment, and the attachments in the order of their marks.
 
     Typed parts have left their marks already. Else `<image>` or `<audio>` says where, and else they open `first`.
     """
@@ -189,7 +189,8 @@ def place(
         if spare and not parts:
             texts = [re.sub(f"\n?<{kind}>\n?", mark, text) for text in texts]
             if not (count := "".join(texts).count(mark)):
-                texts[first] = mark * (count := len(spare)) + texts[first]
+                count = len(spare)
+                texts[first] = mark * count + texts[first]
             parts = [None] * count
         if (places := parts.count(None)) and places != len(spare):
             raise InputError(
@@ -226,12 +227,12 @@ def _as_sound_file(where: str, samples: Any, sampling_rate: Any) -> bytes:
 
 
 def decode(attachment: Attachment, sampling_rate: int) -> Any:
-    """An upright RGB image, or mono samples at the given rate."""
+    """Return an upright RGB image, or mono samples at the given rate."""
     return _image(attachment.read()) if attachment.kind == "image" else _clip(attachment.read(), sampling_rate)
 
 
 def inspect(where: str, attachment: Attachment, sampling_rate: int) -> MediaInfo:
-    """Decodes all of it, since a file that is cut short has a sound header."""
+    """Measure and hash an attachment. All of it is decoded, since a file that is cut short has a sound header."""
     try:
         content = attachment.read()
         decoded = decode(Attachment(attachment.kind, content=content), sampling_rate)
@@ -247,7 +248,7 @@ def inspect(where: str, attachment: Attachment, sampling_rate: int) -> MediaInfo
 
 
 def dummy_media(kind: str, size: tuple[int, ...]) -> Any:
-    """What takes as many tokens as any other of its size."""
+    """Make a blank image or clip, which takes as many tokens as any other of its size."""
     if kind == "audio":
         return np.zeros(size, dtype=np.float32)
     from PIL import Image

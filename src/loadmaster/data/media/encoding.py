@@ -31,7 +31,7 @@ Media = Sequence[MediaInfo]
 
 
 class MediaEncoder:
-    """Tokens depend on an attachment's size alone, so the processor is shown blanks, and each size only once."""
+    """An encoder of chats with media. Tokens depend only on their sizes, so the processor sees a blank of each."""
 
     def __init__(self, processor: Any, source: ModelSource, max_length: int, today: datetime.datetime) -> None:
         self._processor, self._tokenizer = processor, processor.tokenizer
@@ -51,7 +51,7 @@ class MediaEncoder:
         self._longest_prompt = 0  # Of the examples that left no room for a response.
 
     def encode(self, chats: Sequence[Chat]) -> list[list[Encoded]]:
-        """The sequences of each conversation."""
+        """Return the sequences of each conversation."""
 
         def inspect_all(chat: Chat) -> Media:
             return [inspect(chat.where, each, self._rate) for each in chat.attachments]
@@ -60,7 +60,7 @@ class MediaEncoder:
             return list(map(self._encode, chats, threads.map(inspect_all, chats)))
 
     def log_left_out(self, split: str, log: Log) -> None:
-        """Says which examples were left out since the last call."""
+        """Say which examples were left out since the last call."""
         if self._long_clips:
             log(
                 f"{self._long_clips:,} examples of {split} are left out, since the model hears "
@@ -88,11 +88,11 @@ class MediaEncoder:
         return [replace(encoded, unused=unused)]
 
     def _encode_conversation(self, conversations: ConversationEncoder, chat: Chat, media: Media) -> list[Encoded]:
-        """The processor makes each context, so a cut never falls inside an image. A target is text alone."""
+        """Encode a chat. The processor makes each context, so a cut never falls inside an image. A target is text."""
         sizes, lengths = {}, []
 
         def options(context: str) -> dict[str, Any]:
-            """As the processor's own apply_chat_template has them."""
+            """Return the arguments as the processor's own apply_chat_template has them."""
             return {"text": context, "add_special_tokens": not context.startswith(self._tokenizer.bos_token or "\0")}
 
         def context_ids(context: str, turn: int) -> list[int]:
@@ -113,7 +113,7 @@ class MediaEncoder:
         ]
 
     def _encode_causal(self, pair: Chat, media: Media) -> Encoded:
-        """With no template, the target follows what the processor makes of the prompt, as in generation."""
+        """Encode a pair with no template: the target follows the processed prompt, as in generation."""
         options, outputs = self._prompt(pair, media)
         if "labels" in outputs:  # The prompt is read both ways, and only the processor can mark where it ends.
             options["suffix"], self.labels_itself = pair.target, True
@@ -130,7 +130,7 @@ class MediaEncoder:
         return _with_media(encoded, pair, media, options, elements(outputs))
 
     def _prompt(self, pair: Chat, media: Media) -> tuple[dict[str, Any], Tensors]:
-        """Some processors put in the tokens of an image themselves. The others need its place marked."""
+        """Process the prompt. Some processors put in an image's tokens themselves; others need its place marked."""
         tokens = (getattr(self._processor, f"{each.kind}_token", "") for each in media)
         separator = "\n" if pair.separator is None else pair.separator
         marked = MARK.sub(lambda _: f"{next(tokens)}\n", pair.source) + separator
@@ -195,7 +195,7 @@ class MediaEncoder:
 
     @contextlib.contextmanager
     def _caching_by_size(self) -> Iterator[None]:
-        """Resizing is most of a processor's time, and for a blank only the shapes of the result matter."""
+        """Cache the image processor by size. Resizing is most of its time, and for a blank only the shapes matter."""
         images = getattr(self._processor, "image_processor", None)
         if images is None:
             yield

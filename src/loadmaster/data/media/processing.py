@@ -40,7 +40,7 @@ def sampling_rate(processor: Any) -> int:
 
 
 def process(processor: Any, media: Sequence[tuple[str, Any]], options: Mapping[str, Any]) -> Tensors:
-    """`media` has the kind and the decoded content of each attachment."""
+    """Run the processor. `media` has the kind and the decoded content of each attachment."""
     mend(processor)
     arguments = dict(options)
     if images := [content for kind, content in media if kind == "image"]:
@@ -52,12 +52,12 @@ def process(processor: Any, media: Sequence[tuple[str, Any]], options: Mapping[s
 
 
 def elements(outputs: Tensors) -> int:
-    """How much there is for a tower to read."""
+    """Count the values that a vision or audio tower has to read."""
     return sum(each.numel() for each in outputs.values() if each.is_floating_point())
 
 
 def non_token_inputs(outputs: Tensors, width: int) -> Tensors:
-    """What goes to the model beside an example's ids, which may have been cut, continued or padded to `width`."""
+    """Return the model's inputs beside an example's ids, which may have been cut, continued or padded to `width`."""
     ids = outputs.get("input_ids")
     kept = {}
     for name, each in outputs.items():

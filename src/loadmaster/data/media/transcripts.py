@@ -9,7 +9,7 @@ from loadmaster.config.job import Job
 
 
 def set_spoken_language(tokenizer: Any, job: Job, multilingual: bool, log: Log) -> None:
-    """For tokenizers such as Whisper's, whose transcripts open with a language and a task."""
+    """Set the language and task that open a transcript, for tokenizers such as Whisper's."""
     if not (hasattr(tokenizer, "set_prefix_tokens") and multilingual):
         return
     spoken, written = (
@@ -58,7 +58,7 @@ def _spoken_code(tokenizer: Any, flag: str, given: str | None) -> str | None:
 
 
 def word_error_rate(outputs: list[str], references: list[str]) -> float:
-    """In percent, with case and punctuation left out."""
+    """Compute the word error rate in percent, with case and punctuation left out."""
     import jiwer
 
     def words(text: str) -> str:

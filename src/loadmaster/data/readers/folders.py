@@ -95,7 +95,7 @@ def _walk(folder: Path, written: list[str], of_a_model: bool, seen: set[Path]) -
 
 
 def _is_run_record(path: Path) -> bool:
-    """Tell our `metrics.jsonl` and `run.json` from a user's data of those names, by how they begin."""
+    """Distinguish our `metrics.jsonl` and `run.json` from a user's data of those names, by how they begin."""
     try:
         with path.open("rb") as file:
             start = file.read(_RECORD_BYTES)
@@ -150,7 +150,7 @@ def name_splits(paths: list[Path]) -> list[str]:
     divided = any(name.splits == {"train"} and is_sure(name) for name in names)
 
     def is_title(name: _PathName, written: str) -> bool:
-        """Tell `Basic Training`, `a_test_of_courage` and a manual's `training` from the names of splits."""
+        """Distinguish `Basic Training`, `a_test_of_courage` and a manual's `training` from the names of splits."""
         if is_sure(name):
             return library and written.lower() == "training"
         marks = [word for word in written.split() if word.lower() in SPLIT_WORDS]

@@ -30,7 +30,7 @@ _LIST_START, _COMMA, _LIST_END = (re.compile(each, re.ASCII) for each in (r"\s*\
 
 
 def read_json(path: Path, job: Job) -> Iterator[Record]:
-    """Either layout is read under either extension, since people mix them up."""
+    """Read JSON or JSON Lines under either extension, since people mix them up."""
     opening = list(itertools.islice(filter(str.strip, read_lines(path, job.encoding)), 2))
     first = opening[0].strip() if opening else ""
     spread_out = first == "{" or first.endswith(("[", "{"))
@@ -87,7 +87,7 @@ def _numbered(path: Path, items: Iterable[Any]) -> Iterator[Record]:
 
 
 def _listed(path: Path, text: str, place: int) -> Iterator[Any]:
-    """One at a time, since all of them as objects would take several times the memory of their text."""
+    """Parse a list's items one at a time, since all as objects would take several times the memory of their text."""
     while True:
         try:
             item, place = _DECODER.raw_decode(text, place)
@@ -103,7 +103,7 @@ def _listed(path: Path, text: str, place: int) -> Iterator[Any]:
 
 
 def _items(path: Path, value: Any, job: Job) -> list[Any]:
-    """The records of a list, of an object that wraps one list, of an object of columns, or of a data frame."""
+    """Return the records of a list, of an object that wraps one list, of an object of columns, or of a data frame."""
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
     if rows := _frame(value, job):

@@ -17,7 +17,7 @@ MAX_DEPTH = 100
 
 @functools.lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
-    """A column's name without the case, spaces and dashes that people vary."""
+    """Return a column's name without the case, spaces and dashes that people vary."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
@@ -78,7 +78,7 @@ class Record:
     fields: dict[str, Any]
 
     def get(self, column: str) -> Any:
-        """The value of a column that a record may lack."""
+        """Return the value of a column that a record may lack."""
         if column in self.fields:
             return self.fields[column]
         name = _spelling(column, *self.fields)
@@ -97,7 +97,7 @@ class Record:
         return value
 
     def as_text(self, value: Any, what: str) -> str:
-        """`value` as the text to train on. An empty cell is "", never "None" or "nan"."""
+        """Return `value` as the text to train on. An empty cell is "", never "None" or "nan"."""
         if value is None or (isinstance(value, float) and math.isnan(value)):
             return ""
         if isinstance(value, list | dict | bytes):
@@ -122,5 +122,5 @@ class Record:
 
 
 def common_prefix_length(first: Iterable[object], second: Iterable[object]) -> int:
-    """How many characters, or turns, two sequences start with alike."""
+    """Count the characters, or turns, that two sequences start with alike."""
     return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))

@@ -286,7 +286,7 @@ class _Screener:
                 self._log(f"every {response!r} of {self._name} is trained on, whatever its {name!r}.")
 
     def _ranks_responses(self, column: str, prompt: str | None, response: str) -> bool:
-        """Tell whether most prompts have several responses of different scores, as in a reward model's data."""
+        """Say whether most prompts have several responses of different scores, as in a reward model's data."""
         groups: dict[int, dict[int, str]] = {}
         for record in itertools.islice(self._read(), _RANKING_SAMPLE):
             answer = record.get(response)
@@ -301,7 +301,7 @@ def _find(record: Record, column: str | None) -> str | None:
 
 
 def _is_plain_label(column: str) -> bool:
-    """Tell `label` from a name that says what it classifies, such as `sentiment`, which is no verdict."""
+    """Distinguish `label` from a name that says what it classifies, such as `sentiment`, which is no verdict."""
     return columns.is_label(column) and "label" in column_key(column) and not _NO_VERDICTS.fullmatch(column_key(column))
 
 

@@ -41,7 +41,7 @@ class Part:
 
 
 def open_splits(data: str, job: Job, log: Log = lambda note: None) -> dict[str, list[Part]]:
-    """The parts of each split. A single file is the split `train`, unless a column divides it."""
+    """Return the parts of each split. A single file is the split `train`, unless a column divides it."""
     splits: dict[str, list[Part]] = {}
     for named, parts in _open(data, job, log).items():
         for split, part in itertools.chain.from_iterable(_by_split_column(each, named, job) for each in parts):

@@ -34,7 +34,7 @@ def choose_parts(data: str, job: Job, log: Log) -> tuple[list[Part], list[Part]]
 
 
 def scores_the_training_data(train: list[Part], held_out: list[Part]) -> bool:
-    """Tell whether the user has named the very files that are trained on as those to score."""
+    """Say whether the user has named the very files that are trained on as those to score."""
     return bool(held_out) and not _without(held_out, train)
 
 

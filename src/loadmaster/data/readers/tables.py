@@ -63,7 +63,7 @@ class _Header:
         return self.known if several else 0, several and agreement > 0.5, self.known, several, agreement
 
     def fits(self, cells: list[str]) -> bool:
-        """Tell whether a row has a cell for each name, and nothing beyond the header."""
+        """Say whether a row has a cell for each name, and nothing beyond the header."""
         if len(cells) == len(self.cells):
             return True
         return not any(cell.strip() for cell in self.cells[len(cells) :] + cells[len(self.cells) :])
@@ -190,7 +190,7 @@ def _turns_or_text(where: str, column: str, cell: str) -> Any:
 
 
 def _rows(path: Path, lines: Iterable[str], dialect: _CsvDialect, strict: bool) -> Iterator[_Row]:
-    """The rows that are not empty."""
+    """Yield the rows that are not empty."""
     reader = csv.reader(
         lines,
         delimiter=dialect.delimiter,
@@ -229,7 +229,7 @@ def _find_dialect(path: Path, sample: list[str], job: Job) -> tuple[_CsvDialect,
 
 
 def _headers(rows: list[_Row], job: Job) -> Iterator[_Header]:
-    """The rows that could be the header."""
+    """Yield the rows that could be the header."""
     widest_title, after_phrases = 0, False
     for position, (line, cells) in enumerate(rows[:_MAX_TITLE_ROWS]):
         names = [_name(cell) for cell in cells if cell.strip()]
@@ -277,7 +277,7 @@ def _confirmed(place: str, header: _Header | None, first: int, opening: object) 
 
 
 def _stands_out(header: _Header, names: list[str]) -> bool:
-    """Tell whether a row has a usual name above sentences or numbers, or is all identifiers above other cells."""
+    """Say whether a row has a usual name above sentences or numbers, or is all identifiers above other cells."""
     identifiers = all(_IDENTIFIER.fullmatch(name) or is_usual_name(name) for name in names)
     for index, name in enumerate(map(_name, header.cells)):
         below = [row[index].strip() for _, row in header.below if len(row) > index and row[index].strip()]
@@ -296,7 +296,7 @@ def _stands_out(header: _Header, names: list[str]) -> bool:
 
 
 def _detect_quoting(path: Path, job: Job, dialect: _CsvDialect, header: _Header) -> _CsvDialect:
-    """Tab-separated corpora are often written with no quoting, so that a quote in them is just text."""
+    """Detect whether a quote is just text, as in the many tab-separated corpora that are written with no quoting."""
     if '"' in next(itertools.islice(read_lines(path, job.encoding), header.line - 1, None)):
         return dialect
     merged = None
@@ -322,7 +322,7 @@ def _detect_quoting(path: Path, job: Job, dialect: _CsvDialect, header: _Header)
 
 
 def _could_be_rows(cells: list[str], header: _Header) -> bool:
-    """Tell whether a row of several lines begins and ends with lines that are whole rows themselves."""
+    """Say whether a row of several lines begins and ends with lines that are whole rows themselves."""
     lines = "\t".join(cells).split("\n")
     ends = [line.split("\t") for line in (lines[0], lines[-1])] if len(lines) > 1 else []
     return bool(ends) and all(header.fits(end) and end[0] for end in ends)

@@ -42,7 +42,7 @@ def file_type(path: Path) -> str:
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    """Each line with its end, which is always \\n. A byte-order mark is dropped."""
+    """Yield each line with its end, which is always \\n. A byte-order mark is dropped."""
     with open_text(path, encoding) as file:
         yield from file
 
@@ -99,7 +99,7 @@ def _open(path: Path, encoding: str, errors: str) -> IO[str]:
 
 
 def _place_of_bad_bytes(path: Path, encoding: str) -> str:
-    """Files are decoded in blocks, so the error itself does not know its line."""
+    """Find the line that does not decode. Files are decoded in blocks, so the error itself does not know its line."""
     if encoding != "utf-8":
         return ""
     with _open(path, encoding, "surrogateescape") as file:

@@ -50,8 +50,8 @@ class FittedChat(NamedTuple):
 
 
 class ChatRenderer:
-    """A context is the template applied to the earlier turns, with the generation prompt. A target is what the
-    template writes for the response when it is the last turn, so a template needs no `generation` tags.
+    """A renderer of responses. A context is the template applied to the earlier turns, with the generation prompt.
+    A target is what it writes for the response as the last turn, so a template needs no `generation` tags.
     """
 
     def __init__(self, template: ChatTemplate) -> None:
@@ -61,7 +61,7 @@ class ChatRenderer:
         self._kept = functools.lru_cache(_MAX_KEPT_SHAPES)(self._kept_of_response)
 
     def render(self, chat: Chat) -> tuple[Iterator[Exchange], tuple[str, ...], tuple[str, ...]]:
-        """An exchange for each trained response, what was changed to suit the template, and what it leaves
+        """Return an exchange for each trained response, what was changed to suit the template, and what it leaves
         unused. An exchange costs two renderings of all before it, so they come as they are asked for.
         """
         try:
@@ -102,7 +102,7 @@ class ChatRenderer:
         return FittedChat(turns, variables, tuple(changes), (*unused, *left_out))
 
     def _fit_shape(self, shape: tuple["_TurnShape", ...], variables: str) -> tuple[str | None, tuple[str, ...]]:
-        """The role under which system prompts reach the model, and what the template leaves unused."""
+        """Return the role under which system prompts reach the model, and what the template leaves unused."""
         turns = _sentinel_turns(shape)
         given = {each.role for each in shape}.intersection(_SYSTEM_ROLES)
         refusals = []
@@ -115,7 +115,7 @@ class ChatRenderer:
         raise refusals[-1]
 
     def _check_contexts(self, turns: list[Turn], original: list[Turn], variables: dict[str, Any]) -> tuple[str, ...]:
-        """Each piece that is not trained must be read by the last response, or by the first that follows it."""
+        """Check that each untrained piece is read by the last response, or by the first that follows it."""
         messages = self.template.messages(turns)
         responses = [number for number, turn in enumerate(turns) if turn.trained]
 
@@ -176,7 +176,7 @@ class ChatRenderer:
         return Exchange(context, *self._split_stop(target, turn))
 
     def _target(self, fitted: FittedChat, earlier: list[Message], response: Message, context: str) -> str:
-        """What the template writes for a response, with the reasoning and the text that it drops put back."""
+        """Return what the template writes for a response, with the reasoning and the text that it drops put back."""
         number = len(earlier)
         turn = fitted.turns[number]
         keeps_reasoning, keeps_text = self._kept(
@@ -194,7 +194,7 @@ class ChatRenderer:
         return target
 
     def _pairs_reasoning_tags(self, context: str, target: str, turn: Turn) -> bool:
-        """Whether reasoning is opened no more than once, and is closed if the generation prompt opened it."""
+        """Say whether reasoning is opened no more than once, and is closed if the generation prompt opened it."""
         opening, closing = (tag.strip() for tag in self.template.reasoning_tags)
         if closing != f"</{opening[1:]}":  # Other tags may frame the answer too.
             return True
@@ -208,7 +208,7 @@ class ChatRenderer:
     def _kept_of_response(
         self, shape: "_TurnShape", after_result: bool, thinking_flags: ThinkingFlags
     ) -> tuple[bool, bool]:
-        """Refuses a response of this shape if a call is dropped, and says whether its reasoning and text are kept."""
+        """Say whether a response of this shape keeps its reasoning and its text. Refuse it if a call is dropped."""
         tool_use = [_TurnShape("assistant", text=False, calls=1), _TurnShape("tool")] if after_result else []
         *_, response = turns = _sentinel_turns((_TurnShape("user"), *tool_use, shape))
         if not (text := self.template.probe(*turns, variables=dict(thinking_flags))):
@@ -223,7 +223,7 @@ class ChatRenderer:
     def _response(
         self, fitted: FittedChat, earlier: list[Message], response: Message, context: str
     ) -> tuple[str, bool]:
-        """What the template writes for a response, and whether that follows the whole generation prompt."""
+        """Return what the template writes for a response, and whether that follows the whole generation prompt."""
         apply, variables = self.template.apply, fitted.variables
         whole = apply([*earlier, response], False, variables)
         if not whole.startswith(self._without_reasoning_tags(context)):
@@ -247,21 +247,21 @@ class ChatRenderer:
         return whole[start if overlap < 0 else overlap :], False
 
     def _with_text(self, calls: str, turn: Turn) -> str:
-        """Puts the text that the template drops before the calls, if a token tells a parser where those begin."""
+        """Put the text that the template drops before the calls, if a token tells a parser where those begin."""
         if not (turn.calls and calls.lstrip().startswith(tuple(self.template.tokens))):
             which = " that also has tool_calls" if turn.calls else ""
             raise UnsupportedChatError(f"leaves out the text of a response{which}")
         return turn.text.strip() + calls
 
     def _without_reasoning_tags(self, context: str) -> str:
-        """A generation prompt may open the reasoning, or open and close it."""
+        """Strip the tags of reasoning from a context's end. A generation prompt may open it, or open and close it."""
         for tag in reversed(self.template.reasoning_tags):
             if context[-200:].rstrip().endswith(tag.strip()):
                 context = context[: context.rindex(tag.strip())]
         return context
 
     def _with_reasoning(self, context: str, bare: str, turn: Turn) -> str:
-        """Joins a response that was rendered with no reasoning to its generation prompt, and puts the reasoning in."""
+        """Join a response that was rendered with no reasoning to its generation prompt, and put the reasoning in."""
         opening, closing = self.template.reasoning_tags
         is_open, is_closed = self.template.opens_reasoning(context), context[-200:].rstrip().endswith(closing.strip())
         empty = re.match(rf"\s*(?:{re.escape(opening.strip())})?\s*({re.escape(closing.strip())}\s*)", bare)
@@ -282,7 +282,7 @@ class ChatRenderer:
         return ("" if is_open else space + opening) + turn.reasoning + closing + answer.lstrip()
 
     def _split_stop(self, target: str, turn: Turn) -> tuple[str, str]:
-        """The target without what the template writes from its stop token on, and that token."""
+        """Return the target without what the template writes from its stop token on, and that token."""
         template = self.template
         endings = (template.call_ending, template.ending) if turn.calls else (template.ending,)
         ending = next((each for each in endings if target.endswith(each.written)), None)
@@ -321,7 +321,7 @@ def _shape(turn: Turn) -> _TurnShape:
 
 
 def _sentinel_turns(shape: tuple[_TurnShape, ...]) -> list[Turn]:
-    """A conversation of this shape in which every piece is a word of its own."""
+    """Make a conversation of this shape in which every piece is a word of its own."""
     turns, count = [], 0
     waiting: list[ToolCall] = []
     for number, each in enumerate(shape):
@@ -348,7 +348,7 @@ def _sentinel_turns(shape: tuple[_TurnShape, ...]) -> list[Turn]:
 
 
 def _with_system_as(turns: list[Turn], role: str | None) -> list[Turn]:
-    """As a user's, a system prompt opens the request that follows it, or else ends the one before."""
+    """Give system prompts this role. As a user's, one opens the request that follows, or ends the one before."""
     if role is None:
         return turns
     if role == "system":
@@ -374,7 +374,7 @@ def _holds(target: str, piece: str) -> bool:
 
 
 def _pieces(turn: Turn) -> Iterator[str]:
-    """What a target must hold. Templates quote arguments in many ways, so of those it is each word."""
+    """Yield what a target must hold. Templates quote arguments in many ways, so of those it is each word."""
 
     def words(value: Any) -> Iterator[str]:
         if isinstance(value, dict | list):

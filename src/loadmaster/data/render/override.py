@@ -38,7 +38,7 @@ class TemplateOverride:
             raise InputError(f"--chat-template {name} {error}.", "give another template.") from None
 
     def add(self, examples: list[Example]) -> None:
-        """Notes which pieces the data has, since only their markers matter."""
+        """Note which pieces the data has, since only their markers matter."""
         for chat in examples:
             if isinstance(chat, Chat):
                 pieces = self._pieces[bool(chat.tools)]
@@ -48,7 +48,7 @@ class TemplateOverride:
                         pieces.add("reasoning")
 
     def log_markers(self, log: Log) -> None:
-        """Names all that the examples so far need, unless that has been done."""
+        """Name all that the examples so far need, unless that has been done."""
         (default, for_tools), with_tools = self._templates, self._pieces[True]
         found = default.markers(self._pieces[False])
         with contextlib.suppress(UnsupportedChatError):  # The conversation itself is refused.
@@ -67,7 +67,7 @@ class TemplateOverride:
 
 
 def read_template(name: str) -> str | dict[str, str]:
-    """The template in a file, or that of a model. A model may have several, by name."""
+    """Read the template in a file, or that of a model. A model may have several, by name."""
     fix = "give a Jinja file, or the folder or hub id of a model that has a chat template."
     template: Any
     if (path := Path(name).expanduser()).is_file():

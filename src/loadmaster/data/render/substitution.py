@@ -43,7 +43,7 @@ class Substitution:
         self._form = functools.lru_cache(_MAX_KEPT_FORMS)(self._make_form)
 
     def render(self, turns: list[Turn]) -> Rendered | None:
-        """None if it takes Jinja to be sure."""
+        """Render an exchange, or return None if it takes Jinja to be sure."""
         if len(turns) > 3 or turns[-2].trained:
             return None
         (sought, compared), texts, key = self._searched_strings, [], []
@@ -61,7 +61,7 @@ class Substitution:
         return form and form.fill(texts)
 
     def _make_form(self, key: tuple[tuple[str, str, str], ...]) -> _FormatStrings | None:
-        """`key` has each turn's role and the white space around its text."""
+        """Make the format strings. `key` has each turn's role and the white space around its text."""
 
         def rendered(texts: list[str]) -> Rendered:
             turns = zip(key, texts, strict=True)
@@ -115,7 +115,7 @@ class Substitution:
                 yield from (found for each in node.iter_child_nodes() for found in constants(each, followed))
 
         def is_excerpt(node: nodes.Node, followed: set[str]) -> bool:
-            """Whether it may be a part of a text, as `content[:5]` is."""
+            """Say whether it may be a part of a text, as `content[:5]` is."""
             if isinstance(node, nodes.Getitem):
                 return not (isinstance(node.arg, nodes.Const) and isinstance(node.arg.value, str))
             if isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr):

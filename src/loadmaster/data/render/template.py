@@ -44,7 +44,7 @@ _TOOL_ROLES = ("tool", "ipython", "observation", "function")
 
 
 def sentinel(name: object) -> str:
-    """A word that no template holds or changes, to see where a piece of a conversation lands."""
+    """Return a word that no template holds or changes, to see where a piece of a conversation lands."""
     return f"zQ{name}Qz"
 
 
@@ -62,7 +62,7 @@ _TOOLS = [{"type": "function", "function": {"name": _CALL.name, "description": "
 
 
 class UnsupportedChatError(Exception):
-    """Says what a template does with a conversation, as in "leaves out the tools"."""
+    """A template's failure to express a conversation. Its text says what it does, as in "leaves out the tools"."""
 
 
 @dataclass(frozen=True)
@@ -85,12 +85,12 @@ class Ending(NamedTuple):
 
 
 class ChatTemplate:
-    """Nothing here knows a template by name, and nothing depends on the conversations that it has seen."""
+    """A Jinja chat template. Nothing here knows one by name, or depends on the conversations that it has seen."""
 
     def __init__(
         self, source: str, tokenizer: Any, today: datetime.datetime, placeholders: Mapping[str, str] | None = None
     ) -> None:
-        """`placeholders` is for a processor's template: the text that stands for each kind of attachment."""
+        """Wrap a template. For a processor's, `placeholders` has the text that stands for each kind of attachment."""
         self.source = source
         self.tokens = {token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
         self.variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": today.strftime}
@@ -110,7 +110,7 @@ class ChatTemplate:
             ) from None
 
     def apply(self, messages: list[Message], prompt: bool, variables: Mapping[str, Any]) -> str:
-        """What `apply_chat_template` gives on the run's date. `prompt` adds the generation prompt."""
+        """Render as `apply_chat_template` would on the run's date. `prompt` adds the generation prompt."""
         compiled = self.compiled
         try:
             return compiled.render(
@@ -150,7 +150,7 @@ class ChatTemplate:
         dialect: Dialect | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The rendering of a made-up conversation, or nothing if the template refuses it."""
+        """Render a made-up conversation. Return "" if the template refuses it."""
         dialect = dialect or self.dialect
         variables = {"tools": _TOOLS if dialect.needs_tools else None, **(variables or {})}
         try:
@@ -194,7 +194,7 @@ class ChatTemplate:
         return next((each for each in roles if _RESULT in self.probe(*returned, prompt=True, dialect=each)), dialect)
 
     def _with_reasoning(self, dialect: Dialect) -> str:
-        """A rendering that holds reasoning which was given as a field, if any does."""
+        """Return a rendering that holds reasoning which was given as a field, if any does."""
         for variables, response in itertools.product(({}, THINKING), (_RESPONSE, _CALLING)):
             text = self.probe(_REQUEST, response._replace(reasoning=_THOUGHT), dialect=dialect, variables=variables)
             if _THOUGHT in text:
@@ -243,7 +243,7 @@ class ChatTemplate:
         return Ending(last[stop.start() :], stop[0])
 
     def _find_trailer(self, thinking_flags: ThinkingFlags) -> str:
-        """What some templates write after whichever turn is last, such as a generation prompt unasked."""
+        """Return what some templates write after whichever turn is last, such as a generation prompt unasked."""
         probe = functools.partial(self.probe, variables=dict(thinking_flags))
         asked, last = probe(_REQUEST).rpartition(_ASKED)[2], probe(_REQUEST, _RESPONSE).rpartition(_ANSWER)[2]
         if probe(_REQUEST, _RESPONSE, Turn("user", _AGAIN), prompt=True).partition(_ANSWER)[2].startswith(last):
@@ -279,7 +279,7 @@ class ChatTemplate:
         return tuple(filter(None, dict.fromkeys((self.ending.stop, self.call_ending.stop, self.eos))))
 
     def _next_speaker(self, between: str) -> Ending | None:
-        """A template that marks no end of a turn leaves it to the token that opens the next."""
+        """Find the token that opens the next turn, which ends a response where a template marks no end."""
         first = next(iter(self._find_tokens(between)), None)
         if first is None or between[: first.start()].strip():
             return None
@@ -294,7 +294,7 @@ class ChatTemplate:
         return self.probe(_REQUEST, _RESPONSE, Turn("user", _AGAIN), prompt=True)
 
     def markers(self, pieces: Collection[str]) -> list[str]:
-        """What looks like a control token but is not one of the tokenizer, in conversations that have these pieces.
+        """List what looks like a control token but is none of the tokenizer's, in conversations with these pieces.
 
         A piece is a role, "tools", "calls" or "reasoning".
         """
@@ -328,7 +328,7 @@ class ChatTemplate:
             return ""
 
     def allows_eos(self, token: str) -> bool:
-        """Whether the tokenizer's eos_token can become `token` with no change to any context."""
+        """Say whether the tokenizer's eos_token can become `token` with no change to any context."""
         conversations = (_REQUEST, _RESPONSE, Turn("user", _AGAIN)), (_REQUEST, _CALLING, _RETURNED)
         return all(
             self.probe(*turns, prompt=True) == self.probe(*turns, prompt=True, variables={"eos_token": token})
@@ -338,7 +338,7 @@ class ChatTemplate:
 
 @functools.lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
-    """In transformers' own sandbox. Templates that were written without `break` search all turns for each turn, which
+    """Compile in transformers' own sandbox. Templates written without `break` search all turns for each turn, which
     makes a long conversation take minutes. So a loop ends once it can do nothing more.
     """
     environment = _compile_jinja_template("").environment
@@ -359,7 +359,7 @@ def _compile(source: str) -> jinja2.Template:
 
 
 def assigned_names(target: nodes.Node) -> list[str]:
-    """The variables, or the attribute of a namespace, that a `set` or a `for` gives a value."""
+    """Return the variables, or the attribute of a namespace, that a `set` or a `for` gives a value."""
     if isinstance(target, nodes.NSRef):
         return [target.attr]
     return [each.name for each in (target, *target.find_all(nodes.Name)) if isinstance(each, nodes.Name)]
@@ -371,7 +371,7 @@ def default_and_tool_templates(
     today: datetime.datetime,
     placeholders: Mapping[str, str] | None = None,
 ) -> tuple[ChatTemplate, ChatTemplate]:
-    """The template for conversations without tools, and that for those with some. Most models have one for both."""
+    """Return the template for conversations without tools, and that for those with some. Most models use one."""
     named = {"default": given} if isinstance(given, str) else given
     if "default" not in named:
         raise InputError(
@@ -383,7 +383,7 @@ def default_and_tool_templates(
 
 
 def common_text_length(first: str, second: str) -> int:
-    """How many characters the two begin with alike, short of a tag in which they part."""
+    """Count the characters that the two begin with alike, short of a tag in which they part."""
     shared = first[: common_prefix_length(first, second)]
     parted = re.search(r"<[^<>\s]*\Z|\[/?[A-Z_]*\Z", shared[-80:])
     return len(shared) - (len(parted[0]) if parted else 0)

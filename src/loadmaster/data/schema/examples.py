@@ -48,7 +48,7 @@ class Text:
 
 @dataclass(slots=True)
 class Chat:
-    """Its last turn is a trained response, unless it has none."""
+    """A conversation. Its last turn is a trained response, unless it has none."""
 
     where: str
     turns: list[Turn]
@@ -77,7 +77,7 @@ class Chat:
         return self.turns[-1].text_with_reasoning
 
     def left_out_as_pair(self) -> tuple[str, ...]:
-        """Names what `source` and `target` do not train, and refuses what they cannot hold."""
+        """Name what `source` and `target` do not train, and refuse what they cannot hold."""
         if self.tools or any(turn.calls for turn in self.turns):
             raise InputError(
                 f"{self.where}: this conversation has tools or tool_calls, but this model reads no chat template.",

@@ -25,7 +25,7 @@ _SETTING = re.compile(r"\s*[\w.-]*\s*", re.ASCII)  # A column named `reasoning` 
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
-    """With no source, the target is a whole conversation or text."""
+    """The columns that hold an example. With no source, the target is a whole conversation or text."""
 
     source: str | None = None
     target: str
@@ -55,7 +55,7 @@ class Format:
         return all(map(flattened(record).has, filter(None, (self.source, self.target))))
 
     def example(self, record: Record, source_prefix: str = "") -> Example | None:
-        """None if a cell that the example needs is empty."""
+        """Read a record as an example. Return None if a cell that the example needs is empty."""
         record = flattened(record)
         if record.get("translation") is None and record.has("translation") and not self.matches(record):
             return None
@@ -88,12 +88,12 @@ class Format:
         return None if self.captions and not chat.attachments else chat
 
     def _other_columns(self, record: Record) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """Those that a conversation takes in, and those that nothing does."""
+        """Return the columns that a conversation takes in, and those that nothing does."""
         attached = self.media.columns(record) if self.media else ()
         return _other_columns(tuple(record.fields), (self.source or "", self.target, *self.context, *attached))
 
     def _as_prompt_and_response(self, record: Record) -> "Format | None":
-        """Turns that end on a request, beside a response, are a prompt and its target."""
+        """Return the format of a prompt and its target, if the turns end on a request and a response is beside them."""
         if self.source or not (self.chat and self.find_response):
             return None
         column = self.find_response(self._other_columns(record)[1])
@@ -161,7 +161,7 @@ class Format:
 
 
 def flattened(record: Record) -> Record:
-    """The languages of a `translation` object count as columns."""
+    """Return the record with the languages of its `translation` object as columns."""
     translation = record.get("translation")
     if not isinstance(translation, dict):
         return record
@@ -182,7 +182,7 @@ def _reasoning_columns(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _add_reasoning(record: Record, chat: Chat, column: str) -> bool:
-    """Gives a lone response the reasoning in a column, unless it has another. Says whether it now has this one."""
+    """Give a lone response the reasoning in a column, unless it has another. Say whether it now has this one."""
     text, response = record.as_text(record.get(column), repr(column)).strip(), chat.turns[-1]
     reasoning = text.removeprefix("<think>").removesuffix("</think>").strip()
     if chat.responses == [len(chat.turns) - 1] and not response.reasoning and reasoning not in ("", response.text):
@@ -191,7 +191,7 @@ def _add_reasoning(record: Record, chat: Chat, column: str) -> bool:
 
 
 def _filled(record: Record, columns: tuple[str, ...]) -> tuple[str, ...]:
-    """Names those of the columns that hold something in this record."""
+    """Name those of the columns that hold something in this record."""
     cells = ((name, record.get(name)) for name in columns)
     return tuple([_column_name(name) for name, cell in cells if cell not in (None, "", [], {}) and cell == cell])
 
@@ -202,7 +202,7 @@ def _column_name(name: str) -> str:
 
 
 def _read_chat_columns(record: Record, chat: Chat, columns: tuple[str, ...]) -> None:
-    """Adds the system prompt, the history, the tools and the template's variables that stand in other columns."""
+    """Add the system prompt, the history, the tools and the template's variables that stand in other columns."""
     reader, named = MessageReader(record), {column_key(name): name for name in columns}
     for key in ("history", "tools", "functions"):  # As plain text, they are about something else.
         if key in named and not is_structured(record.get(named[key])):
@@ -228,7 +228,7 @@ def _read_chat_columns(record: Record, chat: Chat, columns: tuple[str, ...]) -> 
 
 
 def _order_results(chat: Chat) -> None:
-    """Puts each run of results in the order of their calls, since many templates pair the two by position."""
+    """Put each run of results in the order of their calls, since many templates pair the two by position."""
     if not any(turn.call_id for turn in chat.turns):
         return
     places: dict[str, tuple[int, int]] = {}
@@ -244,7 +244,7 @@ def _order_results(chat: Chat) -> None:
 
 
 def _trim_to_responses(chat: Chat) -> None:
-    """Ends the conversation on its last trained response, and names what that leaves out."""
+    """End the conversation on its last trained response, and name what that leaves out."""
     turns = chat.turns
     if turns[0].trained:
         turns[0] = turns[0]._replace(trained=False)

@@ -60,14 +60,14 @@ _INLINE_REASONING = re.compile(r"""(?:\s*<think>|(?!.*<think>|.*[ `'"]</think>))
 
 
 def text_turn(role: str, text: str, trained: bool = False) -> Turn:
-    """A turn of text alone. A response may open with its reasoning, between <think> tags."""
+    """Make a turn of text alone. A response may open with its reasoning, between <think> tags."""
     if role == "assistant" and "</think>" in text and (found := _INLINE_REASONING.match(text)):
         return Turn(role, text[found.end() :], trained, found[1].strip(), found[0])
     return Turn(role, text, trained)
 
 
 def is_structured(value: Any) -> bool:
-    """Whether a cell holds an object, or a list of objects or of lists, also as text. An empty list counts."""
+    """Say whether a cell holds an object, or a list of objects or of lists, also as text. An empty list counts."""
     if isinstance(value, list):
         return all(isinstance(each, list) or is_structured(each) for each in value)
     return isinstance(value, dict) or (isinstance(value, str) and bool(_STRUCTURED.match(value)))
@@ -81,7 +81,7 @@ class MessageReader:
         self.unused: list[str] = []
 
     def turns(self, column: str, trained: bool) -> list[Turn]:
-        """`trained` says whether its responses are, where they carry no flag against it."""
+        """Read a column of turns. `trained` says whether its responses are, where they carry no flag against it."""
         messages = self._structured(column) or []
         messages = [messages] if is_turn(messages) else messages
         if not isinstance(messages, list):
@@ -103,7 +103,7 @@ class MessageReader:
         return turns
 
     def history(self) -> list[Turn]:
-        """Alpaca's earlier requests with their responses, which are context only."""
+        """Read Alpaca's earlier requests with their responses, which are context only."""
         history = self._structured("history")
         if not isinstance(history, list) or not all(isinstance(each, list) and len(each) == 2 for each in history):
             return self.turns("history", trained=False)
@@ -111,7 +111,7 @@ class MessageReader:
         return [text_turn(role, text) for role, value in turns if (text := self._record.as_text(value, "'history'"))]
 
     def tools(self, column: str) -> list[dict[str, Any]] | None:
-        """In the form that chat templates take: {"type": "function", "function": schema}."""
+        """Read tools in the form that chat templates take: {"type": "function", "function": schema}."""
         given = self._structured(column) or []
         tools = [self._json(each, repr(column)) for each in (given if isinstance(given, list) else [given])]
         if not all(isinstance(tool, dict) for tool in tools):
@@ -126,14 +126,14 @@ class MessageReader:
         return list(map(_as_function, tools)) or None
 
     def system(self, column: str) -> str:
-        """A system prompt in a column of its own, as text or as parts of text."""
+        """Read a system prompt in a column of its own, as text or as parts of text."""
         value = self._record.get(column)
         if isinstance(value, list) and not (turn := self._content("system", value)[1]).parts:
             return turn.text
         return self._record.as_text(value, repr(column))
 
     def options(self, column: str) -> dict[str, Any] | None:
-        """The variables that the record sets for the chat template."""
+        """Read the variables that the record sets for the chat template."""
         options = self._structured(column) or {}
         if not isinstance(options, dict):
             raise self._error(
@@ -142,7 +142,7 @@ class MessageReader:
         return self._without_nulls(options, []) or None
 
     def _structured(self, column: str) -> Any:
-        """A list or object, which a table holds as JSON text, or as pandas prints it."""
+        """Read a list or object, which a table holds as JSON text, or as pandas prints it."""
         value = self._record.get(column)
         if isinstance(value, str) and _PRINTED.match(value):
             with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
@@ -161,7 +161,7 @@ class MessageReader:
         return value
 
     def _message(self, column: str, message: Any, trained: bool) -> tuple[str, list[Turn]]:
-        """Its role as written, and its turns: a user's message may also hold the results of calls."""
+        """Return a message's role as written, and its turns: a user's message may also hold the results of calls."""
         message = self._json(message, "a turn") if isinstance(message, str) and message.startswith("{") else message
         if not isinstance(message, dict):
             raise self._not_messages(column, message)
@@ -205,7 +205,7 @@ class MessageReader:
         )
 
     def _flag(self, keys: dict[str, Any]) -> bool | None:
-        """Takes the keys that say whether to train a turn. None if there are none."""
+        """Pop the keys that say whether to train a turn, and return their verdict, or None if there are none."""
         flags = [self._is_set(name, keys.pop(name)) == _FLAGS[name] for name in _FLAGS if name in keys]
         for spans in (keys.pop(name) for name in _SPAN_FLAGS if name in keys):
             listed = spans if isinstance(spans, list) else [spans]
@@ -213,7 +213,7 @@ class MessageReader:
         return all(flag is not False for flag in flags) if flags else None
 
     def _passes_verdicts(self, keys: dict[str, Any]) -> bool:
-        """Takes the keys that judge a response, and says whether none is against it."""
+        """Pop the keys that judge a response, and say whether none is against it."""
         passes = True
         for name in [name for name in keys if name.removeprefix("is_") in _VERDICTS]:
             if (verdict := _SPELT_VERDICTS.get(column_key(str(keys[name])[:20]))) is not None:
@@ -246,7 +246,7 @@ class MessageReader:
         return number > 0
 
     def _content(self, role: str, content: Any) -> tuple[list[Turn], Turn]:
-        """The results that it holds, and the rest of it."""
+        """Return the tool results that a turn's content holds, and the rest of it."""
         if role == _CALL:
             turn = text_turn("assistant", content) if isinstance(content, str) else Turn("assistant", "")
             return [], turn._replace(text="", calls=self._calls(turn.text or (None if turn.inline else content)))
@@ -329,7 +329,7 @@ class MessageReader:
         return ToolCall(name, bare, self._record.as_text(call.get("id") or call.get("call_id"), "a call's id"), spelt)
 
     def _without_nulls(self, value: Any, removed: list[str], depth: int = 0) -> Any:
-        """Arrow gives each object in a column the keys of all the others."""
+        """Drop null keys, since Arrow gives each object in a column the keys of all the others."""
         if depth > MAX_NESTING:
             raise self._error(f"a turn or a tool is nested more than {MAX_NESTING} levels deep.", "flatten it.")
         if isinstance(value, list):
@@ -352,7 +352,7 @@ class MessageReader:
 
 
 def link_tool_results(turns: list[Turn]) -> list[Turn]:
-    """Gives each call an id, and each result its call's id and name. A result with no id answers the next call."""
+    """Give each call an id, and each result its call's id and name. A result with no id answers the next call."""
     linked: list[Turn] = []
     waiting: list[ToolCall] = []
     count = 0
@@ -379,7 +379,7 @@ def link_tool_results(turns: list[Turn]) -> list[Turn]:
 
 
 def numbered_id(number: int) -> str:
-    """Nine letters and digits, which the strictest templates ask for."""
+    """Make a call id of nine letters and digits, which the strictest templates ask for."""
     return f"call{number:05}"
 
 
@@ -390,7 +390,7 @@ def _role(written: str) -> str:
 
 
 def _is_parts(content: list[Any] | dict[str, Any]) -> bool:
-    """Whether a result is a list of typed parts, and not the tool's own JSON."""
+    """Say whether a result is a list of typed parts, and not the tool's own JSON."""
     if not (isinstance(content, list) and content and all(isinstance(part, dict) for part in content)):
         return False
     kinds = ("text", "input_text", "tool_result")
