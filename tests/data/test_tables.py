@@ -150,7 +150,7 @@ def test_a_quoted_cell_of_indented_code_stays_whole(tmp_path):
         "Hello,Hola\nHow are you?,¿Cómo estás?\n",
         "Good morning,Guten Morgen\nHow are you?,Wie geht es dir?\n",
         "hi,hello\nhow are you today?,i am fine.\n",
-        "GPU lost,lost_card\nWhere is my GPU?,card_arrival\n",
+        "Card lost,lost_card\nWhere is my card?,card_arrival\n",
         "Apples\nPears\n",
         "cat,chat\n",
     ],

@@ -165,7 +165,7 @@ def targets_of(sequences):
     return found
 
 
-def build_report(encoder, record):
+def judge(encoder, record):
     """Returns the ids that the targets ended on, or nothing if the record was rightly refused."""
     tokenizer = backend()
     try:
@@ -203,7 +203,7 @@ def build_report(encoder, record):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_each_response_is_trained_as_it_will_be_used(name):
     encoder = encoder_for(name)
-    ends = {kind: build_report(encoder, record) for kind, record in RECORDS.items()}
+    ends = {kind: judge(encoder, record) for kind, record in RECORDS.items()}
     assert all(ends[kind] for kind in ("plain", "system", "multi-turn", "reasoning", "inline"))
     if name in STOPS:
         assert backend().convert_ids_to_tokens(list(dict.fromkeys(ends["plain"] + ends["call"]))) == STOPS[name]
@@ -244,4 +244,4 @@ def random_record(draw):
 def test_random_conversations(seed):
     draw = random.Random(seed)
     encoder = encoder_for(draw.choice(sorted(TEMPLATES)))
-    assert sum(bool(build_report(encoder, random_record(draw))) for _ in range(12))
+    assert sum(bool(judge(encoder, random_record(draw))) for _ in range(12))
