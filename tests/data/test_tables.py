@@ -12,7 +12,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from loadmaster import InputError, Job
-from loadmaster.data.splits import choose_parts
+from loadmaster.data.readers.splits import choose_parts
 from tests.data.helpers import fields, pairs, quotes_read_two_ways, read
 
 ROWS = [("Hello, world; again.", "Привет, мир."), ("NA", "007"), ('She said "null".', "1,50"), ("Two\nlines", "x|y")]
@@ -150,7 +150,7 @@ def test_a_quoted_cell_of_indented_code_stays_whole(tmp_path):
         "Hello,Hola\nHow are you?,¿Cómo estás?\n",
         "Good morning,Guten Morgen\nHow are you?,Wie geht es dir?\n",
         "hi,hello\nhow are you today?,i am fine.\n",
-        "GPU lost,lost_card\nWhere is my GPU?,card_arrival\n",
+        "Card lost,lost_card\nWhere is my card?,card_arrival\n",
         "Apples\nPears\n",
         "cat,chat\n",
     ],

@@ -7,7 +7,6 @@ import contextlib
 import datetime
 import hashlib
 import json
-import os
 import re
 import shutil
 import tempfile
@@ -20,7 +19,7 @@ from loadmaster.config.files import cache_folder, checksum_of
 from loadmaster.config.job import Job
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.data.readers.sources import Part
-from loadmaster.data.template import read_template
+from loadmaster.data.render.override import read_template
 
 MAX_BYTES = 16 * 2**30
 MIN_ENTRY_BYTES = 2**22  # Less is tokenized in a few seconds.
@@ -68,8 +67,6 @@ def _dates(template: str, today: datetime.datetime) -> list[str]:
 def restore(key: str, folder: Path) -> bool:
     """Copy the entry to `folder`, which must not exist, if it is there and whole."""
     entry = _root() / key
-    if not os.path.exists(entry):  # noqa: PTH110 (pathlib raises where the cache cannot be read)
-        return False
     with contextlib.suppress(OSError, ValueError):
         shutil.copytree(entry, folder, ignore=shutil.ignore_patterns(_CHECKSUMS), copy_function=shutil.copyfile)
         if _checksums(folder) == json.loads((entry / _CHECKSUMS).read_bytes()):
@@ -79,7 +76,7 @@ def restore(key: str, folder: Path) -> bool:
     return False
 
 
-def keep(key: str, folder: Path) -> None:
+def save(key: str, folder: Path) -> None:
     """Copy `folder` into the cache, in place of the entries that were used longest ago. A failure only costs time."""
     size, root = _size(folder), _root()
     if size < MIN_ENTRY_BYTES:

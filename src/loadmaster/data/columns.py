@@ -8,9 +8,9 @@ from typing import Any
 
 from loadmaster.config.errors import InputError, listing, suggestion
 from loadmaster.config.job import Job
-from loadmaster.data.formats import Format, flattened
 from loadmaster.data.media.attachments import MediaReader, is_media_column, kind_of_file, refusal
-from loadmaster.data.readers.records import Record, column_key, is_turn, own_name, words_of
+from loadmaster.data.readers.records import Record, column_key, is_turn, leaf_name, words_of
+from loadmaster.data.schema.formats import Format, flattened
 
 # Column names, in order of precedence. A new spelling is added here.
 _CHATS = ("messages", "conversations", "conversation")
@@ -73,14 +73,14 @@ _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _NAME_THEM = "name the columns with --source-column and --target-column."
 
 
-def header_rank(names: list[str], job: Job) -> int:
-    """How sure it is that a table's row is its header: 2 if the user named it, 1 if we know it, else 0."""
+def header_score(names: list[str], job: Job) -> int:
+    """Score how sure it is that a table's row is its header: 2 if the user named it, 1 if we know it, else 0."""
     columns = {column_key(name): name for name in names}
     given = {column_key(name) for name in (job.source_column, job.target_column) if name}
     if given and given <= columns.keys():
         return 2
     languages = sum(bool(_FULL_CODE.fullmatch(key)) for key in columns) > 1
-    text = _content(columns) == [columns.get("text")]
+    text = content_columns(names) == [columns.get("text")]
     text |= bool(_first(_CAPTIONS, columns)) and any(map(is_media_column, columns))
     judged = any(map(is_rejected, names)) and any(map(is_chosen, names))
     labelled = any(map(is_label, names)) and bool(_first((*_SOURCES, *_CAPTIONS), columns))
@@ -88,7 +88,7 @@ def header_rank(names: list[str], job: Job) -> int:
 
 
 def is_usual_name(name: str) -> bool:
-    """Tell whether people call columns so, as with `English word`, `sentence2` or `Q`."""
+    """Say whether people call columns so, as with `English word`, `sentence2` or `Q`."""
     key = column_key(name)
     if is_annotation(name) or is_media_column(name) or _ROW_NUMBERS.fullmatch(key) or _FULL_CODE.fullmatch(key):
         return not re.search(r"\s.*\s", name)
@@ -120,22 +120,25 @@ def is_category(name: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_split(name: str) -> bool:
-    return bool(_SPLIT.fullmatch(own_name(name)))
+    return bool(_SPLIT.fullmatch(leaf_name(name)))
 
 
 def is_annotation(name: str) -> bool:
-    """Tell whether a column is about a text, or is one of two rival texts."""
+    """Say whether a column is about a text, or is one of two rival texts."""
     return is_label(name) or is_score(name) or is_chosen(name) or is_rejected(name) or is_category(name)
 
 
 def opens_conversation(turns: list[Any]) -> bool:
-    """Tell a whole conversation from the turns that answer a prompt."""
+    """Distinguish a whole conversation from the turns that answer a prompt."""
     first = turns[0] if turns and isinstance(turns[0], dict) else {}
     return str(first.get("role") or first.get("from")).casefold() in {"system", "developer", "user", "human"}
 
 
 def content_columns(names: Iterable[str]) -> list[str]:
-    return _content({column_key(name): name for name in names})
+    columns = {column_key(name): name for name in names}
+    if len(columns) == 2 and all(len(key) == 2 for key in columns):  # Beside one language, `id` is Indonesian.
+        return list(columns.values())
+    return [name for key, name in columns.items() if not _ROW_NUMBERS.fullmatch(key)]
 
 
 def response_column(names: Iterable[str]) -> str | None:
@@ -164,7 +167,7 @@ def prompt_column(names: Collection[str], target: str) -> str | None:
 
 
 def recognise(first: Record, job: Job, encoder_decoder: bool, media: MediaReader | None = None) -> Format:
-    """The format of the records that start with `first`. `media` is for a model that takes images or clips."""
+    """Find the format of the records that start with `first`. `media` is for a model that takes images or clips."""
     if media is None:
         found = _of_text(first, job, encoder_decoder)
         guessed = found.source if found.source and not job.source_column and is_media_column(found.source) else ""
@@ -185,8 +188,8 @@ def recognise(first: Record, job: Job, encoder_decoder: bool, media: MediaReader
         prompt = None if encoder_decoder and media.kinds == ("audio",) else _first((*_REQUESTS, "input"), columns)
         target = _named(rest, job, columns, [])[1] if job.target_column else None
         if not (prompt or (all(_known_pair(columns)) and not encoder_decoder)):
-            only = _content(columns) if len(_content(columns)) == 1 else [None]
-            target = target or _first((*_CAPTIONS, *_TARGETS), columns) or only[0]
+            content = content_columns(fields)
+            target = target or _first((*_CAPTIONS, *_TARGETS), columns) or (content[0] if len(content) == 1 else None)
             if target and not isinstance(rest.value(target), list):
                 return Format(target=target, media=media, captions=target != columns.get("text") or encoder_decoder)
         elif prompt and not target and not _known_pair(columns)[1] and (caption := _first(_CAPTIONS, columns)):
@@ -203,7 +206,7 @@ def _of_text(first: Record, job: Job, encoder_decoder: bool) -> Format:
     record = flattened(first)
     columns = {column_key(name): name for name in record.fields}
     translation = first.get("translation")
-    candidates = list(translation) if isinstance(translation, dict) else _content(columns)
+    candidates = list(translation) if isinstance(translation, dict) else content_columns(record.fields)
     source: str | None
     if job.source_column or job.target_column:
         source, target = _named(record, job, columns, candidates)
@@ -232,17 +235,11 @@ def _first(keys: Iterable[str], columns: dict[str, str], but: str | None = None)
     return next((columns[key] for key in keys if key in columns and columns[key] != but), None)
 
 
-def _content(columns: dict[str, str]) -> list[str]:
-    if len(columns) == 2 and all(len(key) == 2 for key in columns):  # Beside one language, `id` is Indonesian.
-        return list(columns.values())
-    return [name for key, name in columns.items() if not _ROW_NUMBERS.fullmatch(key)]
-
-
 def _document_column(names: list[str]) -> str | None:
     """Find the one column beside metadata such as a URL or a date, unless its name makes it half of a task."""
     rest = [name for name in names if not _METADATA.fullmatch(column_key(name))]
     halves = {*_SOURCES, *_TARGETS} - {"article", "document", "dialogue", "text", "summary", "highlights"}
-    return rest[0] if len(rest) == 1 < len(names) and column_key(rest[0]) not in halves else None
+    return rest[0] if len(rest) == 1 and len(names) > 1 and column_key(rest[0]) not in halves else None
 
 
 def _known_pair(columns: dict[str, str]) -> tuple[str | None, str | None]:
@@ -250,7 +247,7 @@ def _known_pair(columns: dict[str, str]) -> tuple[str | None, str | None]:
     if target is None and _first(_REQUESTS, columns):
         target = columns.get("text")
     # Elsewhere, `source` says where a text came from.
-    provenance = () if target and column_key(target) in {"target", "tgt"} or len(columns) == 2 else ("source", "src")  # noqa: RUF021
+    provenance = () if column_key(target or "") in {"target", "tgt"} or len(columns) == 2 else ("source", "src")
     return _first((key for key in _SOURCES if key not in provenance), columns, but=target), target
 
 
@@ -316,7 +313,7 @@ def _source_of(record: Record, target: str, candidates: list[str]) -> str | None
 
 
 def _by_position(record: Record, job: Job, columns: list[str]) -> tuple[str | None, str]:
-    """One column is text. Of several, the language flags choose, and else there must be just two."""
+    """Choose columns by position. One is text. Of several, the language flags choose, or there must be just two."""
     if len(columns) == 1:
         return None, columns[0]
     coded = [name for name in columns if _FULL_CODE.fullmatch(column_key(name))]
@@ -332,7 +329,7 @@ def _by_position(record: Record, job: Job, columns: list[str]) -> tuple[str | No
 
 
 def _language_column(columns: list[str], code: str | None) -> str | None:
-    """The column named by a code, or by its start: `en` for en_XX or eng_Latn."""
+    """Return the column named by a code, or by its start: `en` for en_XX or eng_Latn."""
     if code is None:
         return None
     key = column_key(code)

@@ -8,12 +8,12 @@ _ANCHORS = ("\n", "a", "0", ".", "\N{SNOWMAN}")
 
 
 class PieceTokenizer:
-    """A tokenizer finds its added tokens first, and nothing merges across one. So the ids of a text that is cut before
-    such tokens are those of its pieces.
+    """A tokenizer that caches pieces of text. Added tokens are found first, and nothing merges across one, so the ids
+    of a text that is cut before such tokens are those of its pieces.
     """
 
     def __init__(self, tokenizer: Any, samples: str = "") -> None:
-        """`samples` has the tokens that are worth cutting at."""
+        """Find the added tokens to cut at. `samples` has those that are worth it."""
         self._tokenizer = tokenizer
         self._markers = _safe_markers(tokenizer, samples) if tokenizer.is_fast else []
         self._ids: dict[str, list[int]] = {}
@@ -23,8 +23,8 @@ class PieceTokenizer:
             text = text.replace(marker, cut)
         return text.split(_CUT)
 
-    def learn(self, pieces: Iterable[str]) -> None:
-        """Tokenizes in one call those that it has not seen."""
+    def precompute(self, pieces: Iterable[str]) -> None:
+        """Tokenize in one call the pieces that are not cached."""
         if not (new := list(set(pieces).difference(self._ids))):
             return
         if self._tokenizer.is_fast:
@@ -36,32 +36,34 @@ class PieceTokenizer:
             ids = self._tokenizer(new, add_special_tokens=False, verbose=False)["input_ids"]
         self._ids.update(zip(new, ids, strict=True))
 
-    def learn_continuations(self, pairs: list[tuple[str, str]]) -> None:
-        """Tokenizes in few calls what `after` will need for these arguments."""
-        self.learn([each for piece, text in pairs for each in (piece, piece + text)])
+    def precompute_continuations(self, pairs: list[tuple[str, str]]) -> None:
+        """Tokenize in few calls what `after` will need for these arguments."""
+        self.precompute([each for piece, text in pairs for each in (piece, piece + text)])
         ids = self._ids
-        self.learn([_ANCHORS[0] + text for piece, text in pairs if ids[piece + text][: len(ids[piece])] != ids[piece]])
+        self.precompute(
+            [_ANCHORS[0] + text for piece, text in pairs if ids[piece + text][: len(ids[piece])] != ids[piece]]
+        )
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         self._ids.clear()
 
     def ids(self, pieces: list[str]) -> list[int]:
         ids: list[int] = []
         for piece in pieces:
             if piece not in self._ids:
-                self.learn(pieces)
+                self.precompute(pieces)
             ids += self._ids[piece]
         return ids
 
     def after(self, piece: str, text: str) -> list[int]:
-        """The ids with which a model would write `text` once it has been given those of `piece`.
+        """Return the ids with which a model would write `text` once it has been given those of `piece`.
 
         Where a token would span the two, `text` follows something else: alone, it might gain a leading space.
         """
         for before in (piece, *_ANCHORS):
             joined = before + text
             if before not in self._ids or joined not in self._ids:
-                self.learn([before, joined])
+                self.precompute([before, joined])
             given, both = self._ids[before], self._ids[joined]
             if both[: len(given)] == given:
                 return both[len(given) :]
@@ -69,7 +71,7 @@ class PieceTokenizer:
 
 
 def _safe_markers(tokenizer: Any, samples: str) -> list[tuple[str, str]]:
-    """The added tokens that are found wherever they stand, and take nothing from the text before them."""
+    """Return the added tokens that are found wherever they stand, and take nothing from the text before them."""
     backend = tokenizer.backend_tokenizer
     added = list(backend.get_added_tokens_decoder().values())
     texts = [token.content for token in added]

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from loadmaster.config.errors import RunError, first_line, listing
 from loadmaster.config.pretrained.tokenizer import load_processor
-from loadmaster.data.encoding import IGNORED, Encoded, Ids, shared_start
-from loadmaster.data.media.decoding import decode
-from loadmaster.data.media.processing import Call, Tensors, process, sampling_rate
+from loadmaster.data.encoding import IGNORED, Encoded, Ids
+from loadmaster.data.media.attachments import decode
+from loadmaster.data.media.processing import ProcessorCall, Tensors, process, sampling_rate
 
 # One row per sequence. From `start` bytes into the token file lie its inputs, its labels, its reference
 # and its processor's call.
@@ -104,7 +104,7 @@ class Examples:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of what the model will see, in order. It does not depend on where or how the data was saved."""
+        """A hash of what the model will see, in order. It does not depend on where or how the data was saved."""
         digest = hashlib.sha256(np.stack([self.input_lengths, self._rows["digest"]]).tobytes())
         digest.update(np.flatnonzero(self._rows["continues"]).tobytes())
         return digest.hexdigest()
@@ -129,13 +129,13 @@ class Examples:
         return int(attached[self.media_sizes[attached].argmin()]) if len(attached) else None
 
     def __getitem__(self, index: int) -> tuple[Ids, Ids]:
-        """The inputs and the labels."""
+        """Return the inputs and the labels."""
         start, inputs, labels, *_ = self._rows[index].item()
         ids = np.frombuffer(self._bytes, dtype=np.int32, count=inputs + labels, offset=start)
         return ids[:inputs], ids[inputs:]
 
     def generation_limit(self, max_length: int) -> int:
-        """The most tokens to generate. It comes from the data alone, so scores do not depend on the plan."""
+        """Return the most tokens to generate. It comes from the data alone, so scores do not depend on the plan."""
         start = _LONGEST_FORCED_START if self.split.processor else 1
         room = min(max_length, self.split.positions or max_length)
         return max(1, min(room - start, 2 * int(self.label_lengths.max())))
@@ -146,15 +146,15 @@ class Examples:
         return self._bytes[start : start + size].tobytes().decode()
 
     def media(self, indices: Iterable[int]) -> list[Tensors]:
-        """For each example, what the processor makes of its images or clips."""
+        """Run the processor on each example's images or clips."""
         processor = self.processor
         with ThreadPoolExecutor(_PROCESSING_THREADS) as threads:
             return list(threads.map(functools.partial(self._media, processor), indices))
 
-    def call(self, index: int) -> Call:
+    def call(self, index: int) -> ProcessorCall:
         start, inputs, labels, _, reference, size, *_ = self._rows[index].item()
         start += (inputs + labels) * _ID_BYTES + reference
-        return Call.from_bytes(self._bytes[start : start + size].tobytes()) if size else Call((), {})
+        return ProcessorCall.from_bytes(self._bytes[start : start + size].tobytes()) if size else ProcessorCall((), {})
 
     @functools.cached_property
     def processor(self) -> Any:
@@ -167,7 +167,7 @@ class Examples:
             media = [(each.kind, decode(each, sampling_rate(processor))) for each in call.attachments]
             outputs = process(processor, media, call.options)
             again = outputs["input_ids"][0].numpy() if "input_ids" in outputs else ids
-            if shared_start(again, ids) < min(len(again), len(ids)):
+            if not np.array_equal(again[: len(ids)], ids[: len(again)]):  # Either may be the longer.
                 raise ValueError("it gives other tokens now")
         except (OSError, ValueError, RuntimeError) as error:
             raise RunError(

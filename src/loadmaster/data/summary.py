@@ -9,9 +9,9 @@ import numpy as np
 
 from loadmaster.config.errors import InputError, Log, listing
 from loadmaster.data.encoding import Encoded, Ids
-from loadmaster.data.examples import Example
 from loadmaster.data.readers.records import count_records
 from loadmaster.data.readers.sources import Part
+from loadmaster.data.schema.examples import Example
 
 _MAX_UNUSED_NAMED = 20
 _NOTABLE_UNKNOWN_SHARE = 0.02
@@ -36,7 +36,7 @@ class DataSummary:
     unused: dict[str, int] = field(default_factory=dict)  # How many records hold each thing that is not used.
 
 
-class Tally:
+class SummaryBuilder:
     """Fills in the summary of one split as its examples are tokenized."""
 
     def __init__(self, summary: DataSummary, tokenizer: Any) -> None:
@@ -48,7 +48,7 @@ class Tally:
         self._unused: Counter[str] = Counter()
 
     def add_examples(self, examples: list[Example], encoded: list[Encoded], kept: list[Encoded]) -> None:
-        """`kept` are those of the sequences that have something to train on."""
+        """Count a chunk of examples. `kept` are those of the sequences that have something to train on."""
         summary, used = self.summary, sum([not each.continues for each in kept])
         summary.cut += sum([each.cut for each in encoded])
         summary.lost += sum([each.lost for each in encoded])
@@ -75,7 +75,7 @@ class Tally:
         if summary.unused:
             named = "; ".join(f"{name} ({count_records(count)})" for name, count in summary.unused.items())
             more = len(self._unused) - len(summary.unused)
-            log(f"not used from {summary.name}: {named}" + f"; and {more:,} more" * bool(more) + ".")
+            log(f"not used from {summary.name}: {named}" + (f"; and {more:,} more." if more else "."))
 
     def log_unknown_tokens(self, labelled: int, log: Log) -> None:
         if (share := self._unknown / labelled) >= _NOTABLE_UNKNOWN_SHARE:
@@ -102,4 +102,4 @@ class Tally:
 
 
 def split_name(parts: list[Part]) -> str:
-    return ", ".join(part.name for part in parts[:3]) + ", ..." * (len(parts) > 3)
+    return ", ".join(part.name for part in parts[:3]) + (", ..." if len(parts) > 3 else "")

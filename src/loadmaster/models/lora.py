@@ -23,7 +23,7 @@ DEFAULT_RANK = 16
 
 
 def resolve_lora(job: Job, source: ModelSource) -> Job:
-    """The job with its LoRA fields checked against the model and filled in."""
+    """Return the job with its LoRA fields checked against the model and filled in."""
     if job.adapter:
         job = _continued(job, locate(job.adapter))
     if job.add_tokens:
@@ -49,15 +49,14 @@ def add_lora(model: Any, job: Job, rows: TokenRows | None = None) -> Any:
         config.base_model_name_or_path = model.name_or_path
     else:
         assert job.lora_alpha is not None
+        task_type = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
         config = LoraConfig(
             r=job.lora_rank,
             lora_alpha=int(job.lora_alpha) if job.lora_alpha.is_integer() else job.lora_alpha,
             lora_dropout=job.lora_dropout,
             target_modules=list(job.lora_targets) if job.lora_targets else "all-linear",
             exclude_modules=None if job.lora_targets else refused_by_peft(model),
-            task_type=("SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM")
-            if model.main_input_name == "input_ids"
-            else None,
+            task_type=task_type if model.main_input_name == "input_ids" else None,
         )
     if rows and rows.trained:
         _train_rows(model, config, job, rows)
@@ -72,7 +71,7 @@ def add_lora(model: Any, job: Job, rows: TokenRows | None = None) -> Any:
         ) from None
     if rows and rows.trained:
         _check_rows_are_used(model)
-    _spare_copies(model)
+    _patch_trainable_tokens(model)
     if isinstance(head := model.get_output_embeddings(), TrainableTokensWrapper):
         head.out_features = len(head.original_module.weight)  # Some models' losses ask for it.
     return wrapped
@@ -160,8 +159,8 @@ def short_name(model: nn.Module, path: str) -> str:
     return next((tail for tail in tails if sum(each.endswith(tail) for each in paths) == 1), path)
 
 
-def _spare_copies(model: nn.Module) -> None:
-    """peft copies the whole matrix to put a few rows in it, and takes the gradient of all of it, at every call."""
+def _patch_trainable_tokens(model: nn.Module) -> None:
+    """Replace peft's forward, which at every call copies and differentiates the whole matrix for a few rows."""
     from peft.tuners.trainable_tokens import TrainableTokensLayer
 
     for layer in model.modules():
@@ -169,10 +168,10 @@ def _spare_copies(model: nn.Module) -> None:
             ids = torch.tensor(layer.token_indices["default"], device=layer.base_layer.weight.device)
             for name, buffer in zip(("sorted_ids", "places"), ids.sort(), strict=True):
                 layer.register_buffer(name, buffer, persistent=False)
-            layer.forward = functools.partial(_with_rows, layer)
+            layer.forward = functools.partial(_trainable_tokens_forward, layer)
 
 
-def _with_rows(layer: Any, inputs: Tensor) -> Tensor:
+def _trainable_tokens_forward(layer: Any, inputs: Tensor) -> Tensor:
     """Run the frozen embedding or head, and replace what the trained rows decide."""
     base, ids = layer.base_layer, layer.sorted_ids
     frozen = base(inputs)
@@ -188,14 +187,14 @@ def _with_rows(layer: Any, inputs: Tensor) -> Tensor:
 
 
 def cast_trainable(model: Any, dtype: torch.dtype) -> None:
-    """Only the adapter changes dtype. Upcasting the frozen rest would cost more than QLoRA saves."""
+    """Cast only the adapter. Upcasting the frozen rest would cost more than QLoRA saves."""
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)
 
 
 def _check_targets(targets: tuple[str, ...], source: ModelSource) -> None:
-    """peft ignores a misspelt target as long as another one matches."""
+    """Refuse a misspelt target, which peft ignores as long as another one matches."""
     skeleton = build_on_meta(source, torch.float32, media=True)
     matrices = [name for name, weight in skeleton.named_parameters(remove_duplicate=False) if weight.ndim > 1]
     paths = [f".{name.removesuffix('.weight')}" for name in matrices]

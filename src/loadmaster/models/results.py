@@ -33,7 +33,7 @@ class ResultFormat:
     frozen: tuple[str, ...] = ()  # The base's weights that are stored with the adapter.
     untied: Mapping[str, str] = field(default_factory=dict)  # Modules stored as a matrix of their own: short names.
     aliases: Mapping[str, str] = field(default_factory=dict)  # For paths in a text class, those in the base's own.
-    respelt: tuple[str, str] | None = None  # A part of the adapter's keys, and what is stored in its place.
+    key_rename: tuple[str, str] | None = None  # A part of the adapter's keys, and what is stored in its place.
 
     def attach(self, model: Any) -> None:
         vars(model)["loadmaster_format"] = self
@@ -43,35 +43,30 @@ class ResultFormat:
         return vars(model).get("loadmaster_format") or cls()
 
 
-def _saved_dtype(source: ModelSource, job: Job, precision: Precision) -> torch.dtype:
+def full_format(source: ModelSource, job: Job, precision: Precision) -> ResultFormat:
     """Choose the dtype of a full fine-tune: the base's, but never wider than the trained weights.
 
     An fp16 base that computes in bf16 is saved in bf16, since nothing has kept its activations in fp16's range.
     """
     stored = source.config.dtype or source.config.get_text_config(decoder=True).dtype
     if job.precision == "fp32" or stored not in (torch.float16, torch.bfloat16):
-        return precision.trainable
-    return torch.bfloat16 if precision.compute == torch.bfloat16 else stored
-
-
-def full_format(source: ModelSource, job: Job, precision: Precision) -> ResultFormat:
-    dtype = _saved_dtype(source, job, precision)
+        return ResultFormat()
+    dtype = torch.bfloat16 if precision.compute == torch.bfloat16 else stored
     return ResultFormat(dtype=None if dtype == precision.trainable else dtype)
 
 
 def stored_dtypes(model: Any, dtype: torch.dtype | None) -> dict[str, torch.dtype]:
-    """For each weight of a full fine-tune, its dtype in the result. What transformers loads in fp32 stays so."""
+    """Map each weight of a full fine-tune to its dtype in the result. What transformers loads in fp32 stays so."""
     in_fp32 = kept_in_fp32(model, dtype) if dtype else []
-    return {
-        name: dtype
-        if dtype and weight.is_floating_point() and not any(re.search(each, name) for each in in_fp32)
-        else weight.dtype
-        for name, weight in model.named_parameters()
-    }
+    dtypes = {}
+    for name, weight in model.named_parameters():
+        is_cast = weight.is_floating_point() and not any(re.search(each, name) for each in in_fp32)
+        dtypes[name] = dtype if dtype and is_cast else weight.dtype
+    return dtypes
 
 
 def adapter_format(model: Any, ends: Mapping[str, Tensor], source: ModelSource, brought: Iterable[str]) -> ResultFormat:
-    """`ends` are the weights of the embeddings and head by module, and `brought` the keys of a continued adapter.
+    """Choose how to store an adapter. `ends` has the embedding and head weights, `brought` a continued one's keys.
 
     peft merges in place, so an adapter on one user of a tied matrix would change the others. They get copies.
     """
@@ -96,12 +91,12 @@ def adapter_format(model: Any, ends: Mapping[str, Tensor], source: ModelSource, 
         ),
         untied={name: short_name(base, name) for name in untied},
         aliases=_aliases(base, source),
-        respelt=misread_by_peft(base.config),
+        key_rename=misread_by_peft(base.config),
     )
 
 
 def _aliases(model: Any, source: ModelSource) -> dict[str, str]:
-    """`AutoModelForCausalLM` opens only the text part of some models with towers, under other names."""
+    """Map a text class's paths to the base's own. `AutoModelForCausalLM` opens only that part of some models."""
     if model.config.model_type == source.config.model_type or not source.media_kinds:
         return {}
 
@@ -122,22 +117,22 @@ def complete_adapter(model: Any, folder: Path, state: Mapping[str, Tensor]) -> N
     tensors = load_file(path) | {name: state[name].detach().to("cpu", copy=True) for name in form.frozen}
     config = read_json(folder / ADAPTER_CONFIG)
     for name, short in form.untied.items():
-        _fold(tensors, f"{PEFT_PREFIX}{name}.", model.get_base_model().get_submodule(name))
+        _merge_lora(tensors, f"{PEFT_PREFIX}{name}.", model.get_base_model().get_submodule(name))
         config["modules_to_save"] = [*(config["modules_to_save"] or ()), short]
     # peft ignores keys that it has no layer for, and so does vLLM. With both names, neither loads an empty adapter.
     for key, tensor in list(tensors.items()):
         tensors |= {PEFT_PREFIX + own: tensor.clone() for own in _renamed(key.removeprefix(PEFT_PREFIX), form.aliases)}
     if form.aliases:
         _target_both_classes(config, form.aliases)
-    if form.respelt:
-        tensors = {key.replace(*form.respelt): tensor for key, tensor in tensors.items()}
+    if form.key_rename:
+        tensors = {key.replace(*form.key_rename): tensor for key, tensor in tensors.items()}
     save_file(tensors, rewritten := path.with_suffix(".rewritten"), metadata={"format": "pt"})
     rewritten.replace(path)  # The old file is still mapped.
     _write_json(folder / ADAPTER_CONFIG, config)
 
 
 def _renamed(path: str, aliases: Mapping[str, str]) -> list[str]:
-    """The path's other name in the base's own class, if it has one."""
+    """Return the path's other name in the base's own class, if it has one."""
     return [
         own + path.removeprefix(name)
         for name, own in aliases.items()
@@ -156,7 +151,7 @@ def _target_both_classes(config: dict[str, Any], aliases: Mapping[str, str]) -> 
         config["exclude_modules"] = "|".join(patterns)
 
 
-def _fold(tensors: dict[str, Tensor], prefix: str, module: Any) -> None:
+def _merge_lora(tensors: dict[str, Tensor], prefix: str, module: Any) -> None:
     """Replace a module's low-rank factors by their product, added to its own copy of the matrix."""
     own = {key.removeprefix(prefix): tensors.pop(key) for key in list(tensors) if key.startswith(prefix)}
     own = {name.removeprefix("base_layer."): tensor for name, tensor in own.items()}
@@ -217,7 +212,7 @@ def complete_configs(model: Any, folder: Path, stops: list[int]) -> None:
 
 
 def _takes_eos(config: Any, eos: int | list[int]) -> bool:
-    """Some architectures' configs hold one id, and refuse to load with a list."""
+    """Say whether a config takes these ids. Some hold one id, and refuse to load with a list."""
     try:
         type(config).from_dict(config.to_dict() | {"eos_token_id": eos})
     except (StrictDataclassError, TypeError, ValueError):

@@ -30,12 +30,12 @@ class NoTokenizerError(InputError):
 def read_tokenizer(source: ModelSource, job: Job | None = None) -> Any:
     """Read the tokenizer that the job trains with: the stored one, with the tokens of --add-tokens."""
     tokenizer = read_stored_tokenizer(source, job)
-    add_tokens(tokenizer, (job and job.add_tokens) or ())
+    add_tokens(tokenizer, job.add_tokens if job else None)
     return tokenizer
 
 
 def read_stored_tokenizer(source: ModelSource, job: Job | None) -> Any:
-    """An adapter's own tokenizer comes first, since it has the template that the adapter was trained with."""
+    """Read the saved tokenizer. An adapter's own comes first, since it has the template that it was trained with."""
     adapter = job and job.adapter
     with contextlib.suppress(UnreachableError):
         if adapter and fetch(adapter, "tokenizer_config.json"):
@@ -55,8 +55,8 @@ def read_stored_tokenizer(source: ModelSource, job: Job | None) -> Any:
     return tokenizer
 
 
-def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> dict[int, list[int]]:
-    """Make each of `tokens` one id. Returns, for each id that is new, the ids that spelt its text before."""
+def add_tokens(tokenizer: Any, tokens: Sequence[str] | None) -> dict[int, list[int]]:
+    """Make each of `tokens` one id. Return, for each id that is new, the ids that spelt its text before."""
     if not tokens:
         return {}
     known, added = tokenizer.get_vocab(), tokenizer.get_added_vocab()
@@ -83,7 +83,7 @@ def require_decoders(kind: str) -> None:
 
 
 def read_processor(source: ModelSource, adapter: str | None = None, tokens: Sequence[str] | None = None) -> Any:
-    """An adapter's own comes first, as with the tokenizer. `tokens` are those of --add-tokens."""
+    """Read the processor. An adapter's own comes first. `tokens` are those of --add-tokens."""
     require_decoders(source.media_kinds[0])
     with contextlib.suppress(UnreachableError):
         if adapter and fetch(adapter, "processor_config.json"):
@@ -100,7 +100,7 @@ def read_processor(source: ModelSource, adapter: str | None = None, tokens: Sequ
         raise InputError(f"{source.name} has no processor for its {source.media_kinds[0]}.", fix)
     tokenizer: Any = processor.tokenizer
     tokenizer.init_kwargs.pop("mistral_format", None)  # Else it would be saved as one of the tokenizer's settings.
-    add_tokens(tokenizer, tokens or ())
+    add_tokens(tokenizer, tokens)
     return processor
 
 
@@ -115,7 +115,7 @@ def _load(auto_class: Any, name: str, trust_remote_code: bool) -> Any:
 
 
 def rough_tokenizer() -> Any:
-    """For lengths alone, when there is only a config: a token is four ASCII characters, or two others."""
+    """Make a tokenizer for lengths alone, when there is only a config: a token is 4 ASCII characters, or 2 others."""
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0, "piece": 1}, unk_token="piece"))
     pieces = tokenizers.Regex(r"[\x00-\x7f]{1,4}|[^\x00-\x7f].?")
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(pieces, "isolated")

@@ -1,6 +1,7 @@
 """Examples as the tensors of one forward pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,10 +10,31 @@ import torch
 from numpy.typing import NDArray
 
 from loadmaster.data.encoding import IGNORED, Ids
-from loadmaster.data.media.prefetch import Pending
-from loadmaster.data.media.processing import Tensors, beside_tokens
+from loadmaster.data.media.processing import Tensors, non_token_inputs
 
 DUMMY_LENGTHS = (7, 5)
+_BACKGROUND = ThreadPoolExecutor(1)
+
+
+class MediaPrefetch:
+    """One micro-batch's media, processed one micro-batch ahead: a whole step's could take gigabytes of host memory.
+
+    Taking them starts on the next one's, and they can be taken again for a retry.
+    """
+
+    def __init__(self, process: Callable[[], list[Tensors]], following: "MediaPrefetch | None") -> None:
+        self._process, self._following = process, following
+        self._started: Future[list[Tensors]] | None = None
+
+    def start(self) -> "Future[list[Tensors]]":
+        self._started = self._started or _BACKGROUND.submit(self._process)
+        return self._started
+
+    def take(self) -> list[Tensors]:
+        started, self._started = self.start(), None
+        if self._following:
+            self._following.start()
+        return started.result()
 
 
 @dataclass(frozen=True)
@@ -23,10 +45,10 @@ class MicroBatch:
     documents: tuple[int, ...] = ()  # The lengths of a packed row's examples.
     padded: bool = False  # Whether any of the inputs is padding.
     media: bool = False  # Whether the inputs include images or clips.
-    pending: Pending | None = None  # Those, until `cast` or `to` puts them among the inputs.
+    pending: MediaPrefetch | None = None  # Those, until `cast` or `to` puts them among the inputs.
 
     def cast(self, dtype: torch.dtype) -> "MicroBatch":
-        """With pixels and spectra in the dtype that the model computes in."""
+        """Cast pixels and spectra to the dtype that the model computes in."""
         batch = with_media(self, self.pending.take()) if self.pending else self
         inputs = {name: each.to(dtype) if each.is_floating_point() else each for name, each in batch.inputs.items()}
         return replace(batch, inputs=inputs)
@@ -45,7 +67,7 @@ class MicroBatch:
 
 
 def pack(examples: Sequence[tuple[Ids, Ids]]) -> MicroBatch:
-    """One row with no padding. No example's first token is labelled, so none predicts its neighbour."""
+    """Pack examples into one unpadded row. No example's first token is labelled, so none predicts its neighbour."""
     ids = np.concatenate([inputs for inputs, _ in examples])[None]
     labels = np.concatenate([labels for _, labels in examples])[None]
     documents = tuple(len(inputs) for inputs, _ in examples)
@@ -77,9 +99,9 @@ def dummy_batch(config: Any, packed: bool, lengths: Sequence[int] = DUMMY_LENGTH
 
 
 def with_media(batch: MicroBatch, media: Sequence[Tensors]) -> MicroBatch:
-    """Each example's tensors are joined on their first axis, and padded with zeros on the others, as processors do."""
+    """Add the media: join the examples' tensors on their first axis and zero-pad the others, as processors do."""
     inputs = dict(batch.inputs) if any("input_ids" in each for each in media) else {"labels": batch.inputs["labels"]}
-    media = [beside_tokens(each, batch.inputs["input_ids"].shape[1]) for each in media]
+    media = [non_token_inputs(each, batch.inputs["input_ids"].shape[1]) for each in media]
     for name in dict.fromkeys(name for each in media for name in each):
         tensors = [torch.atleast_1d(each[name]) for each in media if name in each]
         largest = np.max([each.shape for each in tensors], axis=0)

@@ -7,9 +7,8 @@ from operator import attrgetter
 
 import numpy as np
 
-from loadmaster.data.batching.collation import MicroBatch, pack, pad, with_media
+from loadmaster.data.batching.collation import MediaPrefetch, MicroBatch, pack, pad, with_media
 from loadmaster.data.batching.division import divide_packed, divide_padded
-from loadmaster.data.media.prefetch import Pending
 from loadmaster.data.store import Examples, Indices, StoredSplit
 
 
@@ -39,7 +38,7 @@ class Share:
 
 
 def media_sample(split: StoredSplit) -> MicroBatch | None:
-    """One example to try the model on, if it is loaded with its towers. Its labels are as an encoder-decoder's."""
+    """Pick an example to try the model on, if it is loaded with its towers. Its labels are as an encoder-decoder's."""
     if not split.processor:
         return None
     examples = Examples(split)
@@ -54,7 +53,7 @@ class Feed:
     batching: Batching
     rank: int
     shares: Sequence[float]  # Of each rank, of a step's work.
-    lockstep: bool = False  # Every rank runs as many passes, since they meet at each block.
+    lockstep: bool = False  # Every rank runs as many micro-batches, since they meet at each block.
 
     count: Callable[[Examples], Indices] = attrgetter("labelled")  # The task's `count`.
 
@@ -72,36 +71,35 @@ class Feed:
         )
 
     def stand_in(self, indices: Indices) -> Indices:
-        """For a rank with no example: one of the step's own, so it reaches no weight that the step does not."""
+        """Choose a filler for an idle rank: one of the step's examples, which reaches no other weights."""
         return indices[[self.examples.input_lengths[indices].argmin()]]
 
     def turns(self, indices: Indices) -> tuple[list[Indices], int]:
-        """The examples of each of this rank's passes, and how many of those come before the stand-ins."""
+        """Return the examples of each of this rank's micro-batches, and how many of those precede the fillers."""
         division = self.divide(indices)
         own = division[self.rank]
-        passes = max(map(len, division)) if self.lockstep else max(len(own), 1)
-        if 0 < len(own) < passes:
-            parts = replace(self, shares=[1] * passes).divide(np.concatenate(own))
+        micro_batches = max(map(len, division)) if self.lockstep else max(len(own), 1)
+        if 0 < len(own) < micro_batches:
+            parts = replace(self, shares=[1] * micro_batches).divide(np.concatenate(own))
             spread = [group for groups in parts for group in groups]
-            own = spread if len(spread) <= passes else own
-        return own + [self.stand_in(indices)] * (passes - len(own)), len(own)
+            own = spread if len(spread) <= micro_batches else own
+        return own + [self.stand_in(indices)] * (micro_batches - len(own)), len(own)
 
     def divide(self, indices: Indices) -> list[list[Indices]]:
-        """The same for every rank."""
+        """Divide the examples among ranks and micro-batches. Every rank gets the same answer."""
         batching, widths = self.batching, self.widths(indices)
         if batching.packed:
             lengths = widths[:, 0]
             costs = lengths * (1 + lengths / batching.attention_span)
             costs += self.examples.labelled[indices] * batching.label_cost
-            division = divide_packed(
-                lengths.tolist(),
-                costs,
-                self.shares,
-                min(batching.max_tokens, batching.longest_row or batching.max_tokens),
-            )
+            row_tokens = min(batching.max_tokens, batching.longest_row or batching.max_tokens)
+            division = divide_packed(lengths.tolist(), costs, self.shares, row_tokens)
         else:
             max_examples = batching.max_examples or len(indices)
-            widths = np.maximum(widths, self._media_widths(indices))
+            if self.examples.split.processor:
+                # Memory is planned for the longest example with the largest media, so those take as much room as it.
+                media_widths = np.round(self.examples.media_sizes[indices] * self.examples.tokens_per_media)
+                widths[:, 0] = np.maximum(widths[:, 0], media_widths)
             division = divide_padded(widths, self.shares, batching.max_tokens, max_examples, batching.pass_tokens)
         return [[part for group in groups for part in self._by_kind(indices[group])] for groups in division]
 
@@ -113,7 +111,7 @@ class Feed:
         batches, pending = list(map(self._of_ids, groups)), None
         for place, group in reversed(list(enumerate(groups))):
             if self.examples.media_sizes[group].any():
-                pending = Pending(functools.partial(self.examples.media, group), pending)
+                pending = MediaPrefetch(functools.partial(self.examples.media, group), pending)
                 batches[place] = replace(batches[place], media=True, pending=pending)
         if pending:
             pending.start()
@@ -126,19 +124,12 @@ class Feed:
         return pad(examples, self.batching.pad_id, self.batching.encoder_decoder)
 
     def widths(self, indices: Indices) -> Indices:
-        """[examples, sides]: the lengths that are run."""
-        sides = [self.examples.input_lengths, self.examples.label_lengths]
-        return np.stack([side[indices] for side in sides[: 1 + self.batching.encoder_decoder]], axis=1)
-
-    def _media_widths(self, indices: Indices) -> Indices:
-        """Memory is planned for the longest example with the largest media, so those take as much room as it."""
-        widths = np.zeros((len(indices), 1 + self.batching.encoder_decoder), dtype=np.int64)
-        if self.examples.split.processor:
-            widths[:, 0] = np.round(self.examples.media_sizes[indices] * self.examples.tokens_per_media)
-        return widths
+        """Return the lengths that are run, as [examples, sides]."""
+        inputs, labels = self.examples.input_lengths[indices], self.examples.label_lengths[indices]
+        return np.stack([inputs, labels] if self.batching.encoder_decoder else [inputs], axis=1)
 
     def _by_kind(self, group: Indices) -> list[Indices]:
-        """Some models want an image for every row of a batch that has any."""
+        """Part examples with media from those without. Some models want an image in every row if one has any."""
         if not self.examples.split.processor:
             return [group]
         attached = self.examples.media_sizes[group] > 0

@@ -3,38 +3,32 @@
 Pixels and spectra are far larger than their files, so an example stores the call, and each step makes it again.
 """
 
-import json
+import marshal
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from loadmaster.data.compat import mend
-from loadmaster.data.media.decoding import Attachment
+from loadmaster.data.media.attachments import Attachment
 
 Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Call:
+class ProcessorCall:
     attachments: tuple[Attachment, ...]
     options: Mapping[str, Any]  # The processor's other arguments, the text among them.
 
     def to_bytes(self) -> bytes:
-        items = [(each.kind, each.path, len(each.content)) for each in self.attachments]
-        return json.dumps([items, self.options]).encode() + b"\n" + b"".join(each.content for each in self.attachments)
+        return marshal.dumps((list(map(astuple, self.attachments)), dict(self.options)))
 
     @classmethod
-    def from_bytes(cls, stored: bytes) -> "Call":
-        header, _, contents = stored.partition(b"\n")
-        items, options = json.loads(header)
-        attachments, start = [], 0
-        for kind, path, size in items:
-            attachments.append(Attachment(kind, path, contents[start : start + size]))
-            start += size
-        return cls(tuple(attachments), options)
+    def from_bytes(cls, stored: bytes) -> "ProcessorCall":
+        attachments, options = marshal.loads(stored)
+        return cls(tuple(Attachment(*each) for each in attachments), options)
 
 
 def audio_extractor(processor: Any) -> Any:
@@ -46,7 +40,7 @@ def sampling_rate(processor: Any) -> int:
 
 
 def process(processor: Any, media: Sequence[tuple[str, Any]], options: Mapping[str, Any]) -> Tensors:
-    """`media` has the kind and the decoded content of each attachment."""
+    """Run the processor. `media` has the kind and the decoded content of each attachment."""
     mend(processor)
     arguments = dict(options)
     if images := [content for kind, content in media if kind == "image"]:
@@ -58,12 +52,12 @@ def process(processor: Any, media: Sequence[tuple[str, Any]], options: Mapping[s
 
 
 def elements(outputs: Tensors) -> int:
-    """How much there is for a tower to read."""
+    """Count the values that a vision or audio tower has to read."""
     return sum(each.numel() for each in outputs.values() if each.is_floating_point())
 
 
-def beside_tokens(outputs: Tensors, width: int) -> Tensors:
-    """What goes to the model beside an example's ids, which may have been cut, continued or padded to `width`."""
+def non_token_inputs(outputs: Tensors, width: int) -> Tensors:
+    """Return the model's inputs beside an example's ids, which may have been cut, continued or padded to `width`."""
     ids = outputs.get("input_ids")
     kept = {}
     for name, each in outputs.items():
@@ -71,7 +65,7 @@ def beside_tokens(outputs: Tensors, width: int) -> Tensors:
             continue
         if ids is not None and each.shape[:2] == ids.shape and not (each.is_floating_point() or "feature" in name):
             # A token that is added has the type of text, and sees the images that the last one saw.
-            added = (each[:, -1:] * (each.ndim > 2)).repeat_interleave(max(width - ids.shape[1], 0), dim=1)
-            each = torch.cat([each[:, :width], added], dim=1)
+            added = each[:, -1:] if each.ndim > 2 else torch.zeros_like(each[:, -1:])
+            each = torch.cat([each[:, :width], added.repeat_interleave(max(width - ids.shape[1], 0), dim=1)], dim=1)
         kept[name] = each
     return kept

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from loadmaster.data.media.attachments import kind_of_file
 from loadmaster.data.readers.records import words_of
-from loadmaster.data.readers.textfiles import uncompressed, unreadable
+from loadmaster.data.readers.textfiles import file_type, uncompressed, unreadable
 
 OTHER = "other"  # The split of the files whose own is in doubt.
 
@@ -49,9 +49,8 @@ _MODEL_FILES = (
     *("chat_template.j*", "additional_chat_templates", "merges.txt", "*.model", "*.spm"),
     *("*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin", "pytorch_model.bin.index.json"),
 )
-_VOCABULARY = re.compile(
-    r"(target_)?vocab(-\w{3})?\.(json|txt)"
-)  # Beside a model. It may be a word list, so it is named.
+# Beside a model. It may be a word list, so it is named.
+_VOCABULARY = re.compile(r"(target_)?vocab(-\w{3})?\.(json|txt)")
 _RECORD_BYTES = 4096
 
 
@@ -96,7 +95,7 @@ def _walk(folder: Path, written: list[str], of_a_model: bool, seen: set[Path]) -
 
 
 def _is_run_record(path: Path) -> bool:
-    """Tell our `metrics.jsonl` and `run.json` from a user's data of those names, by how they begin."""
+    """Distinguish our `metrics.jsonl` and `run.json` from a user's data of those names, by how they begin."""
     try:
         with path.open("rb") as file:
             start = file.read(_RECORD_BYTES)
@@ -109,7 +108,7 @@ def _is_run_record(path: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class _Name:
+class _PathName:
     """What the name of a file or a folder says."""
 
     splits: frozenset[str]
@@ -118,7 +117,7 @@ class _Name:
     last: bool
 
     @classmethod
-    def read(cls, name: str) -> "_Name":
+    def read(cls, name: str) -> "_PathName":
         name = re.sub(r"(?i)(h[eo]ld)[ _-]?out", r"\1out", re.sub(r"\d+-of-\d+.*", "", name))
         name = re.sub(r"(?i)(?<![a-z])train(?=val|dev|test)", "train_", name)
         words = [word for word in words_of(name) if not (word.isdecimal() or word in _FILLERS)]
@@ -135,23 +134,23 @@ def name_splits(paths: list[Path]) -> list[str]:
     A split's word may also be part of a topic, as in `web-dev-questions`. It surely names the split if it stands
     alone, or if another name differs only in that word. The nearest name that is sure decides.
     """
-    chains = [[_Name.read(name) for name in names_of(path)] for path in paths]
+    chains = [[_PathName.read(name) for name in names_of(path)] for path in paths]
     names = set(itertools.chain.from_iterable(chains))
     topics: dict[tuple[str, ...], set[frozenset[str]]] = {}
     for name in names:
         topics.setdefault(name.topic, set()).add(name.splits)
 
-    def is_sure(name: _Name) -> bool:
+    def is_sure(name: _PathName) -> bool:
         counterparts = topics[name.topic] - {name.splits}
         paired = any(counterparts) or (counterparts and (name.first or name.last))
         return len(name.splits) == 1 and bool(paired or not name.topic)
 
-    documents = [uncompressed(path).suffix.lower() in {".txt", ".md"} for path in paths]
+    documents = [file_type(path) in {".txt", ".md"} for path in paths]
     library = sum(document and not chain[0].splits for document, chain in zip(documents, chains, strict=True)) > 1
     divided = any(name.splits == {"train"} and is_sure(name) for name in names)
 
-    def is_title(name: _Name, written: str) -> bool:
-        """Tell `Basic Training`, `a_test_of_courage` and a manual's `training` from the names of splits."""
+    def is_title(name: _PathName, written: str) -> bool:
+        """Distinguish `Basic Training`, `a_test_of_courage` and a manual's `training` from the names of splits."""
         if is_sure(name):
             return library and written.lower() == "training"
         marks = [word for word in written.split() if word.lower() in SPLIT_WORDS]
@@ -166,7 +165,7 @@ def name_splits(paths: list[Path]) -> list[str]:
     if all(chain[0].splits for chain in chains):  # As `train_full` beside `test_small`.
         named_train = named_train or any(chain[0].splits == {"train"} for chain in chains)
 
-    def split_of(chain: list[_Name]) -> str:
+    def split_of(chain: list[_PathName]) -> str:
         marked = [name for name in chain if name.splits]
         sure = [split for name in marked if is_sure(name) for split in name.splits]
         if not marked:
@@ -185,7 +184,7 @@ def name_splits(paths: list[Path]) -> list[str]:
     shards = [_HUB_SHARD.fullmatch(path.name) for path in paths]
     splits = [shard[1] if shard else split_of(chain) for shard, chain in zip(shards, chains, strict=True)]
     # Among a manual's pages, `testing.md` and `dev/` are topics as likely as not.
-    pages = (uncompressed(path).suffix.lower() == ".md" and not named_train for path in paths)
+    pages = (file_type(path) == ".md" and not named_train for path in paths)
     return [OTHER if page and split != "train" else split for page, split in zip(pages, splits, strict=True)]
 
 

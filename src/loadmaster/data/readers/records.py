@@ -14,12 +14,10 @@ from loadmaster.config.errors import InputError, excerpt, listing
 MAX_TEXT_CHARACTERS = 10_000_000
 MAX_DEPTH = 100
 
-Rank = Callable[[list[str]], int]  # 2 for the column names that the user gave, 1 for names that we know, and else 0.
-
 
 @functools.lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
-    """A column's name without the case, spaces and dashes that people vary."""
+    """Return a column's name without the case, spaces and dashes that people vary."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
@@ -47,13 +45,13 @@ def nested_cells(fields: dict[str, Any], wanted: Callable[[str], bool]) -> dict[
     return found
 
 
-def own_name(column: str) -> str:
+def leaf_name(column: str) -> str:
     """Drop the path from a name such as `metadata.userFeedback`, and spell the rest as `user_feedback`."""
     return "_".join(words_of(str(column).rstrip(".").rpartition(".")[2]))
 
 
 def count_records(count: int) -> str:
-    return f"{count:,} record" + "s" * (count != 1)
+    return "1 record" if count == 1 else f"{count:,} records"
 
 
 def check_depth(where: str, value: Any) -> None:
@@ -80,7 +78,7 @@ class Record:
     fields: dict[str, Any]
 
     def get(self, column: str) -> Any:
-        """The value of a column that a record may lack."""
+        """Return the value of a column that a record may lack."""
         if column in self.fields:
             return self.fields[column]
         name = _spelling(column, *self.fields)
@@ -99,7 +97,7 @@ class Record:
         return value
 
     def as_text(self, value: Any, what: str) -> str:
-        """`value` as the text to train on. An empty cell is "", never "None" or "nan"."""
+        """Return `value` as the text to train on. An empty cell is "", never "None" or "nan"."""
         if value is None or (isinstance(value, float) and math.isnan(value)):
             return ""
         if isinstance(value, list | dict | bytes):
@@ -123,6 +121,6 @@ class Record:
         return text if not text.isspace() else ""
 
 
-def shared_length(first: Iterable[object], second: Iterable[object]) -> int:
-    """How many characters, or turns, two sequences start with alike."""
+def common_prefix_length(first: Iterable[object], second: Iterable[object]) -> int:
+    """Count the characters, or turns, that two sequences start with alike."""
     return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))

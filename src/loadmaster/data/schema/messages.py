@@ -10,9 +10,9 @@ import unicodedata
 from typing import Any
 
 from loadmaster.config.errors import InputError, excerpt
-from loadmaster.data.examples import ToolCall, Turn
 from loadmaster.data.media.attachments import MARK, MARKS, kind_of_part
 from loadmaster.data.readers.records import Record, column_key, is_turn
+from loadmaster.data.schema.examples import ToolCall, Turn
 
 MAX_TURNS = 100_000
 MAX_NESTING = 64
@@ -29,7 +29,7 @@ _ROLES = {
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 REASONING_COLUMNS = (*_REASONING, "cot", "complex_cot", "chain_of_thought")
 _CONTENT = ("content", "value", "text", "parts")
-_SAID = {*_CONTENT, *_REASONING, "tool_calls", "function_call"}  # A turn has one of these keys at least.
+_CONTENT_KEYS = {*_CONTENT, *_REASONING, "tool_calls", "function_call"}  # A turn has one of these keys at least.
 # Whether a true value of the key means that the turn is trained. They are OpenAI's, axolotl's, ms-swift's,
 # LLaMA-Factory's and torchtune's, and their near spellings.
 _FLAGS = {
@@ -59,15 +59,15 @@ _PRINTED = re.compile(r"[\s\[({]+'")
 _INLINE_REASONING = re.compile(r"""(?:\s*<think>|(?!.*<think>|.*[ `'"]</think>))(.*?)</think>\s*""", re.DOTALL)
 
 
-def said(role: str, text: str, trained: bool = False) -> Turn:
-    """A turn of text alone. A response may open with its reasoning, between <think> tags."""
+def text_turn(role: str, text: str, trained: bool = False) -> Turn:
+    """Make a turn of text alone. A response may open with its reasoning, between <think> tags."""
     if role == "assistant" and "</think>" in text and (found := _INLINE_REASONING.match(text)):
         return Turn(role, text[found.end() :], trained, found[1].strip(), found[0])
     return Turn(role, text, trained)
 
 
 def is_structured(value: Any) -> bool:
-    """Whether a cell holds an object, or a list of objects or of lists, also as text. An empty list counts."""
+    """Say whether a cell holds an object, or a list of objects or of lists, also as text. An empty list counts."""
     if isinstance(value, list):
         return all(isinstance(each, list) or is_structured(each) for each in value)
     return isinstance(value, dict) or (isinstance(value, str) and bool(_STRUCTURED.match(value)))
@@ -81,7 +81,7 @@ class MessageReader:
         self.unused: list[str] = []
 
     def turns(self, column: str, trained: bool) -> list[Turn]:
-        """`trained` says whether its responses are, where they carry no flag against it."""
+        """Read a column of turns. `trained` says whether its responses are, where they carry no flag against it."""
         messages = self._structured(column) or []
         messages = [messages] if is_turn(messages) else messages
         if not isinstance(messages, list):
@@ -103,15 +103,15 @@ class MessageReader:
         return turns
 
     def history(self) -> list[Turn]:
-        """Alpaca's earlier requests with their responses, which are context only."""
+        """Read Alpaca's earlier requests with their responses, which are context only."""
         history = self._structured("history")
         if not isinstance(history, list) or not all(isinstance(each, list) and len(each) == 2 for each in history):
             return self.turns("history", trained=False)
         turns = (turn for exchange in history for turn in zip(("user", "assistant"), exchange, strict=True))
-        return [said(role, text) for role, value in turns if (text := self._record.as_text(value, "'history'"))]
+        return [text_turn(role, text) for role, value in turns if (text := self._record.as_text(value, "'history'"))]
 
     def tools(self, column: str) -> list[dict[str, Any]] | None:
-        """In the form that chat templates take: {"type": "function", "function": schema}."""
+        """Read tools in the form that chat templates take: {"type": "function", "function": schema}."""
         given = self._structured(column) or []
         tools = [self._json(each, repr(column)) for each in (given if isinstance(given, list) else [given])]
         if not all(isinstance(tool, dict) for tool in tools):
@@ -126,14 +126,14 @@ class MessageReader:
         return list(map(_as_function, tools)) or None
 
     def system(self, column: str) -> str:
-        """A system prompt in a column of its own, as text or as parts of text."""
+        """Read a system prompt in a column of its own, as text or as parts of text."""
         value = self._record.get(column)
         if isinstance(value, list) and not (turn := self._content("system", value)[1]).parts:
             return turn.text
         return self._record.as_text(value, repr(column))
 
     def options(self, column: str) -> dict[str, Any] | None:
-        """The variables that the record sets for the chat template."""
+        """Read the variables that the record sets for the chat template."""
         options = self._structured(column) or {}
         if not isinstance(options, dict):
             raise self._error(
@@ -142,7 +142,7 @@ class MessageReader:
         return self._without_nulls(options, []) or None
 
     def _structured(self, column: str) -> Any:
-        """A list or object, which a table holds as JSON text, or as pandas prints it."""
+        """Read a list or object, which a table holds as JSON text, or as pandas prints it."""
         value = self._record.get(column)
         if isinstance(value, str) and _PRINTED.match(value):
             with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
@@ -161,7 +161,7 @@ class MessageReader:
         return value
 
     def _message(self, column: str, message: Any, trained: bool) -> tuple[str, list[Turn]]:
-        """Its role as written, and its turns: a user's message may also hold the results of calls."""
+        """Return a message's role as written, and its turns: a user's message may also hold the results of calls."""
         message = self._json(message, "a turn") if isinstance(message, str) and message.startswith("{") else message
         if not isinstance(message, dict):
             raise self._not_messages(column, message)
@@ -169,12 +169,12 @@ class MessageReader:
         keys = {column_key(name): value for name, value in message.items() if value is not None}
         role = keys.pop("from", None) or keys.get("role")
         keys.pop("role", None)
-        if not (isinstance(role, str) and (role := _role(role))) or _SAID.isdisjoint(map(column_key, message)):
+        if not (isinstance(role, str) and (role := _role(role))) or _CONTENT_KEYS.isdisjoint(map(column_key, message)):
             raise self._not_messages(column, message)
         content = next((keys.pop(name) for name in _CONTENT if keys.get(name, "") != ""), None)
         if not keys and role != _CALL and isinstance(content, str):
             text = self._record.as_text(content, "a turn's content")
-            return role, [said(role, text, trained and role == "assistant" and bool(text))]
+            return role, [text_turn(role, text, trained and role == "assistant" and bool(text))]
         results, turn = self._content(role, content)
         turn = self._with_keys(turn, keys | dict(turn.extra or {}), trained)
         return role, [*results, turn] if turn.text or turn.calls or not results else results
@@ -183,10 +183,11 @@ class MessageReader:
         if turn.role == "assistant":
             given = [self._record.as_text(keys.pop(name), repr(name)) for name in _REASONING if name in keys]
             reasoning = "\n\n".join(dict.fromkeys(each.strip() for each in (*given, turn.reasoning) if each))
-            calls = (
-                turn.calls + self._calls(keys.pop("tool_calls", None)) + self._calls(keys.pop("function_call", None))
-            )
-            turn = turn._replace(reasoning=reasoning, calls=calls, inline=turn.inline * (reasoning == turn.reasoning))
+            calls = turn.calls
+            for name in ("tool_calls", "function_call"):
+                calls += self._calls(keys.pop(name, None))
+            inline = turn.inline if reasoning == turn.reasoning else ""
+            turn = turn._replace(reasoning=reasoning, calls=calls, inline=inline)
             trained = self._passes_verdicts(keys) and trained
         elif turn.role == "tool":
             call_id, name = (self._record.as_text(keys.pop(key, None), repr(key)) for key in ("tool_call_id", "name"))
@@ -204,15 +205,15 @@ class MessageReader:
         )
 
     def _flag(self, keys: dict[str, Any]) -> bool | None:
-        """Takes the keys that say whether to train a turn. None if there are none."""
+        """Pop the keys that say whether to train a turn, and return their verdict, or None if there are none."""
         flags = [self._is_set(name, keys.pop(name)) == _FLAGS[name] for name in _FLAGS if name in keys]
         for spans in (keys.pop(name) for name in _SPAN_FLAGS if name in keys):
             listed = spans if isinstance(spans, list) else [spans]
-            flags.append(self._agreed([self._flag(dict(each)) for each in listed if isinstance(each, dict)]))
+            flags.append(self._whole_turn_flag([self._flag(dict(each)) for each in listed if isinstance(each, dict)]))
         return all(flag is not False for flag in flags) if flags else None
 
     def _passes_verdicts(self, keys: dict[str, Any]) -> bool:
-        """Takes the keys that judge a response, and says whether none is against it."""
+        """Pop the keys that judge a response, and say whether none is against it."""
         passes = True
         for name in [name for name in keys if name.removeprefix("is_") in _VERDICTS]:
             if (verdict := _SPELT_VERDICTS.get(column_key(str(keys[name])[:20]))) is not None:
@@ -222,7 +223,7 @@ class MessageReader:
                     passes = False
         return passes
 
-    def _agreed(self, flags: list[bool | None]) -> bool:
+    def _whole_turn_flag(self, flags: list[bool | None]) -> bool:
         if False in flags and len(set(flags)) > 1:
             raise self._error(
                 "a turn marks only a part of its text for training, but a response is trained whole.",
@@ -245,15 +246,15 @@ class MessageReader:
         return number > 0
 
     def _content(self, role: str, content: Any) -> tuple[list[Turn], Turn]:
-        """The results that it holds, and the rest of it."""
+        """Return the tool results that a turn's content holds, and the rest of it."""
         if role == _CALL:
-            turn = said("assistant", content) if isinstance(content, str) else Turn("assistant", "")
+            turn = text_turn("assistant", content) if isinstance(content, str) else Turn("assistant", "")
             return [], turn._replace(text="", calls=self._calls(turn.text or (None if turn.inline else content)))
         if role == "tool" and isinstance(content, list | dict) and not _is_parts(content):
             self._without_nulls(content, [])
             content = json.dumps(content, ensure_ascii=False, default=str)
         if not isinstance(content, list) and not (isinstance(content, dict) and "type" in content):
-            return [], said(role, self._record.as_text(content, "a turn's content"))
+            return [], text_turn(role, self._record.as_text(content, "a turn's content"))
         texts, thoughts, attached, results, flags = [], [], [], [], []
         calls: tuple[ToolCall, ...] = ()
         for part in content if isinstance(content, list) else [content]:
@@ -277,10 +278,10 @@ class MessageReader:
             else:
                 texts.append(self._text_part(part, kind, keys))
         text = "".join(texts)
-        turn = said(role, text if text.strip() else "")._replace(calls=calls, parts=tuple(attached))
+        turn = text_turn(role, text if text.strip() else "")._replace(calls=calls, parts=tuple(attached))
         if any(thoughts):
             turn = turn._replace(reasoning="\n\n".join(filter(None, (*thoughts, turn.reasoning))), inline="")
-        excluded = role == "assistant" and not self._agreed(flags)
+        excluded = role == "assistant" and not self._whole_turn_flag(flags)
         return results, turn._replace(extra={"train": False} if excluded else None)
 
     def _text_part(self, part: Any, kind: str | None, keys: dict[str, Any]) -> str:
@@ -328,7 +329,7 @@ class MessageReader:
         return ToolCall(name, bare, self._record.as_text(call.get("id") or call.get("call_id"), "a call's id"), spelt)
 
     def _without_nulls(self, value: Any, removed: list[str], depth: int = 0) -> Any:
-        """Arrow gives each object in a column the keys of all the others."""
+        """Drop null keys, since Arrow gives each object in a column the keys of all the others."""
         if depth > MAX_NESTING:
             raise self._error(f"a turn or a tool is nested more than {MAX_NESTING} levels deep.", "flatten it.")
         if isinstance(value, list):
@@ -350,8 +351,8 @@ class MessageReader:
         return InputError(f"{self._record.where}: {problem}", fix)
 
 
-def link_results(turns: list[Turn]) -> list[Turn]:
-    """Gives each call an id, and each result its call's id and name. A result with no id answers the next call."""
+def link_tool_results(turns: list[Turn]) -> list[Turn]:
+    """Give each call an id, and each result its call's id and name. A result with no id answers the next call."""
     linked: list[Turn] = []
     waiting: list[ToolCall] = []
     count = 0
@@ -378,7 +379,7 @@ def link_results(turns: list[Turn]) -> list[Turn]:
 
 
 def numbered_id(number: int) -> str:
-    """Nine letters and digits, which the strictest templates ask for."""
+    """Make a call id of nine letters and digits, which the strictest templates ask for."""
     return f"call{number:05}"
 
 
@@ -389,7 +390,7 @@ def _role(written: str) -> str:
 
 
 def _is_parts(content: list[Any] | dict[str, Any]) -> bool:
-    """Whether a result is a list of typed parts, and not the tool's own JSON."""
+    """Say whether a result is a list of typed parts, and not the tool's own JSON."""
     if not (isinstance(content, list) and content and all(isinstance(part, dict) for part in content)):
         return False
     kinds = ("text", "input_text", "tool_result")
