@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,16 @@ from loadmaster.config.devices import Device, is_taken, size
 from loadmaster.config.errors import InputError
 from loadmaster.config.findings import Finding
 from loadmaster.diagnose.commands.command import Command
-from loadmaster.diagnose.commands.correction import corrected
-from loadmaster.diagnose.commands.words import is_known, shown
-from loadmaster.diagnose.fault import ERROR, WARNING, severity_if
+from loadmaster.diagnose.commands.flags import all_flags, key
+from loadmaster.diagnose.commands.launchers import Launch
+from loadmaster.diagnose.commands.words import command_line, is_known, shown, unknown
+from loadmaster.diagnose.fault import ERROR, WARNING, Edit, severity_if
 from loadmaster.diagnose.faults import FAULTS
 from loadmaster.diagnose.faults.cards import BUSY_DEVICE, taken_card
 from loadmaster.diagnose.faults.other import BROKEN_DRIVER, DRIVER_MISMATCH, LOST_GPU, NOT_CHECKED, UNSUPPORTED_GPU
 from loadmaster.diagnose.faults.visibility import UNKNOWN_DEVICE
 from loadmaster.diagnose.files import MAX_FILE_BYTES, Unreadable, read_text
+from loadmaster.diagnose.secrets import scrub
 from loadmaster.diagnose.site import Site, find_site
 from loadmaster.diagnose.situation import Situation
 from loadmaster.hardware import compatibility, torch_build
@@ -118,7 +120,43 @@ def _check_situation(situation: Situation) -> Check:
     edits = [problem.edit for _, problem in problems if problem.edit]
     if any(fault is UNKNOWN_DEVICE and each.severity == ERROR and not each.edit for fault, each in problems):
         edits = []  # The others were worked out for the wrong GPUs.
-    return Check(_in_order(findings), [corrected(command, situation.launch, edits)] if edits else [], 1)
+    return Check(_in_order(findings), [_corrected(command, situation.launch, edits)] if edits else [], 1)
+
+
+def _corrected(command: Command, launch: Launch, edits: list[Edit]) -> str:
+    variables: dict[str, str | None] = {
+        name: value
+        for name, value in command.environment.items()
+        if name in command.prefixed or (name in command.assigned and name.startswith(("CUDA_", "NCCL_")))
+    }
+    # One slot for each word, so that a change moves no other flag.
+    slots = [[word] for word in command.words]
+    own = all_flags(command.words, launch.script_at + 1)
+    added: dict[str, list[str]] = {}
+    for edit in edits:
+        variables |= edit.variables
+        if edit.launcher:
+            slots[: launch.script_at] = [[] for _ in range(launch.script_at)]
+            added[""] = [*edit.launcher, "-m"] if launch.module else [*edit.launcher]
+        for changes, flags in ((edit.flags, launch.flags), (edit.arguments, own)):
+            for spelling, value in changes.items():
+                words = [] if value is None else [f"{spelling}={value}" if value else spelling]
+                old = next((flag for flag in flags.given.values() if key(flag.spelling) == key(spelling)), None)
+                if old and value and old.end - old.start == 2:
+                    words = [spelling, value]
+                if old:
+                    slots[old.start : old.end] = [words, *([] for _ in range(old.end - old.start - 1))]
+                elif flags is own or launch.launcher == "trl":
+                    slots.append(words)
+                else:
+                    added[key(spelling)] = words
+    slots.insert(launch.script_at, [word for words in added.values() for word in words])
+    kept = {name: _unless_secret(name, value) for name, value in variables.items() if value is not None}
+    return scrub(command_line(kept, [*command.wrappers, *(word for slot in slots for word in slot)]), only_sure=True)
+
+
+def _unless_secret(name: str, value: str) -> str:
+    return value if scrub(f"{name}={value}", only_sure=True) == f"{name}={value}" else unknown(f"${name}")
 
 
 def _unknowns(situation: Situation) -> Iterator[str]:
@@ -144,12 +182,11 @@ def _check_machine(site: Site, environment: Mapping[str, str]) -> Check:
     command = Command(
         words=["torchrun", "--standalone", "--nproc_per_node=auto"], environment=dict(environment), folder=Path.cwd()
     )
-    skipped = {NOT_CHECKED.code, BUSY_DEVICE.code}
-    findings = [each for each in check_command(command, site, environment).findings if each.code not in skipped]
+    situation, skipped = Situation(site, command, environment), {NOT_CHECKED.code, BUSY_DEVICE.code}
+    findings = [each for each in _check_situation(situation).findings if each.code not in skipped]
     cards = [device for card in site.cards for device in card]
-    for card in filter(is_taken, cards):
-        problem = replace(taken_card(site, card), severity=WARNING)
-        findings.append(BUSY_DEVICE.finding(problem.message, problem.fix, problem.severity))
+    for problem in (taken_card(situation, card) for card in cards if is_taken(card)):
+        findings.append(BUSY_DEVICE.finding(problem.message, problem.fix, WARNING))
     lines = [
         f"{card}: {size(card.free_bytes)} of {size(card.capacity_bytes)} free, compute capability {card.capability}"
         + (f"; used by {site.tenants(card)}" if site.tenants(card) else "")
@@ -200,7 +237,7 @@ def _links(site: Site) -> str:
         f"NVLink joins {','.join(str(card.index) for card in cards if card.nvlink_group == group)}" for group in groups
     ]
     if len({card.nvlink_group for card in cards}) > 1 or not groups:
-        direct = all(card.rates.peer_copies for card in cards) and not nccl_settings(cards, {}, site.iommu)
+        direct = all(card.rates.peer_copies for card in cards) and not nccl_settings(cards, {}, site.survey.iommu)
         slowest = min(card.rates.pcie_gbps for card in cards)
         parts.append(f"PCIe at {slowest:g} GB/s, {'with peer copies' if direct else 'through the host'}")
     return "; ".join(parts)

@@ -13,8 +13,7 @@ from loadmaster.config.errors import InputError
 from loadmaster.config.findings import Finding
 from loadmaster.diagnose.fault import ERROR, WARNING, Fault, Force, Problem, Sign
 from loadmaster.diagnose.faults import FAULTS
-from loadmaster.diagnose.logs import errors
-from loadmaster.diagnose.logs.excerpt import LINE_CHARACTERS, Excerpt
+from loadmaster.diagnose.logs.excerpt import ERROR_CUES, LINE_CHARACTERS, Excerpt, has_own_exception, importance
 from loadmaster.diagnose.logs.smi import read_table
 from loadmaster.diagnose.logs.stream import AFTER_BYTES, BEFORE_BYTES, CHUNK_BYTES, CueStream, Wanted
 from loadmaster.diagnose.secrets import quoted
@@ -58,7 +57,7 @@ class LogReader:
         for fault in FAULTS.values():
             for sign in fault.signs:
                 self._signs[sign.cue.encode()].append((fault, sign))
-        self._stream = CueStream({*self._signs, *errors.CUES}, self._heard)
+        self._stream = CueStream({*self._signs, *ERROR_CUES}, self._heard)
         self._looks: Counter[bytes] = Counter()
         self._readings: Counter[bytes] = Counter()
         self._shapes: set[int] = set()
@@ -71,11 +70,11 @@ class LogReader:
 
     def _heard(self, cue: bytes, text: bytes, at: int, offset: int) -> Wanted:
         self._looks[cue] += 1
-        if cue in errors.CUES:
+        if cue in ERROR_CUES:
             if 0 not in self._errors:
                 line = _excerpt(text, at, LINE_CHARACTERS, LINE_CHARACTERS)
                 if not line.is_quotation:
-                    self._errors.setdefault(errors.importance(line.line), line.line)
+                    self._errors.setdefault(importance(line.line), line.line)
             return (
                 Wanted.NONE if 0 in self._errors else Wanted.ALL if self._looks[cue] < _MAX_LOOKS // 5 else Wanted.LAST
             )
@@ -91,7 +90,7 @@ class LogReader:
                 excerpt.found.update(found.groupdict())
                 problem = sign.read(excerpt)
                 if problem and not (
-                    sign.force is Force.FOLLOWS and errors.has_own_exception(excerpt.before.rpartition("\n")[0])
+                    sign.force is Force.FOLLOWS and has_own_exception(excerpt.before.rpartition("\n")[0])
                 ):
                     place = excerpt.place() if sign.force is Force.RAISED else {}
                     sighting = _Sighting(fault, replace(problem, place=place), sign.force, offset + at)

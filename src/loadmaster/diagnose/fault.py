@@ -7,7 +7,6 @@ from enum import IntEnum
 from typing import Any
 
 from loadmaster.config.findings import Finding
-from loadmaster.diagnose.commands.correction import Edit
 from loadmaster.diagnose.commands.words import shown
 from loadmaster.diagnose.logs.excerpt import Excerpt
 from loadmaster.diagnose.logs.smi import Table
@@ -16,6 +15,16 @@ from loadmaster.diagnose.situation import Situation
 
 ERROR, WARNING = "error", "warning"
 _CUE_CHARACTERS = 24  # A longer one is likelier to be cut by the end of a line.
+
+
+@dataclass(frozen=True)
+class Edit:
+    """None removes a flag or a variable, and an empty value makes a switch."""
+
+    flags: dict[str, str | None] = field(default_factory=dict)  # The launcher's, by their spelling.
+    arguments: dict[str, str | None] = field(default_factory=dict)  # The script's.
+    variables: dict[str, str | None] = field(default_factory=dict)
+    launcher: tuple[str, ...] = ()  # To stand in place of `python`.
 
 
 @dataclass(frozen=True)

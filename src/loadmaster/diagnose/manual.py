@@ -8,7 +8,7 @@ from loadmaster.diagnose.faults import FAULTS
 _HEAD = """\
 # Faults
 
-<!-- Made from src/loadmaster/diagnosis/faults by `python -m loadmaster.diagnose.manual > docs/faults.md`. -->
+<!-- Made from src/loadmaster/diagnose/faults by `python -m loadmaster.diagnose.manual > docs/faults.md`. -->
 
 `check`, `launch`, `explain` and `rehearse` report these codes. [Launching](launching.md) describes the first three, and
 [Rehearsing](rehearsing.md) the last.
@@ -32,8 +32,8 @@ def _section(fault: Fault) -> Iterator[str]:
 
 def page() -> str:
     rows = [
-        f"| [`{fault.code}`](#{fault.code}) | {fault.summary} | {'yes' * bool(fault.check)} "
-        f"| {'yes' * bool(fault.signs or fault.table)} |"
+        f"| [`{fault.code}`](#{fault.code}) | {fault.summary} | {'yes' if fault.check else ''} "
+        f"| {'yes' if fault.signs or fault.table else ''} |"
         for fault in FAULTS.values()
     ]
     return "\n".join([_HEAD, *rows, *(line for fault in FAULTS.values() for line in _section(fault)), ""])

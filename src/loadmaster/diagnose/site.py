@@ -22,10 +22,6 @@ class Site:
     on_cpu: bool = False  # CPU workers were asked for, so having no GPU is no gap.
 
     @property
-    def iommu(self) -> bool:
-        return self.survey.iommu
-
-    @property
     def cards(self) -> list[list[Device]]:
         return self.survey.cards
 
@@ -60,9 +56,8 @@ def _local_gpus() -> list[Device]:
 def port_holder(port: int) -> str | None:
     """Who listens on a port of this machine, or None if it is free. It binds for a moment, and connects to nothing."""
     with socket.socket() as probe:
-        probe.setsockopt(
-            socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
-        )  # As torch does, so closing connections don't count.
+        # As torch does, so that closing connections don't count.
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind(("", port))
             return None

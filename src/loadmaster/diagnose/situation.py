@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # `explain` shares the catalogue, and needs nothing that look
     from loadmaster.diagnose.site import Site
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+_FSDP_WRAPPERS = {"FullyShardedDataParallel": "FSDP", "FullyShardedDataParallelPlugin": "FSDP", "fully_shard": "FSDP2"}
 _STARTS_CUDA = re.compile(
     r"torch\.cuda\.(is_available|init|current_device|set_device|get_device_\w+|mem_get_info|synchronize|is_bf16_supported"
     r"|current_stream|Stream|\w+Tensor|reset_peak_memory_stats)|torch\.accelerator\.is_available|.*\.cuda"
@@ -54,6 +55,11 @@ class Situation:
         seen = self.cards_of(self.command.environment.get(VISIBLE))
         return read_launch(self.command, len(seen) if seen else None, len(self.site.cards) or None, self.gaps)
 
+    @property
+    def runs_here(self) -> bool:
+        """Whether it starts on this machine: not as a new batch job, nor on a hostfile's hosts."""
+        return (self.command.job is None or "SLURM_JOB_ID" in self.inherited) and not self.launch.elsewhere
+
     # The GPUs.
 
     def resolved(self, setting: str | None) -> Resolved | None:
@@ -69,7 +75,7 @@ class Situation:
 
     def cards_of(self, setting: str | None) -> list[Device] | None:
         found, step = self.resolved(setting), self.command.step
-        limit = step and step.gpus_per_task or self.allocated  # noqa: RUF021
+        limit = (step and step.gpus_per_task) or self.allocated
         return None if found is None else found.devices[:limit]
 
     @property
@@ -84,13 +90,17 @@ class Situation:
         own = [] if value is None else [Setting(value, f"{VISIBLE}={value}")]
         return own + ([self.launch.cards] if self.launch.cards else [])
 
+    @property
+    def _launcher_cards(self) -> list[Device] | None:
+        return self.cards_of(self.outer_choices[-1].value if self.outer_choices else None)
+
     @cached_property
     def choices(self) -> list[Setting]:
         """Each setting of the visible GPUs, in order. A later one replaces an earlier one, and does not narrow it."""
         early = [call for call in self.visibility_calls if not self.started_cuda_before(call) and call.certain]
         values = [(call, call.arguments[1]) for call in early if isinstance(call.arguments[1], str)]
         return self.outer_choices + [
-            Setting(value, f"{VISIBLE}={value} in {self.script_name}, line {call.line}") for call, value in values
+            Setting(value, f"{VISIBLE}={value} in {self.origin(call)}") for call, value in values
         ]
 
     @cached_property
@@ -141,8 +151,7 @@ class Situation:
         if not launch.distributed or launch.processes is None:
             return 1
         if launch.processes.value in {ALL_VISIBLE, "gpu"}:
-            seen = self.cards_of(self.outer_choices[-1].value if self.outer_choices else None)
-            return len(seen) if seen else None
+            return len(self._launcher_cards or ()) or None
         total = whole_number(launch.processes.value)
         return total // launch.nodes if total and launch.nodes else None
 
@@ -210,14 +219,14 @@ class Situation:
             name: value if is_known(value) else UNKNOWN for name, value in self.command.environment.items()
         }
         rank = Rank(self.several)
-        size = str(max(self.processes, 1 + self.several)) if self.processes else "2"
+        size = str(max(self.processes, 2 if self.several else 1)) if self.processes else "2"
         if self.launch.distributed:
             environment |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
         if self.command.step:
             environment |= {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "LOCAL_RANK": rank, "SLURM_NTASKS": size}
         if sharding := self.launch.sharding:
             environment[f"ACCELERATE_USE_{'FSDP' if 'FSDP' in sharding.value else 'DEEPSPEED'}"] = "true"
-        seen = self.cards_of(self.outer_choices[-1].value if self.outer_choices else None)
+        seen = self._launcher_cards
         return Surroundings(
             environment=environment,
             options=self.options,
@@ -247,7 +256,7 @@ class Situation:
     def given(self, *names: str) -> list[Given]:
         """From the script's calls. A flag counts only if they do not settle the matter."""
         found = [
-            Given(name, value, f"{self.script_name}, line {call.line}", call)
+            Given(name, value, self.origin(call), call)
             for call in self.calls
             if call.last not in {"add_argument", "dict", "field"}
             for name, value in _keywords(call)
@@ -263,6 +272,9 @@ class Situation:
     def value(self, *names: str) -> Any:
         """The last that is given, or None."""
         return next((each.value for each in reversed(self.given(*names))), None)
+
+    def origin(self, call: Call) -> str:
+        return f"{self.script_name}, line {call.line}"
 
     def place(self, call: Call | None) -> dict[str, Any]:
         """The fields of a finding that say where it is."""
@@ -304,14 +316,9 @@ class Situation:
         for each in self.given("zero_stage"):
             if isinstance(each.value, int):
                 return Setting(f"ZeRO-{each.value}", each.origin)
-        wrappers = {
-            "FullyShardedDataParallel": "FSDP",
-            "FullyShardedDataParallelPlugin": "FSDP",
-            "fully_shard": "FSDP2",
-        }
         for call in self.calls:
-            if call.last in wrappers and call.certain:
-                return Setting(wrappers[call.last], f"{self.script_name}, line {call.line}")
+            if call.last in _FSDP_WRAPPERS and call.certain:
+                return Setting(_FSDP_WRAPPERS[call.last], self.origin(call))
         for each in self.given("fsdp"):
             if isinstance(each.value, str | bool | tuple) and each.value and not self.launch.sharding:
                 return Setting("FSDP", each.origin)

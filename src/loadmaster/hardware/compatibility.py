@@ -21,7 +21,7 @@ def driver_problem(survey: Survey, environment: Mapping[str, str]) -> RunError |
     """Says why NVIDIA GPUs that are here cannot be reached, unless they were hidden on purpose or never granted."""
     if survey.failure is None or hides_all(environment) or not_granted(survey, environment):
         return None
-    return RunError(survey.failure.cause, f"{survey.failure.fix} {_OR_CPU}")
+    return RunError(survey.failure.problem, f"{survey.failure.fix} {_OR_CPU}")
 
 
 def not_granted(survey: Survey, environment: Mapping[str, str]) -> str | None:

@@ -1,6 +1,5 @@
 """CPU workers as devices."""
 
-import contextlib
 import os
 import re
 import sys
@@ -39,10 +38,8 @@ def keep_to_own_cores(place: int, workers: int, threads: int) -> None:
         return
 
     def first_sibling(cpu: int) -> int:
-        with contextlib.suppress(OSError):
-            siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
-            return int(re.split("[,-]", siblings)[0])
-        return cpu
+        siblings = host.read_or_empty(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+        return int(re.split("[,-]", siblings)[0] or cpu)
 
     allowed = sorted(os.sched_getaffinity(0), key=first_sibling)
     os.sched_setaffinity(0, allowed[place * len(allowed) // workers : (place + 1) * len(allowed) // workers])

@@ -9,6 +9,7 @@ import psutil
 import pynvml
 
 from loadmaster.config.devices import Device, Rates, size
+from loadmaster.config.errors import RunError
 from loadmaster.hardware import host, system
 from loadmaster.hardware.catalogue import estimated_rates, listed_card, nearest_card, pcie_gbps
 from loadmaster.hardware.visibility import is_mig, visible
@@ -19,38 +20,31 @@ _INTEGRATED_CAPABILITIES = {5.3, 6.2, 7.2, 8.7, 10.1, 11.0, 12.1}  # Jetsons and
 _ON_GRACE = re.compile(r"\bG[HB]\d00")  # These reach the host over NVLink-C2C, whatever their PCIe link is.
 
 
-@dataclass(frozen=True)
-class DriverFailure:
-    """Why no NVIDIA GPU can be used on a machine that has some."""
-
-    cause: str
-    fix: str
-
-
+# Why no NVIDIA GPU can be used on a machine that has some.
 _FAILURES = {
-    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: DriverFailure(
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: RunError(
         "the NVIDIA kernel module and its libraries are of different versions (Driver/library version mismatch), "
         "as they are after a driver update.",
         "reboot, or reload the nvidia kernel modules.",
     ),
-    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: DriverFailure(
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: RunError(
         "this machine has an NVIDIA GPU, but its driver is not loaded.",
         "run `sudo modprobe nvidia`. If that fails, reinstall the driver for this kernel; Secure Boot needs it signed.",
     ),
-    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: DriverFailure(
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: RunError(
         "this machine has an NVIDIA GPU, but the driver's library libnvidia-ml.so.1 was not found.",
         "install NVIDIA's driver, or start the container with --gpus all (Docker) or --nv (Apptainer).",
     ),
-    pynvml.NVML_ERROR_NO_PERMISSION: DriverFailure(
+    pynvml.NVML_ERROR_NO_PERMISSION: RunError(
         "this user may not open the NVIDIA GPUs (Insufficient Permissions).",
         "join the group that `ls -l /dev/nvidia*` shows, and log in again.",
     ),
 }
-_NO_DEVICES = DriverFailure(
+_NO_DEVICES = RunError(
     "this machine has an NVIDIA GPU, but the driver finds none.",
     "`sudo dmesg | grep NVRM` says why. Blackwell GPUs need the open kernel modules.",
 )
-_NO_INSTANCES = DriverFailure(
+_NO_INSTANCES = RunError(
     "MIG is enabled on this machine's GPUs, but they have no instances.",
     "create one with `sudo nvidia-smi mig -cgi 0 -C`, or turn MIG off with `sudo nvidia-smi -mig 0`.",
 )
@@ -81,7 +75,7 @@ class Survey:
     tenants: tuple[Tenant, ...] = ()
     driver: str | None = None
     cuda: tuple[int, int] | None = None  # The newest that the driver supports.
-    failure: DriverFailure | None = None
+    failure: RunError | None = None
     lost: tuple[str, ...] = ()  # A phrase for each GPU that does not answer.
     container_without_gpus: bool = False  # The machine's GPUs were not passed to this container.
     amd_gpus: tuple[str, ...] = ()  # The discrete ones, by target.
@@ -107,21 +101,17 @@ def survey() -> Survey:
         found = Survey([], failure=_failure(error))
     if any(found.cards):
         return replace(found, iommu=len(found.cards) > 1 and system.iommu_translates())
-    # A container shows the host's PCI bus, whichever GPUs it was given.
-    withheld = system.in_container() and system.has_nvidia_on_pci() and not system.has_nvidia_device_files()
-    return replace(found, container_without_gpus=withheld, amd_gpus=system.discrete_amd_gpus())
+    return replace(
+        found, container_without_gpus=system.is_container_without_gpus(), amd_gpus=system.discrete_amd_gpus()
+    )
 
 
-def _has_nvidia_gpu() -> bool:
-    return system.has_nvidia_on_pci() or system.has_nvidia_device_files()
-
-
-def _failure(error: Any) -> DriverFailure | None:
+def _failure(error: Any) -> RunError | None:
     """Explains an NVML error, or returns None if it only means that there is no NVIDIA GPU."""
     no_driver = error.value in {pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED}
-    if no_driver and not _has_nvidia_gpu():
+    if no_driver and not system.has_nvidia_gpu():
         return None
-    return _FAILURES.get(error.value) or DriverFailure(
+    return _FAILURES.get(error.value) or RunError(
         f"the NVIDIA driver does not answer (NVML: {error}).",
         "make `nvidia-smi` work: restart the container if this is one, else see `sudo dmesg | grep NVRM` and reboot.",
     )
@@ -148,13 +138,13 @@ def _ask_nvml() -> Survey:
     if any(cards):
         failure = None
     elif lost:
-        failure = DriverFailure(f"{'; '.join(lost)}.", "look for an Xid error in `sudo dmesg`, and reboot.")
+        failure = RunError(f"{'; '.join(lost)}.", "look for an Xid error in `sudo dmesg`, and reboot.")
     elif cards:
         failure = _NO_INSTANCES
     elif count:
         failure = _FAILURES[pynvml.NVML_ERROR_NO_PERMISSION]
     else:
-        failure = _NO_DEVICES if _has_nvidia_gpu() else None
+        failure = _NO_DEVICES if system.has_nvidia_gpu() else None
     cuda = _or_none(pynvml.nvmlSystemGetCudaDriverVersion)
     return Survey(
         _with_links(cards, handles),

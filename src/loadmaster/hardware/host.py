@@ -48,7 +48,8 @@ def cpu_quota() -> float | None:
     quotas = []
     for cgroup in _cgroups("cpu"):
         text = (
-            _read(cgroup / "cpu.max") or f"{_read(cgroup / 'cpu.cfs_quota_us')} {_read(cgroup / 'cpu.cfs_period_us')}"
+            read_or_empty(cgroup / "cpu.max")
+            or f"{read_or_empty(cgroup / 'cpu.cfs_quota_us')} {read_or_empty(cgroup / 'cpu.cfs_period_us')}"
         )
         if found := re.fullmatch(r"(\d+) ([1-9]\d*)", text):  # No quota reads `max` in v2, and -1 in v1.
             quotas.append(int(found[1]) / int(found[2]))
@@ -58,21 +59,21 @@ def cpu_quota() -> float | None:
 def _memory_limits() -> Iterator[tuple[int, int]]:
     """Yields each level's limit, and the bytes charged to it that cannot be reclaimed."""
     for cgroup in _cgroups("memory"):
-        files = _V2 if _read(cgroup / _V2.usage) else _V1
-        stat = dict(re.findall(r"(\w+) (\d+)", _read(cgroup / "memory.stat")))
+        files = _V2 if read_or_empty(cgroup / _V2.usage) else _V1
+        stat = dict(re.findall(r"(\w+) (\d+)", read_or_empty(cgroup / "memory.stat")))
         # v1 also states the limit of ancestors that a container's mount does not show.
-        limits = [*(_read(cgroup / name) for name in files.limits), stat.get("hierarchical_memory_limit", "")]
-        used = int(_read(cgroup / files.usage) or 0) - sum(int(stat.get(key, 0)) for key in files.reclaimable)
+        limits = [*(read_or_empty(cgroup / name) for name in files.limits), stat.get("hierarchical_memory_limit", "")]
+        used = int(read_or_empty(cgroup / files.usage) or 0) - sum(int(stat.get(key, 0)) for key in files.reclaimable)
         yield from ((int(limit), max(0, used)) for limit in limits if limit.isdigit())
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """Yields the folder of this process's cgroup and those of its ancestors, in v1 and in v2."""
     paths = {}
-    for controllers, path in re.findall(r"(?m)^\d+:([^:]*):(.*)$", _read(_PROC / "cgroup")):
+    for controllers, path in re.findall(r"(?m)^\d+:([^:]*):(.*)$", read_or_empty(_PROC / "cgroup")):
         if not controllers or controller in controllers.split(","):
             paths["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
-    mounts = re.findall(r"(?m)^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$", _read(_PROC / "mountinfo"))
+    mounts = re.findall(r"(?m)^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$", read_or_empty(_PROC / "mountinfo"))
     for root, mount_point, kind, options in mounts:
         if kind not in paths or (kind == "cgroup" and controller not in options.split(",")):
             continue
@@ -87,7 +88,7 @@ def _unescaped(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), field)
 
 
-def _read(path: Path) -> str:
+def read_or_empty(path: Path) -> str:
     with contextlib.suppress(OSError):
         return path.read_text(errors="surrogateescape").strip()
     return ""

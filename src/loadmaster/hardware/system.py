@@ -1,10 +1,11 @@
 """What Linux itself says about the machine's GPUs, which it can tell when their driver does not work."""
 
-import contextlib
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+
+from loadmaster.hardware.host import read_or_empty
 
 _ROOT = Path("/")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
@@ -15,23 +16,29 @@ _CONTAINER_VARIABLES = ("container", "KUBERNETES_SERVICE_HOST", "ENROOT_PID")
 _INTEGRATED_AMD = re.compile(r"gfx(700|703|705|801|810|902|909|90c|1013|103[3567]|1103|11[57].)")
 
 
-def has_nvidia_device_files() -> bool:
+def has_nvidia_gpu() -> bool:
+    return _has_nvidia_on_pci() or _has_nvidia_device_files()
+
+
+def _has_nvidia_device_files() -> bool:
     return any(any(_ROOT.glob(pattern)) for pattern in _DEVICE_FILES)
 
 
-def has_nvidia_on_pci() -> bool:
+def _has_nvidia_on_pci() -> bool:
     """Tells whether an NVIDIA GPU is on the PCI bus, other than one that is set aside for a virtual machine."""
     return any((gpu / "driver").resolve().name not in {"vfio-pci", "pci-stub"} for gpu in _nvidia_on_pci())
 
 
 def iommu_translates() -> bool:
     """Tells whether an IOMMU remaps the GPUs' addresses, which CUDA does not support for copies over PCIe."""
-    return any(_read(gpu / "iommu_group/type").startswith("DMA") for gpu in _nvidia_on_pci())
+    return any(read_or_empty(gpu / "iommu_group/type").startswith("DMA") for gpu in _nvidia_on_pci())
 
 
-def in_container() -> bool:
+def is_container_without_gpus() -> bool:
+    """Say whether a container lacks the machine's GPUs. It shows the host's PCI bus, whichever it was given."""
     has_file = any(os.path.exists(_ROOT / name) for name in _CONTAINER_FILES)  # noqa: PTH110 (Path's can raise)
-    return has_file or any(name in os.environ for name in _CONTAINER_VARIABLES)
+    in_container = has_file or any(name in os.environ for name in _CONTAINER_VARIABLES)
+    return in_container and _has_nvidia_on_pci() and not _has_nvidia_device_files()
 
 
 def discrete_amd_gpus() -> tuple[str, ...]:
@@ -40,7 +47,9 @@ def discrete_amd_gpus() -> tuple[str, ...]:
         return ()
     targets = []
     for node in sorted(_ROOT.glob("sys/class/kfd/kfd/topology/nodes/*")):
-        properties = {name: int(value) for name, value in re.findall(r"(\w+) (\d+)", _read(node / "properties"))}
+        properties = {
+            name: int(value) for name, value in re.findall(r"(\w+) (\d+)", read_or_empty(node / "properties"))
+        }
         version = properties.get("gfx_target_version", 0)
         target = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
         if version and properties.get("simd_count") and not _INTEGRATED_AMD.fullmatch(target):
@@ -50,11 +59,7 @@ def discrete_amd_gpus() -> tuple[str, ...]:
 
 def _nvidia_on_pci() -> Iterator[Path]:
     for device in _ROOT.glob("sys/bus/pci/devices/*"):
-        if _read(device / "vendor").startswith(_NVIDIA) and _read(device / "class").startswith(_DISPLAY_CLASS):
+        if read_or_empty(device / "vendor").startswith(_NVIDIA) and read_or_empty(device / "class").startswith(
+            _DISPLAY_CLASS
+        ):
             yield device
-
-
-def _read(path: Path) -> str:
-    with contextlib.suppress(OSError):
-        return path.read_text()
-    return ""

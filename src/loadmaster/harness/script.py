@@ -1,4 +1,4 @@
-"""One process of a rehearsal: set the stage, run the script on it, and write down what happened."""
+"""One process of a rehearsal: run the script on virtual GPUs in the sandbox, and record what happened."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import runpy
 import signal
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from loadmaster.config.errors import LoadmasterError
@@ -64,16 +63,7 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
     if request.compute and not step_limit.cut_short and finished:
         _hand_over(overlay, folder, rank)
     notes = [f"Not run: {what}." for what in skipped]
-    result = result_of(gpus, findings, rank=rank, steps=step_limit.steps, notes=notes, failed_at=failed_at)
-    uses = [
-        replace(
-            use,
-            projected_bytes=step_limit.projected_bytes.get(at, 0),
-            generated_bytes=step_limit.generated_bytes.get(at, 0),
-        )
-        for at, use in enumerate(result.uses)
-    ]
-    replace(result, uses=uses).write(folder)
+    result_of(gpus, findings, rank=rank, steps=step_limit.steps, notes=notes, failed_at=failed_at).write(folder)
     return finished
 
 

@@ -8,37 +8,34 @@ import torch
 import torch.distributed as dist
 
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
-from loadmaster.rehearsal.patching import Patches
+from loadmaster.rehearsal.patching import Patches, overridden
 from loadmaster.tracing.compat import functions_disabled, modes_disabled
 
 _BOTH = "cpu:gloo,cuda:gloo"
 
 
 def use_gloo(patches: Patches, gpus: VirtualGpus, rendezvous: Path) -> None:
-    nccl = gpus.nccl
+    nccl_only = gpus.nccl_only_groups
 
     def initialise(real: Any, backend: str | None = None, *_: Any, timeout: Any = None, **__: Any) -> None:
         rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         store = dist.FileStore(str(rendezvous), ranks)
         real(_BOTH, store=store, rank=rank, world_size=ranks, timeout=timeout)
         if backend is None or "gloo" not in backend:
-            nccl.gpu_only.add(_world())
+            nccl_only.add(_world())
 
     def new_group(
         real: Any, ranks: Any = None, _: Any = None, backend: Any = None, *__: Any, group_desc: Any = None, **___: Any
     ) -> Any:
         group = real(ranks, group_desc=group_desc)
         inherits = backend is None or backend == _BOTH  # As `get_backend` gives it.
-        if isinstance(group, dist.ProcessGroup) and (_world() in nccl.gpu_only if inherits else "gloo" not in backend):
-            nccl.gpu_only.add(group.group_name)
+        if isinstance(group, dist.ProcessGroup) and (_world() in nccl_only if inherits else "gloo" not in backend):
+            nccl_only.add(group.group_name)
         return group
 
     def batch(real: Any, operations: Any) -> Any:
-        nccl.in_batch = True
-        try:
+        with overridden(gpus.thread, "in_p2p_batch", True):
             return real(operations)
-        finally:
-            nccl.in_batch = False
 
     def barrier(real: Any, group: Any = None, async_op: bool = False, **_: Any) -> Any:
         with modes_disabled():

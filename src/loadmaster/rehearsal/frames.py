@@ -4,6 +4,7 @@ import functools
 import linecache
 import sys
 import sysconfig
+import traceback
 from collections.abc import Container
 from pathlib import Path
 from types import FrameType
@@ -27,12 +28,7 @@ def is_users(filename: str) -> bool:
 
 
 def current_stack() -> Stack:
-    frame: FrameType | None = sys._getframe(1)
-    stack = []
-    while frame:
-        stack.append((frame, frame.f_lineno))
-        frame = frame.f_back
-    return stack[::-1]
+    return list(traceback.walk_stack(sys._getframe(1)))[::-1]
 
 
 def is_running(module: str) -> bool:

@@ -1,16 +1,16 @@
 """A script's changes to files go to a scratch folder. It sees them in place, and nobody else does."""
 
 import builtins
+import contextlib
 import errno
 import io
 import os
 import shutil
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from loadmaster.rehearsal.entries import Entries, Entry
 from loadmaster.rehearsal.frames import called_by_user, is_running
 from loadmaster.rehearsal.patching import Patches
 
@@ -66,7 +66,8 @@ class Overlay:
     def apply(self, patches: Patches) -> None:
         patches.wrap_everywhere(builtins, "open", self._open)
         patches.wrap(os, "open", self._open_descriptor)
-        for name in ("stat", "lstat", "access", "readlink", "statvfs"):
+        extended = ("listxattr", "getxattr") if hasattr(os, "getxattr") else ()  # Only Linux has them.
+        for name in ("stat", "lstat", "access", "readlink", "statvfs", *extended):
             patches.wrap(os, name, lambda real, path, *args, **options: real(self.for_reading(path), *args, **options))
         for name in ("chmod", "utime", "truncate"):
             patches.wrap(os, name, lambda real, path, *args, **options: real(self._own(path), *args, **options))
@@ -82,11 +83,6 @@ class Overlay:
         patches.wrap(os, "listdir", self._list)
         patches.wrap(os, "scandir", self._scan)
         patches.wrap_everywhere(shutil, "rmtree", self._remove_tree)
-        for name in ("listxattr", "getxattr"):
-            if hasattr(os, name):
-                patches.wrap(
-                    os, name, lambda real, path, *args, **options: real(self.for_reading(path), *args, **options)
-                )
 
     def _covered(self, path: Any) -> str | None:
         """The absolute name, unless the path may really be written."""
@@ -109,10 +105,8 @@ class Overlay:
     def _make_folders(self, path: str) -> None:
         if not _exists(path):
             self._make_folders(os.path.dirname(path))
-            try:
+            with contextlib.suppress(FileExistsError):  # Another rank was first.
                 _mkdir(path)
-            except FileExistsError:  # Another rank was first.
-                return
 
     def _own(self, path: Any) -> Any:
         """The scratch copy of something that exists."""
@@ -221,4 +215,42 @@ class Overlay:
         name = self._covered("." if path is None else path)
         if name is None or not (_exists(self._files + name) or _exists(self._removed + name) or self._is_removed(name)):
             return real(path)
-        return Entries([Entry(os.fspath(path or "."), each) for each in os.listdir(name)])
+        return _ScandirIterator([_DirEntry(os.fspath(path or "."), each) for each in os.listdir(name)])
+
+
+class _DirEntry:
+    """An `os.DirEntry`, whose methods look through the overlay."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        self.name, self.path = name, os.path.join(folder, name)
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self.path, follow_symlinks=follow_symlinks)
+
+    def is_symlink(self) -> bool:
+        return os.path.islink(self.path)
+
+    def is_junction(self) -> bool:
+        return False
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isdir(self.path) and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isfile(self.path) and (follow_symlinks or not self.is_symlink())
+
+
+class _ScandirIterator(Iterator[_DirEntry], contextlib.AbstractContextManager[Any]):
+    def __init__(self, entries: list[_DirEntry]) -> None:
+        self._entries = iter(entries)
+
+    def __next__(self) -> _DirEntry:
+        return next(self._entries)
+
+    def close(self, *_: Any) -> None:
+        return None
+
+    __exit__ = close

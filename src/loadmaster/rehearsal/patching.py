@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -25,6 +25,17 @@ class Patches(contextlib.ExitStack):
         for module in list(sys.modules.values()):
             for alias in [key for key, value in getattr(module, "__dict__", {}).copy().items() if value is original]:
                 self.set(module, alias, wrapped)
+
+
+@contextlib.contextmanager
+def overridden(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give an attribute another value inside a block. Unlike `Patches`, it is cheap enough for every tensor."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def _around(original: Any, wrapper: Wrapper) -> Any:

@@ -50,12 +50,12 @@ def build_report(request: Request, everything: Sequence[RankResult], crash: Find
     findings = sorted({(each.code, each.message): each for each in findings}.values(), key=lambda each: each.severity)
     steps = sum(max((each.steps for each in group), default=0) for group in (results, *launches))
     notes = [note for result in everything for note in result.notes]
-    notes += ["No optimizer step ran, so the peaks are not those of training."] * (not steps and not failed)
-    notes += [_FIRST_BATCHES] * bool(steps and not request.compute and not launches)
-    notes += () if request.compute else _past_the_plan(launches)  # Computed attention is the CPU's.
+    notes += [] if steps or failed else ["No optimizer step ran, so the peaks are not those of training."]
+    notes += [_FIRST_BATCHES] if steps and not request.compute and not launches else []
+    notes += [] if request.compute else [*_past_the_plan(launches), _SHAPE_ONLY]  # Computed attention is the CPU's.
     return Rehearsal(
         ok=not any(finding.severity == "error" for finding in findings),
-        script=" ".join([request.script, *request.arguments[: request.script == "loadmaster"]]),
+        script=" ".join([request.script, *request.arguments[:1]]) if request.script == "loadmaster" else request.script,
         compute=request.compute,
         processes=max([request.processes or 1, *map(len, launches)]),
         steps=steps,
@@ -65,7 +65,7 @@ def build_report(request: Request, everything: Sequence[RankResult], crash: Find
         waits=dict(sum((Counter(each.waits) for each in everything), Counter())),
         plan=launches[-1][0].plan if launches else None,
         losses=[loss for workers in launches for loss in workers[0].losses],
-        notes=list(dict.fromkeys([*notes, *[_SHAPE_ONLY] * (not request.compute), _NOT_MODELLED])),
+        notes=list(dict.fromkeys([*notes, _NOT_MODELLED])),
     )
 
 

@@ -39,11 +39,14 @@ def result_of(gpus: VirtualGpus, findings: list[Finding], **fields: Any) -> Rank
         for what, where in dict(gpus.unsupported).items()
     ]
     return RankResult(
-        uses=[Use(gpu.max_bytes, gpu.largest_bytes, gpu.phase, gpu.first_use) for gpu in gpus.gpus],
+        uses=[
+            Use(gpu.max_bytes, gpu.largest_bytes, gpu.phase, gpu.first_use, gpu.projected_bytes, gpu.generated_bytes)
+            for gpu in gpus.gpus
+        ],
         visible=[gpu.card.index for gpu in gpus.visible],
         host_bytes=gpus.host.peak_bytes,
         pinned_bytes=gpus.host.pinned.held_bytes,
-        communicators=len(gpus.nccl.communicators),
+        communicators=len(gpus.communicators),
         expandable=expands_segments(os.environ),
         findings=findings + unsupported,
         **fields,

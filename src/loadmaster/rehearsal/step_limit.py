@@ -9,8 +9,8 @@ import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
-from loadmaster.rehearsal.cuda.gpus import VirtualGpus
-from loadmaster.rehearsal.patching import Patches
+from loadmaster.rehearsal.cuda.gpus import Gpu, VirtualGpus
+from loadmaster.rehearsal.patching import Patches, overridden
 
 EVALUATED_BATCHES = 4  # Loaders read a batch ahead, and growth shows from the second on.
 GENERATED_TOKENS = 8
@@ -34,8 +34,6 @@ class StepLimit:
         self._backward_passes = 0
         self._trainer_is_stepping = False
         self.cut_short = False
-        self.projected_bytes: dict[int, int] = {}  # By GPU: what a whole evaluation would gather there.
-        self.generated_bytes: dict[int, int] = {}  # And what generating to the full length would hold.
 
     @property
     def steps(self) -> int:
@@ -57,8 +55,8 @@ class StepLimit:
         if self._gpus.suspended:
             return
         self._steps[id(optimizer)] = self._latest = self._steps.get(id(optimizer), 0) + 1
-        most = _MAX_STEPS_OVER_EPOCHS if self._cut_a_loader else _MAX_STEPS_WITHOUT_A_LOADER
-        if self._limit and not self._trainer_is_stepping and self.steps >= self._limit + most:
+        max_extra = _MAX_STEPS_OVER_EPOCHS if self._cut_a_loader else _MAX_STEPS_WITHOUT_A_LOADER
+        if self._limit and not self._trainer_is_stepping and self.steps >= self._limit + max_extra:
             self.cut_short = True
             raise OverError
 
@@ -83,12 +81,9 @@ class StepLimit:
             filled = (_filled(each, count) for each in (found.predictions, found.label_ids, found.inputs))
             return score(transformers.EvalPrediction(*filled, losses=found.losses), **rest)
 
-        before, self._trainer_is_stepping = self._trainer_is_stepping, False
-        trainer.compute_metrics = score and score_all
-        try:
+        scoring = overridden(trainer, "compute_metrics", score and score_all)
+        with overridden(self, "_trainer_is_stepping", False), scoring:
             output = real(trainer, dataloader, *args, **options)
-        finally:
-            self._trainer_is_stepping, trainer.compute_metrics = before, score
         return output._replace(
             predictions=_filled(output.predictions, count), label_ids=_filled(output.label_ids, count)
         )
@@ -103,16 +98,17 @@ class StepLimit:
             if len(levels) == GENERATED_TOKENS:
                 longest = settings.get("max_length") or 0
                 left = (settings.get("max_new_tokens") or longest - input_ids.shape[-1] + len(levels)) - len(levels)
-                self._note_growth(levels, left, self.generated_bytes)
+                for gpu, total in self._extrapolated(levels, left):
+                    gpu.generated_bytes = max(total, gpu.generated_bytes)
             return input_ids.new_full(input_ids.shape[:1], len(levels) >= GENERATED_TOKENS, dtype=torch.bool)
 
         criteria = transformers.StoppingCriteriaList([*(options.get("stopping_criteria") or ()), enough])
         return real(model, *args, **options | {"stopping_criteria": criteria})
 
     def _few_batches(self, real: Any, loader: DataLoader[Any]) -> Iterator[Any]:
-        return real(loader) if self._trainer_is_stepping else self._paced(real(loader), loader)
+        return real(loader) if self._trainer_is_stepping else self._limited(real(loader), loader)
 
-    def _paced(self, batches: Iterator[Any], loader: DataLoader[Any]) -> Iterator[Any]:
+    def _limited(self, batches: Iterator[Any], loader: DataLoader[Any]) -> Iterator[Any]:
         """A loader trains if a backward pass follows its batches, and evaluates if only a forward pass does."""
         passes, steps, levels = self._backward_passes, sum(self._steps.values()), []
         for count, batch in enumerate(batches):
@@ -134,23 +130,24 @@ class StepLimit:
         except TypeError:  # A stream has no length.
             return
         # Trainer, whose evaluation is a fixed phase, joins them with `cat` and so holds them twice.
-        self._note_growth(levels, left + (left + len(levels)) * self._gpus.phase_is_fixed, self.projected_bytes)
+        left += left + len(levels) if self._gpus.phase_is_fixed else 0
+        for gpu, total in self._extrapolated(levels, left):
+            gpu.projected_bytes = max(total, gpu.projected_bytes)
 
-    @staticmethod
-    def _note_growth(levels: list[list[int]], left: int, totals: dict[int, int]) -> None:
-        for index, (earlier, last) in enumerate(zip(levels[-3], levels[-1], strict=True)):
+    def _extrapolated(self, levels: list[list[int]], left: int) -> Iterator[tuple[Gpu, int]]:
+        for gpu, earlier, last in zip(self._gpus.gpus, levels[-3], levels[-1], strict=True):
             if (growth := (last - earlier) // 2) > 0:
-                totals[index] = max(last + growth * left, totals.get(index, 0))
+                yield gpu, last + growth * left
 
 
 class _Stop(transformers.TrainerCallback):
     def __init__(self, step_limit: StepLimit, limit: int) -> None:
-        self._pacer, self._left = step_limit, limit
+        self._step_limit, self._left = step_limit, limit
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._left -= 1
         if self._left == 0 and not control.should_training_stop:
-            self._pacer.cut_short = control.should_training_stop = True
+            self._step_limit.cut_short = control.should_training_stop = True
             control.should_evaluate |= args.eval_strategy == "steps"  # By epoch, both follow the stop anyway.
             control.should_save |= args.save_strategy == "steps"
 

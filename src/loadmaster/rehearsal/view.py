@@ -20,7 +20,8 @@ def headline(rehearsal: Rehearsal) -> str:
 
 
 def host_line(host: HostReport) -> str:
-    free = "" if host.free_bytes is None else f" of {wording.size(host.free_bytes)}{' (assumed)' * host.assumed}"
+    assumed = " (assumed)" if host.assumed else ""
+    free = "" if host.free_bytes is None else f" of {wording.size(host.free_bytes)}{assumed}"
     planned = f"; {wording.size(host.planned_bytes)} planned" if host.planned_bytes else ""
     return (
         f"Host RAM: {wording.size(host.peak_total_bytes)}{free}, with {wording.size(host.peak_allocated_bytes)} of "
@@ -40,7 +41,7 @@ def is_our_report(text: str) -> bool:
 def print_rehearsal(rehearsal: Rehearsal) -> None:
     console = PlainConsole()
     console.print(f"\n{headline(rehearsal)}\n", style="bold" if rehearsal.ok else "bold red", soft_wrap=True)
-    planned = ["Planned"] * bool(rehearsal.plan)
+    planned = ["Planned"] if rehearsal.plan else []
     table = Table("GPU", "", "Allocated", *planned, "Peak in", "Headroom", box=None, pad_edge=False)
     for device in rehearsal.devices:
         filled = min(_BAR_WIDTH, round(_BAR_WIDTH * device.peak_total_bytes / device.capacity_bytes))

@@ -29,22 +29,8 @@ from loadmaster.rehearsal.patching import Patches
 from loadmaster.tracing.compat import functions_disabled
 from loadmaster.tracing.shape_only import UnsupportedError, is_shape_only, is_small
 
-_CODES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.float8_e8m0fnu: "F8_E8M0",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
-_ITEMSIZES = {code: dtype.itemsize for dtype, code in _CODES.items()}
+_DTYPES = modeling_utils.str_to_torch_dtype | {"F8_E8M0": torch.float8_e8m0fnu}  # By safetensors' code.
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _SHARD_BYTES = 2**32  # A reader maps a whole file, and the kernel refuses a mapping far larger than the RAM.
 _OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx")
 
@@ -57,8 +43,8 @@ def write_shape_only(
     """A safetensors file that is a header and then a hole, but for the `small` tensors."""
     header: dict[str, Any] = {"__metadata__": metadata or {"format": "pt"}}
     end = 0
-    for name, (code, shape) in sorted(shapes.items(), key=lambda item: -_ITEMSIZES[item[1][0]]):
-        start, end = end, end + math.prod(shape) * _ITEMSIZES[code]
+    for name, (code, shape) in sorted(shapes.items(), key=lambda item: -_DTYPES[item[1][0]].itemsize):
+        start, end = end, end + math.prod(shape) * _DTYPES[code].itemsize
         header[name] = {"dtype": code, "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -144,7 +130,7 @@ def _shape_only_checkpoint(model_class: Any, config: Any, dtype: torch.dtype) ->
             shards.append({})
             filled = tensor.numel() * dtype.itemsize
         shards[-1][name] = _CODES[dtype if tensor.is_floating_point() else tensor.dtype], tensor.shape
-    folder = Path(tempfile.mkdtemp(prefix="hollow-"))
+    folder = Path(tempfile.mkdtemp(prefix="shape-only-"))
     files = {str(folder / f"model-{number}.safetensors"): shard for number, shard in enumerate(shards) if shard}
     for path, shard in files.items():
         write_shape_only(path, shard)

@@ -1,4 +1,4 @@
-"""Every private torch name that this package relies on. tests/tracing guards them."""
+"""Every private torch name that this package relies on, but for ATen's operators. tests/tracing guards them."""
 
 import traceback
 from typing import Any
@@ -48,25 +48,6 @@ def run_backward(tensor: Tensor, gradient: Tensor | None) -> None:
     torch.autograd.graph._engine_run_backward(
         (tensor,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
-
-
-def flash_attention(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
-    return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, 0.0, causal)[0]
-
-
-def efficient_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool) -> Tensor:
-    keep_statistics = torch.is_grad_enabled()
-    return torch.ops.aten._scaled_dot_product_efficient_attention(
-        query, key, value, bias, keep_statistics, 0.0, causal
-    )[0]
-
-
-def math_attention(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout: float, causal: bool
-) -> Tensor:
-    return torch.ops.aten._scaled_dot_product_attention_math(query, key, value, bias, dropout, causal, enable_gqa=True)[
-        0
-    ]
 
 
 def cpu_attention(*states: Tensor, scale: float | None = None) -> Any:

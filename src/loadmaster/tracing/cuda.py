@@ -9,9 +9,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from loadmaster.config.devices import AMPERE
-from loadmaster.tracing import compat
+from loadmaster.tracing.compat import run_backward
 
-_FLASH_MOST_HEAD_WIDTH = 256
+aten = torch.ops.aten
+
+_FLASH_MAX_HEAD_WIDTH = 256
 _HALVES = (torch.float16, torch.bfloat16)
 _RMS_NORMS = {torch.rms_norm, functional.rms_norm}
 # What CUDA's autocast runs in fp32 and the CPU's does not; from ATen/autocast_mode.h.
@@ -36,7 +38,7 @@ class LikeCuda(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.backward:
             with self:  # Recomputed blocks run in here.
-                return compat.run_backward(args[0], kwargs["gradient"])
+                return run_backward(args[0], kwargs["gradient"])
         return self.call(func, args, kwargs or {})
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -60,18 +62,19 @@ class LikeCuda(TorchFunctionMode):
     ) -> Tensor:
         """The fused kernels keep no dropout mask: they draw it again."""
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
-        query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
+        states = [tensor.to(dtype) for tensor in (query, key, value)]
         bias = attn_mask
         if bias is not None:
             bias = torch.empty_like(bias, dtype=dtype) if bias.dtype == torch.bool else bias.to(dtype)
-        narrow = query.shape[-1] == value.shape[-1] <= _FLASH_MOST_HEAD_WIDTH
+        narrow = query.shape[-1] == value.shape[-1] <= _FLASH_MAX_HEAD_WIDTH
         with torch.autocast("cpu", enabled=False):
             if self._has_flash and dtype in _HALVES and bias is None and narrow:
-                return compat.flash_attention(query, key, value, is_causal)
+                return aten._scaled_dot_product_flash_attention(*states, 0.0, is_causal)[0]
             if key.shape[1] != query.shape[1]:  # The efficient kernel has no grouped heads.
-                return compat.math_attention(query, key, value, bias, dropout_p, is_causal)
+                return aten._scaled_dot_product_attention_math(*states, bias, dropout_p, is_causal, enable_gqa=True)[0]
             bias = None if bias is None else bias.expand(*query.shape[:-1], key.shape[-2])
-            return compat.efficient_attention(query, key, value, bias, is_causal)
+            keep_statistics = torch.is_grad_enabled()
+            return aten._scaled_dot_product_efficient_attention(*states, bias, keep_statistics, 0.0, is_causal)[0]
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

@@ -15,6 +15,7 @@ Execute = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    # This runs several times an operator, where pytree takes twice as long.
     found = []
     for value in values:
         if isinstance(value, Tensor):

@@ -13,14 +13,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from loadmaster.tracing.compat import Operator, schema
 from loadmaster.tracing.ledger import tensors_in
-from loadmaster.tracing.refusals import INDEXING, check_dtypes, check_indices
 
 aten = torch.ops.aten
 
 ABOUT_SHAPES = {"_has_compatible_shallow_copy_type", "_unsafe_view", "is_pinned", "is_same_size", "is_set_to"}
+_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
+_INDEXING = {aten.embedding.default, aten.nll_loss_forward.default}
 _MAX_REAL_FLOATS = 2**12
 _MAX_REAL_INTEGERS = 2**21
 _MIN_MAPPED_BYTES = 2**17
@@ -75,7 +77,7 @@ def _shape_only(shape: _Shape) -> Tensor:
 
 def _invented(shape: _Shape) -> Tensor:
     """The output of an operator that did not run. Small ones are read by models: indices are 0, floats 1."""
-    if shape.dtype.is_floating_point and shape.elements > 1 or not shape.can_be_real:  # noqa: RUF021
+    if (shape.dtype.is_floating_point and shape.elements > 1) or not shape.can_be_real:
         return _shape_only(shape)
     tensor = torch.empty_strided(shape.size, shape.stride, dtype=shape.dtype)
     tensor.as_strided((shape.elements,), (1,)).fill_(int(shape.dtype.is_floating_point))
@@ -106,15 +108,17 @@ class ShapeOnly:
             return torch.ones(())  # LayerDrop's draw. Memory must hold when no layer is dropped.
         if operator is aten.index.Tensor and args[0].numel():  # A real mask decides the shape.
             args = (args[0], [index for each in args[1] for index in _as_indices(each)])
-        if operator in INDEXING and not is_shape_only(args[1]):
-            check_indices(operator, args)
+        if operator in _INDEXING and not is_shape_only(args[1]):
+            _check_indices(operator, args)
         shapes = self._predict(operator, args, kwargs)
-        if real and (shapes is None or all(shape.can_be_real for shape in _leaves(shapes))):
+        if real and (
+            shapes is None or all(each.can_be_real for each in tree_leaves(shapes) if isinstance(each, _Shape))
+        ):
             with contextlib.suppress(NotImplementedError):  # The CPU lacks some of CUDA's, such as its attention.
                 return operator(*args, **kwargs)
         if shapes is None:
             raise UnsupportedError(f"{operator} cannot be run without data")
-        result = map_nested(_invented, shapes, _Shape)
+        result = _invented(shapes) if isinstance(shapes, _Shape) else tree_map_only(_Shape, _invented, shapes)
         if operator is aten.topk.default and not is_shape_only(indices := result[1]):  # Route experts evenly.
             choices = args[0].shape[args[2] if len(args) > 2 else -1]
             indices.copy_(torch.arange(indices.numel()).view(indices.shape) % choices)
@@ -156,6 +160,25 @@ def _written(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return None if not described.returns else written[0] if len(described.returns) == 1 else tuple(written)
 
 
+# What real kernels refuse and meta kernels let through. On a GPU, a bad index is a bare device-side assert.
+def _check_dtypes(operator: Operator, args: tuple[Any, ...]) -> None:
+    if operator in _PRODUCTS and len(dtypes := {each.dtype for each in args if isinstance(each, Tensor)}) > 1:
+        raise RuntimeError(f"mat1 and mat2 must have the same dtype, but got {' and '.join(sorted(map(str, dtypes)))}")
+    if operator is aten.nll_loss_forward.default and args[1].dtype not in {torch.int64, torch.uint8}:
+        raise RuntimeError(f"expected target dtype to be Long or Byte, but got {args[1].dtype}")
+
+
+def _check_indices(operator: Operator, args: tuple[Any, ...]) -> None:
+    """For an operator in `_INDEXING` whose indices are real."""
+    if operator is aten.embedding.default:
+        indices, size, what = args[1], len(args[0]), "an embedding of {} rows; resize it, or shorten the sequence"
+    else:
+        indices, size, what = args[1][args[1] != args[4]], args[0].shape[-1], "a loss over {} classes"
+    outside = indices[(indices < 0) | (indices >= size)]
+    if outside.numel():
+        raise IndexError(f"index {outside[0].item()} is out of range for {what.format(size)}")
+
+
 def _as_indices(index: Tensor | None) -> list[Tensor | None]:
     if index is None or index.dtype != torch.bool or is_shape_only(index):
         return [index]
@@ -163,26 +186,26 @@ def _as_indices(index: Tensor | None) -> list[Tensor | None]:
 
 
 def _meta_shapes(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    check_dtypes(operator, args)
+    _check_dtypes(operator, args)
     if operator.name() in _WITHOUT_OUTLIERS:
-        return map_nested(_shape_of, _WITHOUT_OUTLIERS[operator.name()](*args), Tensor)
+        return tree_map_only(Tensor, _shape_of, _WITHOUT_OUTLIERS[operator.name()](*args))
     grouped = operator is aten._grouped_mm.default  # Its meta kernel accepts only bf16.
 
     def to_meta(tensor: Tensor) -> Tensor:
         dtype = torch.bfloat16 if grouped and tensor.is_floating_point() else tensor.dtype
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
 
-    meta_kwargs = {name: map_nested(to_meta, value, Tensor) for name, value in kwargs.items()}
+    meta_args, meta_kwargs = tree_map_only(Tensor, to_meta, (args, kwargs))
     if any(argument.name == "device" and argument.kwarg_only for argument in schema(operator).arguments):
         meta_kwargs |= {"device": torch.device("meta")}
     try:
-        result = operator(*map_nested(to_meta, args, Tensor), **meta_kwargs)
+        result = operator(*meta_args, **meta_kwargs)
     except (NotImplementedError, RuntimeError) as error:
         needs_data = torch.Tag.dynamic_output_shape in operator.tags or "data-dependent" in str(error)
         if any(map(is_shape_only, tensors_in(args))) and not needs_data:
             raise
         return None
-    return map_nested(_shape_of, result.to(args[0].dtype) if grouped else result, Tensor)
+    return tree_map_only(Tensor, _shape_of, result.to(args[0].dtype) if grouped else result)
 
 
 def _shape_of(tensor: Tensor) -> _Shape:
@@ -205,19 +228,6 @@ _WITHOUT_OUTLIERS: dict[str, Any] = {
         _meta(0, dtype=rows.dtype),
     ),
 }
-
-
-def map_nested(function: Any, value: Any, kind: type) -> Any:
-    if isinstance(value, kind):
-        return function(value)
-    if isinstance(value, list | tuple):
-        mapped = [map_nested(function, each, kind) for each in value]
-        return mapped if isinstance(value, list) else tuple(mapped)
-    return value
-
-
-def _leaves(shapes: Any) -> list[_Shape]:
-    return [each for each in (shapes if isinstance(shapes, list | tuple) else [shapes]) if isinstance(each, _Shape)]
 
 
 def _key(value: Any) -> Any:

@@ -63,17 +63,13 @@ class _Call:
     gaps: list[str]
 
 
-def is_launcher(words: Sequence[str]) -> bool:
-    return _identify(words) is not None
-
-
 def read_launch(command: Command, visible: int | None, installed: int | None, gaps: list[str]) -> Launch:
-    identified = _identify(command.words)
+    identified = identify_launcher(command.words)
     assert identified is not None
     return _READERS[identified[0]](_Call(command, identified[1], visible, installed, gaps))
 
 
-def _identify(words: Sequence[str]) -> tuple[str, int] | None:
+def identify_launcher(words: Sequence[str]) -> tuple[str, int] | None:
     name, start = Path(words[0]).name if words else "", 1
     runs_a_launcher = len(words) > 2 and words[1] == "-m" and words[2] in _MODULES  # As after $PYTHON.
     if runs_a_launcher or re.fullmatch(r"i?python[\d.]*", name):
@@ -99,7 +95,7 @@ def _identify(words: Sequence[str]) -> tuple[str, int] | None:
 
 def _python(call: _Call) -> Launch:
     module = call.command.words[call.start] == "-m"
-    return Launch(launcher="python", script_at=call.start + module, module=module)
+    return Launch(launcher="python", script_at=call.start + 1 if module else call.start, module=module)
 
 
 def _torchrun(call: _Call) -> Launch:

@@ -13,7 +13,7 @@ from tree_sitter import Language, Node, Parser
 
 from loadmaster.diagnose.commands.command import Command
 from loadmaster.diagnose.commands.expansion import Scope, source, value_of, words_of
-from loadmaster.diagnose.commands.launchers import is_launcher
+from loadmaster.diagnose.commands.launchers import identify_launcher
 from loadmaster.diagnose.commands.scheduler import Allocation, directives, inherited, slurm_flags
 from loadmaster.diagnose.commands.words import is_known, shown, unknown, whole_number
 from loadmaster.diagnose.files import Unreadable, read_text
@@ -140,7 +140,8 @@ class _Shell:
             case "case_statement":
                 self._either(list(_cases(node, scope)), scope, context)
             case "list" if (holds := _holds(node.children[0], scope)) is not None:
-                self._each(node.named_children[1:] * (holds == (node.children[1].type == "&&")), scope, context)
+                runs_on = holds if node.children[1].type == "&&" else not holds
+                self._each(node.named_children[1:] if runs_on else [], scope, context)
             case "for_statement":
                 name = source(node.named_children[0])
                 values = [word for each in node.children_by_field_name("value") for word in words_of(each, scope)]
@@ -209,14 +210,14 @@ class _Shell:
             outer, scope.arguments = scope.arguments, [scope.arguments[0], *words[1:]]
             self._run(self._functions[name], scope, replace(context, line=None, depth=context.depth + 1))
             scope.arguments = outer
-        elif is_launcher(words):
+        elif identify_launcher(words):
             self._record(words, wrappers, scope, context)
         elif name in {"srun", "sbatch", "salloc"}:
             self._slurm(words, wrappers, scope.copy(), context)
         elif name in _WRAPPERS:
             self._unwrap(words, wrappers, scope.copy(), context)
         elif name in _SHELLS or name.endswith((".sh", ".slurm", ".sbatch")):
-            self._subshell(words[name in _SHELLS :], scope, context)
+            self._subshell(words[1:] if name in _SHELLS else words, scope, context)
         elif words and words[0] in {"source", "."} and len(words) > 1:
             if not re.search(r"activate|conda|bashrc|profile|modules?\b", words[1]):  # They choose no GPUs.
                 self._file(words[1], scope, context)
@@ -247,7 +248,7 @@ class _Shell:
             line=context.line if context.file else None,
         )
         self.reading.commands.append(command)
-        self._running += [replace(command, beside=())] * context.background
+        self._running += [replace(command, beside=())] if context.background else []
 
     def _slurm(self, words: list[str], wrappers: list[str], scope: Scope, context: _Context) -> None:
         flags = slurm_flags(words, 1)
@@ -280,8 +281,8 @@ class _Shell:
             elif words[at - 1] == "-u" and words[0] == "env":
                 scope.values.pop(word, None)
                 kept.append(word)
-            elif is_launcher(words[at:]) or Path(word).name in {"srun", *_SHELLS} or word.endswith(".sh"):
-                self._start(words[at:], wrappers + kept * (kept != ["env"]), scope, context)
+            elif identify_launcher(words[at:]) or Path(word).name in {"srun", *_SHELLS} or word.endswith(".sh"):
+                self._start(words[at:], wrappers if kept == ["env"] else wrappers + kept, scope, context)
                 return
             else:
                 kept.append(word)
@@ -346,12 +347,12 @@ def _branches(node: Node, scope: Scope) -> Iterator[list[Node]]:
 
 def _cases(node: Node, scope: Scope) -> Iterator[list[Node]]:
     """Those of a `case` that may run."""
-    trace_config = value_of(node.child_by_field_name("value"), scope)
+    subject = value_of(node.child_by_field_name("value"), scope)
     for item in (child for child in node.named_children if child.type == "case_item"):
         patterns = [value_of(each, scope) for each in item.children_by_field_name("value")]
-        if not all(map(is_known, [trace_config, *patterns])):
+        if not all(map(is_known, [subject, *patterns])):
             yield item.named_children
-        elif any(fnmatch.fnmatchcase(trace_config, pattern) for pattern in patterns):
+        elif any(fnmatch.fnmatchcase(subject, pattern) for pattern in patterns):
             yield item.named_children
             return
     yield []

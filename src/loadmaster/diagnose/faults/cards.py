@@ -3,13 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from loadmaster.config.devices import AMPERE, Device, is_taken, size
 from loadmaster.diagnose.commands.configs import text_at
-from loadmaster.diagnose.commands.correction import Edit
 from loadmaster.diagnose.commands.flags import is_true
-from loadmaster.diagnose.fault import WARNING, Fault, Force, Problem, Sign, severity_if
+from loadmaster.diagnose.fault import WARNING, Edit, Fault, Force, Problem, Sign, severity_if
 from loadmaster.diagnose.logs.excerpt import Excerpt
 from loadmaster.diagnose.logs.shortage import OUT_OF_MEMORY_CUE, read_shortage
 from loadmaster.diagnose.logs.smi import Card, Process, Table
@@ -17,29 +15,25 @@ from loadmaster.diagnose.scripts.values import Call, dtype_of
 from loadmaster.diagnose.secrets import quoted
 from loadmaster.diagnose.situation import Situation
 
-if TYPE_CHECKING:
-    from loadmaster.diagnose.site import Site
-
 _NO_ROOM = 0.1  # The free share of a GPU below which no training fits.
 _SERVERS = re.compile(r"ollama|vllm|llama-server|sglang|tritonserver|text-generation|miner", re.IGNORECASE)
 _PRECISION = "ACCELERATE_MIXED_PRECISION"  # `accelerate launch` overwrites it.
 _DTYPES = ("dtype", "torch_dtype", "bnb_4bit_compute_dtype", "mixed_precision", "param_dtype", "precision", "amp_dtype")
 
 
-def taken_card(site: "Site", card: Device) -> Problem:
-    free = [str(each[0].index) for each in site.cards if each and not is_taken(each[0])]
+def taken_card(situation: Situation, card: Device) -> Problem:
+    free = [str(each[0].index) for each in situation.site.cards if each and not is_taken(each[0])]
     return Problem(
         f"{card} has only {size(card.free_bytes)} of {size(card.capacity_bytes)} free; "
-        f"{site.tenants(card) or 'another process'} holds the rest.",
+        f"{situation.site.tenants(card) or 'another process'} holds the rest.",
         f"use the free GPUs, {','.join(free)}; `loadmaster launch` chooses them." if free else "",
         severity_if(card.free_bytes < card.capacity_bytes * _NO_ROOM),
     )
 
 
 def _busy(situation: Situation) -> Iterator[Problem]:
-    here = situation.command.job is None or "SLURM_JOB_ID" in situation.inherited
-    if here and not situation.launch.elsewhere:
-        yield from (taken_card(situation.site, card) for card in situation.used if is_taken(card))
+    if situation.runs_here:
+        yield from (taken_card(situation, card) for card in situation.used if is_taken(card))
 
 
 def _taken_in_log(excerpt: Excerpt) -> Problem | None:
@@ -134,7 +128,7 @@ def _bf16_requests(situation: Situation) -> Iterator[tuple[str, Call | None, boo
     for call in situation.calls:
         casts = call.last in {"to", "autocast", "set_default_dtype"} and "bfloat16" in map(dtype_of, call.arguments)
         if (casts or call.last == "bfloat16") and not _leaves_gpus_alone(call):
-            yield f"{situation.script_name}, line {call.line}", call, call.certain, None
+            yield situation.origin(call), call, call.certain, None
     if situation.deepspeed:
         config, name = situation.deepspeed
         if is_true(text_at(config, "bf16", "enabled") or text_at(config, "bfloat16", "enabled")):

@@ -47,8 +47,8 @@ EMPTY_ADAPTER = Fault(
     code="empty-adapter",
     summary="An adapter was saved ungathered, or with a wrapper's prefix in its keys.",
     fix="call trainer.save_model() on every rank, with stage3_gather_16bit_weights_on_model_save or "
-    "FULL_STATE_DICT, and "
-    "save the unwrapped model. zero_to_fp32.py can recover the weights from a DeepSpeed checkpoint.",
+    "FULL_STATE_DICT, and save the unwrapped model. zero_to_fp32.py can recover the weights from a DeepSpeed "
+    "checkpoint.",
     signs=(
         Sign(
             r"size mismatch for (?P<name>[\w.]{1,200}): copying a param with shape torch\.Size\(\[(?P<saved>[\d, "

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from loadmaster.diagnose.commands.correction import Edit
 from loadmaster.diagnose.commands.launchers import read_launch
 from loadmaster.diagnose.commands.words import whole_number
-from loadmaster.diagnose.fault import WARNING, Fault, Force, Problem, Sign, severity_if
+from loadmaster.diagnose.fault import WARNING, Edit, Fault, Force, Problem, Sign, severity_if
 from loadmaster.diagnose.faults.placement import AUTOMATIC
 from loadmaster.diagnose.logs.excerpt import Excerpt
 from loadmaster.diagnose.scripts.library import SETS_VARIABLE
@@ -25,20 +24,17 @@ def _port(situation: Situation) -> Iterator[Problem]:
         return
     ports = [read_launch(other, None, None, []).port for other in command.beside]
     claimed = {whole_number(port.value) for port in ports if port}
-    here = (command.job is None or "SLURM_JOB_ID" in situation.inherited) and not launch.elsewhere
-    holder = (
-        "an earlier command that still runs in the background" if number in claimed else here and port_holder(number)
-    )
-    if not holder:
+    if number in claimed:
+        holder = "an earlier command that still runs in the background"
+    elif not situation.runs_here or not (holder := port_holder(number) or ""):
         return
     nearby = (*range(number + 1, min(number + 200, _PORTS.stop)), *range(29500, 29700))
     free = next((port for port in nearby if port not in claimed and not port_holder(port)), 0)
     flag, endpoint = launch.port.flag or "", launch.flags.get("rdzv_endpoint")
     value = f"{endpoint.rpartition(':')[0] or endpoint}:{free}" if endpoint else str(free)
-    doubts = " Only new versions of the launcher then find another." * launch.port_may_move
-    doubts += " That is on this machine, and not on the one described." * (
-        situation.site.described and number not in claimed
-    )
+    doubts = " Only new versions of the launcher then find another." if launch.port_may_move else ""
+    if situation.site.described and number not in claimed:
+        doubts += " That is on this machine, and not on the one described."
     yield Problem(
         f"Port {number} ({launch.port.origin}) is taken by {holder}.{doubts}",
         f"use {flag}={value}; `loadmaster launch` always takes a free port.",
@@ -96,7 +92,7 @@ def _peers(situation: Situation) -> Iterator[Problem]:
         if call.name == SETS_VARIABLE and isinstance(call.given(0, ""), str)
     }
     environment = {name: value for name, value in situation.command.environment.items() if value != "0"} | in_script
-    needed = nccl_settings(cards, environment, site.iommu)
+    needed = nccl_settings(cards, environment, site.survey.iommu)
     driver = tuple(map(int, re.findall(r"\d+", site.survey.driver or "")))
     consumer = next((card for card in cards if is_rtx_40(card.name)), None)
     this = f"driver {site.survey.driver} says" if driver else "drivers before 550.40.07 say"

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from loadmaster.config.devices import size
 from loadmaster.diagnose.fault import WARNING, Fault, Force, Problem, Sign, Variant, first_variant, severity_if
-from loadmaster.diagnose.faults import cards, placement
+from loadmaster.diagnose.faults import placement
+from loadmaster.diagnose.faults.cards import stranger_on
 from loadmaster.diagnose.logs.excerpt import Excerpt
 from loadmaster.diagnose.logs.shortage import OUT_OF_MEMORY_CUE, Shortage, read_shortage
 from loadmaster.diagnose.logs.smi import Card, Process, Table
@@ -18,6 +19,9 @@ _WORTH_EVENING_MIB = 2048
 _IDLE_PERCENT, _BUSY_PERCENT = 5, 50
 _FRAGMENTED = 0.1  # Of the GPU, reserved and unused.
 _DATA = re.compile(r"data|cache|token|feature|example|sample|batch|label|vocab", re.IGNORECASE)  # Saved from the host.
+_KILLED_ON_PURPOSE = re.compile(
+    r"DUE TO (TIME LIMIT|PREEMPTION)|forcefully exiting via|Received (Signals\.SIG|\d+ death)"
+)
 
 
 def _lands_on_one_card(call: Call, has_own_device: bool) -> tuple[str, bool] | None:
@@ -68,7 +72,7 @@ def _crowded_in_log(excerpt: Excerpt) -> Problem | None:
     who = f"Rank {rank} ran out of memory on GPU 0" if rank else "GPU 0 ran out of memory"
     holders = ", ".join(f"process {pid} has {text}" for pid, text, _ in shortage.others[:8])
     return Problem(
-        f"{who}{' while loading' * shortage.loading}: every rank uses that GPU, and not only its "
+        f"{who}{' while loading' if shortage.loading else ''}: every rank uses that GPU, and not only its "
         f"own{f' ({holders})' if holders else ''}."
     )
 
@@ -112,7 +116,7 @@ CROWDED_FIRST_GPU = Fault(
 
 
 def _uneven(table: Table) -> Iterator[Problem]:
-    ours = [card for card in table.cards if not cards.stranger_on(table, card) or card.utilisation == 0]
+    ours = [card for card in table.cards if not stranger_on(table, card) or card.utilisation == 0]
     # A container sees no processes, and a few hundred MiB may be a desktop.
     used = [card for card in ours if table.on(card) or card.used_mib > 1024]
     fullest = max(used, key=lambda card: card.share, default=None)
@@ -128,12 +132,11 @@ def _uneven(table: Table) -> Iterator[Problem]:
         return
     emptiest = min(used, key=lambda card: card.share)
     split = any(len(table.of(each.pid)) > 1 for each in table.on(fullest))
-    cause = (
-        " One process has split its model by the size of its weights, which leaves out activations and logits." * split
-    )
+    cause = " One process has split its model by the size of its weights, which leaves out activations and logits."
     busy = [card for card in used if card.utilisation is None or card.utilisation > _IDLE_PERCENT]
     if fullest.share > _UNEVEN * emptiest.share and fullest.used_mib - emptiest.used_mib > _WORTH_EVENING_MIB:
-        yield Problem(f"{fullest}, but {emptiest}.{cause}", severity=severity_if(_one_job(table, fullest, emptiest)))
+        message = f"{fullest}, but {emptiest}.{cause if split else ''}"
+        yield Problem(message, severity=severity_if(_one_job(table, fullest, emptiest)))
     elif len(busy) == 1 and (busy[0].utilisation or 0) >= _BUSY_PERCENT:
         yield Problem(
             f"{busy[0]}, and the other GPUs hold memory but are idle. The GPUs of a split model take turns.",
@@ -271,7 +274,9 @@ OUT_OF_MEMORY = Fault(
 )
 
 
-def _killed(excerpt: Excerpt) -> Problem:
+def _killed(excerpt: Excerpt) -> Problem | None:
+    if _KILLED_ON_PURPOSE.search(excerpt.before):
+        return None
     loading = re.search(r"Loading (checkpoint shards|weights)", excerpt.before[-6000:])
     when = (
         " It was loading, when each rank holds a whole copy of the model in RAM."
@@ -285,19 +290,9 @@ def _killed(excerpt: Excerpt) -> Problem:
     )
 
 
-def _killed_unasked(excerpt: Excerpt) -> Problem | None:
-    by_others = re.search(
-        r"DUE TO (TIME LIMIT|PREEMPTION)|forcefully exiting via|Received (Signals\.SIG|\d+ death)", excerpt.before
-    )
-    return None if by_others else _killed(excerpt)
-
-
 def _shell_said_killed(excerpt: Excerpt) -> Problem | None:
-    return (
-        _killed_unasked(excerpt)
-        if re.search(r"^Killed\s*$|line \d+: +\d+ Killed|task \d+: Killed|\] +Killed |\]Killed\s*$", excerpt.line)
-        else None
-    )
+    said = re.search(r"^Killed\s*$|line \d+: +\d+ Killed|task \d+: Killed|\] +Killed |\]Killed\s*$", excerpt.line)
+    return _killed(excerpt) if said else None
 
 
 _RAM = "The host's RAM ran out"
@@ -309,7 +304,7 @@ HOST_OUT_OF_MEMORY = Fault(
     "fsdp_cpu_ram_efficient_loading, and under ZeRO-3 zero3_init_flag; or ask for more RAM.",
     signs=(
         *(
-            Sign(pattern, _killed_unasked, force=Force.FOLLOWS)
+            Sign(pattern, _killed, force=Force.FOLLOWS)
             for pattern in (
                 r"exitcode *: -9\b",
                 r"exits with return code = -9\b",

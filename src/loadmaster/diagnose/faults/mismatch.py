@@ -64,7 +64,7 @@ _VARIANTS = (
     Variant("elsewhere", "", "They meet outside the model's layers.", f"move one to the other's device; or {_MAPPED}"),
 )
 _BY_NAME = {variant.name: variant for variant in _VARIANTS}
-_HOST = _BY_NAME["host"]
+_HOST, _TIED = _BY_NAME["host"], _BY_NAME["tied weights"]
 
 
 def _mismatch(excerpt: Excerpt) -> Problem:
@@ -119,11 +119,6 @@ DEVICE_MISMATCH = Fault(
             "The loss is on another GPU than Trainer's own, after the model was split.",
             "upgrade transformers, or map the output head to the first GPU.",
         ),
-        Sign(
-            "Tied parameters are on different devices",
-            _BY_NAME["tied weights"].says,
-            _BY_NAME["tied weights"].fix,
-            force=Force.NOTICE,
-        ),
+        Sign("Tied parameters are on different devices", _TIED.says, _TIED.fix, Force.NOTICE),
     ),
 )

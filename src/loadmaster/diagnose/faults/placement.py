@@ -64,7 +64,7 @@ def _split_under_ddp(excerpt: Excerpt) -> Problem | None:
 MAP_UNDER_LAUNCHER = Fault(
     code="map-under-launcher",
     summary=(
-        "An automatic or fixed-card `device_map` in a multi-process run; a quantized model on another GPU than "
+        "An automatic or fixed-GPU `device_map` in a multi-process run; a quantized model on another GPU than "
         "its rank's."
     ),
     fix="give each rank its own GPU, with device_map={'': PartialState().local_process_index}. To split one model "
@@ -107,9 +107,9 @@ def _is_quantized(situation: Situation, bits: int) -> bool:
 
 
 def _under_sharding(situation: Situation) -> Iterator[Problem]:
-    sharding = situation.shards_weights
-    for each in situation.device_maps if sharding else ():
-        assert sharding is not None
+    if not (sharding := situation.shards_weights):
+        return
+    for each in situation.device_maps:
         targets = _targets(each.value)
         if not isinstance(each.value, str | int | dict):
             continue

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from loadmaster.diagnose.commands.correction import Edit
 from loadmaster.diagnose.commands.flags import is_true
 from loadmaster.diagnose.commands.words import whole_number
-from loadmaster.diagnose.fault import WARNING, Fault, Force, Problem, Sign, severity_if
+from loadmaster.diagnose.fault import WARNING, Edit, Fault, Force, Problem, Sign, severity_if
 from loadmaster.diagnose.logs.excerpt import Excerpt
 from loadmaster.diagnose.scripts.library import as_dict
 from loadmaster.diagnose.scripts.values import Call, Rank
@@ -78,10 +77,11 @@ def _more_ranks_than_cards(situation: Situation, seen: int, why: str) -> Problem
         keep = f"double --{_ACCUMULATION}"
     step = situation.command.step
     more = f"; or give srun one task a node, with --gpus-per-task={count}" if step and step.gpus_per_task else ""
+    first = "rank 0" if seen == 1 else f"ranks 0-{seen - 1}"
     extra = f"Rank {seen}" if count == seen + 1 else f"Ranks {seen}-{count - 1}"
     return Problem(
-        f"{count} processes{' on each node' * (launch.nodes != 1)} ({launch.processes.origin}), but only {_gpus(seen)} "
-        f"visible{why}. {extra} would crash or share a GPU with {'rank 0' if seen == 1 else f'ranks 0-{seen - 1}'}.",
+        f"{count} processes{'' if launch.nodes == 1 else ' on each node'} ({launch.processes.origin}), but only "
+        f"{_gpus(seen)} visible{why}. {extra} would crash or share a GPU with {first}.",
         f"use {flag}={total}, and {keep} to keep the batch size{more}.",
         edit=Edit(flags=flags, arguments=arguments) if situation.tasks == 1 else None,  # Or srun must change too.
     )
@@ -125,7 +125,7 @@ def _bad_ordinal(excerpt: Excerpt) -> Problem | None:
         return None
     failed = re.findall(r"\[rank(\d+)\]:[^\n]{0,200}invalid device ordinal", excerpt.around)
     ranks = sorted({int(rank) for rank in failed or re.findall(r"rank +: \d+ \(local_rank: (\d+)\)", excerpt.after)})
-    who = f"Rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" if ranks else "A process"
+    who = f"Rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}" if ranks else "A process"
     if not ranks and excerpt.rank is not None:
         who = f"Rank {excerpt.rank}"
     return Problem(
@@ -188,8 +188,7 @@ def _data_parallel(situation: Situation) -> Iterator[Problem]:
     torchrun = ("torchrun", "--standalone", f"--nproc_per_node={count}")
     yield Problem(
         f"One process sees {count} GPUs, so Trainer will wrap the model in DataParallel: it copies the model each "
-        "step, "
-        f"gathers logits on the first GPU, and multiplies the batch by {count}.",
+        f"step, gathers logits on the first GPU, and multiplies the batch by {count}.",
         f"start it with `{' '.join(torchrun)}` or `loadmaster launch`, or make one GPU visible.",
         WARNING,
         Edit(launcher=torchrun) if launch.launcher == "python" and not (situation.device_maps or meant_fewer) else None,
@@ -266,7 +265,7 @@ def _reentrant(situation: Situation) -> Iterator[Problem]:
             and first.get("use_reentrant") is True
         )
         if asked or (by_torch and call.keywords.get("use_reentrant", not call.open_ended) is True):
-            places.append((f"{situation.script_name}, line {call.line}", call))
+            places.append((situation.origin(call), call))
     searches = situation.value("ddp_find_unused_parameters", "find_unused_parameters")
     # Trainer looks for unused parameters in whatever is not a PreTrainedModel.
     adapted = any(call.last == "get_peft_model" or "peft_config" in call.keywords for call in situation.calls)

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from loadmaster.diagnose.commands.correction import Edit
 from loadmaster.diagnose.commands.flags import Setting
 from loadmaster.diagnose.commands.words import is_known, whole_number
-from loadmaster.diagnose.fault import WARNING, Fault, Force, Problem, Sign, severity_if
+from loadmaster.diagnose.fault import WARNING, Edit, Fault, Force, Problem, Sign, severity_if
 from loadmaster.diagnose.faults import ranks
 from loadmaster.diagnose.logs.excerpt import Excerpt
 from loadmaster.diagnose.situation import VISIBLE, Situation

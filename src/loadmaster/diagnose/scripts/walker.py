@@ -10,8 +10,18 @@ from typing import Any
 
 from loadmaster.diagnose.files import Unreadable
 from loadmaster.diagnose.scripts.library import SETS_VARIABLE, Library
-from loadmaster.diagnose.scripts.operators import compared, joined, truth
-from loadmaster.diagnose.scripts.values import UNKNOWN, Arguments, Call, Instance, Name, Rank, Surroundings
+from loadmaster.diagnose.scripts.values import (
+    UNKNOWN,
+    Arguments,
+    Call,
+    Instance,
+    Name,
+    Rank,
+    Surroundings,
+    compared,
+    joined,
+    truth,
+)
 
 _MAX_STEPS = 100_000
 _GLOBALS = "<global>"  # In a function's scope, the names that it declares so.
@@ -246,14 +256,8 @@ class _Walker:
                 first, second = self._value(left, scope), self._value(right, scope)
                 return compared(first, operation, tuple(self._library.environment) if second == _ENVIRON else second)
             case ast.JoinedStr(parts):
-                return joined(
-                    [
-                        self._value(
-                            getattr(part, "value", part) if isinstance(part, ast.FormattedValue) else part, scope
-                        )
-                        for part in parts
-                    ]
-                )
+                expressions = (part.value if isinstance(part, ast.FormattedValue) else part for part in parts)
+                return joined([self._value(each, scope) for each in expressions])
             case ast.BinOp(left, ast.Add(), right):
                 sides = [self._value(left, scope), self._value(right, scope)]
                 return joined(sides) if isinstance(sides[0], str) else UNKNOWN

@@ -92,11 +92,8 @@ def make_trainer_use_current_device() -> None:
     def setup_devices(arguments: Any) -> torch.device:
         if int(os.environ.get("LOCAL_RANK") or -1) >= 0:
             return stock.__get__(arguments)
-        set_device, torch.cuda.set_device = torch.cuda.set_device, lambda device: None
-        try:
+        with mock.patch.object(torch.cuda, "set_device", lambda device: None):
             device = stock.__get__(arguments)
-        finally:
-            torch.cuda.set_device = set_device
         return torch.device("cuda", torch.cuda.current_device()) if device.type == "cuda" else device
 
     TrainingArguments._setup_devices = property(setup_devices)

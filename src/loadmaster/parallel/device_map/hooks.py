@@ -13,11 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from loadmaster.models.blocks import find_blocks
-from loadmaster.parallel.device_map.alignment import aligned, running_alignment
 from loadmaster.parallel.device_map.compat import leave_mode
 from loadmaster.parallel.device_map.extension import extend
 from loadmaster.parallel.device_map.outputs import Later, raw_logits, with_later_logits
-from loadmaster.parallel.device_map.transfer import Carrier, map_tensors, mirror_of, tensors_of
+from loadmaster.parallel.device_map.transfer import (
+    Carrier,
+    aligned,
+    map_tensors,
+    mirror_of,
+    running_alignment,
+    tensors_of,
+)
 
 
 def held_by(module: nn.Module) -> Iterator[Tensor]:

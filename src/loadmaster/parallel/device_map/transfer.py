@@ -1,15 +1,27 @@
-"""Carrying tensors between GPUs, each once a pass, whatever they are wrapped in."""
+"""Moving tensors between GPUs, each once a forward pass, whatever they are wrapped in.
 
+torch's pytree does not serve here. It opens only registered containers, which leaves out plain dataclasses and
+mappings such as `BatchEncoding`, and it rebuilds those in which nothing changed, which blocks go on to write to.
+"""
+
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from loadmaster.parallel.device_map.compat import edits
+from loadmaster.parallel.device_map.compat import edits, enter_mode, function_modes
+
+_CROSS_BY_THEMSELVES = {"to", "type_as", "copy_", "__set__", "_has_compatible_shallow_copy_type", "grad", "backward"}
+_STAY_WITH_THE_FIRST = {
+    *("__getitem__", "__setitem__", "expand_as", "view_as", "reshape_as"),
+    *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor")),
+}
 
 
 def _entries(value: Any) -> dict[Any, Any]:
@@ -95,7 +107,7 @@ class Carrier:
     """Remembers each copy for as long as its original lives, so a mask crosses once a GPU and not once a block."""
 
     def __init__(self) -> None:
-        self._copies: Any = WeakIdKeyDictionary()
+        self.copies: Any = WeakIdKeyDictionary()
 
     def carry(self, tensor: Tensor, device: torch.device) -> Tensor:
         """What is on the host stays there, as it would beside a model on one GPU."""
@@ -103,7 +115,7 @@ class Carrier:
             return tensor
         if (version := edits(tensor)) is None:
             return tensor.to(device)
-        copies = self._copies.setdefault(tensor, {})
+        copies = self.copies.setdefault(tensor, {})
         key = device, torch.is_grad_enabled() and tensor.requires_grad
         carried, versions = copies.get(key, (None, None))
         if carried is None or versions != (version, edits(carried)):
@@ -111,5 +123,52 @@ class Carrier:
             copies[key] = carried, (version, edits(carried))
         return carried
 
-    def forget(self) -> None:
-        self._copies.clear()
+
+class Aligning(TorchFunctionMode):
+    """Brings the operands of every torch call onto one GPU, while a model's own code runs between its blocks.
+
+    That code adds position tables, scatters image features, sums router losses and divides by token counts, each
+    architecture in its own way. Inside a block all is on one GPU, so there this is switched off and costs nothing.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.carrier = Carrier()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name != "__get__" and name not in _CROSS_BY_THEMSELVES:
+            tensors = list(tensors_of((args, kwargs)))
+            if len(tensors) > 1 and len({each.device for each in tensors if not each.is_cpu}) > 1:
+                device = _meeting_place(name, tensors, kwargs)
+                args, kwargs = map_tensors(lambda each: self.carrier.carry(each, device), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _meeting_place(name: str, tensors: list[Tensor], kwargs: dict[str, Any]) -> torch.device:
+    """What is written to must stay. Otherwise a weight stays, or else the largest operand."""
+    if kwargs.get("out") is not None:
+        return next(tensors_of(kwargs["out"])).device
+    if name in _STAY_WITH_THE_FIRST or (name.endswith("_") and not name.endswith("__")):
+        return tensors[0].device
+    on_cards = (each for each in tensors if not each.is_cpu)
+    # Deferred logits have no rows yet, and count as large.
+    return max(
+        on_cards, key=lambda each: (isinstance(each, nn.Parameter), type(each) is not Tensor, each.numel())
+    ).device
+
+
+def running_alignment() -> Aligning | None:
+    return next((mode for mode in function_modes() if isinstance(mode, Aligning)), None)
+
+
+@contextlib.contextmanager
+def aligned() -> Iterator[Aligning]:
+    if running := running_alignment():
+        yield running
+        return
+    with enter_mode(mode := Aligning()):
+        try:
+            yield mode
+        finally:
+            mode.carrier.copies.clear()

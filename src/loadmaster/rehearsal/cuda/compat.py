@@ -5,12 +5,10 @@ from typing import Any
 
 import torch
 import torch.utils._device
-from torch.overrides import _get_current_function_mode_stack
 
 from loadmaster.tracing.compat import Operator
 
 parse_to = torch._C._nn._parse_to
-function_modes = _get_current_function_mode_stack
 is_batched = torch._C._functorch.is_batchedtensor  # Under vmap, which transformers builds some masks with.
 unbatched = torch._C._functorch.get_unwrapped
 is_under_vmap = torch._C._are_functorch_transforms_active

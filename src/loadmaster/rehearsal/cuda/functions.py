@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from loadmaster.parallel.device_map.compat import function_modes
 from loadmaster.rehearsal.cuda import compat
 from loadmaster.rehearsal.cuda.gpus import HOST, UNPLACED, VirtualGpus, spelt, where
 from loadmaster.tracing.compat import functions_disabled, modes_disabled
@@ -92,7 +93,7 @@ class Functions(TorchFunctionMode):
 
     def ensured(self) -> contextlib.AbstractContextManager[Any]:
         """A function mode is off inside each call that it handles, and so in a whole backward pass."""
-        return contextlib.nullcontext() if self._gpus.suspended or self in compat.function_modes() else self
+        return contextlib.nullcontext() if self._gpus.suspended or self in function_modes() else self
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _PLAIN:

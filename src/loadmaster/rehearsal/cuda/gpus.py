@@ -1,4 +1,4 @@
-"""The virtual GPUs: which are visible, what each holds, and where a tensor is."""
+"""The virtual GPUs: which are visible, what each of them and the host holds, and where a tensor is."""
 
 import contextlib
 import os
@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from loadmaster.config.devices import Device, size
-from loadmaster.hardware.overhead import CONTEXT_BYTES
+from loadmaster.hardware.overhead import CONTEXT_BYTES, pinned_bytes
 from loadmaster.hardware.visibility import visible
 from loadmaster.rehearsal.cuda.compat import is_batched, unbatched
-from loadmaster.rehearsal.cuda.host import Host
-from loadmaster.rehearsal.cuda.nccl import Nccl
 from loadmaster.rehearsal.frames import caller, current_stack, place
+from loadmaster.rehearsal.patching import overridden
 from loadmaster.tracing.arithmetic import run_like_cuda
 from loadmaster.tracing.ledger import CUDA_BLOCK_BYTES, Account, Execute
 from loadmaster.tracing.shape_only import ShapeOnly
@@ -33,6 +32,8 @@ class Gpu(Account):
         self.room_bytes = card.free_bytes - CONTEXT_BYTES
         self.max_bytes = 0  # Unlike `peak_bytes`, a script cannot reset it.
         self.largest_bytes = 0
+        self.projected_bytes = 0  # What a whole evaluation would gather here.
+        self.generated_bytes = 0  # What generating to the full length would hold.
         self.phase = ""
         self.first_use: dict[str, Any] | None = None
         self._gpus = gpus
@@ -54,11 +55,47 @@ class Gpu(Account):
                 self.first_use = self.first_use or place(current_stack())
 
 
+class Host(Account):
+    """The host's RAM. `peak_bytes` is of ordinary and pinned tensors together."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pinned = _Pinned(self)
+        self._lock = threading.RLock()
+
+    def change(self, size: int, key: int = 0) -> None:
+        with self._lock:
+            super().change(size, key)
+
+
+class _Pinned(Account):
+    """Pinned memory as torch keeps it: a freed block serves a later request of its size, and is never given back."""
+
+    def __init__(self, host: Host) -> None:
+        super().__init__()
+        self.held_bytes = 0
+        self._host = host
+        self._free: Counter[int] = Counter()
+
+    def rounded(self, size: int) -> int:
+        return pinned_bytes(size)
+
+    def change(self, size: int, key: int = 0) -> None:
+        if size < 0:
+            self._free[-size] += 1
+        elif self._free[size]:
+            self._free[size] -= 1
+        else:
+            self.held_bytes += size
+            self._host.change(size)
+
+
 class _PerThread(threading.local):
     current = 0
     wanted: int | None = None  # The device that the running Python call asked for.
     arguments: Any = None  # Of that call; None inside a backward pass.
     pinning = False  # What it makes on the host is pinned.
+    in_p2p_batch = False  # In `batch_isend_irecv`, which uses the group's own communicator.
 
 
 class VirtualGpus:
@@ -67,7 +104,8 @@ class VirtualGpus:
     def __init__(self, cards: Sequence[Device], shape_only: bool) -> None:
         self.gpus = [Gpu(replace(card, uuid=f"GPU-{card.index:08x}-virtual"), self) for card in cards]
         self.host = Host()
-        self.nccl = Nccl(set(), set())
+        self.nccl_only_groups: set[str] = set()  # Those that were given no backend for the CPU, by name.
+        self.communicators: set[tuple[str, int | None]] = set()  # NCCL's: the group, and the peer if it is of a pair.
         self.execute: Execute = ShapeOnly() if shape_only else run_like_cuda
         self.suspended = False
         self.waits: Counter[str] | None = None  # While it is not None: where the host has waited for a GPU.
@@ -132,41 +170,22 @@ class VirtualGpus:
         if self.waits is not None:
             self.waits[caller()] += 1
 
-    @contextlib.contextmanager
-    def pinning(self, pinned: bool = True) -> Iterator[None]:
-        before, self.thread.pinning = self.thread.pinning, pinned
-        try:
-            yield
-        finally:
-            self.thread.pinning = before
+    def pinning(self, pinned: bool = True) -> contextlib.AbstractContextManager[None]:
+        return overridden(self.thread, "pinning", pinned)
 
-    @contextlib.contextmanager
-    def computing(self) -> Iterator[None]:
+    def computing(self) -> contextlib.AbstractContextManager[None]:
         """Do the real arithmetic for a while, also in a shape-only run."""
-        before, self.execute = self.execute, run_like_cuda
-        try:
-            yield
-        finally:
-            self.execute = before
+        return overridden(self, "execute", run_like_cuda)
 
-    @contextlib.contextmanager
-    def wanting(self, ordinal: int) -> Iterator[None]:
-        before, self.thread.wanted = self.thread.wanted, ordinal
-        try:
-            yield
-        finally:
-            self.thread.wanted = before
+    def wanting(self, ordinal: int) -> contextlib.AbstractContextManager[None]:
+        return overridden(self.thread, "wanted", ordinal)
 
     @contextlib.contextmanager
     def during(self, phase: str) -> Iterator[None]:
         """The outermost phase is the one that counts."""
-        before = self.phase, self.phase_is_fixed
-        if not self.phase_is_fixed:
-            self.phase, self.phase_is_fixed = phase, True
-        try:
+        phase = self.phase if self.phase_is_fixed else phase
+        with overridden(self, "phase", phase), overridden(self, "phase_is_fixed", True):
             yield
-        finally:
-            self.phase, self.phase_is_fixed = before
 
 
 def where(tensor: Tensor) -> int:

@@ -10,7 +10,7 @@ from torch.nn.parallel import comm
 from loadmaster.rehearsal.cuda.functions import Functions, move
 from loadmaster.rehearsal.cuda.gpus import HOST, VirtualGpus, spelt
 from loadmaster.rehearsal.cuda.operators import Operators
-from loadmaster.rehearsal.patching import Patches
+from loadmaster.rehearsal.patching import Patches, overridden
 from loadmaster.tracing.compat import modes_disabled
 
 
@@ -24,12 +24,8 @@ def keep_modes_on(patches: Patches, gpus: VirtualGpus, functions: Functions) -> 
             start(thread)
 
     def in_backward(run: Any, *args: Any, **kwargs: Any) -> Any:
-        before, gpus.thread.arguments = gpus.thread.arguments, None
-        try:
-            with functions.ensured(), gpus.during("backward"):
-                return run(*args, **kwargs)
-        finally:
-            gpus.thread.arguments = before
+        with overridden(gpus.thread, "arguments", None), functions.ensured(), gpus.during("backward"):
+            return run(*args, **kwargs)
 
     def in_hooks(push: Any, *hooks: Any) -> None:
         """Checkpointing compares devices in them, and recomputes."""
@@ -68,7 +64,7 @@ def group_by_virtual_device(patches: Patches) -> None:
             columns, indices = groups.setdefault((first.device, first.dtype), ([[] for _ in lists], []))
             for column, tensors in zip(columns, lists, strict=True):
                 column += tensors[index : index + 1]
-            indices += [index] * with_indices
+            indices += [index] if with_indices else []
         return groups
 
     patches.set(torch._C, "_group_tensors_by_device_and_dtype", group)
@@ -93,14 +89,10 @@ def copy_between_gpus(patches: Patches, gpus: VirtualGpus) -> None:
     def reduce(inputs: Any, destination: Any = None, buffer_size: int = 0) -> Any:
         return tuple(sum(to(tensor, destination) for tensor in copies) for copies in zip(*inputs, strict=True))
 
-    replacements = {
-        "scatter": scatter,
-        "gather": gather,
-        "broadcast_coalesced": broadcast,
-        "reduce_add_coalesced": reduce,
-    }
-    for name, replacement in replacements.items():
-        patches.set(comm, name, replacement)
+    patches.set(comm, "scatter", scatter)
+    patches.set(comm, "gather", gather)
+    patches.set(comm, "broadcast_coalesced", broadcast)
+    patches.set(comm, "reduce_add_coalesced", reduce)
 
 
 def follow_storages(patches: Patches, gpus: VirtualGpus) -> None:

@@ -19,7 +19,7 @@ from loadmaster.rehearsal.cuda.api import answer_as_cuda
 from loadmaster.rehearsal.cuda.functions import Functions
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
 from loadmaster.rehearsal.cuda.operators import Operators
-from loadmaster.rehearsal.patching import Patches
+from loadmaster.rehearsal.patching import Patches, overridden
 from loadmaster.tracing.compat import modes_disabled
 from loadmaster.tracing.flash import flash_stand_in
 
@@ -50,7 +50,7 @@ def virtual_machine(cards: Sequence[Device], shape_only: bool) -> Iterator[Virtu
 def suspended(gpus: VirtualGpus) -> Iterator[None]:
     """Run on the plain CPU for a while, unseen. It is for code that never touches a GPU, such as the planner."""
     (functions,) = (mode for mode in function_modes() if isinstance(mode, Functions))
-    with mock.patch.object(gpus, "suspended", True), leave_mode(functions), modes_disabled():
+    with overridden(gpus, "suspended", True), leave_mode(functions), modes_disabled():
         yield
 
 

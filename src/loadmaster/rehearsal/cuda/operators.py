@@ -5,17 +5,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from loadmaster.rehearsal.cuda import compat
 from loadmaster.rehearsal.cuda.gpus import HOST, UNPLACED, VirtualGpus, spelt, where
-from loadmaster.rehearsal.cuda.nccl import POINT_TO_POINT
-from loadmaster.rehearsal.frames import current_stack, place
+from loadmaster.rehearsal.frames import caller, current_stack, place
 from loadmaster.tracing.compat import Operator, TorchDispatchMode, functions_disabled, schema, sums_in_place
 from loadmaster.tracing.ledger import Account, new_storages, tensors_in
 from loadmaster.tracing.operators import scratch_rule
-from loadmaster.tracing.shape_only import ABOUT_SHAPES, UnsupportedError, is_small, map_nested
+from loadmaster.tracing.shape_only import ABOUT_SHAPES, UnsupportedError, is_small
 
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"}
+_POINT_TO_POINT = {"send", "recv_"}
+# They ask a group which devices it takes, and gloo's answer differs from NCCL's.
+_ADAPTIVE = ("torch.", "accelerate.", "transformers.", "deepspeed.")
+_CAT = torch.ops.aten.cat.default
 _READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -84,7 +88,7 @@ class Operators(TorchDispatchMode):
 
     def _run(self, operator: Operator, kind: _Kind, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         if kind.rule == "collective":
-            self._gpus.nccl.hear(operator, args, list(map(where, inputs)))
+            self._check_nccl(operator, args, list(map(where, inputs)))
             if self._gpus.shape_only and not all(map(is_small, inputs)):
                 return _without_data(operator, args, kwargs)
             result = operator(*args, **kwargs)
@@ -96,6 +100,19 @@ class Operators(TorchDispatchMode):
             if any(where(each) >= 0 for each in inputs) or self._gpus.shape_only:
                 self._gpus.unsupported.append((str(operator), place(current_stack())))
             raise
+
+    def _check_nccl(self, operator: Operator, args: Any, ordinals: list[int]) -> None:
+        """Refuse what NCCL would of a collective that gloo runs, and note the communicator that it would make."""
+        group, position = compat.group_of(args)
+        if on_gpu := max(ordinals, default=HOST) >= 0:
+            lone = operator.overloadpacket.__name__ in _POINT_TO_POINT and not self._gpus.thread.in_p2p_batch
+            self._gpus.communicators.add((group.group_name, args[position + 1] if lone else None))
+        to_nccl = on_gpu or group.group_name in self._gpus.nccl_only_groups
+        if to_nccl and HOST in ordinals and not (origin := caller()).startswith(_ADAPTIVE):
+            raise RuntimeError(
+                "No backend type associated with device type cpu: NCCL takes only tensors on a GPU. "
+                f"(virtual GPUs, in {operator} at {origin})"
+            )
 
     def _count(
         self,
@@ -172,9 +189,6 @@ class Operators(TorchDispatchMode):
         return bound[0]
 
 
-_CAT = torch.ops.aten.cat.default
-
-
 def _waits(operator: Operator, kind: _Kind, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> bool:
     """Whether CUDA would make the host wait for it. `Functions` judges `Tensor.to`."""
     if operator is torch.ops.aten.copy_.default:
@@ -190,8 +204,8 @@ def _without_data(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a collective on empty stand-ins, so that the ranks still meet."""
     stand_ins = {tensor: torch.empty(0, dtype=tensor.dtype) for tensor in tensors_in(args)}
     originals = {stand_in: tensor for tensor, stand_in in stand_ins.items()}
-    result = map_nested(originals.get, operator(*map_nested(stand_ins.get, args, Tensor), **kwargs), Tensor)
-    if operator.overloadpacket.__name__ in POINT_TO_POINT:  # Two ranks that both send first would wait for ever.
+    result = tree_map_only(Tensor, originals.get, operator(*tree_map_only(Tensor, stand_ins.get, args), **kwargs))
+    if operator.overloadpacket.__name__ in _POINT_TO_POINT:  # Two ranks that both send first would wait for ever.
         return result
     return _finished(result, args)
 
