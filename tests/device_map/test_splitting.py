@@ -18,7 +18,7 @@ from loadmaster.models.blocks import find_stacks
 from loadmaster.models.quantization import keep_trainable_format, nf4_config
 from loadmaster.parallel.device_map.compat import function_modes
 from loadmaster.parallel.device_map.dispatch import head_device, load_split, split_model
-from loadmaster.parallel.device_map.transfer import Carrier
+from loadmaster.parallel.device_map.transfer import TransferCache
 from loadmaster.tasks.objective import Objective
 from loadmaster.tasks.probe import choose_route
 from tests.support import plain, tiny
@@ -97,7 +97,7 @@ def test_a_quantized_peft_model_can_be_moved_onto_a_map(bits, model_folder, virt
     assert plain.distance(gradients(model), before) < 1e-5
 
 
-def test_side_inputs_cross_once_a_card(model_folder, virtual_gpus):
+def test_side_inputs_cross_once_a_gpu(model_folder, virtual_gpus):
     folder = model_folder("llama-untied", num_hidden_layers=6)
     virtual_gpus("2xA6000")
     device_map = {"": 1, "model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers.0": 0}
@@ -121,11 +121,15 @@ def test_side_inputs_cross_once_a_card(model_folder, virtual_gpus):
 
 def test_a_copy_is_not_reused_after_its_original_changed(virtual_gpus):
     virtual_gpus("2xA6000")
-    carrier, there, tensor = Carrier(), torch.device("cuda", 1), torch.zeros(2, device=0, requires_grad=True) * 1
+    transfers, there, tensor = (
+        TransferCache(),
+        torch.device("cuda", 1),
+        torch.zeros(2, device=0, requires_grad=True) * 1,
+    )
     with torch.no_grad():
-        assert carrier.carry(tensor, there) is carrier.carry(tensor, there)
-    assert carrier.carry(tensor, there).requires_grad
-    assert carrier.carry(tensor.add_(1), there).tolist() == [1, 1]
+        assert transfers.move(tensor, there) is transfers.move(tensor, there)
+    assert transfers.move(tensor, there).requires_grad
+    assert transfers.move(tensor.add_(1), there).tolist() == [1, 1]
 
 
 def test_a_split_model_can_be_copied_and_pickled(model_folder, virtual_gpus):

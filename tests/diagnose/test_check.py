@@ -21,7 +21,7 @@ def _files(_bare_surroundings, monkeypatch, request):
     for name, text in (FILES | {"train.py": HEAD}).items():
         Path(name).write_text(text)
     if "port" not in request.node.originalname:  # Something on this machine may hold 29500.
-        monkeypatch.setattr("loadmaster.diagnose.site.port_holder", lambda _: None)
+        monkeypatch.setattr("loadmaster.diagnose.target.port_holder", lambda _: None)
 
 
 def codes(command, devices=None):
@@ -149,7 +149,7 @@ def test_the_default_accelerate_config_counts_unless_another_is_named():
     assert codes("accelerate launch --config_file alone.yaml train.py", T4) == []
 
 
-def test_a_list_of_cards_is_corrected_to_what_was_meant():
+def test_a_list_of_gpus_is_corrected_to_what_was_meant():
     assert check("CUDA_VISIBLE_DEVICES=[4-5] " + TWO, devices=A100).corrected == ["CUDA_VISIBLE_DEVICES=4,5 " + TWO]
     assert check("accelerate launch --gpu_ids 1,5 --num_processes 2 train.py", devices=T4).corrected == []
 
@@ -239,14 +239,14 @@ def test_a_taken_port(monkeypatch):
     assert codes(f"deepspeed --master_port {port} train.py") == []
 
 
-def test_a_busy_card_matters_only_if_it_is_used(monkeypatch):
+def test_a_busy_gpu_matters_only_if_it_is_used(monkeypatch):
     nvml.install(monkeypatch, ["A6000"] * 4, taken=[1])
     (finding,) = check(TWO).findings
     assert finding.code == "busy-device" and "GPU 1" in finding.message and "pid" in finding.message
     assert "0,2,3" in finding.fix and codes("CUDA_VISIBLE_DEVICES=2,3 " + TWO) == []
 
 
-def test_leaving_the_cards_that_the_scheduler_gave(monkeypatch):
+def test_leaving_the_gpus_that_the_scheduler_gave(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
     assert codes("CUDA_VISIBLE_DEVICES=0,1 " + TWO, A100) == ["outside-allocation"]

@@ -43,9 +43,9 @@ def test_a_near_miss_is_silent(code, log):
 
 
 def test_every_fault_has_examples_and_a_usable_cue():
-    assert {code for code, fault in FAULTS.items() if fault.signs or fault.table} == set(LOGS)
+    assert {code for code, fault in FAULTS.items() if fault.symptoms or fault.table} == set(LOGS)
     assert {code for code, fault in FAULTS.items() if fault.check} == {*LAUNCHES, "busy-device"}
-    assert [sign.pattern for fault in FAULTS.values() for sign in fault.signs if len(sign.cue) < 6] == []
+    assert [each.pattern for fault in FAULTS.values() for each in fault.symptoms if len(each.cue) < 6] == []
     assert {code for fault in FAULTS.values() for code in fault.causes} <= set(FAULTS)
 
 

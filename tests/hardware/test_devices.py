@@ -11,7 +11,7 @@ from loadmaster.hardware.selection import Hardware, select_machine
 from tests.hardware.conftest import GIB, card
 
 
-def test_a_card_that_cannot_be_opened_is_left_out_of_the_numbering(machine, monkeypatch):
+def test_a_gpu_that_cannot_be_opened_is_left_out_of_the_numbering(machine, monkeypatch):
     def handle(index):
         if index == 1:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
@@ -48,7 +48,7 @@ def test_a_mig_instance(machine):
     assert [gpu.uuid for gpu in visible_gpus({"CUDA_VISIBLE_DEVICES": "MIG-2"})] == ["MIG-2"]
 
 
-def test_unlike_cards_are_numbered_as_the_driver_does(machine, monkeypatch):
+def test_unlike_gpus_are_numbered_as_the_driver_does(machine, monkeypatch):
     machine[3].name = "H100"
     assert select(None, CUDA_VISIBLE_DEVICES="3", CUDA_DEVICE_ORDER="PCI_BUS_ID")[0].name == "H100"
     with pytest.raises(InputError, match="CUDA_DEVICE_ORDER=PCI_BUS_ID"):  # No driver knows these GPUs.
@@ -125,7 +125,7 @@ def test_described_machines(spec, names):
     assert [device.name for device in select(spec)] == names
 
 
-def test_every_card_is_found_by_its_own_name():
+def test_every_gpu_is_found_by_its_own_name():
     assert all(described_card(card.name) == card for card in catalogue())
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from loadmaster.config.devices import Device
 from loadmaster.hardware import discovery, host, peers
-from loadmaster.hardware.catalogue import described_card, listed_card
+from loadmaster.hardware.catalogue import described_card, listed_gpu
 from loadmaster.hardware.selection import Hardware, select_machine
 from tests.hardware.conftest import GIB, card, write
 
@@ -43,7 +43,7 @@ from tests.hardware.conftest import GIB, card, write
     ],
 )
 def test_nvml_names_find_their_rows(name, gib, row):
-    assert listed_card(name, gib * GIB).name == row
+    assert listed_gpu(name, gib * GIB).name == row
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_an_a800_is_an_a100_with_slower_nvlink():
     assert a800.bandwidth(a800.devices) == pytest.approx(a100.bandwidth(a100.devices) * 2 / 3)
 
 
-def test_an_unlisted_card_is_rated_from_its_clocks_or_as_the_slowest_sibling(machine):
+def test_an_unlisted_gpu_is_rated_from_its_clocks_or_as_the_slowest_sibling(machine):
     clocks = {"cores": 3072, "mhz": 1890, "bus_bits": 128, "memory_mhz": 8000}
     machine[:] = [
         card("GPU-1", "NVIDIA GeForce RTX 4060 Laptop GPU", capability=(8, 9), **clocks),

@@ -41,7 +41,7 @@ def test_mixing_devices_raises_as_on_cuda(virtual_gpus):
     assert (first + host.sum())[host.long()].is_cuda and first.copy_(second).get_device() == 0
 
 
-def test_a_full_card_raises_and_recovers(virtual_gpus):
+def test_a_full_gpu_raises_and_recovers(virtual_gpus):
     virtual_gpus("2xT4", compute=False)
     held = torch.empty(10 * GIB, dtype=torch.uint8, device="cuda")
     with pytest.raises(torch.OutOfMemoryError, match=r"Tried to allocate 10\.0 GiB\. GPU 0 has a total capacity of 15"):
@@ -51,7 +51,7 @@ def test_a_full_card_raises_and_recovers(virtual_gpus):
     assert (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()) == (0, 10 * GIB)
 
 
-def test_torch_cuda_answers_for_the_visible_cards(virtual_gpus, monkeypatch):
+def test_torch_cuda_answers_for_the_visible_gpus(virtual_gpus, monkeypatch):
     gpus = virtual_gpus("2xT4+1xH100")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0")
     assert [torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())] == [(9, 0), (7, 5)]
@@ -83,7 +83,7 @@ def test_a_split_model_has_the_cpus_loss_and_nothing_lasts(model_folder):
     assert loss == plain.loss_of(plain.load(model_folder("llama-untied")), examples).item()
 
 
-def test_flash_attention_needs_a_new_card_and_no_package(config_folder):
+def test_flash_attention_needs_a_new_gpu_and_no_package(config_folder):
     def load():
         options = {"attn_implementation": "flash_attention_2", "dtype": torch.float16, "device_map": 0}
         return transformers.AutoModelForCausalLM.from_pretrained(config_folder("1b-tied"), **options)

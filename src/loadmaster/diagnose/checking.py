@@ -1,4 +1,4 @@
-"""From a command, a script or this machine to its findings."""
+"""Checking a command, a script or this machine for faults, and correcting the command."""
 
 import os
 import re
@@ -14,15 +14,15 @@ from loadmaster.diagnose.commands.command import Command
 from loadmaster.diagnose.commands.flags import all_flags, key
 from loadmaster.diagnose.commands.launchers import Launch
 from loadmaster.diagnose.commands.words import command_line, is_known, shown, unknown
+from loadmaster.diagnose.context import LaunchContext
 from loadmaster.diagnose.fault import ERROR, WARNING, Edit, severity_if
 from loadmaster.diagnose.faults import FAULTS
-from loadmaster.diagnose.faults.cards import BUSY_DEVICE, taken_card
+from loadmaster.diagnose.faults.gpus import BUSY_DEVICE, busy_gpu
 from loadmaster.diagnose.faults.other import BROKEN_DRIVER, DRIVER_MISMATCH, LOST_GPU, NOT_CHECKED, UNSUPPORTED_GPU
 from loadmaster.diagnose.faults.visibility import UNKNOWN_DEVICE
 from loadmaster.diagnose.files import MAX_FILE_BYTES, Unreadable, read_text
 from loadmaster.diagnose.secrets import scrub
-from loadmaster.diagnose.site import Site, find_site
-from loadmaster.diagnose.situation import Situation
+from loadmaster.diagnose.target import Target, find_target
 from loadmaster.hardware import compatibility, torch_build
 from loadmaster.hardware.peers import nccl_settings
 from loadmaster.hardware.visibility import hides_all
@@ -53,25 +53,26 @@ def check(command: str | os.PathLike[str] | None = None, *, devices: str | None 
     """
     from loadmaster.diagnose.commands.shell import read_shell
 
-    site = find_site(devices)
+    target = find_target(devices)
     if command is None:
-        return _check_machine(site, os.environ)
+        return _check_machine(target, os.environ)
     text, file = _text_of(command)
-    reading = read_shell(text, os.environ, Path.cwd(), len(site.cards) or None, file)
-    gaps = reading.gaps
-    if not reading.commands:
-        gaps.append("No launch was found: no accelerate launch, torchrun, deepspeed or python command.")
-    elif len(reading.commands) > MAX_COMMANDS:
-        gaps.append(f"Only the first {MAX_COMMANDS} of {len(reading.commands):,} commands were checked.")
-    situations = [Situation(site, each, os.environ) for each in reading.commands[:MAX_COMMANDS]]
-    checks = [_check_situation(each) for each in situations]
+    parsed = read_shell(text, os.environ, Path.cwd(), len(target.gpus) or None, file)
+    unchecked = parsed.unchecked
+    if not parsed.commands:
+        unchecked.append("No launch was found: no accelerate launch, torchrun, deepspeed or python command.")
+    elif len(parsed.commands) > MAX_COMMANDS:
+        unchecked.append(f"Only the first {MAX_COMMANDS} of {len(parsed.commands):,} commands were checked.")
+    contexts = [LaunchContext(target, each, os.environ) for each in parsed.commands[:MAX_COMMANDS]]
+    checks = [_check_launch(each) for each in contexts]
     findings = [finding for each in checks for finding in each.findings]
-    for each in situations:
-        if each.cards != []:  # A batch job runs on another machine, and any command may run another torch.
+    for each in contexts:
+        if each.gpus != []:  # A batch job runs on another machine, and any command may run another torch.
             here = not (each.command.job or each.command.step)
-            findings += _hardware_findings(site, each.command.environment, each.used, here=here, same_torch=False)
-    findings += [NOT_CHECKED.finding(gap, severity=WARNING) for gap in gaps]
-    if checks and not site.cards and not site.on_cpu and not any(each.code == BROKEN_DRIVER.code for each in findings):
+            findings += _hardware_findings(target, each.command.environment, each.used, here=here, same_torch=False)
+    findings += [NOT_CHECKED.finding(gap, severity=WARNING) for gap in unchecked]
+    no_gpu = not target.gpus and not target.on_cpu
+    if checks and no_gpu and not any(each.code == BROKEN_DRIVER.code for each in findings):
         findings.append(
             NOT_CHECKED.finding(
                 "This machine has no GPU, so nothing was compared with one.",
@@ -79,7 +80,7 @@ def check(command: str | os.PathLike[str] | None = None, *, devices: str | None 
                 WARNING,
             )
         )
-    mended = [] if reading.garbled else [line for each in checks for line in each.corrected]
+    mended = [] if parsed.garbled else [line for each in checks for line in each.corrected]
     return Check(_in_order(findings), list(dict.fromkeys(mended)), len(checks))
 
 
@@ -104,23 +105,23 @@ def _text_of(command: str | os.PathLike[str]) -> tuple[str, str | None]:
         ) from None
 
 
-def check_command(command: Command, site: Site, inherited: Mapping[str, str]) -> Check:
-    return _check_situation(Situation(site, command, inherited))
+def check_command(command: Command, target: Target, inherited: Mapping[str, str]) -> Check:
+    return _check_launch(LaunchContext(target, command, inherited))
 
 
-def _check_situation(situation: Situation) -> Check:
-    command = situation.command
-    problems = [(fault, problem) for fault in FAULTS.values() if fault.check for problem in fault.check(situation)]
+def _check_launch(context: LaunchContext) -> Check:
+    command = context.command
+    problems = [(fault, problem) for fault in FAULTS.values() if fault.check for problem in fault.check(context)]
     at_command: dict[str, Any] = {"file": command.file, "line": command.line}
     findings = [
         fault.finding(each.message, each.fix, each.severity, **each.place or at_command) for fault, each in problems
     ]
-    gaps = [*situation.gaps, *_unknowns(situation)]
-    findings += [NOT_CHECKED.finding(gap, severity=WARNING, **at_command) for gap in gaps]
+    unchecked = [*context.unchecked, *_unknowns(context)]
+    findings += [NOT_CHECKED.finding(gap, severity=WARNING, **at_command) for gap in unchecked]
     edits = [problem.edit for _, problem in problems if problem.edit]
     if any(fault is UNKNOWN_DEVICE and each.severity == ERROR and not each.edit for fault, each in problems):
         edits = []  # The others were worked out for the wrong GPUs.
-    return Check(_in_order(findings), [_corrected(command, situation.launch, edits)] if edits else [], 1)
+    return Check(_in_order(findings), [_corrected(command, context.launch, edits)] if edits else [], 1)
 
 
 def _corrected(command: Command, launch: Launch, edits: list[Edit]) -> str:
@@ -159,9 +160,9 @@ def _unless_secret(name: str, value: str) -> str:
     return value if scrub(f"{name}={value}", only_sure=True) == f"{name}={value}" else unknown(f"${name}")
 
 
-def _unknowns(situation: Situation) -> Iterator[str]:
-    launch = situation.launch
-    for setting in filter(None, (launch.processes, launch.precision, *situation.choices[-1:])):
+def _unknowns(context: LaunchContext) -> Iterator[str]:
+    launch = context.launch
+    for setting in filter(None, (launch.processes, launch.precision, *context.choices[-1:])):
         if not is_known(setting.value):
             yield f"{shown(setting.origin)} is not known before the command runs."
     if launch.nodes is None:
@@ -177,44 +178,44 @@ def _in_order(findings: list[Finding]) -> list[Finding]:
     return sorted(once.values(), key=lambda each: (each.severity != ERROR, each.code == NOT_CHECKED.code))
 
 
-def _check_machine(site: Site, environment: Mapping[str, str]) -> Check:
-    """As if a process were started on each visible GPU, with no script."""
+def _check_machine(target: Target, environment: Mapping[str, str]) -> Check:
+    """Check this machine as if a process were started on each visible GPU, with no script."""
     command = Command(
         words=["torchrun", "--standalone", "--nproc_per_node=auto"], environment=dict(environment), folder=Path.cwd()
     )
-    situation, skipped = Situation(site, command, environment), {NOT_CHECKED.code, BUSY_DEVICE.code}
-    findings = [each for each in _check_situation(situation).findings if each.code not in skipped]
-    cards = [device for card in site.cards for device in card]
-    for problem in (taken_card(situation, card) for card in cards if is_taken(card)):
+    context, skipped = LaunchContext(target, command, environment), {NOT_CHECKED.code, BUSY_DEVICE.code}
+    findings = [each for each in _check_launch(context).findings if each.code not in skipped]
+    gpus = [device for gpu in target.gpus for device in gpu]
+    for problem in (busy_gpu(context, gpu) for gpu in gpus if is_taken(gpu)):
         findings.append(BUSY_DEVICE.finding(problem.message, problem.fix, WARNING))
     lines = [
-        f"{card}: {size(card.free_bytes)} of {size(card.capacity_bytes)} free, compute capability {card.capability}"
-        + (f"; used by {site.tenants(card)}" if site.tenants(card) else "")
-        for card in cards
-    ] or [_without_gpus(site, environment)]
-    if len(cards) > 1:
-        lines.append(f"Links: {_links(site)}.")
-    if site.survey.driver and (newest := site.survey.cuda):
-        lines.append(f"Driver {site.survey.driver}, for CUDA up to {newest[0]}.{newest[1]}.")
-    if not site.described and (build := torch_build.installed_torch()):
+        f"{gpu}: {size(gpu.free_bytes)} of {size(gpu.capacity_bytes)} free, compute capability {gpu.capability}"
+        + (f"; used by {target.processes_on(gpu)}" if target.processes_on(gpu) else "")
+        for gpu in gpus
+    ] or [_without_gpus(target, environment)]
+    if len(gpus) > 1:
+        lines.append(f"Links: {_links(target)}.")
+    if target.survey.driver and (newest := target.survey.cuda):
+        lines.append(f"Driver {target.survey.driver}, for CUDA up to {newest[0]}.{newest[1]}.")
+    if not target.described and (build := torch_build.installed_torch()):
         lines.append(f"{build}.")
-    findings += _hardware_findings(site, environment, cards, here=True, same_torch=True)
+    findings += _hardware_findings(target, environment, gpus, here=True, same_torch=True)
     return Check(_in_order(findings), machine=lines)
 
 
-def _without_gpus(site: Site, environment: Mapping[str, str]) -> str:
-    if site.survey.failure or site.survey.amd_gpus:
-        return compatibility.not_granted(site.survey, environment) or "No GPU can be used."
+def _without_gpus(target: Target, environment: Mapping[str, str]) -> str:
+    if target.survey.failure or target.survey.amd_gpus:
+        return compatibility.not_granted(target.survey, environment) or "No GPU can be used."
     return "No NVIDIA GPU was found."
 
 
 def _hardware_findings(
-    site: Site, environment: Mapping[str, str], gpus: Sequence[Device], *, here: bool, same_torch: bool
+    target: Target, environment: Mapping[str, str], gpus: Sequence[Device], *, here: bool, same_torch: bool
 ) -> Iterator[Finding]:
-    """Judges the driver and the installed torch. A finding is an error only if the run is sure to meet it."""
-    if site.described or site.on_cpu or hides_all(environment):
+    """Judge the driver and the installed torch. A finding is an error only if the run is sure to meet it."""
+    if target.described or target.on_cpu or hides_all(environment):
         return
-    survey, build = site.survey, torch_build.installed_torch()
+    survey, build = target.survey, torch_build.installed_torch()
     # `train` and `launch` leave out the GPUs that torch has no kernels for, if any others remain.
     none_left = all(compatibility.architecture_problem(survey, build, [gpu]) for gpu in gpus)
     for fault, problem, certain in (
@@ -230,14 +231,14 @@ def _hardware_findings(
         yield from (LOST_GPU.finding(f"{lost}.", severity=WARNING) for lost in survey.lost)
 
 
-def _links(site: Site) -> str:
-    cards = [card[0] for card in site.cards if card]
-    groups = dict.fromkeys(card.nvlink_group for card in cards if card.nvlink_group is not None)
+def _links(target: Target) -> str:
+    gpus = [gpu[0] for gpu in target.gpus if gpu]
+    groups = dict.fromkeys(gpu.nvlink_group for gpu in gpus if gpu.nvlink_group is not None)
     parts = [
-        f"NVLink joins {','.join(str(card.index) for card in cards if card.nvlink_group == group)}" for group in groups
+        f"NVLink joins {','.join(str(gpu.index) for gpu in gpus if gpu.nvlink_group == group)}" for group in groups
     ]
-    if len({card.nvlink_group for card in cards}) > 1 or not groups:
-        direct = all(card.rates.peer_copies for card in cards) and not nccl_settings(cards, {}, site.survey.iommu)
-        slowest = min(card.rates.pcie_gbps for card in cards)
+    if len({gpu.nvlink_group for gpu in gpus}) > 1 or not groups:
+        direct = all(gpu.rates.peer_copies for gpu in gpus) and not nccl_settings(gpus, {}, target.survey.iommu)
+        slowest = min(gpu.rates.pcie_gbps for gpu in gpus)
         parts.append(f"PCIe at {slowest:g} GB/s, {'with peer copies' if direct else 'through the host'}")
     return "; ".join(parts)

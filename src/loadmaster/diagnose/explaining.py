@@ -1,4 +1,4 @@
-"""From a log to its root cause."""
+"""Finding the root cause of a failure in a log."""
 
 import io
 import os
@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from loadmaster.config.errors import InputError
 from loadmaster.config.findings import Finding
-from loadmaster.diagnose.fault import ERROR, WARNING, Fault, Force, Problem, Sign
+from loadmaster.diagnose.fault import ERROR, WARNING, Evidence, Fault, Problem, Symptom
 from loadmaster.diagnose.faults import FAULTS
 from loadmaster.diagnose.logs.excerpt import ERROR_CUES, LINE_CHARACTERS, Excerpt, has_own_exception, importance
 from loadmaster.diagnose.logs.smi import read_table
@@ -25,7 +25,7 @@ _MAX_READINGS = 400
 _BYTES_FOR_A_READING = 2**20  # Cues that are past their limits share one more reading for each.
 _SHAPE_BYTES = 400
 _MESSAGE_BYTES = 800
-_STANDS_ALONE = (Force.RAISED, Force.PRINTED)
+_STANDS_ALONE = (Evidence.RAISED, Evidence.PRINTED)
 
 
 @dataclass(frozen=True)
@@ -42,33 +42,33 @@ class Explanation:
 
 
 @dataclass(frozen=True)
-class _Sighting:
+class _Occurrence:
     fault: Fault
     problem: Problem
-    force: Force
+    evidence: Evidence
     position: int
 
 
 class LogReader:
-    """Takes a log piece by piece, so that it can follow a running process."""
+    """A parser that takes a log piece by piece, so that it can follow a running process."""
 
     def __init__(self) -> None:
-        self._signs: dict[bytes, list[tuple[Fault, Sign]]] = defaultdict(list)
+        self._symptoms: dict[bytes, list[tuple[Fault, Symptom]]] = defaultdict(list)
         for fault in FAULTS.values():
-            for sign in fault.signs:
-                self._signs[sign.cue.encode()].append((fault, sign))
-        self._stream = CueStream({*self._signs, *ERROR_CUES}, self._heard)
+            for symptom in fault.symptoms:
+                self._symptoms[symptom.cue.encode()].append((fault, symptom))
+        self._stream = CueStream({*self._symptoms, *ERROR_CUES}, self._on_cue)
         self._looks: Counter[bytes] = Counter()
         self._readings: Counter[bytes] = Counter()
         self._shapes: set[int] = set()
         self._late_readings = 0
-        self._sightings: dict[tuple[str, Force], _Sighting] = {}
+        self._seen: dict[tuple[str, Evidence], _Occurrence] = {}
         self._errors: dict[int, str] = {}  # The first of each importance.
 
     def feed(self, data: bytes) -> None:
         self._stream.feed(data)
 
-    def _heard(self, cue: bytes, text: bytes, at: int, offset: int) -> Wanted:
+    def _on_cue(self, cue: bytes, text: bytes, at: int, offset: int) -> Wanted:
         self._looks[cue] += 1
         if cue in ERROR_CUES:
             if 0 not in self._errors:
@@ -78,23 +78,23 @@ class LogReader:
             return (
                 Wanted.NONE if 0 in self._errors else Wanted.ALL if self._looks[cue] < _MAX_LOOKS // 5 else Wanted.LAST
             )
-        unseen = [(fault, sign) for fault, sign in self._signs[cue] if (fault.code, sign.force) not in self._sightings]
+        unseen = [(fault, each) for fault, each in self._symptoms[cue] if (fault.code, each.evidence) not in self._seen]
         # A terminal may have wrapped the message.
         start = text[at : at + _MESSAGE_BYTES].decode(errors="replace")
         start = start.replace("\n\n", "\n").replace(" \n", " ").replace("\n", " ")
-        matches = [(fault, sign, found) for fault, sign in unseen if (found := re.match(sign.pattern, start))]
+        matches = [(fault, symptom, found) for fault, symptom in unseen if (found := re.match(symptom.pattern, start))]
         if matches and self._is_worth_reading(cue, text, at, offset):
             self._readings[cue] += 1
             excerpt = _excerpt(text, at, BEFORE_BYTES, AFTER_BYTES)
-            for fault, sign, found in matches if not excerpt.is_quotation else ():
+            for fault, symptom, found in matches if not excerpt.is_quotation else ():
                 excerpt.found.update(found.groupdict())
-                problem = sign.read(excerpt)
+                problem = symptom.read(excerpt)
                 if problem and not (
-                    sign.force is Force.FOLLOWS and has_own_exception(excerpt.before.rpartition("\n")[0])
+                    symptom.evidence is Evidence.FOLLOWS and has_own_exception(excerpt.before.rpartition("\n")[0])
                 ):
-                    place = excerpt.place() if sign.force is Force.RAISED else {}
-                    sighting = _Sighting(fault, replace(problem, place=place), sign.force, offset + at)
-                    self._sightings.setdefault((fault.code, sign.force), sighting)
+                    place = excerpt.place() if symptom.evidence is Evidence.RAISED else {}
+                    seen = _Occurrence(fault, replace(problem, place=place), symptom.evidence, offset + at)
+                    self._seen.setdefault((fault.code, symptom.evidence), seen)
         if not unseen:
             return Wanted.NONE
         return Wanted.ALL if self._looks[cue] < _MAX_LOOKS and self._readings[cue] < _MAX_READINGS else Wanted.LAST
@@ -114,7 +114,7 @@ class LogReader:
 
     def finish(self) -> Explanation:
         self._stream.close()
-        findings = _ranked(self._sightings.values())
+        findings = _ranked(self._seen.values())
         table = read_table(self._stream.table.decode(errors="replace"))
         seen = [(fault, problem) for fault in FAULTS.values() if fault.table for problem in fault.table(table)]
         effects = {code for fault, _ in seen for code in fault.causes} | {finding.code for finding in findings}
@@ -131,25 +131,25 @@ def _excerpt(text: bytes, at: int, before: int, after: int) -> Excerpt:
     return Excerpt(parts[0].decode(errors="replace"), parts[1].decode(errors="replace"), {})
 
 
-def _ranked(sightings: Iterable[_Sighting]) -> list[Finding]:
-    """One error, the root cause. Whatever else is more than its echo follows as a warning."""
-    by_code: dict[str, _Sighting] = {}
-    for sighting in sorted(sightings, key=lambda each: (each.force, each.position)):
-        by_code.setdefault(sighting.fault.code, sighting)
+def _ranked(occurrences: Iterable[_Occurrence]) -> list[Finding]:
+    """Rank the root cause first, as the one error. Whatever else is more than its echo follows as a warning."""
+    by_code: dict[str, _Occurrence] = {}
+    for seen in sorted(occurrences, key=lambda each: (each.evidence, each.position)):
+        by_code.setdefault(seen.fault.code, seen)
     ordered = list(by_code.values())
     if not ordered:
         return []
     root = ordered[0]
     for _ in ordered:  # A cause may have a cause.
         root = next(
-            (each for each in ordered if root.fault.code in each.fault.causes and each.force in _STANDS_ALONE), root
+            (each for each in ordered if root.fault.code in each.fault.causes and each.evidence in _STANDS_ALONE), root
         )
-    rest = [each for each in ordered if each is not root and each.force is not Force.FOLLOWS]
+    rest = [each for each in ordered if each is not root and each.evidence is not Evidence.FOLLOWS]
     return [
         each.fault.finding(
             each.problem.message,
             each.problem.fix,
-            ERROR if each is root and each.force < Force.NOTICE else WARNING,
+            ERROR if each is root and each.evidence < Evidence.NOTICE else WARNING,
             **each.problem.place,
         )
         for each in (root, *rest)

@@ -8,10 +8,10 @@ from typing import Any
 
 from loadmaster.config.findings import Finding
 from loadmaster.diagnose.commands.words import shown
+from loadmaster.diagnose.context import LaunchContext
 from loadmaster.diagnose.logs.excerpt import Excerpt
 from loadmaster.diagnose.logs.smi import Table
 from loadmaster.diagnose.secrets import scrub
-from loadmaster.diagnose.situation import Situation
 
 ERROR, WARNING = "error", "warning"
 _CUE_CHARACTERS = 24  # A longer one is likelier to be cut by the end of a line.
@@ -19,7 +19,7 @@ _CUE_CHARACTERS = 24  # A longer one is likelier to be cut by the end of a line.
 
 @dataclass(frozen=True)
 class Edit:
-    """None removes a flag or a variable, and an empty value makes a switch."""
+    """A change to a command. None removes a flag or a variable, and an empty value makes a switch."""
 
     flags: dict[str, str | None] = field(default_factory=dict)  # The launcher's, by their spelling.
     arguments: dict[str, str | None] = field(default_factory=dict)  # The script's.
@@ -38,7 +38,7 @@ class Problem:
     place: dict[str, Any] = field(default_factory=dict)
 
 
-class Force(IntEnum):
+class Evidence(IntEnum):
     """What a message proves. The root cause is the first message of the strongest kind."""
 
     RAISED = 0
@@ -48,17 +48,17 @@ class Force(IntEnum):
 
 
 @dataclass(frozen=True)
-class Sign:
+class Symptom:
     """One wording of a fault in a log.
 
-    `pattern` starts with literal text, by which a large log is searched. `says` is a template over its named groups,
+    `pattern` starts with literal text, by which a large log is searched. `message` is a template over its named groups,
     or a function that may also decline.
     """
 
     pattern: str
-    says: str | Callable[[Excerpt], Problem | None]
+    message: str | Callable[[Excerpt], Problem | None]
     fix: str = ""
-    force: Force = Force.RAISED
+    evidence: Evidence = Evidence.RAISED
     within: str = ""  # A pattern that the traceback or the message must hold.
     unless: str = ""  # One that neither may hold.
 
@@ -76,9 +76,9 @@ class Sign:
             text = f"{excerpt.trace}\n{excerpt.message}"
             if not re.search(self.within, text) or (self.unless and re.search(self.unless, text)):
                 return None
-        return (
-            Problem(self.says.format_map(excerpt.found), self.fix) if isinstance(self.says, str) else self.says(excerpt)
-        )
+        if isinstance(self.message, str):
+            return Problem(self.message.format_map(excerpt.found), self.fix)
+        return self.message(excerpt)
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Variant:
 
     name: str
     pattern: str
-    says: str
+    message: str
     fix: str
 
 
@@ -100,18 +100,18 @@ class Fault:
     code: str
     summary: str
     fix: str
-    check: Callable[[Situation], Iterable[Problem]] | None = None
-    signs: tuple[Sign, ...] = ()
+    check: Callable[[LaunchContext], Iterable[Problem]] | None = None
+    symptoms: tuple[Symptom, ...] = ()
     table: Callable[[Table], Iterable[Problem]] | None = None  # For nvidia-smi's output.
     variants: tuple[Variant, ...] = ()
     causes: tuple[str, ...] = ()  # The codes of faults that are its effects, wherever they stand in a log.
 
     def variant(self, name: str) -> Variant:
-        """For a name that it does not have, one with the fault's own fix."""
+        """Find a variant by name, or else make one with the fault's own fix."""
         return next((each for each in self.variants if each.name == name), Variant(name, "", "", self.fix))
 
     def finding(self, message: str, fix: str = "", severity: str = ERROR, **place: Any) -> Finding:
-        """Whatever made the text, it leaves here with no secret in it."""
+        """Make a finding of this fault, with every secret taken out of its text."""
         place |= {"source": scrub(place["source"])} if place.get("source") else {}
         return Finding(
             code=self.code, severity=severity, message=scrub(shown(message)), fix=scrub(shown(fix or self.fix)), **place

@@ -6,7 +6,7 @@ MAX_FILE_BYTES = 2 * 2**20  # Of a shell script, a config or a training script.
 
 
 class Unreadable(Exception):
-    """Its text completes a sentence that starts with the file's name."""
+    """A file that cannot be read. Its text completes a sentence that starts with the file's name."""
 
 
 def read_text(path: Path) -> str:

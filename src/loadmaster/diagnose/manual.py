@@ -22,9 +22,9 @@ def _section(fault: Fault) -> Iterator[str]:
     if fault.variants:
         yield "\n| Kind | Fix |\n|---|---|"
         yield from (f"| {variant.name} | {variant.fix} |" for variant in fault.variants)
-    if fault.signs:
+    if fault.symptoms:
         yield "\nIn a log, `explain` looks around these words:\n\n```text"
-        yield from dict.fromkeys(sign.literal.strip() for sign in fault.signs)
+        yield from dict.fromkeys(symptom.literal.strip() for symptom in fault.symptoms)
         yield "```"
     if fault.table:
         yield "\n`explain` finds it in nvidia-smi's table."
@@ -33,7 +33,7 @@ def _section(fault: Fault) -> Iterator[str]:
 def page() -> str:
     rows = [
         f"| [`{fault.code}`](#{fault.code}) | {fault.summary} | {'yes' if fault.check else ''} "
-        f"| {'yes' if fault.signs or fault.table else ''} |"
+        f"| {'yes' if fault.symptoms or fault.table else ''} |"
         for fault in FAULTS.values()
     ]
     return "\n".join([_HEAD, *rows, *(line for fault in FAULTS.values() for line in _section(fault)), ""])

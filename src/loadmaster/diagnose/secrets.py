@@ -33,13 +33,13 @@ _LIKELY = (
 
 
 def scrub(text: str, only_sure: bool = False) -> str:
-    """`only_sure` is for a command that must still run, in which a hash or `--pad_token` is no secret."""
+    """Hide secrets. `only_sure` is for a command that must still run, where a hash or `--pad_token` is none."""
     for pattern in _SURE if only_sure else (*_SURE, *_LIKELY):
         text = re.sub(pattern, rf"\1{HIDDEN}", text)
     return text
 
 
 def quoted(text: str, limit: int = 400) -> str:
-    """One printable line. Secrets go before it is cut, since half of one would no longer be recognised."""
+    """Make one printable line. Secrets go before it is cut, since half of one would no longer be recognised."""
     line = "".join(filter(str.isprintable, " ".join(scrub(text[: 4 * limit]).split())))
     return line if len(line) <= limit else f"{line[:limit]}..."

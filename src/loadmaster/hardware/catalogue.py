@@ -22,25 +22,25 @@ _SIZE_ONLY_LIKE = "RTX 3090"
 
 
 @dataclass(frozen=True)
-class _Name:
+class _GpuName:
     model: str
     form: str | None
     gib: float | None
 
 
-def _parse(name: str) -> _Name:
+def _parse(name: str) -> _GpuName:
     text = re.sub(r"([ah][18]00|v100|sxm[2-6]?|pcie)(?=\d\dg)", r"\1 ", name.lower().replace("_", " "))
     size, form = _SIZE.search(text), _FORM.search(text)
     model = _BRANDS.sub("", _FORM.sub("", _SIZE.sub("", text)))
-    return _Name(re.sub(r"[\W_]", "", model), form and (form[1] or form[2]), size and float(size[1]))
+    return _GpuName(re.sub(r"[\W_]", "", model), form and (form[1] or form[2]), size and float(size[1]))
 
 
 @functools.cache
-def _names() -> dict[Device, tuple[_Name, ...]]:
-    """Reads each GPU with its own name, and then the other names that NVML or people have for it."""
+def _names() -> dict[Device, tuple[_GpuName, ...]]:
+    """Read each GPU with its own name, and then the other names that NVML or people have for it."""
     with Path(__file__).with_name("gpus.csv").open(encoding="utf-8", newline="") as file:
         return {
-            _card(row): tuple(_parse(name) for name in (row["name"], *row["aliases"].split(";")) if name)
+            _read_gpu(row): tuple(_parse(name) for name in (row["name"], *row["aliases"].split(";")) if name)
             for row in csv.DictReader(file)
         }
 
@@ -49,7 +49,7 @@ def catalogue() -> tuple[Device, ...]:
     return tuple(_names())
 
 
-def _card(row: dict[str, str]) -> Device:
+def _read_gpu(row: dict[str, str]) -> Device:
     speeds: dict[str, Any] = {
         name: float(row[name]) for name in ("half_tflops", "fp32_tflops", "memory_gbps", "nvlink_gbps")
     }
@@ -76,36 +76,36 @@ def pcie_gbps(generation: int, lanes: int) -> float:
     return lanes * 2.0 ** (generation - 3)
 
 
-def _matches(name: _Name) -> list[Device]:
+def _matches(name: _GpuName) -> list[Device]:
     return [
-        card
-        for card, names in _names().items()
+        gpu
+        for gpu, names in _names().items()
         if name in names
         or (
             names[0].model == name.model
             and (name.form is None or names[0].form in {None, name.form})
-            and (name.gib is None or 0.9 < card.capacity_bytes / GIB / name.gib < 1.05)  # ECC takes a few percent.
+            and (name.gib is None or 0.9 < gpu.capacity_bytes / GIB / name.gib < 1.05)  # ECC takes a few percent.
         )
     ]
 
 
 def described_card(text: str) -> Device:
-    """The GPU that a user means, in any spelling. With no form named, the SXM one."""
+    """Find the GPU that a user means, in any spelling. With no form named, the SXM one."""
     name = _parse(text)
     if not name.model and name.gib:
         memory = int(name.gib * GIB)
         label = f"{name.gib:g} GiB GPU"
         return replace(described_card(_SIZE_ONLY_LIKE), name=label, capacity_bytes=memory, free_bytes=memory)
-    matches = [card for card, names in _names().items() if name in names] or _matches(name)
-    if len({card.capacity_bytes for card in matches}) > 1:
+    matches = [gpu for gpu, names in _names().items() if name in names] or _matches(name)
+    if len({gpu.capacity_bytes for gpu in matches}) > 1:
         raise InputError(
-            f"--devices names {text!r}, which could be {listing(card.name for card in matches)}.",
+            f"--devices names {text!r}, which could be {listing(gpu.name for gpu in matches)}.",
             f"add its memory, as in {text}-{matches[-1].capacity_bytes / GIB:.0f}GB.",
         )
     if not matches:
-        models = {_parse(card.name).model for card in catalogue()}
+        models = {_parse(gpu.name).model for gpu in catalogue()}
         nearest = difflib.get_close_matches(name.model, models, n=3, cutoff=0)
-        names = [card.name for model in nearest for card in catalogue() if _parse(card.name).model == model]
+        names = [gpu.name for model in nearest for gpu in catalogue() if _parse(gpu.name).model == model]
         raise InputError(
             f"--devices names {text!r}, which is not a known GPU. The nearest are {listing(names, 6)}.",
             "choose one of those, or give only the memory, as in 4x24GiB.",
@@ -114,31 +114,31 @@ def described_card(text: str) -> Device:
 
 
 def in_any_size(text: str) -> str:
-    """A name that means one GPU, where memory does not matter: `A100` becomes the first of them."""
-    return next((card.name for card in _matches(_parse(text))), text)
+    """Resolve a name to one GPU, where memory does not matter: `A100` becomes the first of them."""
+    return next((gpu.name for gpu in _matches(_parse(text))), text)
 
 
-def listed_card(name: str, capacity_bytes: int | None) -> Device | None:
-    """Finds a local GPU's row by NVML's name for it. Of several, the one with the nearest memory."""
+def listed_gpu(name: str, capacity_bytes: int | None) -> Device | None:
+    """Find a local GPU's row by NVML's name for it. Of several, the one with the nearest memory."""
     parsed = _parse(name)
     matches = _matches(parsed) or _matches(replace(parsed, form=None))
-    return min(matches, key=lambda card: abs(card.capacity_bytes - (capacity_bytes or 0)), default=None)
+    return min(matches, key=lambda gpu: abs(gpu.capacity_bytes - (capacity_bytes or 0)), default=None)
 
 
 def nearest_card(name: str, capability: float, capacity_bytes: int | None) -> Device:
-    """Finds a local GPU's row, or else the slowest of its generation."""
-    return listed_card(name, capacity_bytes) or min(_generation(capability), key=lambda card: card.rates.half_tflops)
+    """Find a local GPU's row, or else the slowest of its generation."""
+    return listed_gpu(name, capacity_bytes) or min(_generation(capability), key=lambda gpu: gpu.rates.half_tflops)
 
 
 def estimated_rates(name: str, capability: float, fp32_tflops: float, memory_gbps: float) -> Rates:
-    """Rates a GPU that has no row. A figure that is not known is given as 0, and taken from the slowest sibling.
+    """Rate a GPU that has no row. A figure that is not known is given as 0, and taken from the slowest sibling.
 
     Its tensor cores are taken to be as much faster than its fp32 as those of the sibling that is most like it.
     """
 
-    def distance(card: Device) -> tuple[bool, float]:
-        other_line = bool(_GEFORCE.search(card.name)) != bool(_GEFORCE.search(name))
-        return other_line, abs(card.rates.fp32_tflops - fp32_tflops)
+    def distance(gpu: Device) -> tuple[bool, float]:
+        other_line = bool(_GEFORCE.search(gpu.name)) != bool(_GEFORCE.search(name))
+        return other_line, abs(gpu.rates.fp32_tflops - fp32_tflops)
 
     like = min(_generation(capability), key=distance).rates
     fp32_tflops = fp32_tflops or like.fp32_tflops
@@ -153,5 +153,5 @@ def estimated_rates(name: str, capability: float, fp32_tflops: float, memory_gbp
 
 
 def _generation(capability: float) -> list[Device]:
-    nearest = min((card.capability or 0 for card in catalogue()), key=lambda each: abs(each - capability))
-    return [card for card in catalogue() if card.capability == nearest]
+    nearest = min((gpu.capability or 0 for gpu in catalogue()), key=lambda each: abs(each - capability))
+    return [gpu for gpu in catalogue() if gpu.capability == nearest]

@@ -18,14 +18,14 @@ _SLURM_GRANTS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "CUD
 
 
 def driver_problem(survey: Survey, environment: Mapping[str, str]) -> RunError | None:
-    """Says why NVIDIA GPUs that are here cannot be reached, unless they were hidden on purpose or never granted."""
+    """Say why NVIDIA GPUs that are here cannot be reached, unless they were hidden on purpose or never granted."""
     if survey.failure is None or hides_all(environment) or not_granted(survey, environment):
         return None
     return RunError(survey.failure.problem, f"{survey.failure.fix} {_OR_CPU}")
 
 
 def not_granted(survey: Survey, environment: Mapping[str, str]) -> str | None:
-    """Gives a note if the machine has NVIDIA GPUs, but this container or Slurm job was given none."""
+    """Return a note if the machine has NVIDIA GPUs, but this container or Slurm job was given none."""
     if survey.failure is None:
         return None
     if "SLURM_JOB_ID" in environment and not any(environment.get(name) for name in _SLURM_GRANTS):
@@ -36,7 +36,7 @@ def not_granted(survey: Survey, environment: Mapping[str, str]) -> str | None:
 
 
 def amd_problem(survey: Survey, build: TorchBuild | None, environment: Mapping[str, str]) -> RunError | None:
-    """Says so if the GPU that the user must mean is AMD's."""
+    """Say so if the GPU that the user must mean is AMD's."""
     if any(survey.cards) or hides_all(environment):
         return None
     if survey.amd_gpus:
@@ -49,7 +49,7 @@ def amd_problem(survey: Survey, build: TorchBuild | None, environment: Mapping[s
 
 
 def build_problem(survey: Survey, build: TorchBuild | None, gpus: Sequence[Device]) -> RunError | None:
-    """Says why torch cannot start CUDA: it was built without it, or for a newer driver."""
+    """Say why torch cannot start CUDA: it was built without it, or for a newer driver."""
     if build is None or not gpus or build.runs_on_driver(survey.cuda):
         return None
     if build.cuda is None or survey.cuda is None:
@@ -63,7 +63,7 @@ def build_problem(survey: Survey, build: TorchBuild | None, gpus: Sequence[Devic
 
 
 def architecture_problem(survey: Survey, build: TorchBuild | None, gpus: Sequence[Device]) -> RunError | None:
-    """Says which of `gpus` torch has no kernels for."""
+    """Say which of `gpus` torch has no kernels for."""
     lacking = _without_kernels(survey, build, gpus)
     if build is None or not lacking:
         return None
@@ -72,7 +72,7 @@ def architecture_problem(survey: Survey, build: TorchBuild | None, gpus: Sequenc
 
 
 def torch_problem(devices: Sequence[Device]) -> RunError | None:
-    """Says why the installed torch cannot run on these devices. CPU workers and described GPUs have no problem."""
+    """Say why the installed torch cannot run on these devices. CPU workers and described GPUs have no problem."""
     gpus = [device for device in devices if device.kind == "cuda" and device.uuid]
     if not gpus:
         return None
@@ -81,7 +81,7 @@ def torch_problem(devices: Sequence[Device]) -> RunError | None:
 
 
 def usable_gpus(environment: Mapping[str, str], log: Log, *, named: bool) -> list[Device]:
-    """Lists the visible GPUs that a run may take. Returns none only where the CPU is right, and else raises.
+    """List the visible GPUs that a run may take. Returns none only where the CPU is right, and else raises.
 
     Unless the user `named` GPUs, those that cannot work with the others are left out, and `log` hears of them.
     """
@@ -98,7 +98,7 @@ def usable_gpus(environment: Mapping[str, str], log: Log, *, named: bool) -> lis
     if any(survey.cards) and not gpus:
         raise RunError(
             f"no GPU is visible (CUDA_VISIBLE_DEVICES={environment.get('CUDA_VISIBLE_DEVICES')}), though this machine "
-            f"has {_names([card[0] for card in survey.cards if card])}.",
+            f"has {_names([instances[0] for instances in survey.cards if instances])}.",
             f"list each GPU once in CUDA_VISIBLE_DEVICES, by nvidia-smi's numbers, or unset it. {_OR_CPU}",
         )
     if named:

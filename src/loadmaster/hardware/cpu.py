@@ -19,21 +19,21 @@ _SHARED_PERCENT = 40  # Of one core.
 
 
 def cores() -> int:
-    """Counts the physical cores that this process may keep busy, under its affinity and its cgroup's quota."""
+    """Count the physical cores that this process may keep busy, under its affinity and its cgroup's quota."""
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     limits = (allowed or 1, psutil.cpu_count(logical=False), host.cpu_quota())
     return max(1, int(min(limit for limit in limits if limit)))
 
 
 def cores_are_shared() -> bool:
-    """Whether a quota or another program, watched for a moment, leaves this one less than the cores that it sees."""
+    """Say whether a quota or another program, watched for a moment, leaves this one less than the cores it sees."""
     loads = psutil.cpu_percent(_WATCH_SECONDS, percpu=True)
     allowed = os.sched_getaffinity(0) if sys.platform == "linux" else range(len(loads))
     return host.cpu_quota() is not None or sum(loads[cpu] for cpu in allowed if cpu < len(loads)) > _SHARED_PERCENT
 
 
 def keep_to_own_cores(place: int, workers: int, threads: int) -> None:
-    """Linux wakes a worker on the core of the one that sent to it, and the two then share it for a while."""
+    """Pin a worker to its cores. Linux would wake it on the core of the one that sent to it, which they then share."""
     if sys.platform != "linux" or workers < 2 or threads != cores() // workers:
         return
 
@@ -46,7 +46,7 @@ def keep_to_own_cores(place: int, workers: int, threads: int) -> None:
 
 
 def cpu_workers(count: int, budget_bytes: int | None) -> tuple[Device, ...]:
-    """Without a budget, each gets an equal part of the RAM that this process may use."""
+    """Describe CPU workers. Without a budget, each gets an equal part of the RAM that this process may use."""
     share = cores() / count
     rates = Rates(
         half_tflops=_CORE_TFLOPS * share,

@@ -11,7 +11,7 @@ import pynvml
 from loadmaster.config.devices import Device, Rates, size
 from loadmaster.config.errors import RunError
 from loadmaster.hardware import host, system
-from loadmaster.hardware.catalogue import estimated_rates, listed_card, nearest_card, pcie_gbps
+from loadmaster.hardware.catalogue import estimated_rates, listed_gpu, nearest_card, pcie_gbps
 from loadmaster.hardware.visibility import is_mig, visible
 
 _NVLINK_LANE_GBPS = 25.0
@@ -87,7 +87,7 @@ def visible_gpus(environment: Mapping[str, str]) -> list[Device]:
 
 
 def survey() -> Survey:
-    """Reads this machine's GPUs, and reports failures without raising.
+    """Read this machine's GPUs, and reports failures without raising.
 
     Call it through its module, so that it can be replaced.
     """
@@ -107,7 +107,7 @@ def survey() -> Survey:
 
 
 def _failure(error: Any) -> RunError | None:
-    """Explains an NVML error, or returns None if it only means that there is no NVIDIA GPU."""
+    """Explain an NVML error, or returns None if it only means that there is no NVIDIA GPU."""
     no_driver = error.value in {pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED}
     if no_driver and not system.has_nvidia_gpu():
         return None
@@ -118,28 +118,28 @@ def _failure(error: Any) -> RunError | None:
 
 
 def _ask_nvml() -> Survey:
-    cards: list[list[Device]] = []
+    gpus: list[list[Device]] = []
     handles, tenants, lost = {}, [], []
     count = pynvml.nvmlDeviceGetCount()
     for slot in range(count):
-        index = len(cards)
+        index = len(gpus)
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(slot)
             processes = _if_supported(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
-            cards.append(_instances(_card(index, handle), handle))
+            gpus.append(_instances(_read_gpu(index, handle), handle))
         except pynvml.NVMLError as error:
             # NVML also counts GPUs that this process may not open. nvidia-smi and CUDA number only the rest.
             if error.value != pynvml.NVML_ERROR_NO_PERMISSION:
                 lost.append(f"GPU {index} does not answer (NVML: {error})")
-                cards.append([])
+                gpus.append([])
             continue
         handles[index] = handle
         tenants += [Tenant(index, process.pid, process.usedGpuMemory) for process in processes]
-    if any(cards):
+    if any(gpus):
         failure = None
     elif lost:
         failure = RunError(f"{'; '.join(lost)}.", "look for an Xid error in `sudo dmesg`, and reboot.")
-    elif cards:
+    elif gpus:
         failure = _NO_INSTANCES
     elif count:
         failure = _FAILURES[pynvml.NVML_ERROR_NO_PERMISSION]
@@ -147,7 +147,7 @@ def _ask_nvml() -> Survey:
         failure = _NO_DEVICES if system.has_nvidia_gpu() else None
     cuda = _or_none(pynvml.nvmlSystemGetCudaDriverVersion)
     return Survey(
-        _with_links(cards, handles),
+        _with_links(gpus, handles),
         tuple(tenants),
         _or_none(pynvml.nvmlSystemGetDriverVersion),
         (cuda // 1000, cuda % 1000 // 10) if cuda else None,
@@ -156,17 +156,17 @@ def _ask_nvml() -> Survey:
     )
 
 
-def _instances(card: Device, handle: Any) -> list[Device]:
-    """Gives the GPU itself, or its instances when it is divided by MIG."""
+def _instances(gpu: Device, handle: Any) -> list[Device]:
+    """Return the GPU itself, or its instances when it is divided by MIG."""
     mode = _if_supported(pynvml.nvmlDeviceGetMigMode, handle)
     if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
-        return [card]
+        return [gpu]
     slots = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle))
     found = (_if_supported(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) for slot in slots)
-    return [_slice_of(card, instance) for instance in found if instance is not None]
+    return [_slice_of(gpu, instance) for instance in found if instance is not None]
 
 
-def _card(index: int, handle: Any) -> Device:
+def _read_gpu(index: int, handle: Any) -> Device:
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
     name, capability = pynvml.nvmlDeviceGetName(handle), float(f"{major}.{minor}")
     unified = capability in _INTEGRATED_CAPABILITIES
@@ -180,7 +180,7 @@ def _card(index: int, handle: Any) -> Device:
             total = free = nearest_card(name, capability, None).capacity_bytes
         else:
             raise
-    listed = listed_card(name, total)
+    listed = listed_gpu(name, total)
     rates = listed.rates if listed else _rates_from_clocks(name, capability, handle)
     generation = _if_supported(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
     width = _if_supported(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
@@ -214,9 +214,9 @@ def _rates_from_clocks(name: str, capability: float, handle: Any) -> Rates:
     return estimated_rates(name, capability, 2 * cores * core_mhz / 1e6, 2 * bus_bits / 8 * memory_mhz / 1e3)
 
 
-def _with_links(cards: list[list[Device]], handles: Mapping[int, Any]) -> list[list[Device]]:
-    """Adds peer copies and NVLink groups. A group is a connected set: in a DGX-1, not every pair has a link."""
-    whole = {card[0].index: card[0] for card in cards if card and not is_mig(card[0])}
+def _with_links(gpus: list[list[Device]], handles: Mapping[int, Any]) -> list[list[Device]]:
+    """Add peer copies and NVLink groups. A group is a connected set: in a DGX-1, not every pair has a link."""
+    whole = {gpu[0].index: gpu[0] for gpu in gpus if gpu and not is_mig(gpu[0])}
 
     def peers(index: int, kind: int) -> set[int]:
         # An error here may be either GPU's, so it is taken only as the lack of a link.
@@ -228,31 +228,29 @@ def _with_links(cards: list[list[Device]], handles: Mapping[int, Any]) -> list[l
         }
 
     groups = {index: {index} for index in whole}
-    for index, card in whole.items():
-        for other in peers(index, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) if card.rates.nvlink_gbps else ():
+    for index, gpu in whole.items():
+        for other in peers(index, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) if gpu.rates.nvlink_gbps else ():
             joined = groups[index] | groups[other]
             groups |= dict.fromkeys(joined, joined)
     linked = {
         index: replace(
-            card,
-            rates=replace(
-                card.rates, peer_copies=len(peers(index, pynvml.NVML_P2P_CAPS_INDEX_WRITE)) == len(whole) - 1
-            ),
+            gpu,
+            rates=replace(gpu.rates, peer_copies=len(peers(index, pynvml.NVML_P2P_CAPS_INDEX_WRITE)) == len(whole) - 1),
             nvlink_group=min(groups[index]) if len(groups[index]) > 1 else None,
         )
-        for index, card in whole.items()
+        for index, gpu in whole.items()
     }
-    return [[linked[index]] if index in linked else card for index, card in enumerate(cards)]
+    return [[linked[index]] if index in linked else gpu for index, gpu in enumerate(gpus)]
 
 
-def _slice_of(card: Device, instance: Any) -> Device:
+def _slice_of(gpu: Device, instance: Any) -> Device:
     memory = pynvml.nvmlDeviceGetMemoryInfo(instance)
-    share, rates = memory.total / card.capacity_bytes, card.rates
+    share, rates = memory.total / gpu.capacity_bytes, gpu.rates
     speeds: dict[str, Any] = {
         name: getattr(rates, name) * share for name in ("half_tflops", "fp32_tflops", "memory_gbps")
     }
     return replace(
-        card,
+        gpu,
         name=pynvml.nvmlDeviceGetName(instance),
         uuid=pynvml.nvmlDeviceGetUUID(instance),
         capacity_bytes=memory.total,
@@ -262,7 +260,7 @@ def _slice_of(card: Device, instance: Any) -> Device:
 
 
 def _if_supported(query: Callable[..., Any], *arguments: Any) -> Any:
-    """Asks what not every GPU or driver can answer. Only the loss of the GPU raises."""
+    """Ask what not every GPU or driver can answer. Only the loss of the GPU raises."""
     try:
         return query(*arguments)
     except pynvml.NVMLError as error:

@@ -34,17 +34,17 @@ _V2 = _MemoryFiles(
 
 
 def total_bytes() -> int:
-    """Returns the machine's RAM, or the tightest cgroup limit if that is less."""
+    """Return the machine's RAM, or the tightest cgroup limit if that is less."""
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
 
 
 def available_bytes() -> int:
-    """Returns what can still be allocated. Page cache that the kernel would drop counts as available."""
+    """Return what can still be allocated. Page cache that the kernel would drop counts as available."""
     return min([psutil.virtual_memory().available, *(max(0, limit - used) for limit, used in _memory_limits())])
 
 
 def cpu_quota() -> float | None:
-    """Returns the tightest CPU quota, in cores, or None if there is none."""
+    """Return the tightest CPU quota, in cores, or None if there is none."""
     quotas = []
     for cgroup in _cgroups("cpu"):
         text = (
@@ -57,7 +57,7 @@ def cpu_quota() -> float | None:
 
 
 def _memory_limits() -> Iterator[tuple[int, int]]:
-    """Yields each level's limit, and the bytes charged to it that cannot be reclaimed."""
+    """Yield each level's limit, and the bytes charged to it that cannot be reclaimed."""
     for cgroup in _cgroups("memory"):
         files = _V2 if read_or_empty(cgroup / _V2.usage) else _V1
         stat = dict(re.findall(r"(\w+) (\d+)", read_or_empty(cgroup / "memory.stat")))
@@ -68,7 +68,7 @@ def _memory_limits() -> Iterator[tuple[int, int]]:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """Yields the folder of this process's cgroup and those of its ancestors, in v1 and in v2."""
+    """Yield the folder of this process's cgroup and those of its ancestors, in v1 and in v2."""
     paths = {}
     for controllers, path in re.findall(r"(?m)^\d+:([^:]*):(.*)$", read_or_empty(_PROC / "cgroup")):
         if not controllers or controller in controllers.split(","):
@@ -84,7 +84,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _unescaped(field: str) -> str:
-    """Undoes mountinfo's octal escapes of spaces and backslashes."""
+    """Undo mountinfo's octal escapes of spaces and backslashes."""
     return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), field)
 
 

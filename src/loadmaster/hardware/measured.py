@@ -20,7 +20,7 @@ Factors = Mapping[str, Mapping[str, float]]  # By the name of a device, then by 
 
 
 def save_factors(factors: Factors) -> Path:
-    """What was not measured this time stays."""
+    """Store measured factors. What was not measured this time stays."""
     path, saved = _file(), _read()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(f".{os.getpid()}.partial")
@@ -44,7 +44,7 @@ def with_measured_rates(devices: Sequence[Device]) -> tuple[Device, ...]:
 
 
 def _file() -> Path:
-    """One for each machine, since a cluster's nodes share a home."""
+    """Name this machine's file. Each has its own, since a cluster's nodes share a home."""
     return cache_folder() / "rates" / f"{hashlib.sha256(platform.node().encode()).hexdigest()[:16]}.json"
 
 

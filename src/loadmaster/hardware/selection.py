@@ -1,4 +1,4 @@
-"""From `--devices` and its companions to a machine."""
+"""Turning `--devices` and its companions into a machine."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -46,7 +46,7 @@ class Hardware:
 
 
 def select_machine(hardware: Hardware, find_gpus: FindGpus, log: Log) -> Machine:
-    """`find_gpus` gives the visible GPUs, and is called only if they matter. `log` hears of skipped ones."""
+    """Build the machine. `find_gpus` lists the visible GPUs, and is called only if they matter."""
     node = _reserved(_node(",".join(hardware.devices or ()), find_gpus, log), hardware.reserve)
     if len(node) * hardware.nodes > MAX_DEVICES:
         raise InputError(
@@ -83,10 +83,10 @@ def _node(spec: str, find_gpus: FindGpus, log: Log) -> tuple[Device, ...]:
         )
     if len(counted) == 1 and (cpu := re.fullmatch(r"cpus?(?::(.+))?", counted[0][1], re.IGNORECASE)):
         return cpu_workers(total, _size_bytes(cpu[1], "--devices") if cpu[1] else None)
-    cards = [card for count, name in counted for card in [described_card(name)] * count]
+    gpus = [gpu for count, name in counted for gpu in [described_card(name)] * count]
     # Unlike GPUs are never joined by NVLink.
-    groups_of = {card: None if card.nvlink_group is None else cards.index(card) for card in set(cards)}
-    return tuple(replace(card, index=index, nvlink_group=groups_of[card]) for index, card in enumerate(cards))
+    groups_of = {gpu: None if gpu.nvlink_group is None else gpus.index(gpu) for gpu in set(gpus)}
+    return tuple(replace(gpu, index=index, nvlink_group=groups_of[gpu]) for index, gpu in enumerate(gpus))
 
 
 def _size_bytes(text: str, flag: str) -> int:
@@ -117,7 +117,7 @@ def _reserved(node: tuple[Device, ...], reservations: tuple[str, ...]) -> tuple[
 
 
 def _usable(gpus: Sequence[Device], log: Log) -> tuple[Device, ...]:
-    """The GPUs that other processes have not mostly taken."""
+    """Keep the GPUs that other processes have not mostly taken."""
     taken = {
         gpu: f"{gpu} has {gpu.free_bytes / GIB:.1f} of {gpu.capacity_bytes / GIB:.1f} GiB free"
         for gpu in gpus

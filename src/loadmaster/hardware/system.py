@@ -25,12 +25,12 @@ def _has_nvidia_device_files() -> bool:
 
 
 def _has_nvidia_on_pci() -> bool:
-    """Tells whether an NVIDIA GPU is on the PCI bus, other than one that is set aside for a virtual machine."""
+    """Say whether an NVIDIA GPU is on the PCI bus, other than one that is set aside for a virtual machine."""
     return any((gpu / "driver").resolve().name not in {"vfio-pci", "pci-stub"} for gpu in _nvidia_on_pci())
 
 
 def iommu_translates() -> bool:
-    """Tells whether an IOMMU remaps the GPUs' addresses, which CUDA does not support for copies over PCIe."""
+    """Say whether an IOMMU remaps the GPUs' addresses, which CUDA does not support for copies over PCIe."""
     return any(read_or_empty(gpu / "iommu_group/type").startswith("DMA") for gpu in _nvidia_on_pci())
 
 
@@ -42,7 +42,7 @@ def is_container_without_gpus() -> bool:
 
 
 def discrete_amd_gpus() -> tuple[str, ...]:
-    """Lists the targets, such as gfx942, of the AMD GPUs that ROCm could use here."""
+    """List the targets, such as gfx942, of the AMD GPUs that ROCm could use here."""
     if not (_ROOT / "dev/kfd").exists():
         return ()
     targets = []

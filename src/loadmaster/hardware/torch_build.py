@@ -36,11 +36,11 @@ class TorchBuild:
         return f"torch {self.version}, built for CUDA {self.cuda[0]}.{self.cuda[1]}{architectures}"
 
     def runs_on_driver(self, driver_cuda: CudaVersion | None) -> bool:
-        """Tells whether a driver is new enough. One that does not state its CUDA version is taken to be."""
+        """Say whether a driver is new enough. One that does not state its CUDA version is taken to be."""
         return self.cuda is not None and (driver_cuda is None or driver_cuda[0] >= self.cuda[0])
 
     def has_kernels_for(self, capability: float | None, driver_cuda: CudaVersion | None = None) -> bool:
-        """Tells whether a GPU can run this build's code. What is not known does not count against it."""
+        """Say whether a GPU can run this build's code. What is not known does not count against it."""
         if self.cuda is None or capability is None or not self.architectures:
             return True
         device = round(capability * 10)
@@ -57,13 +57,13 @@ class TorchBuild:
 
 @functools.cache
 def installed_torch() -> TorchBuild | None:
-    """Describes the torch that `import torch` would load. Call it through its module, so that it can be replaced."""
+    """Describe the torch that `import torch` would load. Call it through its module, so that it can be replaced."""
     spec = find_spec("torch")
     return read_build(Path(spec.origin).parent) if spec and spec.origin else None
 
 
 def read_build(package: Path) -> TorchBuild | None:
-    """Describes the torch in a folder, or returns None if it holds none."""
+    """Describe the torch in a folder, or returns None if it holds none."""
     path = package / "version.py"
     fields = dict(re.findall(r"(?m)^(\w+)\b.* = ['\"](.+)['\"]$", path.read_text() if path.is_file() else ""))
     if "__version__" not in fields:
@@ -78,7 +78,7 @@ def read_build(package: Path) -> TorchBuild | None:
 
 
 def _architectures(library: Path) -> tuple[str, ...]:
-    """Finds the string constant that torch.cuda.get_arch_list() splits. Importing torch to ask takes seconds."""
+    """Find the string constant that torch.cuda.get_arch_list() splits. Importing torch to ask takes seconds."""
     with (
         contextlib.suppress(OSError, ValueError),
         library.open("rb") as file,
@@ -90,7 +90,7 @@ def _architectures(library: Path) -> tuple[str, ...]:
 
 
 def published_wheels(installed: TorchBuild, capabilities: Sequence[float | None]) -> list[TorchBuild]:
-    """Lists the wheels with kernels for all of these GPUs, best first, of the installed release where it has them."""
+    """List the wheels with kernels for all of these GPUs, best first, of the installed release where it has them."""
 
     def numbers(version: str) -> list[int]:
         return [int(part) for part in version.split(".")]
@@ -113,6 +113,6 @@ def published_wheels(installed: TorchBuild, capabilities: Sequence[float | None]
 
 
 def pip_command(wheel: TorchBuild) -> str:
-    """Gives the command that installs a wheel. Without the `+cu` part, pip would keep the build that is there."""
+    """Return the command that installs a wheel. Without the `+cu` part, pip would keep the build that is there."""
     index = f"https://download.pytorch.org/whl/{wheel.version.partition('+')[2]}"
     return f"pip install torch=={wheel.version} --index-url {index}"

@@ -40,30 +40,30 @@ def is_mig(device: Device) -> bool:
     return str(device.uuid).startswith("MIG-")
 
 
-def visible(cards: list[list[Device]], environment: Mapping[str, str]) -> list[Device]:
-    """Lists the GPUs that the environment allows. `cards` holds each GPU's instances, in nvidia-smi's order."""
+def visible(gpus: list[list[Device]], environment: Mapping[str, str]) -> list[Device]:
+    """List the GPUs that the environment allows. `gpus` holds each GPU's instances, in nvidia-smi's order."""
     setting = environment.get("CUDA_VISIBLE_DEVICES")
     by_number = setting is not None and re.search(r"(^|,)\s*\d", setting)
-    return _listed(_in_cuda_order(cards, environment) if by_number else cards, setting).devices
+    return _listed(_in_cuda_order(gpus, environment) if by_number else gpus, setting).devices
 
 
-def resolve(cards: list[list[Device]], setting: str | None) -> Resolved:
-    """Finds what one process sees. CUDA shows no whole GPU beside a MIG instance."""
-    found = _listed(cards, setting)
+def resolve(gpus: list[list[Device]], setting: str | None) -> Resolved:
+    """Find what one process sees. CUDA shows no whole GPU beside a MIG instance."""
+    found = _listed(gpus, setting)
     return replace(found, devices=list(filter(is_mig, found.devices)) or found.devices)
 
 
-def _listed(cards: list[list[Device]], setting: str | None) -> Resolved:
-    """Follows a setting over `cards`, in CUDA's order. Of a divided GPU, a number means its first instance."""
+def _listed(gpus: list[list[Device]], setting: str | None) -> Resolved:
+    """Follow a setting over `gpus`, in CUDA's order. Of a divided GPU, a number means its first instance."""
     if setting is None:
-        return Resolved([card[0] for card in cards if card])
-    everything = [device for card in cards for device in card]
+        return Resolved([instances[0] for instances in gpus if instances])
+    everything = [device for instances in gpus for device in instances]
     found: list[Device] = []
     for entry in (entry.strip() for entry in setting.split(",")):
         if number := re.match(r"\d{1,9}", entry):
-            if int(number[0]) >= len(cards):
+            if int(number[0]) >= len(gpus):
                 return Resolved(found, bad=entry)
-            if not (matches := cards[int(number[0])][:1]):  # It is lost, or divided into no instances.
+            if not (matches := gpus[int(number[0])][:1]):  # It is lost, or divided into no instances.
                 continue
         else:
             matches = [device for device in everything if entry and device.uuid and device.uuid.startswith(entry)]
@@ -75,10 +75,11 @@ def _listed(cards: list[list[Device]], setting: str | None) -> Resolved:
     return Resolved(found)
 
 
-def _in_cuda_order(cards: list[list[Device]], environment: Mapping[str, str]) -> list[list[Device]]:
-    if environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({card[0].name for card in cards if card}) < 2:
-        return cards
-    by_uuid = {card[0].uuid: card for card in cards if card}
+def _in_cuda_order(gpus: list[list[Device]], environment: Mapping[str, str]) -> list[list[Device]]:
+    names = {instances[0].name for instances in gpus if instances}
+    if environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len(names) < 2:
+        return gpus
+    by_uuid = {instances[0].uuid: instances for instances in gpus if instances}
     order = driver_order(environment)
     if not order or not set(order) <= set(by_uuid):
         raise InputError(
@@ -90,7 +91,7 @@ def _in_cuda_order(cards: list[list[Device]], environment: Mapping[str, str]) ->
 
 
 def driver_order(environment: Mapping[str, str]) -> list[str]:
-    """The UUIDs of all GPUs as CUDA numbers them, or none if the driver cannot be asked."""
+    """List the UUIDs of all GPUs as CUDA numbers them, or none if the driver cannot be asked."""
     unrestricted = {name: value for name, value in environment.items() if name != "CUDA_VISIBLE_DEVICES"}
     asked = subprocess.run(
         [sys.executable, "-I", "-c", _ASK_THE_DRIVER], env=unrestricted, capture_output=True, text=True

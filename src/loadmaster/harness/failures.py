@@ -1,4 +1,4 @@
-"""From the exception that ended a script to a finding."""
+"""Turning the exception that ended a script into a finding."""
 
 import re
 import sys
@@ -26,7 +26,7 @@ _MISMATCH = re.compile(r"same device|on different devices|device type tensor to 
 
 
 class HaltedError(BaseException):
-    """Another rank has failed, or the rehearsal was stopped. This process still reports what it held."""
+    """A stop, from another rank's failure or from the user. This process still reports what it held."""
 
 
 def print_traceback(error: BaseException) -> None:
@@ -38,7 +38,7 @@ def print_traceback(error: BaseException) -> None:
 
 
 def _as_printed(error: BaseException) -> str:
-    """As it would look on real GPUs: without our own frames."""
+    """Format a traceback as it would look on real GPUs: without our own frames."""
     shown = traceback.TracebackException.from_exception(error)
     ours = (str(Path(__file__).parent.parent), "<frozen runpy>")
     shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(ours)]
@@ -62,7 +62,7 @@ def as_finding(error: BaseException, processes: int) -> Finding:
         return UNKNOWN_DEVICE.finding(text, "use the ordinals of the visible GPUs, from 0.", **where)
     if _MISMATCH.search(str(error)) and (seen := _mismatch(stack, text)):
         variant = DEVICE_MISMATCH.variant(seen)
-        return DEVICE_MISMATCH.finding(f"{text} {variant.says}", variant.fix, **where)
+        return DEVICE_MISMATCH.finding(f"{text} {variant.message}", variant.fix, **where)
     if isinstance(error, PermissionError) or "Permission denied" in text:
         return CANNOT_SIMULATE.finding(
             f"A file could not be opened, perhaps because native code tried to write it: {text}",
@@ -84,7 +84,7 @@ def as_finding(error: BaseException, processes: int) -> Finding:
 
 
 def _mismatch(stack: Stack, text: str) -> str | None:
-    """The kinds that live frames show better than a traceback's text does."""
+    """Name the kind of a device mismatch, where live frames show it better than a traceback's text does."""
     modules = [each for frame, _ in stack if isinstance(each := frame.f_locals.get("self"), torch.nn.Module)]
     if "cuda" not in text or re.search(r"\bcpu\b", text.replace("either on cpu", "")) or "numpy" in text:
         return "host"

@@ -12,13 +12,13 @@ from loadmaster.config.errors import LoadmasterError
 from loadmaster.config.findings import Finding
 from loadmaster.harness.failures import HaltedError, as_finding, print_traceback
 from loadmaster.harness.train_driver import rehearse_train
-from loadmaster.rehearsal import sandbox, watching
-from loadmaster.rehearsal.collectives import bucket_by_card
+from loadmaster.rehearsal import monitoring, sandbox
+from loadmaster.rehearsal.collectives import bucket_by_gpu
 from loadmaster.rehearsal.cuda.compat import hide_real_gpus
 from loadmaster.rehearsal.overlay import Overlay
 from loadmaster.rehearsal.results import Request
 from loadmaster.rehearsal.setup import rehearsing, result_of
-from loadmaster.rehearsal.step_limit import OverError, StepLimit
+from loadmaster.rehearsal.step_limit import StepLimit, StepLimitError
 
 
 def _stop(*_: object) -> None:
@@ -26,7 +26,7 @@ def _stop(*_: object) -> None:
 
 
 def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
-    """Whether the script ran to its end."""
+    """Say whether the script ran to its end."""
     request = Request.read(folder)
     hide_real_gpus()
     _restore_environment(request)
@@ -35,18 +35,18 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
     failed_at, stopped = None, False
     with rehearsing(request, folder / "rendezvous", overlay) as (gpus, patches):
         step_limit = StepLimit(gpus, request.steps)
-        bucket_by_card(patches)
+        bucket_by_gpu(patches)
         sandbox.send_nothing(patches, skipped.setdefault)
         sandbox.run_no_commands(patches, skipped.setdefault)
-        watching.name_phases(patches, gpus)
-        watching.watch_models(patches, findings)
+        monitoring.name_phases(patches, gpus)
+        monitoring.watch_models(patches, findings)
         step_limit.apply(patches)
         rehearse_train(patches, gpus, request, folder, overlay, skipped.setdefault)
         try:
             _run_script(request)
         except HaltedError:
             stopped = True
-        except OverError:
+        except StepLimitError:
             skipped["whatever follows the training loop, which went on and was ended"] = None
         except BaseException as error:
             if not isinstance(error, SystemExit) or error.code not in {None, 0}:
@@ -68,7 +68,7 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
 
 
 def _restore_environment(request: Request) -> None:
-    """From here on the script sees the environment that it would have been started in."""
+    """Give the script the environment that it would have been started in."""
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     if request.visible is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = request.visible

@@ -59,21 +59,21 @@ def _world() -> str:
     return dist.group.WORLD.group_name
 
 
-def bucket_by_card(patches: Patches) -> None:
-    """For a rank with several GPUs. DDP keeps each bucket to one device, but takes all virtual ones for the CPU."""
+def bucket_by_gpu(patches: Patches) -> None:
+    """Keep each of DDP's buckets to one GPU, for a rank with several. It takes all virtual ones for the CPU."""
     spread: list[Any] = []
 
-    def by_card(tensors: list[torch.Tensor]) -> list[list[int]]:
-        cards = [tensor.device for tensor in tensors]
-        return [[place for place, each in enumerate(cards) if each == card] for card in dict.fromkeys(cards)]
+    def by_gpu(tensors: list[torch.Tensor]) -> list[list[int]]:
+        devices = [tensor.device for tensor in tensors]
+        return [[place for place, each in enumerate(devices) if each == device] for device in dict.fromkeys(devices)]
 
     def broadcast(real: Any, group: Any, tensors: list[torch.Tensor], *rest: Any) -> None:
-        for places in by_card(tensors):
+        for places in by_gpu(tensors):
             real(group, [tensors[place] for place in places], *rest)
 
     def assign(real: Any, tensors: list[torch.Tensor], limits: list[int], sparse: Any = ()) -> Any:
         buckets, sizes = [], []
-        for places in by_card(tensors):
+        for places in by_gpu(tensors):
             found, of_each = real([tensors[place] for place in places], limits, [sparse[at] for at in places if sparse])
             buckets += [[places[at] for at in bucket] for bucket in found]
             sizes += of_each

@@ -18,7 +18,7 @@ _FIRST_VERSION_WITH_ALL = 3
 
 
 def confine_writes(writable: Iterable[Path]) -> bool:
-    """It binds this thread and all that it starts, for good. False where the kernel has no Landlock."""
+    """Confine this thread and all that it starts, for good. Return False where the kernel has no Landlock."""
     if sys.platform != "linux":
         return False
     libc = ctypes.CDLL(None)

@@ -36,7 +36,7 @@ def is_running(module: str) -> bool:
 
 
 def called_by_user(through: Container[str] = ()) -> bool:
-    """Whether the nearest caller is the user's code, not counting ours, the standard library and `through`."""
+    """Say whether the nearest caller is the user's code, not counting ours, the standard library and `through`."""
     for frame, _ in reversed(current_stack()):
         module = frame.f_globals.get("__name__", "")
         if is_users(frame.f_code.co_filename):
@@ -56,7 +56,7 @@ def caller() -> str:
 
 
 def place(stack: Stack) -> dict[str, Any]:
-    """The fields of a finding that say where it is."""
+    """Return the fields of a finding that say where it is."""
     own = [(frame.f_code.co_filename, line) for frame, line in stack if is_users(frame.f_code.co_filename)]
     fields: dict[str, Any] = {"module": _module(stack)}
     if own:

@@ -27,15 +27,15 @@ def _exists(path: str) -> bool:
     return True
 
 
-def _refusal(number: int, path: Any) -> OSError:
+def _os_error(number: int, path: Any) -> OSError:
     return OSError(number, os.strerror(number), os.fspath(path))
 
 
 class Overlay:
-    """`scratch` mirrors changed paths under `files`, and marks removed ones under `removed`. Ranks share it."""
+    """A copy-on-write file system in `scratch`, shared by the ranks: changes in `files`, removals in `removed`."""
 
     def __init__(self, scratch: Path, writable: Iterable[Path], downloads: Path | None = None) -> None:
-        """Only the hub's client really writes to `downloads`."""
+        """Let `writable` really be written, and `downloads` only by the hub's client."""
         self._downloads = f"{downloads}/"
         self._files, self._removed = str(scratch / "files"), str(scratch / "removed")
         self._writable = tuple(f"{each}/" for each in (scratch, *writable))
@@ -53,7 +53,7 @@ class Overlay:
             return path
         mine, parent = self._files + name, os.path.dirname(name)
         if not os.path.isdir(parent):
-            raise _refusal(errno.ENOENT, path)
+            raise _os_error(errno.ENOENT, path)
         self._make_folders(self._files + parent)
         if keeps_content and os.path.isfile(name) and not _exists(mine):
             with _open(name, "rb") as old, _open(mine, "wb") as new:
@@ -85,7 +85,7 @@ class Overlay:
         patches.wrap_everywhere(shutil, "rmtree", self._remove_tree)
 
     def _covered(self, path: Any) -> str | None:
-        """The absolute name, unless the path may really be written."""
+        """Return the absolute name, unless the path may really be written."""
         if path is None or isinstance(path, int):
             return None
         name = os.path.abspath(os.fsdecode(path))
@@ -109,7 +109,7 @@ class Overlay:
                 _mkdir(path)
 
     def _own(self, path: Any) -> Any:
-        """The scratch copy of something that exists."""
+        """Return the scratch copy of something that exists."""
         if not isinstance(path, int):
             os.lstat(path)
         mine = self.for_writing(path, keeps_content=True)
@@ -122,7 +122,7 @@ class Overlay:
             return real(file if options.get("opener") else self.for_reading(file), mode, *args, **options)
         if (name := self._covered(file)) is not None:
             if os.path.isdir(name):
-                raise _refusal(errno.EISDIR, file)
+                raise _os_error(errno.EISDIR, file)
             if not _exists(name) and called_by_user():
                 self.created_by_user.add(name)
         return real(self.for_writing(file, keeps_content="w" not in mode), mode, *args, **options)
@@ -145,7 +145,7 @@ class Overlay:
 
     def _make_folder(self, real: Any, path: Any, *args: Any, **options: Any) -> None:
         if os.path.lexists(path):
-            raise _refusal(errno.EEXIST, path)
+            raise _os_error(errno.EEXIST, path)
         real(self.for_writing(path), *args, **options)
 
     def _remove(self, real: Any, path: Any, *, dir_fd: int | None = None) -> None:
@@ -153,9 +153,9 @@ class Overlay:
             return real(path, dir_fd=dir_fd)
         is_folder = stat.S_ISDIR(os.lstat(name).st_mode)
         if is_folder != (real.__name__ == "rmdir"):
-            raise _refusal(errno.EISDIR if is_folder else errno.ENOTDIR, path)
+            raise _os_error(errno.EISDIR if is_folder else errno.ENOTDIR, path)
         if is_folder and os.listdir(name):
-            raise _refusal(errno.ENOTEMPTY, path)
+            raise _os_error(errno.ENOTEMPTY, path)
         if _exists(self._files + name):
             real(self._files + name)
         return self._hide(name)
@@ -166,7 +166,7 @@ class Overlay:
         if not os.path.isdir(name):
             if ignore_errors:
                 return None
-            raise _refusal(errno.ENOTDIR if os.path.lexists(name) else errno.ENOENT, path)
+            raise _os_error(errno.ENOTDIR if os.path.lexists(name) else errno.ENOENT, path)
         real(self._files + name, ignore_errors=True)
         return self._hide(name)
 
@@ -182,9 +182,9 @@ class Overlay:
             return
         if target and os.path.lexists(target):  # What is only really there does not stand in the scratch copy's way.
             if os.path.isdir(target) != os.path.isdir(origin):
-                raise _refusal(errno.EISDIR if os.path.isdir(target) else errno.ENOTDIR, destination)
+                raise _os_error(errno.EISDIR if os.path.isdir(target) else errno.ENOTDIR, destination)
             if os.path.isdir(target) and os.listdir(target):
-                raise _refusal(errno.ENOTEMPTY, destination)
+                raise _os_error(errno.ENOTEMPTY, destination)
         if name and _exists(name) and not self._is_removed(name):
             self._copy_in(name)
         real(self._files + name if name else origin, self.for_writing(destination), **options)

@@ -18,7 +18,7 @@ class Patches(contextlib.ExitStack):
         self.set(owner, name, _around(getattr(owner, name), wrapper))
 
     def wrap_everywhere(self, owner: Any, name: str, wrapper: Wrapper) -> None:
-        """Also in the modules that have imported it by name."""
+        """Wrap an attribute, also in the modules that have imported it by name."""
         original = getattr(owner, name)
         wrapped = _around(original, wrapper)
         self.set(owner, name, wrapped)

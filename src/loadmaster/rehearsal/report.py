@@ -1,4 +1,4 @@
-"""From what each process saw to the report: each GPU's peak, and what is wrong with how they compare."""
+"""The report, from what each process saw: each GPU's peak, and what is wrong with how they compare."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -35,11 +35,11 @@ def build_report(request: Request, everything: Sequence[RankResult], crash: Find
     failed = sorted((each for each in results if each.failed_at), key=lambda each: each.failed_at or 0)
     findings = [finding for result in everything if result not in failed[1:] for finding in result.findings]
     findings += [crash] if crash and not failed else []
-    own = [_device(card, results, (request.processes or 1) > 1) for card in request.cards]
+    own = [_device(gpu, results, (request.processes or 1) > 1) for gpu in request.cards]
     # A run's workers come and go, and what the script holds lies beside each set of them.
     devices = [
-        max([alone, *(_with_workers(card, results, each) for each in launches)], key=lambda each: each.peak_total_bytes)
-        for card, alone in zip(request.cards, own, strict=True)
+        max([alone, *(_with_workers(gpu, results, each) for each in launches)], key=lambda each: each.peak_total_bytes)
+        for gpu, alone in zip(request.cards, own, strict=True)
     ]
     host = max((_host(request, results, each) for each in launches or [[]]), key=lambda each: each.peak_total_bytes)
     findings += [*_crowding(request, results), *_too_full(devices, results, findings), *_host_too_full(host)]
@@ -69,10 +69,10 @@ def build_report(request: Request, everything: Sequence[RankResult], crash: Find
     )
 
 
-def _with_workers(card: Device, results: Sequence[RankResult], workers: Sequence[RankResult]) -> DeviceReport:
+def _with_workers(gpu: Device, results: Sequence[RankResult], workers: Sequence[RankResult]) -> DeviceReport:
     plan = workers[0].plan
-    planned = (each.peak_allocated_bytes for each in (plan.devices if plan else ()) if each.index == card.index)
-    return replace(_device(card, [*results, *workers], several=False), planned_bytes=next(planned, None) or None)
+    planned = (each.peak_allocated_bytes for each in (plan.devices if plan else ()) if each.index == gpu.index)
+    return replace(_device(gpu, [*results, *workers], several=False), planned_bytes=next(planned, None) or None)
 
 
 def _host(request: Request, results: Sequence[RankResult], workers: Sequence[RankResult]) -> HostReport:
@@ -80,7 +80,7 @@ def _host(request: Request, results: Sequence[RankResult], workers: Sequence[Ran
     tensors = sum(each.host_bytes for each in processes)
     kinds = ("cuda" if any(use.peak_bytes for use in each.uses) else "cpu" for each in processes)
     shared = sum(
-        _device(card, processes, several=False).peak_total_bytes for card in request.cards if card.uses_host_memory
+        _device(gpu, processes, several=False).peak_total_bytes for gpu in request.cards if gpu.uses_host_memory
     )
     plan = workers[0].plan if workers else None
     return HostReport(
@@ -114,7 +114,7 @@ def _past_the_plan(launches: Sequence[Sequence[RankResult]]) -> Iterator[str]:
 
 
 def _retries(launches: Sequence[Sequence[RankResult]]) -> list[Finding]:
-    """`train` gets round running out of memory, but it loses the steps since its last checkpoint."""
+    """Warn of each plan that ran out of memory. `train` gets round that, but loses the steps since its checkpoint."""
     return [
         OUT_OF_MEMORY.finding(
             severity="warning",
@@ -127,40 +127,38 @@ def _retries(launches: Sequence[Sequence[RankResult]]) -> list[Finding]:
 
 
 def _home(result: RankResult) -> int:
-    """The GPU that a rank works on. If it has put as much on another, the later one: ranks stray to the first."""
+    """Return the GPU that a rank works on. Of two with as much on them, the later: ranks stray to the first."""
     return max(range(len(result.uses)), key=lambda index: (result.uses[index].peak_bytes, index))
 
 
-def _device(card: Device, results: Sequence[RankResult], several: bool) -> DeviceReport:
-    uses = [(result, result.uses[card.index]) for result in results if result.uses[card.index].peak_bytes]
+def _device(gpu: Device, results: Sequence[RankResult], several: bool) -> DeviceReport:
+    uses = [(result, result.uses[gpu.index]) for result in results if result.uses[gpu.index].peak_bytes]
     total = round(
         sum(
             Footprint(
                 on_gpu=True,
                 fixed_segments=not result.expandable,
-                nccl_bytes=max(result.communicators, several) * communicator_bytes(card),
+                nccl_bytes=max(result.communicators, several) * communicator_bytes(gpu),
                 largest_bytes=use.largest_bytes,
             ).total(float(use.peak_bytes))
             for result, use in uses
         )
     )
     return DeviceReport(
-        index=card.index,
-        name=card.name,
-        capacity_bytes=card.capacity_bytes,
-        free_bytes=card.free_bytes,
+        index=gpu.index,
+        name=gpu.name,
+        capacity_bytes=gpu.capacity_bytes,
+        free_bytes=gpu.free_bytes,
         peak_allocated_bytes=sum(use.peak_bytes for _, use in uses),
         peak_total_bytes=total,
-        headroom_bytes=card.free_bytes - total,
+        headroom_bytes=gpu.free_bytes - total,
         phase=max((use for _, use in uses), key=lambda use: use.peak_bytes).phase if uses else "unused",
-        foreign_bytes=sum(
-            use.peak_bytes for result, use in uses if several and _strays_to(result, card.index, results)
-        ),
+        foreign_bytes=sum(use.peak_bytes for result, use in uses if several and _strays_to(result, gpu.index, results)),
     )
 
 
 def _strays_to(result: RankResult, index: int, results: Sequence[RankResult]) -> bool:
-    """A rank may have a group of GPUs, but not one that is another rank's own."""
+    """Say whether a GPU is another rank's own. A rank may have a group of GPUs, but not such a one."""
     return index != _home(result) and any(_home(other) == index for other in results)
 
 
@@ -174,18 +172,16 @@ def _crowding(request: Request, results: Sequence[RankResult]) -> Iterator[Findi
             fix=f"start {visible} processes, and accumulate more to keep the batch size.",
         )
         return
-    for card in request.cards:
-        sharing = [result for result in working if _home(result) == card.index][1:]
-        strays = [
-            each for each in working if each.uses[card.index].peak_bytes and _strays_to(each, card.index, results)
-        ]
+    for gpu in request.cards:
+        sharing = [result for result in working if _home(result) == gpu.index][1:]
+        strays = [each for each in working if each.uses[gpu.index].peak_bytes and _strays_to(each, gpu.index, results)]
         if others := sharing + strays:
-            uses = [result.uses[card.index] for result in others]
+            uses = [result.uses[gpu.index] for result in others]
             where: dict[str, Any] = uses[0].first_use or {}
             yield CROWDED_FIRST_GPU.finding(
                 severity="error" if sharing else "warning",
                 message=f"Other ranks ({', '.join(str(result.rank) for result in others)}) hold "
-                f"{size(sum(use.peak_bytes for use in uses))} on GPU {card.index}, and a CUDA context each.",
+                f"{size(sum(use.peak_bytes for use in uses))} on GPU {gpu.index}, and a CUDA context each.",
                 **where,
             )
 

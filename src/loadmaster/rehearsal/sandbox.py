@@ -29,7 +29,7 @@ Skipped = Callable[[str], Any]  # Hears what was not run, and answers None.
 
 
 def redirect_native_files(patches: Patches, overlay: Overlay) -> None:
-    """These open files in C++ or Rust, where the overlay cannot see it."""
+    """Redirect the functions that open files in C++ or Rust, where the overlay cannot see it."""
 
     def redirect(position: int, name: str, translate: Callable[[Any], Any]) -> Any:
         def call(real: Any, *args: Any, **options: Any) -> Any:
@@ -89,7 +89,7 @@ def send_nothing(patches: Patches, skipped: Skipped) -> None:
 
 
 def _refuse_other_requests(patches: Patches) -> None:
-    """For any tracker or uploader that is not known here, only requests that read get out."""
+    """Let only requests that read get out, for any tracker or uploader that is not known here."""
 
     def check(method: str, address: Any) -> None:
         if method.upper() not in {"GET", "HEAD", "CONNECT"} and "/paths-info/" not in str(address):
@@ -110,7 +110,7 @@ def _refuse_other_requests(patches: Patches) -> None:
 
 
 def run_no_commands(patches: Patches, skipped: Skipped) -> None:
-    """The script's own commands might delete or upload, so each is replaced by one that does nothing."""
+    """Replace the script's own commands by one that does nothing, since they might delete or upload."""
 
     def popen(real: Any, process: Any, args: Any, *rest: Any, **options: Any) -> None:
         if called_by_user():

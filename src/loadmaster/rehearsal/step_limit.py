@@ -21,8 +21,8 @@ _MAX_STEPS_WITHOUT_A_LOADER = 10
 _MAX_STEPS_OVER_EPOCHS = 200
 
 
-class OverError(BaseException):
-    """Ends a script whose loop would not stop."""
+class StepLimitError(BaseException):
+    """The end of a script whose loop would not stop."""
 
 
 class StepLimit:
@@ -58,7 +58,7 @@ class StepLimit:
         max_extra = _MAX_STEPS_OVER_EPOCHS if self._cut_a_loader else _MAX_STEPS_WITHOUT_A_LOADER
         if self._limit and not self._trainer_is_stepping and self.steps >= self._limit + max_extra:
             self.cut_short = True
-            raise OverError
+            raise StepLimitError
 
     def _count_backward(self, real: Any, *args: Any, **options: Any) -> Any:
         self._backward_passes += 1
@@ -74,7 +74,7 @@ class StepLimit:
             trainer.remove_callback(_Stop)
 
     def _evaluate(self, real: Any, trainer: Any, dataloader: Any, *args: Any, **options: Any) -> Any:
-        """Scripts line predictions up with their data, so those of the first batches stand for the rest."""
+        """Evaluate a few batches, and repeat their predictions for the rest: scripts line them up with their data."""
         count, score = len(dataloader.dataset) if isinstance(dataloader.dataset, Sized) else 0, trainer.compute_metrics
 
         def score_all(found: Any, **rest: Any) -> Any:
@@ -89,7 +89,7 @@ class StepLimit:
         )
 
     def _generate(self, real: Any, model: Any, *args: Any, **options: Any) -> Any:
-        """A few tokens show how the cache grows."""
+        """Generate only a few tokens, which show how the cache grows."""
         levels: list[list[int]] = []
         settings = {**vars(options.get("generation_config") or model.generation_config), **options}
 
@@ -109,7 +109,7 @@ class StepLimit:
         return real(loader) if self._trainer_is_stepping else self._limited(real(loader), loader)
 
     def _limited(self, batches: Iterator[Any], loader: DataLoader[Any]) -> Iterator[Any]:
-        """A loader trains if a backward pass follows its batches, and evaluates if only a forward pass does."""
+        """Cut a loader short. It trains if a backward pass follows its batches; with only a forward, it evaluates."""
         passes, steps, levels = self._backward_passes, sum(self._steps.values()), []
         for count, batch in enumerate(batches):
             levels.append([gpu.live_bytes for gpu in self._gpus.gpus])

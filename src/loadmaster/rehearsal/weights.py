@@ -23,7 +23,7 @@ from transformers import modeling_utils
 from loadmaster.config.errors import InputError
 from loadmaster.config.pretrained.hub import fetch, read_json
 from loadmaster.models.compat import loads_untied
-from loadmaster.rehearsal.cuda.gpus import VirtualGpus, where
+from loadmaster.rehearsal.cuda.gpus import VirtualGpus, ordinal_of
 from loadmaster.rehearsal.frames import current_stack, place
 from loadmaster.rehearsal.patching import Patches
 from loadmaster.tracing.compat import functions_disabled
@@ -40,7 +40,7 @@ Shapes = Mapping[str, tuple[str, Sequence[int]]]  # Each tensor's dtype code and
 def write_shape_only(
     path: str | Path, shapes: Shapes, metadata: Any = None, small: Mapping[str, bytes] | None = None
 ) -> None:
-    """A safetensors file that is a header and then a hole, but for the `small` tensors."""
+    """Write a safetensors file that is a header and then a hole, but for the `small` tensors."""
     header: dict[str, Any] = {"__metadata__": metadata or {"format": "pt"}}
     end = 0
     for name, (code, shape) in sorted(shapes.items(), key=lambda item: -_DTYPES[item[1][0]].itemsize):
@@ -108,7 +108,7 @@ def _unsupported(gpus: VirtualGpus, what: str) -> UnsupportedError:
 
 
 def _stored_dtype(name: Any, config: Any) -> torch.dtype:
-    """The checkpoint's own, since converting takes host RAM. By now, `config` has the one that was asked for."""
+    """Read the checkpoint's own dtype, since converting takes host RAM. By now, `config` has the requested one."""
     settings = {}
     with contextlib.suppress(InputError):
         settings = read_json(path) if (path := fetch(os.fspath(name), "config.json")) else {}
@@ -142,7 +142,8 @@ def _save_safetensors(
     gpus: VirtualGpus, real: Any, tensors: dict[str, torch.Tensor], filename: Any, metadata: Any = None
 ) -> None:
     with functions_disabled():
-        gpus.host.touch(sum(each.nbytes for each in tensors.values() if where(each) >= 0))  # All are copied at once.
+        # All are copied to the host at once.
+        gpus.host.touch(sum(each.nbytes for each in tensors.values() if ordinal_of(each) >= 0))
         shapes = {name: (_CODES[tensor.dtype], tensor.shape) for name, tensor in tensors.items()}
         kept = {
             name: each for name, each in tensors.items() if each.numel() and is_small(each) and not is_shape_only(each)

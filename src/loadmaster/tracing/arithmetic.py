@@ -16,7 +16,7 @@ _PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.addmm_.
 
 
 def run_like_cuda(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """An `execute` for the ledger that does the real arithmetic."""
+    """Run an operator with real arithmetic, as an `execute` for the ledger."""
     if operator in _PRODUCTS and len(dtypes := {each.dtype for each in args}) == 1 and dtypes <= _HALVES:
         # A GPU also sums in fp32 and rounds once. Most CPUs have no 16-bit product, and take fifty times as long.
         result = operator(*(each.float() for each in args), **kwargs)
@@ -33,7 +33,7 @@ def _documents(offsets: Tensor) -> Iterator[slice]:
 
 
 def _by_head(states: Tensor, heads: int) -> Tensor:
-    """[1, heads, tokens, width] in fp32, from [tokens, heads or fewer, width]."""
+    """Return [1, heads, tokens, width] in fp32, from [tokens, heads or fewer, width]."""
     return states.float().repeat_interleave(heads // states.shape[1], dim=1).transpose(0, 1)[None]
 
 

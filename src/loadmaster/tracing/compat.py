@@ -19,7 +19,7 @@ def schema(operator: Operator) -> Any:
 
 
 def next_node_number() -> int:
-    """Autograd numbers its nodes as the forward pass makes them, and runs them from the last down."""
+    """Return autograd's next node number. It numbers nodes in the forward pass, and runs them from the last down."""
     return torch.autograd._get_sequence_nr()
 
 
@@ -29,7 +29,7 @@ def running_node_number() -> int | None:
 
 
 def sums_in_place(operator: Operator, args: tuple[Any, ...]) -> bool:
-    """Whether autograd is adding up two gradients of one tensor, and would add into the first if nothing watched.
+    """Say whether autograd is adding up two gradients of one tensor, and would add into the first if nothing watched.
 
     Under a dispatch mode it always makes a third. It never adds into a view.
     """
@@ -43,7 +43,7 @@ def sums_in_place(operator: Operator, args: tuple[Any, ...]) -> bool:
 
 
 def run_backward(tensor: Tensor, gradient: Tensor | None) -> None:
-    """`tensor.backward(gradient)`, below the layer that switches a function mode off."""
+    """Run `tensor.backward(gradient)`, below the layer that switches a function mode off."""
     gradient = torch.ones_like(tensor) if gradient is None else gradient
     torch.autograd.graph._engine_run_backward(
         (tensor,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
@@ -51,7 +51,7 @@ def run_backward(tensor: Tensor, gradient: Tensor | None) -> None:
 
 
 def cpu_attention(*states: Tensor, scale: float | None = None) -> Any:
-    """Causal, with the sums that its backward pass needs."""
+    """Run causal attention, and also return the sums that its backward pass needs."""
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*states, 0.0, True, scale=scale)
 
 

@@ -29,7 +29,7 @@ def differs_on_cuda(func: Any) -> bool:
 
 
 class LikeCuda(TorchFunctionMode):
-    """For shape-only runs: the attention kernels that it calls have no CPU implementation."""
+    """A mode for shape-only runs: the attention kernels that it calls have no CPU implementation."""
 
     def __init__(self, capability: float) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class LikeCuda(TorchFunctionMode):
         is_causal: bool = False,
         **_: Any,
     ) -> Tensor:
-        """The fused kernels keep no dropout mask: they draw it again."""
+        """Run the attention kernel that CUDA would choose. The fused ones keep no dropout mask: they draw it again."""
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
         states = [tensor.to(dtype) for tensor in (query, key, value)]
         bias = attn_mask
@@ -78,12 +78,12 @@ class LikeCuda(TorchFunctionMode):
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """CUDA keeps a byte for each element, where the CPU keeps a float."""
+    """Run CUDA's dropout, which keeps a byte for each element where the CPU's keeps a float."""
     return torch.native_dropout(input, p, True)[0] if training and p else input
 
 
 def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
-    """CUDA has one kernel for it, which keeps what a layer norm does. With mixed dtypes it takes the CPU's steps."""
+    """Stand in for CUDA's fused kernel, which keeps what a layer norm does. Mixed dtypes take the CPU's steps."""
     if weight is not None and weight.dtype != input.dtype:
         return torch.rms_norm(input, normalized_shape, weight, eps)
     return torch.layer_norm(input.contiguous(), normalized_shape, weight)

@@ -8,7 +8,7 @@ _NAME = "loadmaster_unmasked"
 
 
 def flash_stand_in() -> str:
-    """The name of an attention for shape-only runs. No mask function goes with it, so the model builds none."""
+    """Register an attention for shape-only runs, and return its name. It has no mask function, so no mask is built."""
     AttentionInterface.register(_NAME, _attend)
     return _NAME
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class Linear8bit(nn.Linear):
-    """Build it on the meta device."""
+    """An 8-bit linear layer, to be built on the meta device."""
 
     def __init__(self, in_features: int, out_features: int, bias: nn.Parameter | None) -> None:
         nn.Module.__init__(self)

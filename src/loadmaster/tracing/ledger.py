@@ -36,7 +36,7 @@ class Account:
         self._sum: list[weakref.ref[torch.UntypedStorage]] = []  # A result, then its two terms.
 
     def change(self, size: int, key: int = 0) -> None:
-        """The storage that `key` names was allocated, or with a negative size released."""
+        """Record that the storage that `key` names was allocated, or with a negative size released."""
         self.live_bytes += size
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
 
@@ -44,7 +44,7 @@ class Account:
         return -(-size // self._block_bytes) * self._block_bytes
 
     def count(self, storage: torch.UntypedStorage, size: int) -> None:
-        """Again for the same storage, it has been resized."""
+        """Count a storage until it dies. Counting the same one again means that it was resized."""
         key, size = id(storage), self.rounded(size)
         # torch keeps a storage's Python object for as long as the storage lives.
         watcher, before = self._storages.get(key) or (weakref.ref(storage, lambda _: self._release(key)), 0)
@@ -82,7 +82,7 @@ def new_storages(inputs: list[Tensor], outputs: list[Tensor]) -> list[torch.Unty
 
 
 class Ledger(Account, TorchDispatchMode):
-    """While it is entered, each storage that an operator returns is counted.
+    """A dispatch mode that counts each storage that an operator returns.
 
     `execute` runs the operators: for real by default, or shape-only.
     """
@@ -106,7 +106,7 @@ class Ledger(Account, TorchDispatchMode):
         return result
 
     def ran(self, operator: Operator, args: tuple[Any, ...], inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        """An operator has run, and its outputs are counted."""
+        """Let a subclass see an operator that has run, once its outputs are counted."""
 
 
 def run_for_real(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -14,7 +14,7 @@ _CODE_BOOKS = 16 + 256
 
 
 class Linear4bit(nn.Linear):
-    """Build it on the meta device. Like the real layer, it is an `nn.Linear` to peft."""
+    """A 4-bit linear layer, to be built on the meta device. Like the real one, it is an `nn.Linear` to peft."""
 
     def __init__(
         self, in_features: int, out_features: int, bias: nn.Parameter | None, compute: torch.dtype, nested: bool = True

@@ -34,7 +34,7 @@ class UnsupportedError(NotImplementedError):
 
 
 @dataclass(frozen=True)
-class _Shape:
+class _TensorMeta:
     size: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -51,19 +51,19 @@ class _Shape:
 
 
 def is_shape_only(tensor: Tensor) -> bool:
-    return "hollow" in tensor.untyped_storage().__dict__
+    return "shape_only" in tensor.untyped_storage().__dict__
 
 
 def shape_only_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return _shape_only(_Shape(tuple(tensor.shape), tensor.stride(), dtype or tensor.dtype))
+    return _shape_only(_TensorMeta(tuple(tensor.shape), tensor.stride(), dtype or tensor.dtype))
 
 
 def is_small(tensor: Tensor) -> bool:
-    """By its shape alone, which all ranks agree on."""
-    return _Shape((tensor.numel(),), (1,), tensor.dtype).can_be_real
+    """Say whether a tensor is small enough to be real, by its shape alone, which all ranks agree on."""
+    return _TensorMeta((tensor.numel(),), (1,), tensor.dtype).can_be_real
 
 
-def _shape_only(shape: _Shape) -> Tensor:
+def _shape_only(shape: _TensorMeta) -> Tensor:
     size = shape.elements * shape.dtype.itemsize
     if size < _MIN_MAPPED_BYTES:
         tensor = torch.zeros(shape.elements, dtype=shape.dtype)  # Scripts read these, through NumPy.
@@ -71,12 +71,12 @@ def _shape_only(shape: _Shape) -> Tensor:
         space = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
         tensor = torch.frombuffer(space, dtype=shape.dtype)
     tensor.as_strided_(shape.size, shape.stride)
-    tensor.untyped_storage().__dict__["hollow"] = True
+    tensor.untyped_storage().__dict__["shape_only"] = True
     return tensor
 
 
-def _invented(shape: _Shape) -> Tensor:
-    """The output of an operator that did not run. Small ones are read by models: indices are 0, floats 1."""
+def _placeholder(shape: _TensorMeta) -> Tensor:
+    """Make the output of an operator that did not run. Small ones are read by models: indices are 0, floats 1."""
     if (shape.dtype.is_floating_point and shape.elements > 1) or not shape.can_be_real:
         return _shape_only(shape)
     tensor = torch.empty_strided(shape.size, shape.stride, dtype=shape.dtype)
@@ -112,13 +112,16 @@ class ShapeOnly:
             _check_indices(operator, args)
         shapes = self._predict(operator, args, kwargs)
         if real and (
-            shapes is None or all(each.can_be_real for each in tree_leaves(shapes) if isinstance(each, _Shape))
+            shapes is None or all(each.can_be_real for each in tree_leaves(shapes) if isinstance(each, _TensorMeta))
         ):
             with contextlib.suppress(NotImplementedError):  # The CPU lacks some of CUDA's, such as its attention.
                 return operator(*args, **kwargs)
         if shapes is None:
             raise UnsupportedError(f"{operator} cannot be run without data")
-        result = _invented(shapes) if isinstance(shapes, _Shape) else tree_map_only(_Shape, _invented, shapes)
+        if isinstance(shapes, _TensorMeta):  # The usual case, for which pytree's overhead would show.
+            result: Any = _placeholder(shapes)
+        else:
+            result = tree_map_only(_TensorMeta, _placeholder, shapes)
         if operator is aten.topk.default and not is_shape_only(indices := result[1]):  # Route experts evenly.
             choices = args[0].shape[args[2] if len(args) > 2 else -1]
             indices.copy_(torch.arange(indices.numel()).view(indices.shape) % choices)
@@ -148,7 +151,7 @@ def _role(operator: Operator) -> str:
 
 
 def _written(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What an operator that writes into its arguments returns."""
+    """Return what an operator that writes into its arguments returns."""
     described = schema(operator)
     values = dict(zip((each.name for each in described.arguments), args, strict=False)) | kwargs
     written = [values[each.name] for each in described.arguments if each.is_write and each.name in values]
@@ -169,7 +172,7 @@ def _check_dtypes(operator: Operator, args: tuple[Any, ...]) -> None:
 
 
 def _check_indices(operator: Operator, args: tuple[Any, ...]) -> None:
-    """For an operator in `_INDEXING` whose indices are real."""
+    """Refuse an index that is out of range, for an operator in `_INDEXING` whose indices are real."""
     if operator is aten.embedding.default:
         indices, size, what = args[1], len(args[0]), "an embedding of {} rows; resize it, or shorten the sequence"
     else:
@@ -208,8 +211,8 @@ def _meta_shapes(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, An
     return tree_map_only(Tensor, _shape_of, result.to(args[0].dtype) if grouped else result)
 
 
-def _shape_of(tensor: Tensor) -> _Shape:
-    return _Shape(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+def _shape_of(tensor: Tensor) -> _TensorMeta:
+    return _TensorMeta(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
 def _meta(*size: int, dtype: torch.dtype) -> Tensor:

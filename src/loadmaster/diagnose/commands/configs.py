@@ -13,8 +13,8 @@ from loadmaster.diagnose.files import Unreadable, read_text
 _JSON_COMMENT = r'("(?:[^"\\\n]|\\.)*+")|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)'
 
 
-def read_config(name: str, folder: Path, gaps: list[str]) -> dict[str, Any] | None:
-    """None, and a line in `gaps`, if it cannot be read. `name` may be JSON itself, as Trainer allows."""
+def read_config(name: str, folder: Path, unchecked: list[str]) -> dict[str, Any] | None:
+    """Read a config, or note in `unchecked` why not. `name` may be JSON itself, as Trainer allows."""
     import yaml
 
     try:
@@ -29,10 +29,11 @@ def read_config(name: str, folder: Path, gaps: list[str]) -> dict[str, Any] | No
             raise Unreadable("holds no settings")
         return document
     except (Unreadable, LimitError) as reason:
-        gaps.append(f"The config {shown(name)} {reason}.")
+        unchecked.append(f"The config {shown(name)} {reason}.")
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        gaps.append(f"The config {shown(name)} is not valid YAML or JSON{f' at line {mark.line + 1}' if mark else ''}.")
+        at_line = f" at line {mark.line + 1}" if mark else ""
+        unchecked.append(f"The config {shown(name)} is not valid YAML or JSON{at_line}.")
     return None
 
 

@@ -62,7 +62,7 @@ def words_of(node: Node, scope: Scope) -> list[str]:
 
 
 def value_of(node: Node | None, scope: Scope) -> str:
-    """As on the right of an assignment, where nothing is split."""
+    """Expand a word as on the right of an assignment, where nothing is split."""
     return _expand(node, scope, splits=False).replace(_SPLIT, " ")[:_MAX_WORD] if node else ""
 
 
@@ -145,7 +145,7 @@ def _values(name: str, index: str | None, scope: Scope) -> list[str] | None:
 
 
 def _edited(value: str, operation: str, operand: str) -> str:
-    """`${name//old/new}`, `${name%suffix}` and their kin."""
+    """Apply `${name//old/new}`, `${name%suffix}` and their kin."""
     if operation[0] == "/":
         old, _, new = operand.partition("/")
         if re.fullmatch(r"\[[^\\\[\]]+\]", old):
@@ -184,7 +184,7 @@ def _arithmetic(expression: str, scope: Scope) -> str | None:
 
 
 def _output(node: Node, scope: Scope) -> str | None:
-    """What the few commands print with which launch scripts count GPUs and find their folder."""
+    """Predict the output of the few commands with which launch scripts count GPUs and find their folder."""
     text = " ".join(source(node).strip().removeprefix("$(")[:-1].lstrip("`").split())
     if re.fullmatch(_COUNTS_GPUS, text):
         return str(scope.gpus) if scope.gpus else None

@@ -40,7 +40,7 @@ def key(spelling: str) -> str:
 
 
 def leading_flags(words: Sequence[str], start: int, switches: Collection[str], aliases: Mapping[str, str]) -> Flags:
-    """Up to the first word that is neither a flag nor a flag's value."""
+    """Parse flags up to the first word that is neither a flag nor a flag's value."""
     given, at = {}, start
     while at < len(words) and words[at].startswith("-") and words[at] != "-":
         if words[at] == "--":
@@ -59,7 +59,7 @@ def leading_flags(words: Sequence[str], start: int, switches: Collection[str], a
 
 
 def all_flags(words: Sequence[str], start: int) -> Flags:
-    """A script's own, among which other words may stand."""
+    """Parse a script's own flags, among which other words may stand."""
     given = {}
     for at in range(start, len(words)):
         if words[at].startswith("--"):

@@ -44,7 +44,7 @@ class Launch:
     distributed: bool = False  # Whether processes are given a rank.
     processes: Setting | None = None  # Of all `nodes` together. None is one.
     nodes: int | None = 1
-    cards: Setting | None = None  # What the launcher puts in place of CUDA_VISIBLE_DEVICES.
+    gpu_ids: Setting | None = None  # What the launcher puts in place of CUDA_VISIBLE_DEVICES.
     port: Setting | None = None
     port_may_move: bool = False  # New versions find another port by themselves, and old ones fail.
     precision: Setting | None = None
@@ -55,18 +55,18 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _Invocation:
     command: Command
     start: int  # The launcher's first argument.
     visible: int | None  # GPUs, as the launcher counts them.
     installed: int | None
-    gaps: list[str]
+    unchecked: list[str]
 
 
-def read_launch(command: Command, visible: int | None, installed: int | None, gaps: list[str]) -> Launch:
+def read_launch(command: Command, visible: int | None, installed: int | None, unchecked: list[str]) -> Launch:
     identified = identify_launcher(command.words)
     assert identified is not None
-    return _READERS[identified[0]](_Call(command, identified[1], visible, installed, gaps))
+    return _READERS[identified[0]](_Invocation(command, identified[1], visible, installed, unchecked))
 
 
 def identify_launcher(words: Sequence[str]) -> tuple[str, int] | None:
@@ -93,12 +93,12 @@ def identify_launcher(words: Sequence[str]) -> tuple[str, int] | None:
     return (launcher[name], start) if name in launcher else None
 
 
-def _python(call: _Call) -> Launch:
+def _python(call: _Invocation) -> Launch:
     module = call.command.words[call.start] == "-m"
     return Launch(launcher="python", script_at=call.start + 1 if module else call.start, module=module)
 
 
-def _torchrun(call: _Call) -> Launch:
+def _torchrun(call: _Invocation) -> Launch:
     aliases = {"m": "module", "nproc": "nproc_per_node"}
     flags = leading_flags(call.command.words, call.start, _TORCHRUN_SWITCHES, aliases)
 
@@ -128,21 +128,21 @@ def _torchrun(call: _Call) -> Launch:
     )
 
 
-def _deepspeed(call: _Call) -> Launch:
+def _deepspeed(call: _Invocation) -> Launch:
     aliases = {"H": "hostfile", "i": "include", "e": "exclude", "num_accelerators": "num_gpus"}
     flags = leading_flags(call.command.words, call.start, _DEEPSPEED_SWITCHES, aliases)
     hosts = _hosts(flags.get("hostfile"), call) if "hostfile" in flags.given else None
-    count, cards = flags.setting("num_gpus"), None
+    count, gpu_ids = flags.setting("num_gpus"), None
     if count and (number := whole_number(count.value)):
-        cards = Setting(",".join(map(str, range(min(number, 4096)))), count.origin, count.flag)
+        gpu_ids = Setting(",".join(map(str, range(min(number, 4096)))), count.origin, count.flag)
     elif chosen := flags.setting("include") or flags.setting("exclude"):
         slots = chosen.value.split("@")[0].partition(":")[2]
         if "include" not in flags.given or not slots:
             left_out = slots.split(",") if slots else ()
             slots = ",".join(str(index) for index in range(call.installed or 0) if str(index) not in left_out)
         slots = slots if is_known(chosen.value) else chosen.value
-        cards = Setting(slots, chosen.origin, chosen.flag) if slots else None
-    if not count and not cards and hosts:
+        gpu_ids = Setting(slots, chosen.origin, chosen.flag) if slots else None
+    if not count and not gpu_ids and hosts:
         count = Setting(str(max(hosts)), f"slots={max(hosts)} in {flags.get('hostfile')}", "--num_gpus")
     return Launch(
         launcher="deepspeed",
@@ -151,44 +151,44 @@ def _deepspeed(call: _Call) -> Launch:
         module="module" in flags.given,
         distributed=True,
         processes=count or Setting(ALL_VISIBLE, "deepspeed's default"),
-        cards=cards,
+        gpu_ids=gpu_ids,
         port=flags.setting("master_port") or Setting(DEFAULT_PORT, "deepspeed's default", "--master_port"),
         elsewhere=bool(hosts),
     )
 
 
-def _hosts(name: str, call: _Call) -> list[int]:
+def _hosts(name: str, call: _Invocation) -> list[int]:
     try:
         return [
             int(slots) for slots in re.findall(r"(?m)^[^#\s]+\s+slots=(\d{1,6})", read_text(call.command.folder / name))
         ]
     except Unreadable as reason:
-        call.gaps.append(f"The hostfile {name} {reason}.")
+        call.unchecked.append(f"The hostfile {name} {reason}.")
         return []
 
 
-def _accelerate(call: _Call) -> Launch:
+def _accelerate(call: _Invocation) -> Launch:
     flags = leading_flags(
         call.command.words, call.start, _ACCELERATE_SWITCHES, {"m": "module", "config": "config_file"}
     )
     return _accelerated(call, flags, flags.get("config_file"), flags.end)
 
 
-def _trl(call: _Call) -> Launch:
-    """Its flags for accelerate stand among the script's."""
+def _trl(call: _Invocation) -> Launch:
+    """Read a `trl` command, whose flags for accelerate stand among the script's."""
     flags = leading_flags(call.command.words, call.start + 1, _ACCELERATE_SWITCHES, {})
     profile = flags.get("accelerate_config")
     if profile and not profile.endswith((".yaml", ".yml")):
-        call.gaps.append(f"TRL's own accelerate config {profile} was not read.")
+        call.unchecked.append(f"TRL's own accelerate config {profile} was not read.")
         profile = ""
     return _accelerated(call, flags, profile, call.start, launcher="trl")
 
 
-def _accelerated(call: _Call, flags: Flags, named: str, script_at: int, launcher: str = "accelerate") -> Launch:
-    """Flags override the config. Only with no config at all does accelerate count the GPUs itself."""
+def _accelerated(call: _Invocation, flags: Flags, named: str, script_at: int, launcher: str = "accelerate") -> Launch:
+    """Lay accelerate's flags over its config. Only with no config at all does it count the GPUs itself."""
     default = None if "cpu" in flags.given else default_accelerate_config(call.command.environment)
     name = named or str(default or "")
-    config = read_config(name, call.command.folder, call.gaps) if name else None
+    config = read_config(name, call.command.folder, call.unchecked) if name else None
 
     def setting(key: str, section: str | None = None) -> Setting | None:
         value = text_at(config, *filter(None, (section, key)))
@@ -233,7 +233,7 @@ def _accelerated(call: _Call, flags: Flags, named: str, script_at: int, launcher
         distributed=distributed,
         processes=processes,
         nodes=nodes or None,
-        cards=ids if ids and ids.value != "all" else None,
+        gpu_ids=ids if ids and ids.value != "all" else None,
         port=port if distributed and (nodes == 1 or rank is None or rank.value == "0") else None,
         port_may_move=nodes == 1,
         precision=setting("mixed_precision"),
@@ -243,7 +243,7 @@ def _accelerated(call: _Call, flags: Flags, named: str, script_at: int, launcher
     )
 
 
-_READERS: dict[str, Callable[[_Call], Launch]] = {
+_READERS: dict[str, Callable[[_Invocation], Launch]] = {
     "python": _python,
     "torchrun": _torchrun,
     "deepspeed": _deepspeed,

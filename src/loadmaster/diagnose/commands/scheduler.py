@@ -26,7 +26,7 @@ class Allocation:
     options: dict[str, str] = field(default_factory=dict)
 
     def _count(self, name: str) -> int | None:
-        """Of `4`, `a100:4` or the range `4-8`."""
+        """Read the count in an option such as `4`, `a100:4` or the range `4-8`."""
         return whole_number(self.options.get(name, "").rpartition(":")[2].partition("-")[0])
 
     @property
@@ -40,7 +40,7 @@ class Allocation:
 
     @property
     def tasks(self) -> int | None:
-        """On each node. None if Slurm is free to spread them."""
+        """The tasks on each node. None if Slurm is free to spread them."""
         total, each = self._count("ntasks"), self._count("ntasks_per_node")
         if total is None:
             return each or (None if "ntasks" in self.options or "ntasks_per_node" in self.options else 1)
@@ -58,7 +58,7 @@ class Allocation:
 
     @property
     def gpus(self) -> int | None:
-        """On each node."""
+        """The GPUs on each node."""
         total, each = self._count("gpus"), self._each_task
         return self._gres or (total and -(-total // self.nodes)) or (each and self.tasks and each * self.tasks)
 
@@ -79,7 +79,7 @@ class Allocation:
         return int(general[1]) if general else self._count("gpus_per_task")
 
     def variables(self) -> dict[str, str]:
-        """What a batch script finds set. Those that are absent are unknown."""
+        """Return the variables that a batch script finds set. Those that are absent are unknown."""
         counts = {"NNODES": self.nodes, "JOB_NUM_NODES": self.nodes, "GPUS_ON_NODE": self.gpus}
         counts |= {"NTASKS": self.tasks and self.tasks * self.nodes}
         named = ("gpus", "gpus_per_node", "gpus_per_task", "ntasks_per_node", "cpus_per_task")
@@ -88,7 +88,7 @@ class Allocation:
         return {"SLURM_JOB_ID": unknown("$SLURM_JOB_ID")} | {f"SLURM_{name}": value for name, value in known.items()}
 
     def with_flags(self, flags: Flags) -> "Allocation":
-        """A flag that counts tasks or GPUs replaces every other way of counting them."""
+        """Apply flags. One that counts tasks or GPUs replaces every other way of counting them."""
         options = dict(self.options)
         for alike in ({"ntasks", "ntasks_per_node"}, {"gres", "gpus", "gpus_per_node"}):
             if alike & set(flags.given):
@@ -107,7 +107,7 @@ def slurm_flags(words: Sequence[str], start: int) -> Flags:
 
 
 def directives(script: str) -> Allocation | None:
-    """sbatch reads them down to the first command."""
+    """Read the `#SBATCH` lines, down to the first command as sbatch does."""
     options: dict[str, str] = {}
     for line in map(str.strip, script.splitlines()):
         if line and not line.startswith("#"):
@@ -122,7 +122,7 @@ def directives(script: str) -> Allocation | None:
 
 
 def inherited(environment: Mapping[str, str]) -> Allocation | None:
-    """The job that this process is in."""
+    """Return the job that this process is in."""
     if "SLURM_JOB_ID" not in environment:
         return None
     names = {"nodes": "JOB_NUM_NODES", "gpus_per_node": "GPUS_ON_NODE"}

@@ -35,7 +35,7 @@ def whole_number(word: object) -> int | None:
 
 
 def quote(word: str) -> str:
-    """Known text stays text; an unknown part is left for the shell to expand."""
+    """Quote a word for the shell, but leave its unknown parts for the shell to expand."""
     parts = zip(_UNKNOWN.split(word), itertools.cycle((False, True)))
     return "".join(f'"{shown(part)}"' if hidden else shlex.quote(part) for part, hidden in parts if part) or "''"
 

@@ -2,7 +2,7 @@
 
 import re
 
-from loadmaster.diagnose.fault import Fault, Force, Problem, Sign
+from loadmaster.diagnose.fault import Evidence, Fault, Problem, Symptom
 from loadmaster.diagnose.logs.excerpt import Excerpt
 
 _ADAPTER = r"(?i)lora|adapter|peft"
@@ -49,28 +49,33 @@ EMPTY_ADAPTER = Fault(
     fix="call trainer.save_model() on every rank, with stage3_gather_16bit_weights_on_model_save or "
     "FULL_STATE_DICT, and save the unwrapped model. zero_to_fp32.py can recover the weights from a DeepSpeed "
     "checkpoint.",
-    signs=(
-        Sign(
+    symptoms=(
+        Symptom(
             r"size mismatch for (?P<name>[\w.]{1,200}): copying a param with shape torch\.Size\(\[(?P<saved>[\d, "
             r"]*)\]\) from\s+"
             r"checkpoint, the shape in current model is torch\.Size\(\[(?P<wanted>[\d, ]*)\]",
             _shard_saved,
         ),
-        Sign(
+        Symptom(
             r"LoRA tensor\(s\) have invalid shape",
             f"{_UNGATHERED}, so its tensors are flat or empty.",
-            force=Force.PRINTED,
+            evidence=Evidence.PRINTED,
         ),
-        Sign("InvalidHeaderDeserialization", "The adapter's file holds no tensors.", within=_ADAPTER),
-        Sign("missing adapter keys", _unmatched_keys, force=Force.PRINTED),
-        Sign("Loading adapter weights from", _unmatched_keys, force=Force.PRINTED, within="(unexpected|missing) keys"),
-        Sign(r"Unexpected key\(s\) in state_dict", _unmatched_keys),
+        Symptom("InvalidHeaderDeserialization", "The adapter's file holds no tensors.", within=_ADAPTER),
+        Symptom("missing adapter keys", _unmatched_keys, evidence=Evidence.PRINTED),
+        Symptom(
+            "Loading adapter weights from",
+            _unmatched_keys,
+            evidence=Evidence.PRINTED,
+            within="(unexpected|missing) keys",
+        ),
+        Symptom(r"Unexpected key\(s\) in state_dict", _unmatched_keys),
     ),
 )
 
 
 def _other_size(excerpt: Excerpt) -> Problem | None:
-    """Shards of one tensor differ in length by the ratio of the two numbers of ranks."""
+    """Report shards of unequal length on resume. They differ by the ratio of the two numbers of ranks."""
     small, large = sorted(int(excerpt.found[key]) for key in ("saved", "wanted"))
     if (
         not small
@@ -91,60 +96,60 @@ RESUME_WORLD_SIZE = Fault(
     summary="A sharded checkpoint is resumed on another number of GPUs.",
     fix="resume on as many GPUs as saved it; or convert it first, with DeepSpeed's ds_to_universal.py or "
     "`accelerate merge-weights`.",
-    signs=(
-        Sign(
+    symptoms=(
+        Symptom(
             r"used a DP world size of (?P<saved>\d+) but the current world size is (?P<now>\d+)",
             "The ZeRO checkpoint was saved on {saved} GPUs, and this run has {now}.",
         ),
-        Sign(
+        Symptom(
             "checkpoint load requires the same DP world size",
             "The ZeRO checkpoint was saved on another number of GPUs.",
         ),
-        Sign(
+        Symptom(
             "AssertionError",
             f"{_MORE_RANKS}, so DeepSpeed found no shard for one of them.",
             within=r"len\(self\.ckpt_list\) > 0",
         ),
-        Sign(
+        Symptom(
             r"No such file or directory: '[^']{0,400}?(?P<file>(?:bf16_)?zero_pp_rank_[1-9]\w+\.pt"
             r"|rng_state_[1-9]\d*\.pth|\w+_rank_?[1-9]\d*\.(?:bin|pt)|\w*world_size_\d+_rank_\d+\.pt)'",
             f"{_MORE_RANKS}, or another number: there is no {{file}}.",
         ),
-        Sign(
+        Symptom(
             r"Loading a checkpoint for MP=(?P<saved>\d+) but world size is (?P<now>\d+)",
             "The checkpoint was saved in {saved} shards, and this run has {now} ranks.",
         ),
-        Sign("The following zero checkpoints paths are missing", f"{_MORE_RANKS}, so some have no shard."),
-        Sign(
+        Symptom("The following zero checkpoints paths are missing", f"{_MORE_RANKS}, so some have no shard."),
+        Symptom(
             r"world size at save time was (?P<saved>\d+), but at load time was (?P<now>\d+)",
             "The sharded checkpoint was saved on {saved} ranks, and this run has {now}.",
         ),
-        Sign(
+        Symptom(
             r"The size of tensor a \((?P<wanted>\d+)\) must match the size of tensor b \((?P<saved>\d+)\)", _other_size
         ),
-        Sign(
+        Symptom(
             r"Size mismatch between saved torch\.Size\(\[(?P<saved>\d+)\]\) and current: torch\.Size\(\["
             r"(?P<wanted>\d+)\]",
             _other_size,
         ),
-        Sign(
+        Symptom(
             r"size mismatch for [\w.]*flat_param\w*: copying a param with shape torch\.Size\(\[(?P<saved>\d+)\]",
             "This rank's FSDP shard is not as long as the saved one, of {saved} elements, so the number of GPUs has "
             "changed.",
         ),
-        Sign(
+        Symptom(
             r"exceeds dimension size \((?P<saved>\d+)\)",
             "The saved shard, of {saved} elements, is too short for this rank, so the number of GPUs has changed.",
             within=r"(?s)load_checkpoint.*zero",
         ),
-        Sign(
+        Symptom(
             r"Missing key in checkpoint state_dict: \S*dp_rank_(?P<rank>\d+)",
             f"{_MORE_RANKS}: it has no state for rank {{rank}}.",
         ),
-        Sign(
+        Symptom(
             r"Didn't find an RNG file for process (?P<rank>\d+)",
             f"{_MORE_RANKS}: it has no random state for rank {{rank}}.",
-            force=Force.NOTICE,
+            evidence=Evidence.NOTICE,
         ),
     ),
 )

@@ -5,20 +5,21 @@ from collections.abc import Iterator
 
 from loadmaster.diagnose.commands.launchers import read_launch
 from loadmaster.diagnose.commands.words import whole_number
-from loadmaster.diagnose.fault import WARNING, Edit, Fault, Force, Problem, Sign, severity_if
+from loadmaster.diagnose.context import LaunchContext
+from loadmaster.diagnose.fault import WARNING, Edit, Evidence, Fault, Problem, Symptom, severity_if
 from loadmaster.diagnose.faults.placement import AUTOMATIC
 from loadmaster.diagnose.logs.excerpt import Excerpt
 from loadmaster.diagnose.scripts.library import SETS_VARIABLE
-from loadmaster.diagnose.situation import Situation
 from loadmaster.hardware.peers import FIXED_DRIVER, PEER_SETTINGS, is_rtx_40, nccl_settings
 
 _PORTS = range(1, 2**16)
+_COLLECTIVES = "barrier|ncclUniqueId|broadcast|all_"
 
 
-def _port(situation: Situation) -> Iterator[Problem]:
-    from loadmaster.diagnose.site import port_holder  # It brings psutil and NVML, which `explain` does without.
+def _port(context: LaunchContext) -> Iterator[Problem]:
+    from loadmaster.diagnose.target import port_holder  # It brings psutil and NVML, which `explain` does without.
 
-    launch, command = situation.launch, situation.command
+    launch, command = context.launch, context.command
     number = whole_number(launch.port.value) if launch.port else None
     if launch.port is None or number is None or number not in _PORTS:
         return
@@ -26,14 +27,14 @@ def _port(situation: Situation) -> Iterator[Problem]:
     claimed = {whole_number(port.value) for port in ports if port}
     if number in claimed:
         holder = "an earlier command that still runs in the background"
-    elif not situation.runs_here or not (holder := port_holder(number) or ""):
+    elif not context.runs_here or not (holder := port_holder(number) or ""):
         return
     nearby = (*range(number + 1, min(number + 200, _PORTS.stop)), *range(29500, 29700))
     free = next((port for port in nearby if port not in claimed and not port_holder(port)), 0)
     flag, endpoint = launch.port.flag or "", launch.flags.get("rdzv_endpoint")
     value = f"{endpoint.rpartition(':')[0] or endpoint}:{free}" if endpoint else str(free)
     doubts = " Only new versions of the launcher then find another." if launch.port_may_move else ""
-    if situation.site.described and number not in claimed:
+    if context.target.described and number not in claimed:
         doubts += " That is on this machine, and not on the one described."
     yield Problem(
         f"Port {number} ({launch.port.origin}) is taken by {holder}.{doubts}",
@@ -55,7 +56,7 @@ def _taken_port(excerpt: Excerpt) -> Problem | None:
 
 
 def _fatally_taken(excerpt: Excerpt) -> Problem | None:
-    """c10d warns for each address that it tries, and an agent that cannot listen may join the one that does."""
+    """Report a taken port, unless c10d only warns: it tries each address, and an agent may join the listener."""
     return None if re.match(r"\[W[\d ]", excerpt.line) else _taken_port(excerpt)
 
 
@@ -65,38 +66,38 @@ PORT_IN_USE = Fault(
     fix="give another: --master_port for torchrun and deepspeed, --main_process_port for accelerate, before the "
     "script's name. `loadmaster launch` always takes a free port.",
     check=_port,
-    signs=(
-        Sign("ddress already in use", _fatally_taken),
-        Sign("ddress already in use", _taken_port, force=Force.NOTICE),
-        Sign("EADDRINUSE", _fatally_taken),
-        Sign(
+    symptoms=(
+        Symptom("ddress already in use", _fatally_taken),
+        Symptom("ddress already in use", _taken_port, evidence=Evidence.NOTICE),
+        Symptom("EADDRINUSE", _fatally_taken),
+        Symptom(
             "failed to listen on any local network address",
             _taken_port,
             unless=r"errno: (?!98|48)\d|code: -(?!98|48|4091)\d",
         ),
-        Sign(r"Tried to launch distributed communication on port", _taken_port),
-        Sign(
+        Symptom(r"Tried to launch distributed communication on port", _taken_port),
+        Symptom(
             r"Port `(?P<port>\d+)` is already in use",
             "Port {port} is taken, so accelerate looked for another.",
-            force=Force.NOTICE,
+            evidence=Evidence.NOTICE,
         ),
     ),
 )
 
 
-def _peers(situation: Situation) -> Iterator[Problem]:
-    site, cards = situation.site, situation.used
+def _peers(context: LaunchContext) -> Iterator[Problem]:
+    target, gpus = context.target, context.used
     in_script = {
         call.arguments[0]: ""
-        for call in situation.calls
+        for call in context.calls
         if call.name == SETS_VARIABLE and isinstance(call.given(0, ""), str)
     }
-    environment = {name: value for name, value in situation.command.environment.items() if value != "0"} | in_script
-    needed = nccl_settings(cards, environment, site.survey.iommu)
-    driver = tuple(map(int, re.findall(r"\d+", site.survey.driver or "")))
-    consumer = next((card for card in cards if is_rtx_40(card.name)), None)
-    this = f"driver {site.survey.driver} says" if driver else "drivers before 550.40.07 say"
-    split = not situation.several and len(cards) > 1 and any(each.value in AUTOMATIC for each in situation.device_maps)
+    environment = {name: value for name, value in context.command.environment.items() if value != "0"} | in_script
+    needed = nccl_settings(gpus, environment, target.survey.iommu)
+    driver = tuple(map(int, re.findall(r"\d+", target.survey.driver or "")))
+    consumer = next((gpu for gpu in gpus if is_rtx_40(gpu.name)), None)
+    this = f"driver {target.survey.driver} says" if driver else "drivers before 550.40.07 say"
+    split = not context.multi_rank and len(gpus) > 1 and any(each.value in AUTOMATIC for each in context.device_maps)
     if split and consumer and driver < FIXED_DRIVER:  # NCCL takes no part, so its settings change nothing.
         yield Problem(
             f"The model is split over the GPUs. {consumer} cannot copy to its peers directly, but {this} that it "
@@ -104,7 +105,7 @@ def _peers(situation: Situation) -> Iterator[Problem]:
             "update the driver to 550.40.07 or later.",
             severity_if(driver),
         )
-    if not situation.several or not set(needed) & set(PEER_SETTINGS):
+    if not context.multi_rank or not set(needed) & set(PEER_SETTINGS):
         return
     fix = f"set {' '.join(f'{name}={value}' for name, value in needed.items())}"
     edit = Edit(variables=dict(needed))
@@ -117,7 +118,7 @@ def _peers(situation: Situation) -> Iterator[Problem]:
             edit,
         )
         return
-    if situation.launch.launcher not in {"accelerate", "trl"} and driver < FIXED_DRIVER:  # accelerate sets them itself.
+    if context.launch.launcher not in {"accelerate", "trl"} and driver < FIXED_DRIVER:  # accelerate sets them itself.
         yield Problem(
             f"{consumer} cannot copy to its peers directly, but {this} that it can, and NCCL then hangs.",
             f"{fix}, or update the driver.",
@@ -135,32 +136,34 @@ P2P_UNSUPPORTED = Fault(
         "set NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1. For good, update the driver, and boot with iommu=pt and ACS off."
     ),
     check=_peers,
-    signs=(
-        Sign(
+    symptoms=(
+        Symptom(
             r"000 series doesn't support faster communication broadband",
             "accelerate refuses RTX 40 GPUs with an old driver while peer copies are on.",
         ),
-        Sign("peer access is not supported between these two devices", _NO_PEERS),
-        Sign("peer mapping resources exhausted", _NO_PEERS),
-        Sign(r"failed to peer with device", _NO_PEERS),
-        Sign(
+        Symptom("peer access is not supported between these two devices", _NO_PEERS),
+        Symptom("peer mapping resources exhausted", _NO_PEERS),
+        Symptom(r"failed to peer with device", _NO_PEERS),
+        Symptom(
             "detected an older driver with an RTX 4000 series GPU",
             "The driver claims peer copies that RTX 40 GPUs cannot make, so tensors sent between them can arrive "
             "as zeros.",
             "update the driver to 550.40.07 or later.",
-            Force.PRINTED,
+            Evidence.PRINTED,
         ),
-        Sign(
+        Symptom(
             r"P2P is disabled between connected GPUs (?P<one>\d+) and (?P<other>\d+)",
             "The driver reports that GPUs {one} and {other} cannot copy to each other directly.",
-            force=Force.NOTICE,
+            evidence=Evidence.NOTICE,
             unless="NCCL INFO P2P",
         ),
-        Sign(r"IO_PAGE_FAULT", "The IOMMU blocked a copy between the GPUs.", force=Force.PRINTED, within="nvidia"),
-        Sign(
+        Symptom(
+            r"IO_PAGE_FAULT", "The IOMMU blocked a copy between the GPUs.", evidence=Evidence.PRINTED, within="nvidia"
+        ),
+        Symptom(
             r'Missing "iommu=pt" from kernel command line',
             "The IOMMU remaps the GPUs' addresses, which can hang peer copies.",
-            force=Force.NOTICE,
+            evidence=Evidence.NOTICE,
         ),
     ),
     causes=("collective-timeout",),
@@ -198,9 +201,9 @@ COLLECTIVE_TIMEOUT = Fault(
     summary="Ranks out of step, often one saving or evaluating alone.",
     fix="call save_model, evaluate and every gather on all ranks, not under `if rank == 0`, and give each rank as many "
     "batches. If one rank's work really takes that long, raise ddp_timeout.",
-    signs=(
+    symptoms=(
         *(
-            Sign(pattern, _timed_out, force=Force.FOLLOWS)
+            Symptom(pattern, _timed_out, evidence=Evidence.FOLLOWS)
             for pattern in (
                 "Watchdog caught collective operation timeout",
                 r"Timed out waiting \d+ms for (?:recv|send) operation",
@@ -212,9 +215,9 @@ COLLECTIVE_TIMEOUT = Fault(
                 "watchdog got stuck for",
             )
         ),
-        Sign("wait timeout after", _timed_out, force=Force.FOLLOWS, within="barrier|ncclUniqueId|broadcast|all_"),
-        Sign("Socket Timeout", _timed_out, force=Force.FOLLOWS, within="barrier|ncclUniqueId|broadcast|all_"),
-        Sign(
+        Symptom("wait timeout after", _timed_out, evidence=Evidence.FOLLOWS, within=_COLLECTIVES),
+        Symptom("Socket Timeout", _timed_out, evidence=Evidence.FOLLOWS, within=_COLLECTIVES),
+        Symptom(
             "Detected mismatch between collectives on ranks",
             "The ranks called different collectives at the same point, so they are out of step.",
         ),

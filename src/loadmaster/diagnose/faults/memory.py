@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterator
 
 from loadmaster.config.devices import size
-from loadmaster.diagnose.fault import WARNING, Fault, Force, Problem, Sign, Variant, first_variant, severity_if
+from loadmaster.diagnose.context import LaunchContext
+from loadmaster.diagnose.fault import WARNING, Evidence, Fault, Problem, Symptom, Variant, first_variant, severity_if
 from loadmaster.diagnose.faults import placement
-from loadmaster.diagnose.faults.cards import stranger_on
+from loadmaster.diagnose.faults.gpus import foreign_process_on
 from loadmaster.diagnose.logs.excerpt import Excerpt
-from loadmaster.diagnose.logs.shortage import OUT_OF_MEMORY_CUE, Shortage, read_shortage
-from loadmaster.diagnose.logs.smi import Card, Process, Table
+from loadmaster.diagnose.logs.oom import OUT_OF_MEMORY_CUE, OomMessage, read_oom
+from loadmaster.diagnose.logs.smi import GpuRow, Process, Table
 from loadmaster.diagnose.scripts.library import chooses_device
-from loadmaster.diagnose.scripts.values import Call
-from loadmaster.diagnose.situation import Situation
+from loadmaster.diagnose.scripts.values import ScriptCall
 
 _UNEVEN = 1.5  # The fullest GPU's share over the emptiest's.
 _WORTH_EVENING_MIB = 2048
@@ -24,9 +24,9 @@ _KILLED_ON_PURPOSE = re.compile(
 )
 
 
-def _lands_on_one_card(call: Call, has_own_device: bool) -> tuple[str, bool] | None:
-    """What the call does, and whether that is surely a fault."""
-    if call.last in {"to", "cuda", "set_device"} and placement.is_fixed_card(call.given(0, "device")):
+def _lands_on_one_gpu(call: ScriptCall, has_own_device: bool) -> tuple[str, bool] | None:
+    """Say how the call puts every rank on one GPU, if it does, and whether that is surely a fault."""
+    if call.last in {"to", "cuda", "set_device"} and placement.is_fixed_gpu(call.given(0, "device")):
         return "names the same GPU on every rank", call.certain
     if (call.last == "cuda" and not call.arguments and not call.keywords) or (
         call.last == "to" and call.given(0, "device") == "cuda"
@@ -40,64 +40,64 @@ def _lands_on_one_card(call: Call, has_own_device: bool) -> tuple[str, bool] | N
         return None
     if call.last == "load_adapter" or re.search(r"(^|\.)PeftModel\w*\.from_pretrained$|load_peft_weights$", call.name):
         device = call.keywords.get("torch_device", call.keywords.get("device"))
-        if not call.name.startswith("loadmaster.") and (device in (None, "cuda") or placement.is_fixed_card(device)):
+        if not call.name.startswith("loadmaster.") and (device in (None, "cuda") or placement.is_fixed_gpu(device)):
             return "reads the adapter onto GPU 0 in every rank", False
     if call.name == "torch.load":
         target = call.given(1, "map_location")
-        if placement.is_fixed_card(target) or (target == "cuda" and not has_own_device):
+        if placement.is_fixed_gpu(target) or (target == "cuda" and not has_own_device):
             return "loads onto the same GPU on every rank", False
         if target is None and not _DATA.search(call.source):
             return "has no map_location, so every rank restores the tensors to the GPU that saved them", False
     if call.last == "load_file" and (
-        call.given(1, "device") == "cuda" or placement.is_fixed_card(call.given(1, "device"))
+        call.given(1, "device") == "cuda" or placement.is_fixed_gpu(call.given(1, "device"))
     ):
         return "reads the file onto the same GPU in every rank", False
     return None
 
 
-def _crowded(situation: Situation) -> Iterator[Problem]:
+def _crowded(context: LaunchContext) -> Iterator[Problem]:
     has_own_device = False
-    for call in situation.calls if situation.shares_cards and situation.cards != [] else ():
-        if found := _lands_on_one_card(call, has_own_device):
-            yield Problem(f"`{call.source}` {found[0]}.", severity=severity_if(found[1]), place=situation.place(call))
+    for call in context.calls if context.shares_gpus and context.gpus != [] else ():
+        if found := _lands_on_one_gpu(call, has_own_device):
+            yield Problem(f"`{call.source}` {found[0]}.", severity=severity_if(found[1]), place=context.place(call))
             return
         has_own_device |= chooses_device(call)
 
 
 def _crowded_in_log(excerpt: Excerpt) -> Problem | None:
-    shortage = read_shortage(excerpt)
-    if not shortage.is_crowded:
+    oom = read_oom(excerpt)
+    if not oom.is_crowded:
         return None
-    rank = shortage.rank or shortage.local_rank
+    rank = oom.rank or oom.local_rank
     who = f"Rank {rank} ran out of memory on GPU 0" if rank else "GPU 0 ran out of memory"
-    holders = ", ".join(f"process {pid} has {text}" for pid, text, _ in shortage.others[:8])
+    holders = ", ".join(f"process {pid} has {text}" for pid, text, _ in oom.others[:8])
     return Problem(
-        f"{who}{' while loading' if shortage.loading else ''}: every rank uses that GPU, and not only its "
+        f"{who}{' while loading' if oom.loading else ''}: every rank uses that GPU, and not only its "
         f"own{f' ({holders})' if holders else ''}."
     )
 
 
-def _visitors(table: Table, card: Card) -> list[Process]:
-    """Ranks that are on a GPU which is another's own."""
-    here = table.on(card)
+def _stray_ranks(table: Table, gpu: GpuRow) -> list[Process]:
+    """List ranks that are on a GPU which is another's own."""
+    here = table.on(gpu)
     owners = [each for each in here if len(table.of(each.pid)) == 1]
-    visitors = [each for each in here if len(table.of(each.pid)) == 2]
-    homes = {other.index for each in visitors for other in table.of(each.pid)} - {card.index}
-    related = any(abs(owner.pid - each.pid) < 1000 for owner in owners for each in visitors)
-    if related and len(homes) == len(visitors):
-        return visitors
+    strays = [each for each in here if len(table.of(each.pid)) == 2]
+    homes = {other.index for each in strays for other in table.of(each.pid)} - {gpu.index}
+    related = any(abs(owner.pid - each.pid) < 1000 for owner in owners for each in strays)
+    if related and len(homes) == len(strays):
+        return strays
     # Or they are all here, and the other GPUs stand empty.
     together = len(owners) > 1 and max(each.pid for each in owners) - min(each.pid for each in owners) < 100
-    empty = sum(not table.on(other) for other in table.cards)
+    empty = sum(not table.on(other) for other in table.gpus)
     return owners[1:] if together and empty >= len(owners) - 1 else []
 
 
 def _crowded_in_table(table: Table) -> Iterator[Problem]:
-    for card in table.cards:
-        if visitors := _visitors(table, card):
-            pids = ", ".join(f"{each.pid} ({each.used_mib:,} MiB)" for each in visitors)
+    for gpu in table.gpus:
+        if strays := _stray_ranks(table, gpu):
+            pids = ", ".join(f"{each.pid} ({each.used_mib:,} MiB)" for each in strays)
             yield Problem(
-                f"{card}. Ranks that should be on other GPUs hold {sum(each.used_mib for each in visitors):,} MiB "
+                f"{gpu}. Ranks that should be on other GPUs hold {sum(each.used_mib for each in strays):,} MiB "
                 f"of that: {pids}."
             )
             return
@@ -109,31 +109,31 @@ CROWDED_FIRST_GPU = Fault(
     fix="give each rank its own device: torch.cuda.set_device(local_rank) first, device_map={'': local_rank}, "
     "and torch_device or map_location ('cpu', or the rank's GPU) when loading.",
     check=_crowded,
-    signs=(Sign(OUT_OF_MEMORY_CUE, _crowded_in_log), Sign("CUDA error: out of memory", _crowded_in_log)),
+    symptoms=(Symptom(OUT_OF_MEMORY_CUE, _crowded_in_log), Symptom("CUDA error: out of memory", _crowded_in_log)),
     table=_crowded_in_table,
     causes=("out-of-memory", "uneven-memory", "busy-device"),
 )
 
 
 def _uneven(table: Table) -> Iterator[Problem]:
-    ours = [card for card in table.cards if not stranger_on(table, card) or card.utilisation == 0]
+    ours = [gpu for gpu in table.gpus if not foreign_process_on(table, gpu) or gpu.utilisation == 0]
     # A container sees no processes, and a few hundred MiB may be a desktop.
-    used = [card for card in ours if table.on(card) or card.used_mib > 1024]
-    fullest = max(used, key=lambda card: card.share, default=None)
+    used = [gpu for gpu in ours if table.on(gpu) or gpu.used_mib > 1024]
+    fullest = max(used, key=lambda gpu: gpu.share, default=None)
     if fullest is None or len(ours) < 2 or fullest.used_mib < _WORTH_EVENING_MIB:
         return
     if len(used) == 1:
-        rest = ", ".join(str(card.index) for card in ours if card is not fullest)
+        rest = ", ".join(str(gpu.index) for gpu in ours if gpu is not fullest)
         yield Problem(
             f"{fullest}, and the other GPUs ({rest}) are unused.",
             "start a process for each GPU with `loadmaster launch`, or split the model with `loadmaster.load`.",
             WARNING,
         )
         return
-    emptiest = min(used, key=lambda card: card.share)
+    emptiest = min(used, key=lambda gpu: gpu.share)
     split = any(len(table.of(each.pid)) > 1 for each in table.on(fullest))
     cause = " One process has split its model by the size of its weights, which leaves out activations and logits."
-    busy = [card for card in used if card.utilisation is None or card.utilisation > _IDLE_PERCENT]
+    busy = [gpu for gpu in used if gpu.utilisation is None or gpu.utilisation > _IDLE_PERCENT]
     if fullest.share > _UNEVEN * emptiest.share and fullest.used_mib - emptiest.used_mib > _WORTH_EVENING_MIB:
         message = f"{fullest}, but {emptiest}.{cause if split else ''}"
         yield Problem(message, severity=severity_if(_one_job(table, fullest, emptiest)))
@@ -145,10 +145,10 @@ def _uneven(table: Table) -> Iterator[Problem]:
         )
 
 
-def _one_job(table: Table, one: Card, other: Card) -> bool:
-    """Ranks are started together, so their ids are close. With no list of processes, nothing speaks against it."""
-    gaps = [abs(here.pid - there.pid) for here in table.on(one) for there in table.on(other)]
-    return min(gaps, default=0) < 100
+def _one_job(table: Table, one: GpuRow, other: GpuRow) -> bool:
+    """Say whether two GPUs run one job, by how close their pids are. With no processes listed, assume so."""
+    unchecked = [abs(here.pid - there.pid) for here in table.on(one) for there in table.on(other)]
+    return min(unchecked, default=0) < 100
 
 
 UNEVEN_MEMORY = Fault(
@@ -223,22 +223,20 @@ _PHASES = (
 )
 
 
-def _figures(shortage: Shortage) -> str:
+def _figures(oom: OomMessage) -> str:
     words = {"requested": "{} was asked for", "free": "{} was free", "allocated": "torch had allocated {}"}
-    parts = [text.format(shortage.texts[name]) for name, text in words.items() if name in shortage.texts]
+    parts = [text.format(oom.texts[name]) for name, text in words.items() if name in oom.texts]
     return f": {', '.join(parts)}" if parts else ""
 
 
 def _out_of_memory(excerpt: Excerpt) -> Problem:
-    shortage, phase = read_shortage(excerpt), first_variant(_PHASES, excerpt.trace)
-    card = "A GPU" if shortage.gpu is None else f"GPU {shortage.gpu}"
-    card += f" ({shortage.texts['capacity']})" if shortage.capacity else ""
-    message = f"{card} ran out of memory{f' {phase.says}' if phase else ''}{_figures(shortage)}."
+    oom, phase = read_oom(excerpt), first_variant(_PHASES, excerpt.trace)
+    gpu = "A GPU" if oom.gpu is None else f"GPU {oom.gpu}"
+    gpu += f" ({oom.texts['capacity']})" if oom.capacity else ""
+    message = f"{gpu} ran out of memory{f' {phase.message}' if phase else ''}{_figures(oom)}."
     fix = phase.fix if phase else _SMALLER
-    if shortage.capacity and shortage.idle_bytes > max(
-        shortage.bytes("requested") or 0, _FRAGMENTED * shortage.capacity
-    ):
-        idle = shortage.texts.get("idle") or size(shortage.idle_bytes)
+    if oom.capacity and oom.idle_bytes > max(oom.bytes("requested") or 0, _FRAGMENTED * oom.capacity):
+        idle = oom.texts.get("idle") or size(oom.idle_bytes)
         message += f" The cause is fragmentation: {idle} was reserved but unused, in pieces too small for the request."
         fix = _PHASES[-1].fix
     return Problem(message, f"{fix} `loadmaster plan --stock` says what fits.")
@@ -249,9 +247,9 @@ OUT_OF_MEMORY = Fault(
     summary="A GPU is full. The finding names the phase.",
     fix=_SMALLER,
     variants=_PHASES,
-    signs=(
+    symptoms=(
         *(
-            Sign(pattern, _out_of_memory)
+            Symptom(pattern, _out_of_memory)
             for pattern in (
                 OUT_OF_MEMORY_CUE,
                 "HIP out of memory",
@@ -265,7 +263,7 @@ OUT_OF_MEMORY = Fault(
                 "No executable batch size found",
             )
         ),
-        Sign(
+        Symptom(
             "Some modules are dispatched on the CPU or the disk",
             "The quantized model did not fit the GPUs' free memory at load, so a part was mapped to the CPU.",
             "free the GPUs or add one; `loadmaster plan --stock` says what fits.",
@@ -302,9 +300,9 @@ HOST_OUT_OF_MEMORY = Fault(
     summary="Each rank loads a whole copy into RAM, and the launcher reports signal 9.",
     fix="load straight onto each rank's GPU (device_map={'': local_rank}, dtype=torch.bfloat16); under FSDP set "
     "fsdp_cpu_ram_efficient_loading, and under ZeRO-3 zero3_init_flag; or ask for more RAM.",
-    signs=(
+    symptoms=(
         *(
-            Sign(pattern, _killed, force=Force.FOLLOWS)
+            Symptom(pattern, _killed, evidence=Evidence.FOLLOWS)
             for pattern in (
                 r"exitcode *: -9\b",
                 r"exits with return code = -9\b",
@@ -317,19 +315,19 @@ HOST_OUT_OF_MEMORY = Fault(
                 "is killed by signal: Killed",
             )
         ),
-        Sign("Killed", _shell_said_killed, force=Force.FOLLOWS),
-        Sign(
+        Symptom("Killed", _shell_said_killed, evidence=Evidence.FOLLOWS),
+        Symptom(
             r"Detected (?P<count>\d+) oom.kill event",
             f"{_RAM}: Slurm counted {{count}} kill for exceeding the job's --mem.",
         ),
-        Sign(r"Out Of Memory\s", f"{_RAM}: Slurm ended a task for exceeding the job's --mem.", within="srun: error"),
-        Sign(r"ut of memory: Kill(?:ed)? process (?P<pid>\d+)", f"{_RAM}, and Linux killed process {{pid}}."),
-        Sign("OOMKilled", f"{_RAM}, and the container was killed.", unless='OOMKilled"?: ?false'),
-        Sign(
+        Symptom(r"Out Of Memory\s", f"{_RAM}: Slurm ended a task for exceeding the job's --mem.", within="srun: error"),
+        Symptom(r"ut of memory: Kill(?:ed)? process (?P<pid>\d+)", f"{_RAM}, and Linux killed process {{pid}}."),
+        Symptom("OOMKilled", f"{_RAM}, and the container was killed.", unless='OOMKilled"?: ?false'),
+        Symptom(
             r"DefaultCPUAllocator: (?:can't allocate|not enough) memory: you tried to allocate (?P<size>\d+)",
             f"{_RAM} when {{size}} bytes were asked for.",
         ),
-        Sign(r"Cannot allocate memory", f"{_RAM}.", within=r"Error", unless="DefaultCPUAllocator|NCCL|ibv_"),
+        Symptom(r"Cannot allocate memory", f"{_RAM}.", within=r"Error", unless="DefaultCPUAllocator|NCCL|ibv_"),
     ),
     causes=("collective-timeout",),
 )

@@ -3,7 +3,7 @@
 import re
 from pathlib import PureWindowsPath
 
-from loadmaster.diagnose.fault import Fault, Force, Problem, Sign, Variant, first_variant
+from loadmaster.diagnose.fault import Evidence, Fault, Problem, Symptom, Variant, first_variant
 from loadmaster.diagnose.logs.excerpt import Excerpt
 from loadmaster.diagnose.secrets import quoted
 
@@ -82,7 +82,7 @@ def _mismatch(excerpt: Excerpt) -> Problem:
     code = next((frame.source for frame in frames if frame.source and not re.search(r"torch[/\\]", frame.file)), None)
     where = f" at `{quoted(code, 120)}`" if code and frames[0].source else ""
     unplaced = variant.name == "elsewhere" and (not frames or any("modeling_" in frame.file for frame in frames[:1]))
-    said = "The traceback does not show which tensors they are." if unplaced else variant.says
+    said = "The traceback does not show which tensors they are." if unplaced else variant.message
     return Problem(
         f"Tensors on {' and '.join(devices[:2]) if len(devices) > 1 else 'two devices'} meet{where}. {said}",
         variant.fix,
@@ -94,31 +94,35 @@ DEVICE_MISMATCH = Fault(
     summary="Tensors meet on two devices.",
     fix=_MAPPED,
     variants=_VARIANTS,
-    signs=(
-        Sign("Expected all tensors to be on the same device", _mismatch),
-        Sign("indices should be either on cpu or on the same device", _mismatch),
-        Sign(r"to be on the same device, but (?:got|found)", _mismatch, unless="Expected all tensors"),
-        Sign("expected to be in the same device, but got", _mismatch),
-        Sign(r"Input type \((?:torch\.\w+|CPU\w+)\) and weight type \((?:torch\.cuda|CUDA)", _HOST.says, _HOST.fix),
-        Sign(
-            r"Input type \((?:torch\.cuda\.|CUDA)\w+\) and weight type \((?:torch\.\w+|CPU\w+)\)", _HOST.says, _HOST.fix
+    symptoms=(
+        Symptom("Expected all tensors to be on the same device", _mismatch),
+        Symptom("indices should be either on cpu or on the same device", _mismatch),
+        Symptom(r"to be on the same device, but (?:got|found)", _mismatch, unless="Expected all tensors"),
+        Symptom("expected to be in the same device, but got", _mismatch),
+        Symptom(
+            r"Input type \((?:torch\.\w+|CPU\w+)\) and weight type \((?:torch\.cuda|CUDA)", _HOST.message, _HOST.fix
         ),
-        Sign(
+        Symptom(
+            r"Input type \((?:torch\.cuda\.|CUDA)\w+\) and weight type \((?:torch\.\w+|CPU\w+)\)",
+            _HOST.message,
+            _HOST.fix,
+        ),
+        Symptom(
             "Tensors of the same index must be on the same device",
             "A parameter and its optimizer state are on different devices, or of different types.",
             "create the optimizer, and load its state, after the model is in its place.",
         ),
-        Sign(r"Pointer argument \(at \d+\) cannot be accessed from Triton", _mismatch),
-        Sign("to have the same device as tensor for", _mismatch),
-        Sign("arguments are located on different GPUs", _mismatch),
-        Sign("nput tensors need to be on the same GPU", _mismatch),
-        Sign(r"Tensor on device \S+ is not on the expected device", _mismatch),
-        Sign(r"expected device cuda:\d+ but got device", _mismatch),
-        Sign(
+        Symptom(r"Pointer argument \(at \d+\) cannot be accessed from Triton", _mismatch),
+        Symptom("to have the same device as tensor for", _mismatch),
+        Symptom("arguments are located on different GPUs", _mismatch),
+        Symptom("nput tensors need to be on the same GPU", _mismatch),
+        Symptom(r"Tensor on device \S+ is not on the expected device", _mismatch),
+        Symptom(r"expected device cuda:\d+ but got device", _mismatch),
+        Symptom(
             r"Calculated loss must be on the original device",
             "The loss is on another GPU than Trainer's own, after the model was split.",
             "upgrade transformers, or map the output head to the first GPU.",
         ),
-        Sign("Tied parameters are on different devices", _TIED.says, _TIED.fix, Force.NOTICE),
+        Symptom("Tied parameters are on different devices", _TIED.message, _TIED.fix, Evidence.NOTICE),
     ),
 )

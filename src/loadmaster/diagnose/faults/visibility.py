@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from loadmaster.diagnose.commands.flags import Setting
 from loadmaster.diagnose.commands.words import is_known, whole_number
-from loadmaster.diagnose.fault import WARNING, Edit, Fault, Force, Problem, Sign, severity_if
+from loadmaster.diagnose.context import VISIBLE, LaunchContext
+from loadmaster.diagnose.fault import WARNING, Edit, Evidence, Fault, Problem, Symptom, severity_if
 from loadmaster.diagnose.faults import ranks
 from loadmaster.diagnose.logs.excerpt import Excerpt
-from loadmaster.diagnose.situation import VISIBLE, Situation
 from loadmaster.hardware.visibility import HIDES_ALL
 
 _START_CUDA_ON_IMPORT = {"bitsandbytes", "deepspeed", "unsloth"}
@@ -18,45 +18,45 @@ def _entries(setting: str) -> list[str]:
     return [entry.strip() for entry in setting.split(",") if entry.strip()]
 
 
-def _unknown(situation: Situation) -> Iterator[Problem]:
-    launch, count = situation.launch, len(situation.site.cards)
-    if not situation.choices or launch.elsewhere or launch.cpu:
+def _unknown(context: LaunchContext) -> Iterator[Problem]:
+    launch, count = context.launch, len(context.target.gpus)
+    if not context.choices or launch.elsewhere or launch.cpu:
         return
-    choice = situation.choices[-1]
-    entries, found = _entries(choice.value), situation.resolved(choice.value)
+    choice = context.choices[-1]
+    entries, found = _entries(choice.value), context.resolved(choice.value)
 
-    def listing(cards: str) -> Edit | None:
-        if choice.flag == "--gpu_ids" and "," in cards:  # accelerate can refuse a list of one.
-            return Edit(flags={choice.flag: cards})
-        own = not choice.flag and choice in situation.outer_choices
-        return Edit(variables={VISIBLE: cards}) if own and cards else None
+    def listing(gpus: str) -> Edit | None:
+        if choice.flag == "--gpu_ids" and "," in gpus:  # accelerate can refuse a list of one.
+            return Edit(flags={choice.flag: gpus})
+        own = not choice.flag and choice in context.outer_choices
+        return Edit(variables={VISIBLE: gpus}) if own and gpus else None
 
-    if launch.launcher == "deepspeed" and not launch.cards and any(re.match("GPU-|MIG-", each) for each in entries):
+    if launch.launcher == "deepspeed" and not launch.gpu_ids and any(re.match("GPU-|MIG-", each) for each in entries):
         yield Problem(
             f"{choice.origin} names GPUs by id, but the deepspeed launcher reads each entry as a number.",
             "start it with torchrun or `loadmaster launch`, which take ids; or list the GPUs by nvidia-smi's numbers.",
         )
-    elif sum(entry.startswith("MIG-") for entry in entries) > 1 and situation.several:
+    elif sum(entry.startswith("MIG-") for entry in entries) > 1 and context.multi_rank:
         yield Problem(
             f"{choice.origin} names several MIG instances, between which NCCL cannot communicate.",
             "train on one instance, or on whole GPUs.",
             WARNING,
         )
-    elif found is None and len(set(situation.listed)) < len(situation.listed):
+    elif found is None and len(set(context.listed)) < len(context.listed):
         yield Problem(f"{choice.origin} names a GPU twice, so CUDA shows no GPU at all.")
     elif found is None or choice.value.strip() in HIDES_ALL or choice.flag in {"--num_gpus", "--num_accelerators"}:
         return
-    elif situation.meant_cards:
-        meant = ",".join(situation.meant_cards)
+    elif context.intended_gpus:
+        meant = ",".join(context.intended_gpus)
         yield Problem(
             f"{choice.origin} is not a list of numbers with commas between them, so CUDA shows "
-            f"{len(found.devices)} of the {len(situation.meant_cards)} GPUs.",
+            f"{len(found.devices)} of the {len(context.intended_gpus)} GPUs.",
             f"write {choice.flag or VISIBLE}={meant}.",
             edit=listing(meant),
         )
     elif found.repeated or found.bad or (found.bad == "" and len(entries) > len(found.devices)):
-        good = [entry for entry in dict.fromkeys(entries) if situation.cards_of(entry)]
-        kept, short = ",".join(good), len(good) < (situation.started or 1)
+        good = [entry for entry in dict.fromkeys(entries) if context.gpus_of(entry)]
+        kept, short = ",".join(good), len(good) < (context.started or 1)
         cause = (
             f"names GPU {found.repeated} twice, so CUDA shows no GPU at all"
             if found.repeated
@@ -70,8 +70,8 @@ def _unknown(situation: Situation) -> Iterator[Problem]:
         )
 
 
-def _unexported(situation: Situation) -> Iterator[Problem]:
-    if VISIBLE in situation.command.unexported and not situation.launch.cards:
+def _unexported(context: LaunchContext) -> Iterator[Problem]:
+    if VISIBLE in context.command.unexported and not context.launch.gpu_ids:
         yield Problem(
             f"The shell sets {VISIBLE} but does not export it, so the command sees every GPU.",
             f"write `export {VISIBLE}=...`, or put it on the command's own line.",
@@ -80,7 +80,7 @@ def _unexported(situation: Situation) -> Iterator[Problem]:
 
 
 def _fixed_ordinal(excerpt: Excerpt) -> Problem | None:
-    if not ranks.names_a_fixed_card(excerpt):
+    if not ranks.names_a_fixed_gpu(excerpt):
         return None
     return Problem(
         "The script names a GPU that is not visible (invalid device ordinal).",
@@ -98,32 +98,32 @@ UNKNOWN_DEVICE = Fault(
     summary=f"`{VISIBLE}` names a missing or repeated GPU, or holds UUIDs or MIG ids that the launcher cannot parse.",
     fix=f"compare {VISIBLE} with `nvidia-smi -L`, and list each GPU once.",
     check=_unknown,
-    signs=(
-        Sign(
+    symptoms=(
+        Symptom(
             r"invalid literal for int\(\) with base 10: '(?P<id>(?:GPU|MIG)-[\w/-]{1,60})",
             f"{VISIBLE} names a GPU by its id, {{id}}, but this launcher or library reads each entry as a number.",
             "start it with torchrun or `loadmaster launch`, which take ids; or list the GPUs by nvidia-smi's numbers.",
         ),
-        Sign("invalid device ordinal", _fixed_ordinal),
-        Sign("Invalid device id", _fixed_ordinal),
-        Sign("No CUDA GPUs are available", _NONE_VISIBLE),
-        Sign("no CUDA-capable device is detected", _NONE_VISIBLE, unless="failed call to cuInit"),  # TensorFlow's.
-        Sign("ProcessGroupNCCL is only supported with GPUs, no GPUs found", _NONE_VISIBLE),
-        Sign("Unable to proceed, no GPU resources available", _NONE_VISIBLE),
-        Sign(
+        Symptom("invalid device ordinal", _fixed_ordinal),
+        Symptom("Invalid device id", _fixed_ordinal),
+        Symptom("No CUDA GPUs are available", _NONE_VISIBLE),
+        Symptom("no CUDA-capable device is detected", _NONE_VISIBLE, unless="failed call to cuInit"),  # TensorFlow's.
+        Symptom("ProcessGroupNCCL is only supported with GPUs, no GPUs found", _NONE_VISIBLE),
+        Symptom("Unable to proceed, no GPU resources available", _NONE_VISIBLE),
+        Symptom(
             "Error 101: invalid device ordinal",
             f"CUDA could not start (error 101), which is how it answers a {VISIBLE} that repeats a GPU.",
         ),
-        Sign(
+        Symptom(
             r"device (?P<index>\d+) is not visible \(CUDA_VISIBLE_DEVICES=(?P<visible>[^)]{0,200})",
             f"The script asked for device {{index}}, which {VISIBLE}={{visible}} does not hold.",
         ),
-        Sign(
+        Symptom(
             r"device >= 0 && device < num_gpus",
             f"torch counted more GPUs than CUDA shows: {VISIBLE} has a bad entry, or changed after torch had read it.",
             f"list only GPUs that exist in {VISIBLE}, and set it before the script starts.",
         ),
-        Sign(
+        Symptom(
             r"Attempting to deserialize object on CUDA device (?P<index>\d+) but torch.cuda.device_count\(\) is "
             r"(?P<count>\d+)",
             "The file was saved from cuda:{index}, but only {count} GPUs are visible.",
@@ -133,17 +133,12 @@ UNKNOWN_DEVICE = Fault(
 )
 
 
-def _order(situation: Situation) -> Iterator[Problem]:
-    names = list(dict.fromkeys(card[0].name for card in situation.site.cards if card))
-    in_script = [call.given(1, "") for call in situation.calls if call.given(0, "") == "CUDA_DEVICE_ORDER"]
-    ordered = "PCI_BUS_ID" in [situation.command.environment.get("CUDA_DEVICE_ORDER"), *in_script]
-    choice = situation.choices[-1] if situation.choices else None
-    if (
-        len(names) > 1
-        and not ordered
-        and situation.cards != []
-        and not (choice and re.match("GPU-|MIG-", choice.value))
-    ):
+def _order(context: LaunchContext) -> Iterator[Problem]:
+    names = list(dict.fromkeys(gpu[0].name for gpu in context.target.gpus if gpu))
+    in_script = [call.given(1, "") for call in context.calls if call.given(0, "") == "CUDA_DEVICE_ORDER"]
+    ordered = "PCI_BUS_ID" in [context.command.environment.get("CUDA_DEVICE_ORDER"), *in_script]
+    choice = context.choices[-1] if context.choices else None
+    if len(names) > 1 and not ordered and context.gpus != [] and not (choice and re.match("GPU-|MIG-", choice.value)):
         meaning = (
             f"{choice.origin} may mean other GPUs than it does to nvidia-smi"
             if choice
@@ -164,14 +159,14 @@ DEVICE_ORDER = Fault(
 )
 
 
-def _outside(situation: Situation) -> Iterator[Problem]:
-    command, choices = situation.command, [each for each in situation.choices if is_known(each.value)]
-    granted = situation.inherited.get(VISIBLE)
-    in_job = {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"} & set(situation.inherited)
-    if not choices or situation.launch.elsewhere:
+def _outside(context: LaunchContext) -> Iterator[Problem]:
+    command, choices = context.command, [each for each in context.choices if is_known(each.value)]
+    granted = context.inherited.get(VISIBLE)
+    in_job = {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"} & set(context.inherited)
+    if not choices or context.launch.elsewhere:
         return
     last, outer = choices[-1], choices[0] if VISIBLE in command.environment else None
-    if in_job and granted and command.environment.get("SLURM_JOB_ID") == situation.inherited.get("SLURM_JOB_ID"):
+    if in_job and granted and command.environment.get("SLURM_JOB_ID") == context.inherited.get("SLURM_JOB_ID"):
         outer = Setting(granted, f"the scheduler's {VISIBLE}={granted}")
     chosen = [entry for entry in _entries(last.value) if entry not in HIDES_ALL]
     stray = [entry for entry in chosen if outer and entry not in _entries(outer.value)]
@@ -180,35 +175,35 @@ def _outside(situation: Situation) -> Iterator[Problem]:
             f"{last.origin} replaces {outer.origin}, and does not count within it, so the run takes GPU "
             f"{','.join(stray)}.",
             f"remove {last.flag or 'that setting'}, and let {outer.origin} choose.",
-            edit=_without(situation, last, outer, len(chosen)),
+            edit=_without(context, last, outer, len(chosen)),
         )
         return
-    allocated = situation.allocated
+    allocated = context.allocated
     if allocated and not in_job and chosen and last.flag not in {"--num_gpus", "--num_accelerators"}:
         beyond = [entry for entry in chosen if (whole_number(entry) or 0) >= allocated]
-        if beyond or (len(situation.site.cards) > allocated and last.flag):
+        if beyond or (len(context.target.gpus) > allocated and last.flag):
             yield Problem(
                 f"{last.origin} replaces the {allocated} GPUs that Slurm will choose. It names GPUs that "
                 f"{'the job cannot see, or that are' if beyond else 'may be'} another job's.",
                 f"remove {last.flag or VISIBLE}; Slurm sets {VISIBLE} itself.",
                 severity_if(beyond),
-                _without(situation, last, None, len(chosen)),
+                _without(context, last, None, len(chosen)),
             )
     elif allocated and not in_job and len(chosen) > allocated:
         yield Problem(
             f"{last.origin} takes {len(chosen)} GPUs, but Slurm gives {allocated}.",
-            edit=_without(situation, last, None, 0),
+            edit=_without(context, last, None, 0),
         )
 
 
-def _without(situation: Situation, choice: Setting, outer: Setting | None, count: int) -> Edit | None:
+def _without(context: LaunchContext, choice: Setting, outer: Setting | None, count: int) -> Edit | None:
     if not choice.flag:
-        return Edit(variables={VISIBLE: None}) if choice in situation.outer_choices else None
-    if situation.launch.launcher != "deepspeed":
+        return Edit(variables={VISIBLE: None}) if choice in context.outer_choices else None
+    if context.launch.launcher != "deepspeed":
         return Edit(
             flags={
                 choice.flag: None
-                if choice.origin.startswith("--") and "config_file" not in situation.launch.flags.given
+                if choice.origin.startswith("--") and "config_file" not in context.launch.flags.given
                 else "all"
             }
         )
@@ -218,7 +213,7 @@ def _without(situation: Situation, choice: Setting, outer: Setting | None, count
 
 
 def _overridden(excerpt: Excerpt) -> Problem | None:
-    """DeepSpeed says this also when its own choice is the same."""
+    """Report that DeepSpeed ignored the visible GPUs. It says so also when its own choice is the same."""
     used = re.search(r"Setting CUDA_VISIBLE_DEVICES=([\d,]+)", excerpt.after)
     if used and set(_entries(used[1])) <= set(_entries(excerpt.found["visible"])):
         return None
@@ -233,10 +228,12 @@ OUTSIDE_ALLOCATION = Fault(
     code="outside-allocation",
     summary="`gpu_ids`, `--include` or `--num_gpus` overrides the visible set, or the scheduler's.",
     fix=f"choose the GPUs in one place: keep {VISIBLE}, and remove --include, --exclude, --num_gpus and gpu_ids.",
-    check=lambda situation: [*_outside(situation), *_unexported(situation)],
-    signs=(
-        Sign(r"VISIBLE_DEVICES=(?P<visible>[\w,-]{1,400}):? but ignoring it", _overridden, force=Force.PRINTED),
-        Sign(
+    check=lambda context: [*_outside(context), *_unexported(context)],
+    symptoms=(
+        Symptom(
+            r"VISIBLE_DEVICES=(?P<visible>[\w,-]{1,400}):? but ignoring it", _overridden, evidence=Evidence.PRINTED
+        ),
+        Symptom(
             r"No slot '(?P<slot>\d+)' specified on host '(?P<host>[\w.-]{1,80})'",
             "deepspeed was told to use GPU {slot} of {host}, which is not among those that it counted there.",
             f"under a scheduler, drop --include and use torchrun; elsewhere unset {VISIBLE} and use --include with "
@@ -247,24 +244,24 @@ OUTSIDE_ALLOCATION = Fault(
 )
 
 
-def _late(situation: Situation) -> Iterator[Problem]:
-    for call in situation.visibility_calls:
-        earlier = situation.calls[: situation.calls.index(call)]
+def _late(context: LaunchContext) -> Iterator[Problem]:
+    for call in context.visibility_calls:
+        earlier = context.calls[: context.calls.index(call)]
         doubtful = [
             each
             for each in earlier
             if (each.name == "import" and each.arguments[0].partition(".")[0] in _START_CUDA_ON_IMPORT)
             or each.name == "torch.cuda.device_count"  # It does where NVML fails, and older versions keep its answer.
         ]
-        if cause := situation.started_cuda_before(call) or next(iter(doubtful), None):
-            later = situation.calls[len(earlier) :]
+        if cause := context.started_cuda_before(call) or next(iter(doubtful), None):
+            later = context.calls[len(earlier) :]
             for_children = any(re.match(r"subprocess\.|os\.system|.*\.(spawn|Process)$", each.name) for each in later)
             yield Problem(
-                f"{situation.script_name} sets {VISIBLE} at line {call.line}, but `{cause.source}` at line "
+                f"{context.script_name} sets {VISIBLE} at line {call.line}, but `{cause.source}` at line "
                 f"{cause.line} "
                 f"{'can start' if cause in doubtful else 'has started'} CUDA, which reads it only once.",
                 severity=severity_if(cause.certain and call.certain and cause not in doubtful and not for_children),
-                place=situation.place(call),
+                place=context.place(call),
             )
             return
 

@@ -64,7 +64,7 @@ class Frame:
 
 
 def split_prefix(line: str) -> tuple[int | None, str, str]:
-    """The rank, the whole prefix and the rest."""
+    """Split a line into its rank, its whole prefix and the rest."""
     # A progress bar that has not ended its line stands before the prefix.
     tag = _AFTER_A_BAR.search(line, 0, 500) if "it/s]" in line or "s/it]" in line else None
     found = _PREFIX.match(line, tag.end() if tag else 0)
@@ -74,12 +74,12 @@ def split_prefix(line: str) -> tuple[int | None, str, str]:
 
 
 def importance(line: str) -> int:
-    """0 for an exception of the run's own, 1 for another line that reports an error, and 2 for a wrapper."""
+    """Return 0 for an exception of the run's own, 1 for another line that reports an error, and 2 for a wrapper."""
     return 2 if _PASSED_ON.search(line) else 0 if _EXCEPTION.match(line) else 1
 
 
 def has_own_exception(text: str) -> bool:
-    """Whether a traceback in `text` ends in an exception that is no wrapper."""
+    """Say whether a traceback in `text` ends in an exception that is no wrapper."""
     traced = False
     previous = ""
     for line in text.split("\n"):
@@ -137,7 +137,7 @@ class Excerpt:
 
     @cached_property
     def frames(self) -> list[Frame]:
-        """From the outermost. A traceback that was pasted onto one line is taken apart again."""
+        """The traceback's frames, from the outermost. One that was pasted onto one line is taken apart again."""
         text = re.sub(r'(?<=\S) +(?=File ")', "\n", self.before) if len(self._start) > 300 else self.before
         lines = self._own(text)
         starts = [at for at, line in enumerate(lines) if _START in line]
@@ -166,11 +166,11 @@ class Excerpt:
 
     @property
     def around(self) -> str:
-        """Of every rank."""
+        """The text before and after the message, of every rank."""
         return self.before + self.after
 
     def place(self) -> dict[str, Any]:
-        """The fields of a finding that say where it is."""
+        """Return the fields of a finding that say where it is."""
         own = [frame for frame in self.frames if not _LIBRARY.search(frame.file)]
         if not own:
             return {}

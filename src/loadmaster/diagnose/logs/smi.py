@@ -8,7 +8,7 @@ from loadmaster.diagnose.logs.excerpt import LINE_CHARACTERS, split_prefix
 
 MEMORY_CUE = b"MiB /"
 PARTIAL_CUES = (b"MiB |", b"MiB,", b" MiB\n")  # The list of processes alone, and --format=csv.
-_CARD = re.compile(r"\|\s*(\d{1,3})\s+(\S[^|]{0,60}?)\s+(?:(?:On|Off|WDDM|TCC)\s*\||N/A\s*\|\s*[\dA-Fa-f]{4,8}:)")
+_GPU = re.compile(r"\|\s*(\d{1,3})\s+(\S[^|]{0,60}?)\s+(?:(?:On|Off|WDDM|TCC)\s*\||N/A\s*\|\s*[\dA-Fa-f]{4,8}:)")
 _POWER = re.compile(r"\|\s*(?:\d{1,3}%|N/A)\s+\d{1,3}C\s")
 _BETWEEN_ROWS = re.compile(r"(?<=[|+]) (?=[|+])")
 _MEMORY = re.compile(r"(\d{1,7}) ?MiB\s*/\s*(\d{1,7}) ?MiB\s*\|\s*(?:(\d{1,3})%)?")
@@ -28,7 +28,7 @@ class Process:
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuRow:
     index: int
     name: str
     used_mib: int
@@ -47,55 +47,55 @@ class Card:
 
 @dataclass(frozen=True)
 class Table:
-    cards: list[Card]
+    gpus: list[GpuRow]
     processes: list[Process]
 
-    def on(self, card: Card) -> list[Process]:
-        return [each for each in self.processes if each.index == card.index and each.computes]
+    def on(self, gpu: GpuRow) -> list[Process]:
+        return [each for each in self.processes if each.index == gpu.index and each.computes]
 
     def of(self, pid: int) -> list[Process]:
         return [each for each in self.processes if each.pid == pid]
 
 
 def read_table(text: str) -> Table:
-    """The last table in `text`."""
+    """Read the last table in `text`."""
     table, heading = Table([], []), None
     columns: list[str] = []
     for line in _rows(text):
         if "memory.used" in line:
             table, columns = Table([], []), [name.strip().partition(" ")[0] for name in line.split(",")]
-        elif columns and (card := _from_csv(columns, line, len(table.cards))):
-            table = Table([], []) if table.cards and card.index <= table.cards[-1].index else table
-            table.cards.append(card)
-        elif found := _CARD.search(line):
+        elif columns and (gpu := _from_csv(columns, line, len(table.gpus))):
+            table = Table([], []) if table.gpus and gpu.index <= table.gpus[-1].index else table
+            table.gpus.append(gpu)
+        elif found := _GPU.search(line):
             heading = found
-            if table.cards and int(found[1]) <= table.cards[-1].index:
+            if table.gpus and int(found[1]) <= table.gpus[-1].index:
                 table = Table([], [])
         # MIG instances have rows of memory too, with neither a heading nor a temperature.
         elif (heading or _POWER.search(line)) and (found := _MEMORY.search(line)):
             utilisation = int(found[3]) if found[3] else None
-            index, name = (int(heading[1]), heading[2]) if heading else (len(table.cards), "")
-            table.cards.append(Card(index, name, int(found[1]), int(found[2]), utilisation))
+            index, name = (int(heading[1]), heading[2]) if heading else (len(table.gpus), "")
+            table.gpus.append(GpuRow(index, name, int(found[1]), int(found[2]), utilisation))
             heading = None
         elif (found := _PROCESS.search(line)) and int(found[5]):  # Some drivers list each rank on every GPU, with 0.
             table.processes.append(Process(int(found[1]), int(found[2]), found[4], int(found[5]), "C" in found[3]))
-    for index in sorted({each.index for each in table.processes}) if not table.cards else ():
+    for index in sorted({each.index for each in table.processes}) if not table.gpus else ():
         used = sum(each.used_mib for each in table.processes if each.index == index)
-        table.cards.append(Card(index, "", used, 0, None))
+        table.gpus.append(GpuRow(index, "", used, 0, None))
     return table
 
 
 def _rows(text: str) -> Iterator[str]:
-    """Also of a table that was pasted onto one line."""
+    """Yield a table's rows, also if it was pasted onto one line."""
     for line in text.replace("│", "|").split("\n"):
         for row in _BETWEEN_ROWS.split(line) if len(line) > 200 else [line]:
             yield split_prefix(row[:LINE_CHARACTERS])[2]
 
 
-def _from_csv(columns: list[str], line: str, place: int) -> Card | None:
+def _from_csv(columns: list[str], line: str, place: int) -> GpuRow | None:
     cells = dict(zip(columns, line.split(","), strict=False))
     numbers = {name: int(found[1]) for name, cell in cells.items() if (found := re.match(r"\s*(\d{1,7})\b", cell))}
     if line.count(",") + 1 != len(columns) or "memory.used" not in numbers:
         return None
     used, total, busy = numbers["memory.used"], numbers.get("memory.total", 0), numbers.get("utilization.gpu")
-    return Card(numbers.get("index", place), cells.get("name", "").strip(), used, total, busy)
+    return GpuRow(numbers.get("index", place), cells.get("name", "").strip(), used, total, busy)

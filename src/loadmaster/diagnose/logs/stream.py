@@ -95,7 +95,7 @@ class CueStream:
 
 
 def _from_the_end(text: bytes, cue: bytes, start: int, end: int, count: int) -> Iterator[int]:
-    """The last `count` places from `start` and before `end` at which `cue` begins."""
+    """Yield the last `count` places from `start` and before `end` at which `cue` begins."""
     for _ in range(count):
         if (end := text.rfind(cue, start, end + len(cue) - 1)) < 0:
             return

@@ -9,33 +9,33 @@ from loadmaster.diagnose.commands.words import is_known
 from loadmaster.diagnose.scripts.values import (
     UNKNOWN,
     Arguments,
-    Call,
     Instance,
     Name,
     Rank,
-    Surroundings,
+    Runtime,
+    ScriptCall,
     from_text,
     is_plain,
 )
 
 SETS_VARIABLE = "os.putenv"
-FIRST_CARD = Name("torch.cuda.current_device()")  # Before anything has chosen the rank's own.
+FIRST_GPU = Name("torch.cuda.current_device()")  # Before anything has chosen the rank's own.
 _PARSERS = {"parse_args", "parse_known_args", "parse_args_into_dataclasses", "parse_args_and_config"}
 _RANKS = {"process_index", "local_process_index", "local_rank", "get_rank"}
 _CHOOSERS = ("set_device", "set_device_index", "Accelerator", "PartialState", "TrainingArguments", "Trainer", "Fabric")
 
 
-def chooses_device(call: Call) -> bool:
-    """Whether a bare `cuda` means the rank's own GPU from here on."""
+def chooses_device(call: ScriptCall) -> bool:
+    """Say whether a bare `cuda` means the rank's own GPU from here on."""
     by_trl = call.name.startswith("trl.") and call.last.endswith("Config")
     parsed = call.last in {"parse_args_into_dataclasses", "parse_args_and_config"}
     return call.last.endswith(_CHOOSERS) or by_trl or parsed or call.name.startswith("deepspeed.init")
 
 
 class Library:
-    def __init__(self, surroundings: Surroundings) -> None:
-        self.surroundings = surroundings
-        self.environment = dict(surroundings.environment)
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.environment = dict(runtime.environment)
         self.defaults: dict[str, Any] = {}  # Of the script's flags.
         self._flags_of: dict[str, str] = {}
 
@@ -43,10 +43,10 @@ class Library:
         if isinstance(owner, Arguments | Instance) and name in owner.assigned:
             return owner.assigned[name]
         if owner == Name("sys") and name == "argv":
-            return self.surroundings.argv
-        if isinstance(owner, Call) and name in owner.keywords:
+            return self.runtime.argv
+        if isinstance(owner, ScriptCall) and name in owner.keywords:
             return owner.keywords[name]
-        of_accelerate = isinstance(owner, Call) and owner.last in {"Accelerator", "PartialState"}
+        of_accelerate = isinstance(owner, ScriptCall) and owner.last in {"Accelerator", "PartialState"}
         if (name in _RANKS and name != "get_rank") or (
             name == "device" and (of_accelerate or isinstance(owner, Arguments))
         ):
@@ -56,26 +56,26 @@ class Library:
             return self._world_size()
         if isinstance(owner, Arguments):
             return self._option(name)
-        if isinstance(owner, Call):
+        if isinstance(owner, ScriptCall):
             return Name(f"{owner.name}().{name}")
         return Name(f"{owner.dotted if isinstance(owner, Name) else '?'}.{name}")
 
     def _option(self, name: str) -> Any:
-        given = self.surroundings.options.get(self._flags_of.get(name, name))
+        given = self.runtime.options.get(self._flags_of.get(name, name))
         if given is None:
             return self.defaults.get(name, UNKNOWN)
         return from_text(given.value) if is_known(given.value) else UNKNOWN
 
     def flags(self) -> dict[str, Any]:
-        return {name: self._option(name) for name in self.surroundings.options}
+        return {name: self._option(name) for name in self.runtime.options}
 
     def _world_size(self) -> Any:
         size = self.environment.get("WORLD_SIZE", "1")
         return from_text(size) if isinstance(size, str) else size
 
-    def result(self, call: Call, earlier: Sequence[Call]) -> Any:
-        """The call itself, if nothing more is known."""
-        first, gpus, capability = call.given(0, ""), self.surroundings.gpus, self.surroundings.capability
+    def result(self, call: ScriptCall, earlier: Sequence[ScriptCall]) -> Any:
+        """Return a call's result, or the call itself if nothing more is known."""
+        first, gpus, capability = call.given(0, ""), self.runtime.gpus, self.runtime.capability
         if call.last == "add_argument":
             self._declare(call)
         if call.last in _PARSERS:
@@ -114,19 +114,19 @@ class Library:
             case "accelerate.infer_auto_device_map" | "accelerate.utils.infer_auto_device_map":
                 return UNKNOWN if "max_memory" in call.keywords else "auto"
             case "torch.cuda.current_device":
-                return self.environment.get("LOCAL_RANK", UNKNOWN) if any(map(chooses_device, earlier)) else FIRST_CARD
+                return self.environment.get("LOCAL_RANK", UNKNOWN) if any(map(chooses_device, earlier)) else FIRST_GPU
             case "torch.distributed.get_world_size":
                 return self._world_size()
             case "torch.distributed.get_rank":
                 return self.environment.get("RANK", UNKNOWN)
         return call
 
-    def _declare(self, call: Call) -> None:
+    def _declare(self, call: ScriptCall) -> None:
         flags = [key(each) for each in call.arguments if isinstance(each, str) and each.startswith("--")]
         action, name = call.keywords.get("action"), call.keywords.get("dest", flags[0] if flags else None)
         if not flags or not isinstance(name, str):
             return
-        given = next((flag for flag in flags if flag in self.surroundings.options), None)
+        given = next((flag for flag in flags if flag in self.runtime.options), None)
         if action == "store_false":
             self.defaults[name], self._flags_of[name] = given is None, ""
         else:
@@ -135,7 +135,7 @@ class Library:
 
 
 def as_dict(value: Any) -> Any:
-    """A dict that may have been written as JSON, as on a command line."""
+    """Return a dict that may have been written as JSON, as on a command line."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""What an expression of a script is known to be, and operators on that. Constants and containers stand for themselves."""
+"""What a script's expression is known to be, and operators on that. Constants and containers stand for themselves."""
 
 import ast
 import contextlib
@@ -25,7 +25,7 @@ class Rank(int):
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class ScriptCall:
     """A call that the script makes, and its result. Assignment to an attribute is a call of `setattr`."""
 
     name: str
@@ -53,14 +53,14 @@ class Arguments:
 
 @dataclass(frozen=True, eq=False)
 class Instance:
-    """Of a class of the script's own."""
+    """An instance of a class of the script's own."""
 
     assigned: dict[str, Any]
     methods: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Surroundings:
+class Runtime:
     """What the script would find when it runs."""
 
     environment: dict[str, Any]
@@ -77,7 +77,7 @@ def is_plain(value: Any) -> bool:
 
 
 def from_text(text: str) -> Any:
-    """A flag's value, as a parser of arguments would give it."""
+    """Convert a flag's value as a parser of arguments would."""
     named = {"true": True, "false": False, "none": None}
     if text.lower() in named:
         return named[text.lower()]
@@ -85,7 +85,7 @@ def from_text(text: str) -> Any:
 
 
 def dtype_of(value: Any) -> str | None:
-    """`bfloat16` of `torch.bfloat16`, "bfloat16" or "bf16"."""
+    """Name a dtype: `bfloat16` for `torch.bfloat16`, "bfloat16" or "bf16"."""
     name = (value.dotted if isinstance(value, Name) else value if isinstance(value, str) else "").removeprefix("torch.")
     name = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}.get(
         name, name
@@ -112,7 +112,7 @@ def truth(value: Any) -> bool | None:
 
 
 def compared(left: Any, operation: ast.cmpop, right: Any) -> Any:
-    built = isinstance(left, dict | Instance) or (isinstance(left, Call) and left.last[:1].isupper())
+    built = isinstance(left, dict | Instance) or (isinstance(left, ScriptCall) and left.last[:1].isupper())
     if (is_plain(left) and is_plain(right)) or (built and right is None):
         with contextlib.suppress(TypeError):
             return _COMPARISONS[type(operation)](left, right)

@@ -13,11 +13,11 @@ from loadmaster.diagnose.scripts.library import SETS_VARIABLE, Library
 from loadmaster.diagnose.scripts.values import (
     UNKNOWN,
     Arguments,
-    Call,
     Instance,
     Name,
     Rank,
-    Surroundings,
+    Runtime,
+    ScriptCall,
     compared,
     joined,
     truth,
@@ -38,12 +38,12 @@ class _Defined:
     attributes: dict[str, Any] = field(default_factory=dict)  # A class's.
 
 
-def calls_of(text: str, surroundings: Surroundings) -> list[Call]:
-    """An import is a call of `import`."""
+def calls_of(text: str, runtime: Runtime) -> list[ScriptCall]:
+    """List the calls that a script makes. An import is a call of `import`."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text)
-        return _Walker(text, surroundings).walk(tree)
+        return _Walker(text, runtime).walk(tree)
     except SyntaxError as error:
         raise Unreadable(f"is not valid Python at line {error.lineno}") from None
     except (ValueError, RecursionError, MemoryError):
@@ -51,10 +51,10 @@ def calls_of(text: str, surroundings: Surroundings) -> list[Call]:
 
 
 class _Walker:
-    def __init__(self, text: str, surroundings: Surroundings) -> None:
+    def __init__(self, text: str, runtime: Runtime) -> None:
         self._lines = text.split("\n")
-        self._library = Library(surroundings)
-        self._calls: list[Call] = []
+        self._library = Library(runtime)
+        self._calls: list[ScriptCall] = []
         self._certain = True
         self._entered: list[_Defined] = []
         self._active: list[_Defined] = []
@@ -62,7 +62,7 @@ class _Walker:
         self._returned: list[Any] = []
         self._steps = 0
 
-    def walk(self, tree: ast.Module) -> list[Call]:
+    def walk(self, tree: ast.Module) -> list[ScriptCall]:
         scope: Scope = ChainMap({"__name__": "__main__"})
         self._block(tree.body, scope)
         # Something else must call it: a decorator, or whatever imports the script.
@@ -85,7 +85,7 @@ class _Walker:
         self._certain = before
 
     def _block(self, body: list[ast.stmt], scope: Scope) -> bool:
-        """Whether it surely leaves its function."""
+        """Say whether it surely leaves its function."""
         return any(self._statement(statement, scope) for statement in body)
 
     def _statement(self, node: ast.stmt, scope: Scope) -> bool:
@@ -147,7 +147,7 @@ class _Walker:
         return False
 
     def _either(self, bodies: list[list[ast.stmt]], scope: Scope) -> bool:
-        """Any of them may run, so a name on which they differ is unknown afterwards."""
+        """Follow branches of which any may run. A name on which they differ is unknown afterwards."""
         before, outcomes, returns = dict(scope.maps[0]), [], len(self._returned)
         for body in bodies:
             with self._maybe():
@@ -167,7 +167,7 @@ class _Walker:
             match statement:
                 case ast.AnnAssign(ast.Name(name), _, source) | ast.Assign([ast.Name(name)], source) if source:
                     value = self._value(source, scope)
-                    fields[name] = value.keywords.get("default", UNKNOWN) if isinstance(value, Call) else value
+                    fields[name] = value.keywords.get("default", UNKNOWN) if isinstance(value, ScriptCall) else value
         if node.decorator_list:  # A dataclass's fields are flags, to HfArgumentParser.
             self._library.defaults |= fields
         return fields
@@ -211,7 +211,7 @@ class _Walker:
         node: ast.expr | ast.stmt,
         open_ended: bool = False,
     ) -> Any:
-        call = Call(
+        call = ScriptCall(
             name, arguments, keywords, node.lineno, self._lines[node.lineno - 1].strip(), self._certain, open_ended
         )
         result = self._library.result(call, self._calls)
@@ -272,7 +272,7 @@ class _Walker:
         return UNKNOWN
 
     def _mapping(self, names: list[Any], values: list[ast.expr], scope: Scope) -> dict[Any, Any]:
-        """No name means `**`. The key UNKNOWN stands for entries that are not known."""
+        """Evaluate a dict's entries. No name means `**`, and the key UNKNOWN stands for those that are not known."""
         mapping: dict[Any, Any] = {}
         for name, value in zip(names, (self._value(each, scope) for each in values), strict=True):
             if name is None:
@@ -303,9 +303,8 @@ class _Walker:
     def _call(self, node: ast.Call, scope: Scope) -> Any:
         if isinstance(node.func, ast.Attribute):
             owner, method = self._value(node.func.value, scope), node.func.attr
-            callee = (
-                Name(f"{owner.name}().{method}") if isinstance(owner, Call) else self._library.attribute(owner, method)
-            )
+            of_result = isinstance(owner, ScriptCall)
+            callee = Name(f"{owner.name}().{method}") if of_result else self._library.attribute(owner, method)
         else:
             owner, method, callee = None, "", self._value(node.func, scope)
         arguments = [self._value(each, scope) for each in node.args]
@@ -373,7 +372,7 @@ class _Walker:
     def _construct(
         self, defined: _Defined, node: ast.ClassDef, given: tuple[list[Any], dict[str, Any]], at: ast.Call | None
     ) -> Any:
-        """An instance counts as one of its base class, and any of its methods may run."""
+        """Make an instance. It counts as one of its base class, and any of its methods may run."""
         base = self._value(node.bases[0], defined.scope) if node.bases else None
         result = self._record(base.dotted if isinstance(base, Name) else f"__main__.{node.name}", *given, at or node)
         methods = {each.name: _Defined(each, defined.scope) for each in node.body if isinstance(each, ast.FunctionDef)}

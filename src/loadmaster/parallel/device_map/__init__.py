@@ -1,1 +1,1 @@
-"""Loading weights and adapters straight to the device that owns them."""
+"""Splitting a model over the GPUs of one process by a device map, so that it computes what it would on one."""

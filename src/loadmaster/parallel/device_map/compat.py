@@ -26,7 +26,7 @@ def lift(mode: TorchFunctionMode) -> None:
 
 @contextlib.contextmanager
 def enter_mode(mode: TorchFunctionMode) -> Iterator[None]:
-    """`with mode`, for one that is entered in a hook, and may be left out of turn."""
+    """Enter a mode as `with mode` does, for one that is entered in a hook and may be left out of turn."""
     _push_mode(mode)
     try:
         yield
@@ -43,8 +43,8 @@ def leave_mode(mode: TorchFunctionMode) -> Iterator[None]:
         _push_mode(mode)
 
 
-def edits(tensor: Tensor) -> int | None:
-    """How often it was changed in place. Inference mode does not count."""
+def version_of(tensor: Tensor) -> int | None:
+    """Return how often a tensor was changed in place, or None in inference mode, which does not count."""
     return None if tensor.is_inference() else tensor._version
 
 
@@ -69,7 +69,7 @@ def comparing_across_devices() -> Iterator[None]:
 
 
 def peft_model_under_construction() -> Any:
-    """peft gives a model no way to its wrapper, but sets `peft_config` on it while the wrapper is being built."""
+    """Find the PeftModel that is being built. peft sets `peft_config` on a model, but gives it no way there."""
     from peft import PeftMixedModel, PeftModel
 
     frame = inspect.currentframe()

@@ -19,12 +19,13 @@ DeviceMap = Mapping[str, int | str | torch.device]  # A number is a CUDA ordinal
 
 
 def load_split(auto_class: Any, name: str, device_map: DeviceMap, **options: Any) -> Any:
-    """`auto_class.from_pretrained(name, **options)`, with each weight read straight to its device."""
-    spelt = {module: _spelt(_as_device(device)) for module, device in device_map.items()}
-    alike = set(spelt.values())
+    """Call `auto_class.from_pretrained(name, **options)`, with each weight read straight to its device."""
+    entries = {module: _map_value(_as_device(device)) for module, device in device_map.items()}
+    if len(alike := set(entries.values())) == 1:
+        entries = {"": alike.pop()}
     with warnings.catch_warnings(), comparing_across_devices():
         warnings.filterwarnings("ignore", "The following device_map keys")  # They name tensors, which is allowed.
-        loaded = auto_class.from_pretrained(name, device_map={"": alike.pop()} if len(alike) == 1 else spelt, **options)
+        loaded = auto_class.from_pretrained(name, device_map=entries, **options)
     split_model(loaded[0] if options.get("output_loading_info") else loaded, device_map)
     return loaded
 
@@ -55,24 +56,24 @@ def split_model(model: Any, device_map: DeviceMap | None = None) -> Any:
 
 
 def head_device(model: Any) -> torch.device:
-    """Where the logits are made. A loss that is computed outside the model belongs there."""
+    """Return the device where the logits are made. A loss that is computed outside the model belongs there."""
     head = base_of(model).get_output_embeddings()
     return list((model if head is None else head).parameters())[-1].device
 
 
 def describe(module: nn.Module, apart: Collection[str] = (), prefix: str = "") -> dict[str, int | str]:
-    """The shortest device map that says where a model is, and has an entry for each module in `apart`."""
+    """Return the shortest device map that says where a model is, and has an entry for each module in `apart`."""
     devices = {tensor.device for _, tensor in _named_tensors(module)}
     if len(devices) <= 1 and not any(name.startswith(prefix) for name in apart):
-        return {prefix.removesuffix("."): _spelt(device) for device in devices}
-    found = {prefix + name: _spelt(tensor.device) for name, tensor in _named_tensors(module, recurse=False)}
+        return {prefix.removesuffix("."): _map_value(device) for device in devices}
+    found = {prefix + name: _map_value(tensor.device) for name, tensor in _named_tensors(module, recurse=False)}
     for name, child in module.named_children():
         found |= describe(child, apart, f"{prefix}{name}.")
     return found
 
 
 def _remove_accelerates_hooks(model: nn.Module) -> None:
-    """They would copy each mask once a block, and the logits at every step."""
+    """Remove accelerate's hooks, which would copy each mask once a block, and the logits at every step."""
     remove_hook_from_module(model, recurse=True)
     for module in model.modules():
         # What they leave behind would hide the `forward` of a subclass.
@@ -84,7 +85,7 @@ def _as_device(device: int | str | torch.device) -> torch.device:
     return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
 
 
-def _spelt(device: torch.device) -> int | str:
+def _map_value(device: torch.device) -> int | str:
     return device.index if device.type == "cuda" and device.index is not None else str(device)
 
 
@@ -103,7 +104,7 @@ def _targets(model: nn.Module, device_map: DeviceMap) -> dict[Tensor, torch.devi
 
 
 def own_tensors(model: nn.Module) -> dict[str, list[Tensor]]:
-    """For each block, its tensors but for those that it shares with another part of the model."""
+    """List each block's tensors, but for those that it shares with another part of the model."""
     uses = collections.Counter(tensor for _, tensor in _named_tensors(model))
     blocks = {
         f"{name}.{index}": collections.Counter(tensor for _, tensor in _named_tensors(block))

@@ -11,7 +11,7 @@ Extension = Callable[[Any], dict[str, Any]]  # From the class so far to the memb
 
 
 def base_of(model: Any) -> Any:
-    """The transformers model inside a PeftModel, or the model itself."""
+    """Return the transformers model inside a PeftModel, or the model itself."""
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
@@ -39,5 +39,5 @@ def _subclass(original: type, extensions: tuple[Extension, ...]) -> Any:
 
 
 def _blank(original: type, extensions: tuple[Extension, ...]) -> Any:
-    """For pickle and deepcopy, which could not find the subclass by its name."""
+    """Make an empty instance for pickle and deepcopy, which could not find the subclass by its name."""
     return object.__new__(_subclass(original, extensions))

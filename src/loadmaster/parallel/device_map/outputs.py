@@ -10,13 +10,13 @@ from torch.utils._pytree import tree_map_only
 
 
 class Later:
-    """Stands in the output for a tensor. It is no tensor itself, or DDP would copy it."""
+    """A lazy stand-in for a tensor in the output. It is no tensor itself, or DDP would copy it."""
 
     def __init__(self, make: Callable[[], Tensor], dtype: torch.dtype) -> None:
         self.get, self.dtype = functools.cache(make), dtype
 
     def float(self) -> "Later":
-        """accelerate calls this on every output."""
+        """Convert lazily, since accelerate calls this on every output."""
         return Later(lambda: self.get().float(), torch.float32)
 
     # Whoever walks the output's items() meets this object, and can use it as the tensor.
@@ -37,16 +37,16 @@ class Later:
 
 def with_later_logits(outputs: Any, logits: Later) -> Any:
     kind: Any = type(outputs)
-    return _patient(kind)(**dict(outputs.items()) | {"logits": logits})
+    return _lazy_output_class(kind)(**dict(outputs.items()) | {"logits": logits})
 
 
 def raw_logits(outputs: Any) -> Any:
-    """Without making them."""
+    """Return the output's logits without computing lazy ones."""
     return dict.get(outputs, "logits") if isinstance(outputs, dict) else None
 
 
 @functools.cache
-def _patient(kind: Any) -> Any:
+def _lazy_output_class(kind: Any) -> Any:
     if getattr(kind, "makes_logits_later", False):
         return kind
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from loadmaster.parallel.device_map.compat import edits, enter_mode, function_modes
+from loadmaster.parallel.device_map.compat import enter_mode, function_modes, version_of
 
 _CROSS_BY_THEMSELVES = {"to", "type_as", "copy_", "__set__", "_has_compatible_shallow_copy_type", "grad", "backward"}
 _STAY_WITH_THE_FIRST = {
@@ -25,7 +25,7 @@ _STAY_WITH_THE_FIRST = {
 
 
 def _entries(value: Any) -> dict[Any, Any]:
-    """A container's contents. Anything else, such as a cache, has none: it looks after its own devices."""
+    """Return a container's contents. Anything else, such as a cache, has none: it looks after its own devices."""
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     if isinstance(value, Mapping):
@@ -48,7 +48,7 @@ def tensors_of(value: Any) -> Iterator[Tensor]:
 def map_tensors(
     change: Callable[[Tensor], Tensor], value: Any, copied: Callable[[Any, Any], object] | None = None
 ) -> Any:
-    """A container in which nothing changes stays the same object. `copied` hears of each that does not."""
+    """Map the tensors in `value`. An unchanged container stays the same object; `copied` hears of the others."""
     if isinstance(value, Tensor):
         result = change(value)
     else:
@@ -74,23 +74,23 @@ def _rebuilt(like: Any, entries: dict[Any, Any]) -> Any:
     return result
 
 
-def mirror_of(original: Any, carried: Any) -> Callable[[], None]:
-    """What repeats on `original` the changes that a block makes to its copy from now on.
+def mirror_of(original: Any, moved: Any) -> Callable[[], None]:
+    """Return a callback that repeats on `original` the changes that a block makes to its copy from now on.
 
     Blocks leave shared keys and recurrent state in their arguments for later ones.
     """
     if isinstance(original, Tensor):
-        version = edits(carried)
+        version = version_of(moved)
 
         def mirror_tensor() -> None:
-            if edits(carried) != version and not carried.requires_grad:
-                original.copy_(carried)
+            if version_of(moved) != version and not moved.requires_grad:
+                original.copy_(moved)
 
         return mirror_tensor
-    before = _entries(carried)
+    before = _entries(moved)
 
     def mirror_container() -> None:
-        after = _entries(carried)
+        after = _entries(moved)
         changed = {key: each for key, each in after.items() if key not in before or each is not before[key]}
         if isinstance(original, list) and (changed or len(after) != len(before)):
             original[:] = [changed[place] if place in changed else original[place] for place in after]
@@ -103,29 +103,29 @@ def mirror_of(original: Any, carried: Any) -> Callable[[], None]:
     return mirror_container
 
 
-class Carrier:
-    """Remembers each copy for as long as its original lives, so a mask crosses once a GPU and not once a block."""
+class TransferCache:
+    """The copies of tensors, each kept while its original lives, so a mask crosses once a GPU and not once a block."""
 
     def __init__(self) -> None:
         self.copies: Any = WeakIdKeyDictionary()
 
-    def carry(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """What is on the host stays there, as it would beside a model on one GPU."""
+    def move(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """Copy a tensor to a GPU, once. What is on the host stays there, as it would beside a model on one GPU."""
         if tensor.device == device or tensor.device.type != device.type:
             return tensor
-        if (version := edits(tensor)) is None:
+        if (version := version_of(tensor)) is None:
             return tensor.to(device)
         copies = self.copies.setdefault(tensor, {})
         key = device, torch.is_grad_enabled() and tensor.requires_grad
-        carried, versions = copies.get(key, (None, None))
-        if carried is None or versions != (version, edits(carried)):
-            carried = tensor.to(device)
-            copies[key] = carried, (version, edits(carried))
-        return carried
+        moved, versions = copies.get(key, (None, None))
+        if moved is None or versions != (version, version_of(moved)):
+            moved = tensor.to(device)
+            copies[key] = moved, (version, version_of(moved))
+        return moved
 
 
-class Aligning(TorchFunctionMode):
-    """Brings the operands of every torch call onto one GPU, while a model's own code runs between its blocks.
+class AlignDevices(TorchFunctionMode):
+    """A mode that brings each torch call's operands onto one GPU, while a model's own code runs between its blocks.
 
     That code adds position tables, scatters image features, sums router losses and divides by token counts, each
     architecture in its own way. Inside a block all is on one GPU, so there this is switched off and costs nothing.
@@ -133,42 +133,42 @@ class Aligning(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.carrier = Carrier()
+        self.transfers = TransferCache()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name != "__get__" and name not in _CROSS_BY_THEMSELVES:
             tensors = list(tensors_of((args, kwargs)))
             if len(tensors) > 1 and len({each.device for each in tensors if not each.is_cpu}) > 1:
-                device = _meeting_place(name, tensors, kwargs)
-                args, kwargs = map_tensors(lambda each: self.carrier.carry(each, device), (args, kwargs))
+                device = _common_device(name, tensors, kwargs)
+                args, kwargs = map_tensors(lambda each: self.transfers.move(each, device), (args, kwargs))
         return func(*args, **kwargs)
 
 
-def _meeting_place(name: str, tensors: list[Tensor], kwargs: dict[str, Any]) -> torch.device:
-    """What is written to must stay. Otherwise a weight stays, or else the largest operand."""
+def _common_device(name: str, tensors: list[Tensor], kwargs: dict[str, Any]) -> torch.device:
+    """Choose the operands' device. What is written to must stay. Otherwise a weight stays, or else the largest."""
     if kwargs.get("out") is not None:
         return next(tensors_of(kwargs["out"])).device
     if name in _STAY_WITH_THE_FIRST or (name.endswith("_") and not name.endswith("__")):
         return tensors[0].device
-    on_cards = (each for each in tensors if not each.is_cpu)
+    on_gpus = (each for each in tensors if not each.is_cpu)
     # Deferred logits have no rows yet, and count as large.
     return max(
-        on_cards, key=lambda each: (isinstance(each, nn.Parameter), type(each) is not Tensor, each.numel())
+        on_gpus, key=lambda each: (isinstance(each, nn.Parameter), type(each) is not Tensor, each.numel())
     ).device
 
 
-def running_alignment() -> Aligning | None:
-    return next((mode for mode in function_modes() if isinstance(mode, Aligning)), None)
+def running_alignment() -> AlignDevices | None:
+    return next((mode for mode in function_modes() if isinstance(mode, AlignDevices)), None)
 
 
 @contextlib.contextmanager
-def aligned() -> Iterator[Aligning]:
+def aligned() -> Iterator[AlignDevices]:
     if running := running_alignment():
         yield running
         return
-    with enter_mode(mode := Aligning()):
+    with enter_mode(mode := AlignDevices()):
         try:
             yield mode
         finally:
-            mode.carrier.copies.clear()
+            mode.transfers.copies.clear()

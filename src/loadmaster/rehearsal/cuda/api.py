@@ -43,7 +43,7 @@ class _Stream(contextlib.nullcontext[None]):
 
 
 class _AnyGenerator(type):
-    """Every device's generator is the CPU's."""
+    """A metaclass under which every device's generator is the CPU's."""
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, torch._C.Generator)
@@ -54,9 +54,9 @@ class _Generator(metaclass=_AnyGenerator):
         return torch._C.Generator()
 
 
-def answer_as_cuda(patches: Patches, gpus: VirtualGpus) -> None:
-    answers = _about_devices(gpus) | _about_memory(gpus) | dict.fromkeys(_DO_NOTHING, lambda *_, **__: None)
-    answers |= {
+def patch_cuda_api(patches: Patches, gpus: VirtualGpus) -> None:
+    functions = _device_api(gpus) | _memory_api(gpus) | dict.fromkeys(_DO_NOTHING, lambda *_, **__: None)
+    functions |= {
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "get_rng_state_all": lambda: [torch.get_rng_state() for _ in gpus.visible],
         "is_current_stream_capturing": lambda: False,
@@ -64,17 +64,17 @@ def answer_as_cuda(patches: Patches, gpus: VirtualGpus) -> None:
     }
     modules = [torch.cuda, torch.cuda.memory, torch.cuda.random, torch.accelerator, torch.accelerator.memory]
     for module in [*modules, *filter(None, [getattr(torch.accelerator, "random", None)])]:
-        for name in answers.keys() & vars(module).keys():
-            patches.set(module, name, answers[name])
+        for name in functions.keys() & vars(module).keys():
+            patches.set(module, name, functions[name])
     patches.set(torch, "Generator", _Generator)
     patches.set(torch, "Event", _Stream)  # Generation with a static cache waits on one.
-    patches.set(torch.Tensor, "record_stream", answers["synchronize"])
-    patches.set(torch._C, "_get_accelerator", answers["current_accelerator"])
+    patches.set(torch.Tensor, "record_stream", functions["synchronize"])
+    patches.set(torch._C, "_get_accelerator", functions["current_accelerator"])
     for name in ("_accelerator_exchangeDevice", "_accelerator_maybeExchangeDevice"):
-        patches.set(torch._C, name, answers["_exchange_device"])
+        patches.set(torch._C, name, functions["_exchange_device"])
 
 
-def _about_devices(gpus: VirtualGpus) -> dict[str, Callable[..., Any]]:
+def _device_api(gpus: VirtualGpus) -> dict[str, Callable[..., Any]]:
     def exchange(device: Any) -> int:
         if device == -1:
             return -1
@@ -114,7 +114,7 @@ def _about_devices(gpus: VirtualGpus) -> dict[str, Callable[..., Any]]:
     }
 
 
-def _about_memory(gpus: VirtualGpus) -> dict[str, Callable[..., Any]]:
+def _memory_api(gpus: VirtualGpus) -> dict[str, Callable[..., Any]]:
     def free_and_total(device: Any = None) -> tuple[int, int]:
         gpu = gpus.gpu(device)
         return gpu.room_bytes - gpu.live_bytes, gpu.card.capacity_bytes

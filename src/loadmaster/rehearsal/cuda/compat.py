@@ -16,23 +16,23 @@ FACTORIES = torch.utils._device._device_constructors()
 
 
 def default_device() -> Any:
-    """That of `with torch.device(...)` or `torch.set_default_device`."""
+    """Return the device of `with torch.device(...)` or `torch.set_default_device`."""
     return torch.utils._device.CURRENT_DEVICE
 
 
 def is_composite(operator: Operator) -> bool:
-    """Whether it is only other operators. A few, such as `silu_backward`, also have a kernel of their own."""
+    """Say whether it is only other operators. A few, such as `silu_backward`, also have a kernel of their own."""
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
     return operator.namespace == "aten" and has("CompositeImplicitAutograd") and not has("CPU")
 
 
 def is_faking() -> bool:
-    """DTensor works out shapes under a fake mode."""
+    """Say whether a fake mode is on, under which DTensor works out shapes."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def hide_real_gpus() -> None:
-    """Call it while CUDA_VISIBLE_DEVICES is empty: the driver reads that once, and keeps the answer."""
+    """Start the driver while CUDA_VISIBLE_DEVICES is empty: it reads that once, and keeps the answer."""
     if torch.backends.cuda.is_built():
         torch._C._cuda_getDeviceCount()
 

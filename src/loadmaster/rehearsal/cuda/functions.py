@@ -1,4 +1,4 @@
-"""Above autograd: Python sees `cuda:N`, while torch itself is given the CPU."""
+"""The function mode, above autograd: Python sees `cuda:N`, while torch itself is given the CPU."""
 
 import contextlib
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from loadmaster.parallel.device_map.compat import function_modes
 from loadmaster.rehearsal.cuda import compat
-from loadmaster.rehearsal.cuda.gpus import HOST, UNPLACED, VirtualGpus, spelt, where
+from loadmaster.rehearsal.cuda.gpus import HOST, UNPLACED, VirtualGpus, device_name, ordinal_of
 from loadmaster.tracing.compat import functions_disabled, modes_disabled
 from loadmaster.tracing.cuda import LikeCuda, differs_on_cuda
 from loadmaster.tracing.shape_only import is_shape_only
@@ -22,16 +22,16 @@ Options = dict[str, Any]
 
 def located(tensor: Tensor) -> int:
     with functions_disabled():
-        return where(tensor)
+        return ordinal_of(tensor)
 
 
 class _Copy(torch.autograd.Function):
-    """Between devices. Its gradient travels back."""
+    """A copy between devices. Its gradient travels back."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, gpus: VirtualGpus, ordinal: int, dtype: torch.dtype) -> Tensor:
-        ctx.origin = gpus, where(tensor), tensor.dtype
-        with gpus.wanting(ordinal):
+        ctx.origin = gpus, ordinal_of(tensor), tensor.dtype
+        with gpus.allocating_on(ordinal):
             return torch.ops.aten._to_copy.default(tensor, dtype=dtype)
 
     @staticmethod
@@ -42,12 +42,12 @@ class _Copy(torch.autograd.Function):
 
 def move(gpus: VirtualGpus, tensor: Tensor, ordinal: int, dtype: torch.dtype | None = None) -> Tensor:
     with functions_disabled():
-        if where(tensor) == UNPLACED:
+        if ordinal_of(tensor) == UNPLACED:
             gpus.put(tensor.untyped_storage(), ordinal)
-        if where(tensor) == ordinal:
+        if ordinal_of(tensor) == ordinal:
             return tensor.to(dtype or tensor.dtype)
         if compat.is_under_vmap():  # It takes no custom function, and masks need no gradient.
-            with gpus.wanting(ordinal):
+            with gpus.allocating_on(ordinal):
                 return torch.ops.aten._to_copy.default(tensor, dtype=dtype or tensor.dtype)
         return _Copy.apply(tensor, gpus, ordinal, dtype or tensor.dtype)
 
@@ -58,11 +58,11 @@ def _is_pinned(tensor: Tensor) -> bool:
 
 
 def _as_device(device: Any) -> Any:
-    """A bare number means a GPU, which a CPU build of torch does not know."""
+    """Turn a bare number into a CUDA device, which a CPU build of torch does not do."""
     return torch.device("cuda", device) if type(device) is int else device
 
 
-class Functions(TorchFunctionMode):
+class VirtualFunctionMode(TorchFunctionMode):
     def __init__(self, gpus: VirtualGpus) -> None:
         super().__init__()
         self._gpus = gpus
@@ -92,7 +92,7 @@ class Functions(TorchFunctionMode):
         }
 
     def ensured(self) -> contextlib.AbstractContextManager[Any]:
-        """A function mode is off inside each call that it handles, and so in a whole backward pass."""
+        """Enter this mode unless it is on. It is off inside each call that it handles, so in a whole backward pass."""
         return contextlib.nullcontext() if self._gpus.suspended or self in function_modes() else self
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -123,7 +123,7 @@ class Functions(TorchFunctionMode):
 
     def _device_of(self, tensor: Tensor) -> torch.device:
         with functions_disabled():
-            return torch.device("cuda", ordinal) if (ordinal := where(tensor)) >= 0 else tensor.device
+            return torch.device("cuda", ordinal) if (ordinal := ordinal_of(tensor)) >= 0 else tensor.device
 
     def _parse_to(self, func: Any, args: Arguments, options: Options) -> Any:
         if args and isinstance(args[0], Tensor):
@@ -141,22 +141,22 @@ class Functions(TorchFunctionMode):
             device, dtype, non_blocking, memory_format = self._parse_to(func, tuple(target), options)
             if device is not None and device.type != "meta":
                 ordinal, device = self._gpus.ordinal(device), _CPU if tensor.is_meta else None
-                if not tensor.is_meta and where(tensor) != ordinal:
+                if not tensor.is_meta and ordinal_of(tensor) != ordinal:
                     return self._across(tensor, ordinal, dtype, non_blocking)
         layout = {"memory_format": memory_format} if memory_format else {}
         return Tensor.to(tensor, device=device, dtype=dtype, copy=copy, **layout)
 
     def _across(self, tensor: Tensor, ordinal: int, dtype: torch.dtype | None, non_blocking: bool) -> Tensor:
-        """A copy to the host that does not wait lands in pinned memory. One that waits is converted on the host."""
+        """Copy between devices. A non-blocking copy to the host is pinned; a blocking one is converted on the host."""
         gpus = self._gpus
-        if HOST in {where(tensor), ordinal} and where(tensor) != UNPLACED and not non_blocking:
+        if HOST in {ordinal_of(tensor), ordinal} and ordinal_of(tensor) != UNPLACED and not non_blocking:
             gpus.wait()
             if ordinal != HOST and dtype not in {None, tensor.dtype}:
                 gpus.host.touch(tensor.numel() * (dtype or tensor.dtype).itemsize)
         with gpus.pinning(non_blocking):
             if not hasattr(tensor, "__tensor_flatten__"):
                 return move(gpus, tensor, ordinal, dtype)
-            with gpus.wanting(ordinal):
+            with gpus.allocating_on(ordinal):
                 return torch.ops.aten._to_copy.default(tensor, dtype=dtype)
 
     def _to_list(self, func: Any, args: Arguments, options: Options) -> Any:
@@ -171,7 +171,7 @@ class Functions(TorchFunctionMode):
         )
 
     def _from_data(self, func: Any, args: Arguments, options: Options) -> Tensor:
-        """These fill their tensor behind the dispatcher, so it is made on the host and moved."""
+        """Make a tensor from data on the host, and move it: these functions fill it behind the dispatcher."""
         device = options.get("device")
         if device is None:
             like = args[0] if isinstance(args[0], Tensor) else None
@@ -184,18 +184,18 @@ class Functions(TorchFunctionMode):
             tensor = func(*args, **options | {"device": None})
             return move(self._gpus, tensor, self._gpus.ordinal(device))
         plain = {name: value for name, value in options.items() if name != "requires_grad"}
-        with self._gpus.wanting(HOST):
+        with self._gpus.allocating_on(HOST):
             tensor = func(*args, **plain | {"device": _CPU})
         if (ordinal := self._gpus.ordinal(device)) >= 0:
             self._gpus.wait()
         return move(self._gpus, tensor, ordinal).requires_grad_(options.get("requires_grad", False))
 
     def _from_storage(self, func: Any, args: Arguments, options: Options) -> Tensor:
-        with self._gpus.wanting(HOST):
+        with self._gpus.allocating_on(HOST):
             tensor = func(*args, **options)
         with functions_disabled():
-            if where(args[0]) >= 0 > where(tensor):
-                self._gpus.put(tensor.untyped_storage(), where(args[0]))
+            if ordinal_of(args[0]) >= 0 > ordinal_of(tensor):
+                self._gpus.put(tensor.untyped_storage(), ordinal_of(args[0]))
         return tensor
 
     def _pin(self, func: Any, args: Arguments, options: Options) -> Tensor:
@@ -221,7 +221,7 @@ class Functions(TorchFunctionMode):
     def _numpy(self, func: Any, args: Arguments, options: Options) -> Any:
         if (ordinal := located(args[0])) >= 0 and not options.get("force"):
             raise TypeError(
-                f"can't convert {spelt(ordinal)} device type tensor to numpy. "
+                f"can't convert {device_name(ordinal)} device type tensor to numpy. "
                 "Use Tensor.cpu() to copy the tensor to host memory first."
             )
         with modes_disabled():
@@ -230,10 +230,10 @@ class Functions(TorchFunctionMode):
     def _repr(self, func: Any, args: Arguments, options: Options) -> str:
         (tensor,) = args
         with functions_disabled(), modes_disabled():
-            ordinal = where(tensor)
-            hollow = type(tensor) in {Tensor, torch.nn.Parameter} and tensor.is_cpu and is_shape_only(tensor)
-            text = f"tensor(..., size={tuple(tensor.shape)})" if hollow else func(tensor, **options)
-        return text if ordinal < 0 else f"{text[:-1]}, device='{spelt(ordinal)}')"
+            ordinal = ordinal_of(tensor)
+            shape_only = type(tensor) in {Tensor, torch.nn.Parameter} and tensor.is_cpu and is_shape_only(tensor)
+            text = f"tensor(..., size={tuple(tensor.shape)})" if shape_only else func(tensor, **options)
+        return text if ordinal < 0 else f"{text[:-1]}, device='{device_name(ordinal)}')"
 
 
 # The most frequent calls, none of which allocates or depends on the device.

@@ -99,7 +99,7 @@ class _PerThread(threading.local):
 
 
 class VirtualGpus:
-    """`gpus` has one for each GPU, in nvidia-smi's order. Ordinals count the visible ones, as CUDA's do."""
+    """The virtual GPUs. `gpus` is in nvidia-smi's order; ordinals count the visible ones, as CUDA's do."""
 
     def __init__(self, cards: Sequence[Device], shape_only: bool) -> None:
         self.gpus = [Gpu(replace(card, uuid=f"GPU-{card.index:08x}-virtual"), self) for card in cards]
@@ -122,14 +122,14 @@ class VirtualGpus:
 
     @property
     def visible(self) -> list[Gpu]:
-        """CUDA_VISIBLE_DEVICES counts until the first use of a GPU."""
+        """The visible GPUs. CUDA_VISIBLE_DEVICES counts until the first use of one."""
         if self._started is not None:
             return self._started
         cards = visible([[gpu.card] for gpu in self.gpus], {**os.environ, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
         return [self.gpus[card.index] for card in cards]
 
     def ordinal(self, device: Any) -> int:
-        """From any spelling of a device; None is the current GPU."""
+        """Return the ordinal for any spelling of a device; None is the current GPU."""
         if isinstance(device, str | torch.device):
             device = torch.device(device)
             if device.type != "cuda":
@@ -177,25 +177,25 @@ class VirtualGpus:
         """Do the real arithmetic for a while, also in a shape-only run."""
         return overridden(self, "execute", run_like_cuda)
 
-    def wanting(self, ordinal: int) -> contextlib.AbstractContextManager[None]:
+    def allocating_on(self, ordinal: int) -> contextlib.AbstractContextManager[None]:
         return overridden(self.thread, "wanted", ordinal)
 
     @contextlib.contextmanager
     def during(self, phase: str) -> Iterator[None]:
-        """The outermost phase is the one that counts."""
+        """Name the phase inside a block. The outermost one counts."""
         phase = self.phase if self.phase_is_fixed else phase
         with overridden(self, "phase", phase), overridden(self, "phase_is_fixed", True):
             yield
 
 
-def where(tensor: Tensor) -> int:
-    """A tensor's ordinal. Call it with torch functions disabled."""
+def ordinal_of(tensor: Tensor) -> int:
+    """Return a tensor's ordinal. Call it with torch functions disabled."""
     if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):  # A wrapper, such as a DTensor.
-        return where(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
+        return ordinal_of(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
     if is_batched(tensor):
-        return where(unbatched(tensor))
+        return ordinal_of(unbatched(tensor))
     return tensor.untyped_storage().__dict__.get("ordinal", HOST) if tensor.layout == torch.strided else HOST
 
 
-def spelt(ordinal: int) -> str:
+def device_name(ordinal: int) -> str:
     return f"cuda:{ordinal}" if ordinal >= 0 else "cpu"

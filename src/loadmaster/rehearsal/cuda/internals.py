@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import comm
 
-from loadmaster.rehearsal.cuda.functions import Functions, move
-from loadmaster.rehearsal.cuda.gpus import HOST, VirtualGpus, spelt
-from loadmaster.rehearsal.cuda.operators import Operators
+from loadmaster.rehearsal.cuda.functions import VirtualFunctionMode, move
+from loadmaster.rehearsal.cuda.gpus import HOST, VirtualGpus, device_name
+from loadmaster.rehearsal.cuda.operators import VirtualDispatchMode
 from loadmaster.rehearsal.patching import Patches, overridden
 from loadmaster.tracing.compat import modes_disabled
 
 
-def keep_modes_on(patches: Patches, gpus: VirtualGpus, functions: Functions) -> None:
+def keep_modes_on(patches: Patches, gpus: VirtualGpus, functions: VirtualFunctionMode) -> None:
     def in_thread(start: Any, thread: threading.Thread) -> None:
         # A dispatch mode remembers what it was entered over, so each thread has its own.
         if gpus.suspended:
             start(thread)
             return
-        with functions, Operators(gpus):
+        with functions, VirtualDispatchMode(gpus):
             start(thread)
 
     def in_backward(run: Any, *args: Any, **kwargs: Any) -> Any:
@@ -28,7 +28,7 @@ def keep_modes_on(patches: Patches, gpus: VirtualGpus, functions: Functions) -> 
             return run(*args, **kwargs)
 
     def in_hooks(push: Any, *hooks: Any) -> None:
-        """Checkpointing compares devices in them, and recomputes."""
+        """Keep the mode on in saved-tensor hooks, where checkpointing compares devices and recomputes."""
 
         def seeing(hook: Any) -> Any:
             def call(value: Any) -> Any:
@@ -55,7 +55,7 @@ def mirror_autocast(patches: Patches) -> None:
 
 
 def group_by_virtual_device(patches: Patches) -> None:
-    """For clipping and the foreach and fused optimizers."""
+    """Group tensors by their virtual GPU, for clipping and the foreach and fused optimizers."""
 
     def group(lists: list[list[Tensor | None]], with_indices: bool = False) -> Any:
         groups: dict[Any, tuple[list[list[Tensor | None]], list[int]]] = {}
@@ -71,7 +71,7 @@ def group_by_virtual_device(patches: Patches) -> None:
 
 
 def copy_between_gpus(patches: Patches, gpus: VirtualGpus) -> None:
-    """What `nn.DataParallel` is made of."""
+    """Replace the copies that `nn.DataParallel` is made of."""
 
     def to(tensor: Tensor, device: Any) -> Tensor:
         return move(gpus, tensor, -1 if device == -1 else gpus.ordinal(device))
@@ -96,20 +96,20 @@ def copy_between_gpus(patches: Patches, gpus: VirtualGpus) -> None:
 
 
 def follow_storages(patches: Patches, gpus: VirtualGpus) -> None:
-    """FSDP frees and refills storages in place, and `torch.save` notes where each one was."""
+    """Track storages, which FSDP frees and refills in place, and whose devices `torch.save` notes."""
 
     def resize(real: Any, storage: torch.UntypedStorage, size_bytes: int) -> torch.UntypedStorage:
         facts = storage.__dict__
         if facts.get("ordinal", -1) >= 0:
             gpus.visible[facts["ordinal"]].count(storage, size_bytes)
-        if facts.get("hollow"):  # Its address space stays; only its answer changes.
+        if facts.get("shape_only"):  # Its address space stays; only its answer changes.
             facts["size"] = lambda: size_bytes
             return storage
         with modes_disabled():
             return real(storage, size_bytes)
 
     def tag(storage: torch.UntypedStorage) -> str | None:
-        return spelt(ordinal) if (ordinal := storage.__dict__.get("ordinal", -1)) >= 0 else None
+        return device_name(ordinal) if (ordinal := storage.__dict__.get("ordinal", -1)) >= 0 else None
 
     def restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
         if not location.startswith("cuda"):

@@ -15,24 +15,24 @@ from transformers import PreTrainedModel
 from loadmaster.config.devices import AMPERE, Device
 from loadmaster.parallel.device_map.compat import function_modes, leave_mode
 from loadmaster.rehearsal.cuda import internals
-from loadmaster.rehearsal.cuda.api import answer_as_cuda
-from loadmaster.rehearsal.cuda.functions import Functions
+from loadmaster.rehearsal.cuda.api import patch_cuda_api
+from loadmaster.rehearsal.cuda.functions import VirtualFunctionMode
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
-from loadmaster.rehearsal.cuda.operators import Operators
+from loadmaster.rehearsal.cuda.operators import VirtualDispatchMode
 from loadmaster.rehearsal.patching import Patches, overridden
 from loadmaster.tracing.compat import modes_disabled
 from loadmaster.tracing.flash import flash_stand_in
 
 
 @contextlib.contextmanager
-def virtual_machine(cards: Sequence[Device], shape_only: bool) -> Iterator[VirtualGpus]:
-    """Unless `shape_only`, operators do their real arithmetic on the CPU."""
-    gpus = VirtualGpus(cards, shape_only)
-    functions, operators = Functions(gpus), Operators(gpus)
+def virtual_machine(devices: Sequence[Device], shape_only: bool) -> Iterator[VirtualGpus]:
+    """Switch virtual GPUs on. Unless `shape_only`, operators do their real arithmetic on the CPU."""
+    gpus = VirtualGpus(devices, shape_only)
+    functions, operators = VirtualFunctionMode(gpus), VirtualDispatchMode(gpus)
     with Patches() as patches:
         patches.enter_context(mock.patch.dict(os.environ, USE_HUB_KERNELS="NO"))  # They are CUDA binaries.
         _prepare_bitsandbytes(patches)
-        answer_as_cuda(patches, gpus)
+        patch_cuda_api(patches, gpus)
         internals.keep_modes_on(patches, gpus, functions)
         internals.mirror_autocast(patches)
         internals.group_by_virtual_device(patches)
@@ -49,7 +49,7 @@ def virtual_machine(cards: Sequence[Device], shape_only: bool) -> Iterator[Virtu
 @contextlib.contextmanager
 def suspended(gpus: VirtualGpus) -> Iterator[None]:
     """Run on the plain CPU for a while, unseen. It is for code that never touches a GPU, such as the planner."""
-    (functions,) = (mode for mode in function_modes() if isinstance(mode, Functions))
+    (functions,) = (mode for mode in function_modes() if isinstance(mode, VirtualFunctionMode))
     with overridden(gpus, "suspended", True), leave_mode(functions), modes_disabled():
         yield
 
@@ -67,7 +67,7 @@ def _uncompiled(model: Any = None, **_: Any) -> Any:
 
 
 def _prepare_bitsandbytes(patches: Patches) -> None:
-    """It must be imported while there is no CUDA, so that it loads its CPU kernels."""
+    """Import bitsandbytes while there is no CUDA, so that it loads its CPU kernels."""
     if find_spec("bitsandbytes") is None:
         return
     # On some CPUs its import would fetch a kernel from the hub, and log that it could not.
@@ -85,7 +85,7 @@ def _prepare_bitsandbytes(patches: Patches) -> None:
 
 
 def _forget_devices() -> None:
-    """transformers and accelerate remember what they first found."""
+    """Clear the caches in which transformers and accelerate remember the devices that they first found."""
     for name in ("transformers.utils.import_utils", "accelerate.utils.imports", "accelerate.utils.environment"):
         for value in list(vars(sys.modules[name]).values()) if name in sys.modules else ():
             getattr(value, "cache_clear", lambda: None)()

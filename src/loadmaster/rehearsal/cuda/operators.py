@@ -1,4 +1,4 @@
-"""Below autograd: each operator's inputs must share a device, and its outputs are counted there."""
+"""The dispatch mode, below autograd: each operator's inputs must share a device, and its outputs are counted there."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from loadmaster.rehearsal.cuda import compat
-from loadmaster.rehearsal.cuda.gpus import HOST, UNPLACED, VirtualGpus, spelt, where
+from loadmaster.rehearsal.cuda.gpus import HOST, UNPLACED, VirtualGpus, device_name, ordinal_of
 from loadmaster.rehearsal.frames import caller, current_stack, place
 from loadmaster.tracing.compat import Operator, TorchDispatchMode, functions_disabled, schema, sums_in_place
 from loadmaster.tracing.ledger import Account, new_storages, tensors_in
@@ -23,7 +23,7 @@ _CAT = torch.ops.aten.cat.default
 _READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class _Kind(NamedTuple):
+class _OpKind(NamedTuple):
     rule: str  # How its device follows from its inputs.
     takes_device: bool
     may_resize: bool
@@ -31,7 +31,7 @@ class _Kind(NamedTuple):
 
 
 @functools.cache
-def _kind(operator: Operator) -> _Kind:
+def _kind(operator: Operator) -> _OpKind:
     name, arguments = operator.overloadpacket.__name__, schema(operator).arguments
     rules = {
         "composite": compat.is_composite(operator),
@@ -41,7 +41,7 @@ def _kind(operator: Operator) -> _Kind:
         "each": name.startswith(("_foreach_", "_fused_")),
         "index": name in _INDEXING,
     }
-    return _Kind(
+    return _OpKind(
         next((rule for rule, applies in rules.items() if applies), "common"),
         takes_device=any(each.name == "device" and each.kwarg_only for each in arguments),
         may_resize=name.startswith("resize") or any(each.is_out for each in arguments),
@@ -49,7 +49,7 @@ def _kind(operator: Operator) -> _Kind:
     )
 
 
-class Operators(TorchDispatchMode):
+class VirtualDispatchMode(TorchDispatchMode):
     def __init__(self, gpus: VirtualGpus) -> None:
         super().__init__()
         self._gpus = gpus
@@ -86,9 +86,9 @@ class Operators(TorchDispatchMode):
             self._count(operator, kind, args, inputs, tensors_in([result]), ordinals)
             return result
 
-    def _run(self, operator: Operator, kind: _Kind, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+    def _run(self, operator: Operator, kind: _OpKind, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         if kind.rule == "collective":
-            self._check_nccl(operator, args, list(map(where, inputs)))
+            self._check_nccl(operator, args, list(map(ordinal_of, inputs)))
             if self._gpus.shape_only and not all(map(is_small, inputs)):
                 return _without_data(operator, args, kwargs)
             result = operator(*args, **kwargs)
@@ -97,7 +97,7 @@ class Operators(TorchDispatchMode):
         try:
             return self._gpus.execute(operator, args, kwargs)
         except (UnsupportedError, NotImplementedError):
-            if any(where(each) >= 0 for each in inputs) or self._gpus.shape_only:
+            if any(ordinal_of(each) >= 0 for each in inputs) or self._gpus.shape_only:
                 self._gpus.unsupported.append((str(operator), place(current_stack())))
             raise
 
@@ -117,7 +117,7 @@ class Operators(TorchDispatchMode):
     def _count(
         self,
         operator: Operator,
-        kind: _Kind,
+        kind: _OpKind,
         args: Any,
         inputs: list[Tensor],
         outputs: list[Tensor],
@@ -126,7 +126,7 @@ class Operators(TorchDispatchMode):
         gpus = self._gpus
         if kind.may_resize:
             for output in outputs:
-                gpus.put(output.untyped_storage(), where(output))
+                gpus.put(output.untyped_storage(), ordinal_of(output))
         if ordinals[0] >= 0 and sums_in_place(operator, args):
             outputs[0].untyped_storage().__dict__["ordinal"] = ordinals[0]
             self._summing = gpus.visible[ordinals[0]]
@@ -138,17 +138,19 @@ class Operators(TorchDispatchMode):
         if ordinals[0] >= 0 and (rule := scratch_rule(operator)):
             gpus.visible[ordinals[0]].touch(int(rule(args, outputs)))
 
-    def _ordinals(self, operator: Operator, kind: _Kind, args: Any, inputs: list[Tensor]) -> list[int]:
-        """Of the outputs: one for all, or one each."""
+    def _ordinals(self, operator: Operator, kind: _OpKind, args: Any, inputs: list[Tensor]) -> list[int]:
+        """Return the outputs' ordinals: one for all, or one each."""
         thread = self._gpus.thread
         if thread.wanted is not None and (kind.takes_device or not inputs):
             return [thread.wanted]
         if not inputs:  # C++ makes a tensor like one of the arguments of the call that it serves.
-            return [UNPLACED if thread.arguments is None else max([HOST, *map(where, tensors_in(thread.arguments))])]
+            return [
+                UNPLACED if thread.arguments is None else max([HOST, *map(ordinal_of, tensors_in(thread.arguments))])
+            ]
         if kind.rule == "copy":
             for destination, origin in zip(tensors_in(args[:1]), tensors_in(args[1:2]), strict=True):
-                if where(destination) == UNPLACED and where(origin) >= 0:
-                    self._gpus.put(destination.untyped_storage(), where(origin))
+                if ordinal_of(destination) == UNPLACED and ordinal_of(origin) >= 0:
+                    self._gpus.put(destination.untyped_storage(), ordinal_of(origin))
             return [HOST]
         if kind.rule == "collective":
             return [HOST]
@@ -158,17 +160,18 @@ class Operators(TorchDispatchMode):
                 self._common(operator, inputs)
             ]
         if kind.rule == "index":
-            home, indices = where(args[0]), [each for each in args[1] if each is not None and where(each) != HOST]
-            if home != UNPLACED and any(where(each) not in {home, UNPLACED} for each in indices):
+            home = ordinal_of(args[0])
+            indices = [each for each in args[1] if each is not None and ordinal_of(each) != HOST]
+            if home != UNPLACED and any(ordinal_of(each) not in {home, UNPLACED} for each in indices):
                 raise RuntimeError(
-                    f"indices should be either on cpu or on the same device as the indexed tensor ({spelt(home)})"
+                    f"indices should be either on cpu or on the same device as the indexed tensor ({device_name(home)})"
                 )
             inputs = [args[0], *indices, *tensors_in(args[2:3])]
         return [self._common(operator, inputs)]
 
     def _common(self, operator: Operator, tensors: list[Tensor]) -> int:
-        """CUDA's rule: one device, except for scalars on the CPU and the empty tensor that `cat` ignores."""
-        ordinals = list(map(where, tensors))
+        """Apply CUDA's rule: one device, except for scalars on the CPU and the empty tensor that `cat` ignores."""
+        ordinals = list(map(ordinal_of, tensors))
         if min(ordinals) == max(ordinals):
             return ordinals[0]
         bound = [
@@ -179,7 +182,7 @@ class Operators(TorchDispatchMode):
         if other := [ordinal for ordinal in bound if ordinal != bound[0]]:
             raise RuntimeError(
                 "Expected all tensors to be on the same device, but found at least two devices, "
-                f"{spelt(bound[0])} and {spelt(other[0])}! (virtual GPUs, in {operator})"
+                f"{device_name(bound[0])} and {device_name(other[0])}! (virtual GPUs, in {operator})"
             )
         if not bound:
             return UNPLACED
@@ -189,15 +192,16 @@ class Operators(TorchDispatchMode):
         return bound[0]
 
 
-def _waits(operator: Operator, kind: _Kind, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> bool:
-    """Whether CUDA would make the host wait for it. `Functions` judges `Tensor.to`."""
+def _waits(operator: Operator, kind: _OpKind, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> bool:
+    """Say whether CUDA would make the host wait for it. `VirtualFunctionMode` judges `Tensor.to`."""
     if operator is torch.ops.aten.copy_.default:
-        ordinals = sorted(map(where, inputs))
+        ordinals = sorted(map(ordinal_of, inputs))
         return ordinals[0] == HOST and ordinals[-1] >= 0 and not (any(args[2:]) or kwargs.get("non_blocking"))
     if kind.rule == "index":  # A mask has to be counted, and indices on the host have to be copied.
         indices = [each for each in args[1] if each is not None]
-        return where(args[0]) >= 0 and any(each.dtype == torch.bool or where(each) == HOST for each in indices)
-    return kind.reads_values and kwargs.get("output_size") is None and any(where(each) >= 0 for each in inputs)
+        blocking = any(each.dtype == torch.bool or ordinal_of(each) == HOST for each in indices)
+        return blocking and ordinal_of(args[0]) >= 0
+    return kind.reads_values and kwargs.get("output_size") is None and any(ordinal_of(each) >= 0 for each in inputs)
 
 
 def _without_data(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -30,7 +30,7 @@ def _bytes(text: str) -> float:
 
 
 @dataclass(frozen=True)
-class Shortage:
+class OomMessage:
     texts: dict[str, str]  # As the log wrote them.
     gpu: int | None
     listed: list[tuple[int, str, float]]  # Each process's id and memory.
@@ -48,7 +48,7 @@ class Shortage:
 
     @property
     def idle_bytes(self) -> float:
-        """Reserved by torch, and not in use."""
+        """The bytes that torch has reserved and does not use."""
         return self.bytes("idle") or max(0, (self.bytes("reserved") or 0) - (self.bytes("allocated") or 0))
 
     @property
@@ -57,7 +57,7 @@ class Shortage:
 
     @property
     def others(self) -> list[tuple[int, str, float]]:
-        """In a container torch does not know its own id, and lists itself as it does any other process."""
+        """The other processes. In a container torch does not know its own pid, and lists itself among them."""
         if "own" in self.texts:
             return self.listed
         large_enough = [each for each in self.listed if each[2] >= 0.98 * self._held_bytes]
@@ -95,14 +95,14 @@ class Shortage:
         )
 
 
-def read_shortage(excerpt: Excerpt) -> Shortage:
+def read_oom(excerpt: Excerpt) -> OomMessage:
     message = excerpt.message
     figures = {name: re.search(pattern, message) for name, pattern in _FIGURES.items()}
     gpu = re.search(r"GPU (\d{1,3})\b", message)
     rank = r"\d+" if excerpt.rank is None else excerpt.rank
     summary = excerpt.after.rpartition("Root Cause")[2] if excerpt.rank is None else excerpt.after
     local = re.search(rf"rank +: {rank} \(local_rank: (\d{{1,4}})\)", summary)
-    return Shortage(
+    return OomMessage(
         texts={name: next(filter(None, found.groups())) for name, found in figures.items() if found},
         gpu=int(gpu[1]) if gpu else None,
         listed=[

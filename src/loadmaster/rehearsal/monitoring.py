@@ -67,7 +67,7 @@ def watch_models(patches: Patches, findings: list[Finding]) -> None:
             findings.append(
                 MODEL_MOVED.finding(
                     severity="warning",
-                    message=f"The model was loaded on {_cards(before)}, and was moved to {_cards(after)} unasked.",
+                    message=f"The model was loaded on {_names(before)}, and was moved to {_names(after)} unasked.",
                     **_place_of(module),
                 )
             )
@@ -95,5 +95,5 @@ def _place_of(model: nn.Module) -> dict[str, Any]:
     return place(current_stack()) | {"module": type(model).__name__}
 
 
-def _cards(ordinals: set[int]) -> str:
+def _names(ordinals: set[int]) -> str:
     return ", ".join(f"cuda:{ordinal}" for ordinal in sorted(ordinals))

@@ -16,45 +16,45 @@ from loadmaster.hardware.selection import Hardware, select_machine
 
 
 @dataclass(frozen=True, kw_only=True)
-class Site:
+class Target:
     survey: Survey = field(default_factory=lambda: Survey([]))
     described: bool = False
     on_cpu: bool = False  # CPU workers were asked for, so having no GPU is no gap.
 
     @property
-    def cards(self) -> list[list[Device]]:
+    def gpus(self) -> list[list[Device]]:
         return self.survey.cards
 
-    def tenants(self, card: Device) -> str:
-        return ", ".join(str(tenant) for tenant in self.survey.tenants if tenant.index == card.index)
+    def processes_on(self, gpu: Device) -> str:
+        return ", ".join(str(process) for process in self.survey.tenants if process.index == gpu.index)
 
 
-def find_site(devices: str | None) -> Site:
-    """`devices` is the whole machine. Local indices make a machine of just those GPUs."""
+def find_target(devices: str | None) -> Target:
+    """Return the whole machine that `devices` describes, or this one. Local indices keep just those GPUs."""
     if not devices:
-        return Site(survey=discovery.survey())
+        return Target(survey=discovery.survey())
     # No rule depends on a described GPU's memory, so `8xA100` need not say which.
     named = re.sub(
         r"(^|[+,])(\s*\d+\s*[x×*])?([^+,]+)", lambda part: f"{part[1]}{part[2] or ''}{in_any_size(part[3])}", devices
     )
     machine = select_machine(Hardware(devices=(named,)), _local_gpus, print)
     if machine.devices[0].kind == "cpu":
-        return Site(on_cpu=True)
-    cards = [[device] for device in machine.devices]
+        return Target(on_cpu=True)
+    gpus = [[device] for device in machine.devices]
     if machine.described:
-        return Site(survey=Survey(cards), described=True)
-    return Site(survey=replace(discovery.survey(), cards=cards, lost=()))
+        return Target(survey=Survey(gpus), described=True)
+    return Target(survey=replace(discovery.survey(), cards=gpus, lost=()))
 
 
 def _local_gpus() -> list[Device]:
     found = discovery.survey()
     if problem := driver_problem(found, {}):
         raise problem
-    return [card[0] for card in found.cards if card]
+    return [gpu[0] for gpu in found.cards if gpu]
 
 
 def port_holder(port: int) -> str | None:
-    """Who listens on a port of this machine, or None if it is free. It binds for a moment, and connects to nothing."""
+    """Name who listens on a local port, or None if it is free. It binds for a moment, and connects to nothing."""
     with socket.socket() as probe:
         # As torch does, so that closing connections don't count.
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
