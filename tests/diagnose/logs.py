@@ -219,7 +219,7 @@ LOGS = {
                 trace(
                     "ValueError: You can't train a model that has been loaded in 8-bit precision on a different device"
                 ),
-                "another card",
+                "another GPU",
             ),
             (apart(DDP, "accelerate/hooks.py new_forward output = module._old_forward()", RESIDUAL), "DDP needs"),
         ],

@@ -12,7 +12,7 @@ _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 _DEVICE_FILES = ("dev/nvidia[0-9]*", "dev/nvgpu", "dev/nvhost-gpu")  # The last two are a Jetson's.
 _CONTAINER_FILES = (".dockerenv", "run/.containerenv", "run/systemd/container", ".singularity.d")
 _CONTAINER_VARIABLES = ("container", "KUBERNETES_SERVICE_HOST", "ENROOT_PID")
-# The graphics inside AMD's processors. Nothing else in sysfs tells the newer ones from a GPU.
+# The graphics inside AMD's processors. Nothing else in sysfs tells the newer ones from a discrete GPU.
 _INTEGRATED_AMD = re.compile(r"gfx(700|703|705|801|810|902|909|90c|1013|103[3567]|1103|11[57].)")
 
 
