@@ -1,4 +1,4 @@
-"""One process of a rehearsal: set the stage, run the script on it, and write down what happened."""
+"""One process of a rehearsal: run the script on virtual GPUs in the sandbox, and record what happened."""
 
 import json
 import os
@@ -6,20 +6,19 @@ import runpy
 import signal
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from loadmaster.config.errors import LoadmasterError
 from loadmaster.config.findings import Finding
 from loadmaster.harness.failures import HaltedError, as_finding, print_traceback
 from loadmaster.harness.train_driver import rehearse_train
-from loadmaster.rehearsal import sandbox, watching
-from loadmaster.rehearsal.collectives import bucket_by_card
+from loadmaster.rehearsal import monitoring, sandbox
+from loadmaster.rehearsal.collectives import bucket_by_gpu
 from loadmaster.rehearsal.cuda.compat import hide_real_gpus
 from loadmaster.rehearsal.overlay import Overlay
 from loadmaster.rehearsal.results import Request
 from loadmaster.rehearsal.setup import rehearsing, result_of
-from loadmaster.rehearsal.step_limit import OverError, StepLimit
+from loadmaster.rehearsal.step_limit import StepLimit, StepLimitError
 
 
 def _stop(*_: object) -> None:
@@ -27,7 +26,7 @@ def _stop(*_: object) -> None:
 
 
 def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
-    """Whether the script ran to its end."""
+    """Say whether the script ran to its end."""
     request = Request.read(folder)
     hide_real_gpus()
     _restore_environment(request)
@@ -36,18 +35,18 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
     failed_at, stopped = None, False
     with rehearsing(request, folder / "rendezvous", overlay) as (gpus, patches):
         step_limit = StepLimit(gpus, request.steps)
-        bucket_by_card(patches)
+        bucket_by_gpu(patches)
         sandbox.send_nothing(patches, skipped.setdefault)
         sandbox.run_no_commands(patches, skipped.setdefault)
-        watching.name_phases(patches, gpus)
-        watching.watch_models(patches, findings)
+        monitoring.name_phases(patches, gpus)
+        monitoring.watch_models(patches, findings)
         step_limit.apply(patches)
         rehearse_train(patches, gpus, request, folder, overlay, skipped.setdefault)
         try:
             _run_script(request)
         except HaltedError:
             stopped = True
-        except OverError:
+        except StepLimitError:
             skipped["whatever follows the training loop, which went on and was ended"] = None
         except BaseException as error:
             if not isinstance(error, SystemExit) or error.code not in {None, 0}:
@@ -64,21 +63,12 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
     if request.compute and not step_limit.cut_short and finished:
         _hand_over(overlay, folder, rank)
     notes = [f"Not run: {what}." for what in skipped]
-    result = result_of(gpus, findings, rank=rank, steps=step_limit.steps, notes=notes, failed_at=failed_at)
-    uses = [
-        replace(
-            use,
-            projected_bytes=step_limit.projected_bytes.get(at, 0),
-            generated_bytes=step_limit.generated_bytes.get(at, 0),
-        )
-        for at, use in enumerate(result.uses)
-    ]
-    replace(result, uses=uses).write(folder)
+    result_of(gpus, findings, rank=rank, steps=step_limit.steps, notes=notes, failed_at=failed_at).write(folder)
     return finished
 
 
 def _restore_environment(request: Request) -> None:
-    """From here on the script sees the environment that it would have been started in."""
+    """Give the script the environment that it would have been started in."""
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     if request.visible is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = request.visible

@@ -4,6 +4,7 @@ import functools
 import linecache
 import sys
 import sysconfig
+import traceback
 from collections.abc import Container
 from pathlib import Path
 from types import FrameType
@@ -27,12 +28,7 @@ def is_users(filename: str) -> bool:
 
 
 def current_stack() -> Stack:
-    frame: FrameType | None = sys._getframe(1)
-    stack = []
-    while frame:
-        stack.append((frame, frame.f_lineno))
-        frame = frame.f_back
-    return stack[::-1]
+    return list(traceback.walk_stack(sys._getframe(1)))[::-1]
 
 
 def is_running(module: str) -> bool:
@@ -40,7 +36,7 @@ def is_running(module: str) -> bool:
 
 
 def called_by_user(through: Container[str] = ()) -> bool:
-    """Whether the nearest caller is the user's code, not counting ours, the standard library and `through`."""
+    """Say whether the nearest caller is the user's code, not counting ours, the standard library and `through`."""
     for frame, _ in reversed(current_stack()):
         module = frame.f_globals.get("__name__", "")
         if is_users(frame.f_code.co_filename):
@@ -60,7 +56,7 @@ def caller() -> str:
 
 
 def place(stack: Stack) -> dict[str, Any]:
-    """The fields of a finding that say where it is."""
+    """Return the fields of a finding that say where it is."""
     own = [(frame.f_code.co_filename, line) for frame, line in stack if is_users(frame.f_code.co_filename)]
     fields: dict[str, Any] = {"module": _module(stack)}
     if own:
