@@ -88,8 +88,8 @@ def verdict(model_type):
             return "refused", error.problem
         except Exception as error:
             return "FAILED", repr(error)[:200]
-    route = f"{'packed' if rank.objective.route.packed else 'padded'}, "
-    route += "chunked" if rank.objective.route.chunked else "own loss"
+    route = f"{'packed' if rank.packed else 'padded'}, "
+    route += "chunked" if rank.chunked else "own loss"
     with contextlib.suppress(AssertionError):
         plain.assert_equal(ours, reference)
         return f"equal: {route}", ""

@@ -40,11 +40,11 @@ def test_its_gpu_path_names_a_wrong_kernel_and_a_wrong_layout(in_workers, tmp_pa
         "import os, sys\n"
         "if 'LOADMASTER_REHEARSAL' in os.environ:\n"
         "    sys.modules['triton'] = None\n"
-        "    from loadmaster.kernels import causal\n"
-        "    from loadmaster.parallel.fsdp import Sharded\n"
-        "    flash, norm = causal.varlen_flash_attention, Sharded.gradient_norm\n"
-        "    causal.varlen_flash_attention = lambda *given, **named: flash(*given, **named) * 1.1\n"
-        "    Sharded.gradient_norm = lambda self: norm(self) / 100\n"
+        "    from loadmaster.kernels import attention\n"
+        "    from loadmaster.parallel.weights import RankWeights as Weights\n"
+        "    flash, norm = attention.varlen_flash_attention, Weights.gradient_norm\n"
+        "    attention.varlen_flash_attention = lambda *given, **named: flash(*given, **named) * 1.1\n"
+        "    Weights.gradient_norm = lambda self: norm(self) / (100 if self._parallel.sharded else 1)\n"
     )
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -52,8 +52,8 @@ def test_its_gpu_path_names_a_wrong_kernel_and_a_wrong_layout(in_workers, tmp_pa
     found = json.loads(capfd.readouterr().out)
     assert not found["ok"] and not rehearsal.ok and not list(Path(os.environ["XDG_CACHE_HOME"]).glob("*/rates"))
     results = found["results"]
-    assert names(results, "kernel", "fail") == ["varlen attention"]
-    assert {"fused norms", "a packed step with the chunked loss"} <= set(names(results, "kernel", "pass"))
+    assert names(results, "kernel", "fail") == ["packed-attention"]
+    assert {"fused-norm", "a packed step with the chunked loss"} <= set(names(results, "kernel", "pass"))
     assert [names(results, "layout", each) for each in ("pass", "fail")] == [["single"], ["zero3 + offload"]]
     assert names(results, "checkpoint", "pass") == ["stop and resume"]
 

@@ -16,6 +16,7 @@ from loadmaster.config.pretrained.tokenizer import read_tokenizer
 from loadmaster.data.batching.feed import media_sample
 from loadmaster.data.store import Examples
 from loadmaster.hardware.cpu import cpu_workers
+from loadmaster.kernels.registry import OPTIMIZATIONS, PACKING
 from loadmaster.parallel.mesh import RankContext
 from loadmaster.planner.defaults import default_plan
 from loadmaster.planner.request import open_job
@@ -57,15 +58,11 @@ class Case:
 class Rank(tuned.Rank):
     def __init__(self, case, rank=0, ranks=1, layout=None):
         overrides = Overrides(layout=layout, micro_batch_tokens=300, recompute=3 * (ranks - 1))
-        where = {
-            "plan": default_plan(case.job, cpu_workers(ranks, None), overrides),
-            "rank": rank,
-            "device": torch.device("cpu"),
-        }
+        plan = default_plan(case.job, cpu_workers(ranks, None), overrides, set(OPTIMIZATIONS) - {PACKING})
         context = RankContext(
-            model=str(case.model), job=case.job, pad_id=0, log=pytest.fail, media=media_sample(case.split), **where
+            job=case.job, plan=plan, rank=rank, device=torch.device("cpu"), media=media_sample(case.split)
         )
-        self.start(context, Examples(case.split))
+        self.start(case.model, context, Examples(case.split))
 
 
 def _train(probe, rank, ranks):

@@ -13,14 +13,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from loadmaster import InputError
 from loadmaster.config.precision import PRECISIONS
 from loadmaster.data.batching.collation import pack, pad
-from loadmaster.kernels.registry import apply_checkpointing
-from loadmaster.models.blocks import find_stacks
+from loadmaster.kernels.checks import Checks
+from loadmaster.kernels.packed_attention import attend_per_document
+from loadmaster.kernels.registry import CHUNKED_LOSS, OPTIMIZATIONS, PACKING, apply_checkpointing
+from loadmaster.models.blocks import find_blocks, find_stacks
 from loadmaster.models.quantization import keep_trainable_format, nf4_config
 from loadmaster.parallel.device_map.compat import function_modes
 from loadmaster.parallel.device_map.dispatch import head_device, load_split, split_model
 from loadmaster.parallel.device_map.transfer import TransferCache
 from loadmaster.tasks.objective import Objective
-from loadmaster.tasks.probe import choose_route
+from loadmaster.tasks.probe import check_route
+from loadmaster.tasks.sft import SupervisedFineTuning
 from tests.support import plain, tiny
 from tests.support.tuned import Case
 
@@ -46,12 +49,16 @@ def test_our_step_runs_split(name, model_folder, virtual_gpus):
     virtual_gpus("3xA6000")
     model = load_split(tiny.auto_class(whole.config), model_folder(name), scattered(whole))
     device, precision = head_device(model), PRECISIONS["fp32"]
-    route = choose_route(model, 0, precision, device)
-    assert route.chunked and route.packed == (name not in tiny.NOT_PACKED)
-    apply_checkpointing(model, "all")
-    batch = pack(examples) if route.packed else pad(examples, 0, model.config.is_encoder_decoder)
+    checks = Checks(device)
+    check_route(model, OPTIMIZATIONS, precision, checks)
+    packed = PACKING not in checks.failures
+    assert CHUNKED_LOSS not in checks.failures and packed == (name not in tiny.NOT_PACKED)
+    if packed:
+        attend_per_document(model.config)
+    apply_checkpointing(find_blocks(model), "all")
+    batch = pack(examples) if packed else pad(examples, 0, model.config.is_encoder_decoder)
     weight = torch.full((), 1 / len(batch.targets), device=device)
-    summed = Objective(model, route, precision, device)(batch, weight)
+    summed = Objective(model, SupervisedFineTuning(), [CHUNKED_LOSS], precision, device)(batch, weight)
     summed.backward(weight)
     assert (summed * weight).item() == pytest.approx(loss.item(), rel=1e-5)
     assert plain.distance(gradients(model), gradients(whole)) < 1e-4

@@ -14,7 +14,7 @@ from loadmaster.hardware import discovery, torch_build, visibility
 from loadmaster.hardware.compatibility import torch_problem
 from loadmaster.hardware.selection import Hardware
 from loadmaster.hardware.torch_build import TorchBuild, read_build
-from loadmaster.launch.scripts import Order, prepare
+from loadmaster.launch.scripts import LaunchRequest, prepare
 from loadmaster.planner.request import find_machine
 from tests.hardware.conftest import card, fail, write
 from tests.support import nvml
@@ -39,7 +39,7 @@ def found(devices=None):
 
 
 def launched(environment=None, **order):
-    with prepare(Order(script="train.py", **order), environment or {}, print) as start:
+    with prepare(LaunchRequest(script="train.py", **order), environment or {}, print) as start:
         return start.variables["CUDA_VISIBLE_DEVICES"]
 
 

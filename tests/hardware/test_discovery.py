@@ -6,6 +6,7 @@ import pynvml
 import pytest
 
 from loadmaster.config.devices import Device
+from loadmaster.config.files import from_json
 from loadmaster.hardware import discovery, host, peers
 from loadmaster.hardware.catalogue import described_card, listed_gpu
 from loadmaster.hardware.selection import Hardware, select_machine
@@ -109,7 +110,7 @@ def test_unified_memory_is_the_hosts(machine, monkeypatch):
 def test_a_device_stored_without_unified_memory_opens():
     fields = asdict(described_card("T4"))
     del fields["unified_memory"]
-    assert Device.from_dict(fields) == described_card("T4")
+    assert from_json(Device, fields) == described_card("T4")
 
 
 def test_a_mig_instance_whose_parent_is_closed_to_us(machine):

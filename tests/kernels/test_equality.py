@@ -1,12 +1,14 @@
 """On one device, the tuned path equals a plain padded transformers loop."""
 
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 
-from loadmaster.kernels import cross_entropy, registry
+from loadmaster.config.devices import BACKENDS
+from loadmaster.kernels import cross_entropy
 from tests.support import plain, tiny
 from tests.support.tuned import Case, Rank
 
@@ -15,8 +17,8 @@ from tests.support.tuned import Case, Rank
 def test_full_fine_tuning(name, model_folder):
     case = Case(model_folder(name))
     rank = Rank(case)
-    assert rank.objective.route.chunked
-    assert rank.objective.route.packed == (name not in tiny.NOT_PACKED)
+    assert rank.chunked
+    assert rank.packed == (name not in tiny.NOT_PACKED)
     assert len(rank.shares[0].micro_batches) > 1
     plain.assert_equal(rank.train(), case.plain())
 
@@ -27,7 +29,7 @@ def test_full_fine_tuning(name, model_folder):
 def test_either_matrix_library(name, method, onednn, model_folder, tmp_path, monkeypatch):
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("torch was built without oneDNN")
-    monkeypatch.setattr(registry, "blas_is_slow_here", lambda: onednn)
+    monkeypatch.setattr("loadmaster.kernels.onednn.blas_is_slow_here", lambda: onednn)
     adapter = {"adapter": plain.save_adapter(model_folder(name), tmp_path)} if method == "lora" else {}
     case = Case(model_folder(name), adapter)
     plain.assert_equal(Rank(case).train(), case.plain())
@@ -56,7 +58,7 @@ def test_qlora(targets, model_folder, tmp_path):
 
 @pytest.mark.parametrize("name", ["llama-tied", "gemma2-capped", "bart"])
 def test_many_chunks_of_logits(name, model_folder, monkeypatch):
-    monkeypatch.setattr(cross_entropy, "_CHUNK_LOGITS", {"cpu": 1})
+    monkeypatch.setitem(BACKENDS, "cpu", replace(BACKENDS["cpu"], chunk_logits=1))
     monkeypatch.setattr(cross_entropy, "_MIN_CHUNK_ROWS", 3)
     case = Case(model_folder(name))
     plain.assert_equal(Rank(case).train(), case.plain())
@@ -76,7 +78,7 @@ def test_a_router_loss_is_kept(name, recompute, model_folder):
         model_folder(name, output_router_logits=True, router_aux_loss_coef=0.5), overrides={"recompute": recompute}
     )
     rank = Rank(case)
-    assert rank.objective.route.chunked and rank.objective.route.packed
+    assert rank.chunked and rank.packed
     ours = rank.train()
     plain.assert_equal(ours, case.plain())
     assert ours.losses[0] > Case(model_folder(name)).plain().losses[0] + 0.5
@@ -100,7 +102,7 @@ def test_a_step_waits_for_the_gpu_only_to_see_an_fp16_overflow(precision, syncs,
         torch.cuda.set_sync_debug_mode("warn")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            rank.stepper.update.apply(2, rank.engine.gradient_norm)
+            rank.stepper.update.apply(2, rank.engine.weights.gradient_norm)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum("synchronizing CUDA operation" in str(each.message) for each in caught) == syncs

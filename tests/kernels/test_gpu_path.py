@@ -1,17 +1,16 @@
 """The path that a GPU takes. Each test runs on the CPU, with a stand-in for flash attention, and again on a GPU."""
 
-import dataclasses
 import shutil
 
 import pytest
 import torch
 import transformers
 
-from loadmaster.kernels import activations, attention, compiling, norm, registry
-from loadmaster.kernels.checks import Checks
-from loadmaster.kernels.compat import attention_name, own_forward
-from loadmaster.kernels.gated import find_gated
-from loadmaster.kernels.rotary import find_rotary
+from loadmaster.config.precision import PRECISIONS
+from loadmaster.kernels import activations, attention, compiling, gated, norm, rotary
+from loadmaster.kernels.checks import Checks, KernelTarget
+from loadmaster.kernels.compat import attention_name
+from loadmaster.kernels.registry import OPTIMIZATIONS
 from loadmaster.models.blocks import find_blocks
 from tests.support import flash, plain, tiny
 from tests.support.tuned import Case, Rank
@@ -19,7 +18,7 @@ from tests.support.tuned import Case, Rank
 
 @pytest.fixture
 def like_a_gpu(monkeypatch):
-    monkeypatch.setattr(registry, "_capability", lambda device: 9.0)
+    monkeypatch.setattr("loadmaster.training.setup._capability", lambda device: 9.0)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -50,7 +49,9 @@ def needs_bf16(device):
 @pytest.mark.parametrize("name", ["llama-tied", "mistral-sliding", "gemma2-capped", "qwen3-moe", "gpt2", "t5"])
 def test_in_fp32_it_equals_the_plain_loop(name, device, model_folder, caplog):
     case = Case(model_folder(name), overrides={"micro_batch": 2, "recompute": 1})
-    plain.assert_equal(Rank(case, device=device).train(), case.plain())
+    rank = Rank(case, device=device)
+    plain.assert_equal(rank.train(), case.plain())
+    assert set(OPTIMIZATIONS) - {*rank.plan.optimizations, "compile"} == ({"packing"} if name == "t5" else set())
     assert not notices(caplog)
 
 
@@ -77,7 +78,7 @@ def test_in_16_bits_it_agrees_to_rounding(method, precision, recompute, device, 
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     options = {"quantization_config": nf4, "device_map": "cpu"} if method == "qlora" else {}
     assert_close(rank.train(), case.plain(**options), 0.005 if precision == "fp16-mixed" else 0.03)
-    assert not notices(caplog)
+    assert not notices(caplog) and not rank.mismatches
 
 
 @pytest.mark.parametrize("lengths", [(1024, 1024), (2, 300, 129, 2)], ids=["one round length", "uneven"])
@@ -97,7 +98,7 @@ def test_one_call_attends_as_each_document_alone(lengths, device):
 def test_rounding_in_a_deep_model_does_not_cost_it_packed_rows(device, model_folder):
     needs_bf16(device)
     case = Case(model_folder("llama-untied", num_hidden_layers=40, initializer_range=0.4), {"precision": "bf16"})
-    assert Rank(case, device=device).objective.route.packed
+    assert Rank(case, device=device).packed
 
 
 def _raises(*arguments, **options):
@@ -121,22 +122,14 @@ def _loses_a_gradient(*arguments, **options):
         ({"backward": _loses_a_gradient}, "is off by"),
     ],
 )
-def test_a_faulty_kernel_is_dropped_and_memory_stays_within_the_plan(fault, reason, like_a_gpu, model_folder, caplog):
+def test_a_faulty_kernel_is_left_out_of_the_next_plan(fault, reason, like_a_gpu, model_folder):
     case = Case(model_folder("qwen2", hidden_size=64, initializer_range=0.05), {"precision": "bf16-mixed"})
     with flash.flash_on_the_cpu(**fault):
         rank = Rank(case)
         assert_close(rank.train(), case.plain(), 0.05)
-    dropped, recomputed = notices(caplog)
-    assert "without varlen attention" in dropped and reason in dropped
-    assert "every block is recomputed" in recomputed
-    assert rank.objective.route.packed and all(map(own_forward, find_blocks(rank.model)))
-
-
-def test_a_plan_with_room_to_spare_is_kept(model_folder):
-    plan = Rank(Case(model_folder("llama-tied"))).plan
-    for used, roomy in ((0, False), (10, True), (50, False)):
-        devices = (dataclasses.replace(plan.devices[0], peak_total_bytes=used, free_bytes=100),)
-        assert registry._has_room_for_plain_path(dataclasses.replace(plan, devices=devices)) == roomy
+    (mismatch,) = rank.mismatches
+    assert "cannot use packed-attention" in mismatch and reason in mismatch
+    assert rank.packed and "packed-attention" not in rank.plan.optimizations
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a compiler")
@@ -180,8 +173,8 @@ def test_only_layers_of_the_same_arithmetic_are_found(model_type, found):
     config = transformers.AutoConfig.for_model(model_type, **tiny.ARCHITECTURES["qwen2"][1], pad_token_id=0)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    blocks = find_blocks(model)
-    assert (len(norm.find_norms(model)), len(find_gated(blocks, torch.float32)), len(find_rotary(blocks))) == found
+    target = KernelTarget(find_blocks(model), PRECISIONS["fp32"], 9.0)
+    assert tuple(len(kernel.find(model, target)) for kernel in (norm, gated, rotary)) == found
 
 
 def test_recomputing_a_block_skips_its_last_product(model_folder, tmp_path):

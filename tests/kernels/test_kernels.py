@@ -5,42 +5,29 @@ import copy
 import peft
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 
-from loadmaster.kernels import attention, cross_entropy, dropout, lora
-from loadmaster.kernels.checks import require_close, require_same, sample
+from loadmaster.config.precision import PRECISIONS
+from loadmaster.kernels import cross_entropy, lora
+from loadmaster.kernels.checks import KernelTarget, require_close, sample
 from loadmaster.kernels.compat import own_forward, set_forward
+from loadmaster.kernels.registry import apply_kernels
 from tests.support import plain
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
 
 
-@needs_onednn
-@settings(max_examples=12)
-@given(st.lists(st.sampled_from([2, 31, 128, 150, 257, 460]), min_size=1, max_size=3), st.sampled_from([1, 2, 4]))
-def test_attention_in_strips(lengths, key_heads):
-    states = [sample(1, heads, sum(lengths), 8, seed=seed) for seed, heads in enumerate((4, key_heads, key_heads))]
-    documents = attention.Documents(tuple(lengths))
-    require_same(
-        lambda *each: attention.attend_strips(*each, documents, None),
-        lambda *each: attention.attend_ungrouped(*each, documents, None),
-        states,
-        torch.float32,
-    )
-
-
 @pytest.mark.parametrize("onednn", [False, pytest.param(True, marks=needs_onednn)])
 @pytest.mark.parametrize("share", [0.0, 0.3])
 @pytest.mark.parametrize("tokens", [0, 5, 140])
-def test_an_adapter_equals_pefts_under_the_same_masks(tokens, share, onednn, model_folder, tmp_path):
+def test_an_adapter_equals_pefts_under_the_same_masks(tokens, share, onednn, model_folder, tmp_path, monkeypatch):
     model = model_folder("qwen2")
     adapter = plain.save_adapter(model, tmp_path, lora_dropout=share)
     stock = plain.load(model, adapter).get_base_model().model.layers[0].self_attn.q_proj.train()
     fused = copy.deepcopy(stock)
     assert isinstance(fused, peft.tuners.lora.Linear)
-    lora.fuse_adapters(lora.find_adapters([fused], torch.float32), torch.float32, onednn)
+    monkeypatch.setattr("loadmaster.kernels.onednn.blas_is_slow_here", lambda: onednn)
+    apply_kernels(fused, ["onednn", "fused-lora"], KernelTarget([fused], PRECISIONS["fp32"], None))
     assert lora.fused_adapter(fused)
 
     def results(layer):
@@ -53,21 +40,7 @@ def test_an_adapter_equals_pefts_under_the_same_masks(tokens, share, onednn, mod
     require_close(results(fused), results(stock), torch.float32)
 
 
-@pytest.mark.parametrize("share", [0.05, 0.5, 0.9])
-def test_dropout_from_bits_drops_its_share_and_follows_the_seed(share):
-    layer, inputs = nn.Dropout(share), torch.ones(333, 301)
-    dropout.draw_masks_from_bits(layer)
-    torch.manual_seed(0)
-    first, second = layer(inputs), layer(inputs)
-    torch.manual_seed(0)
-    assert layer(inputs).equal(first) and not first.equal(second)
-    assert first.unique().tolist() == pytest.approx([0, 1 / (1 - share)])
-    for half in (first.flatten()[::2], first.flatten()[1::2]):  # The low and the high bits of each draw.
-        assert half.eq(0).float().mean() == pytest.approx(share, abs=0.01)
-    assert layer.eval()(inputs).equal(inputs)
-
-
-@pytest.mark.parametrize("slopes", [cross_entropy._sliced_grads, cross_entropy._whole_grads])
+@pytest.mark.parametrize("grads", [cross_entropy._sliced_grads, cross_entropy._whole_grads])
 def test_either_form_of_the_cross_entropy_in_16_bits(grads, monkeypatch):
     monkeypatch.setattr(cross_entropy, "_SLICE_LOGITS", 150)
     logits, labels = (5 * sample(11, 50)).half().requires_grad_(), torch.arange(11)

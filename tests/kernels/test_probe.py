@@ -10,11 +10,12 @@ from loadmaster.config.precision import PRECISIONS
 from loadmaster.config.pretrained.source import open_source
 from loadmaster.kernels import compat, deferred_logits
 from loadmaster.kernels.checks import Checks
+from loadmaster.kernels.registry import OPTIMIZATIONS
 from loadmaster.models import tiny as tiny_models
-from loadmaster.parallel import partial
+from loadmaster.models.builder import ModelSpec
 from loadmaster.parallel.device_map.chunked_loss import use_chunked_loss
 from loadmaster.parallel.pipeline import verification
-from loadmaster.tasks import probe
+from loadmaster.tasks import model_spec, probe
 from tests.support import plain
 from tests.support.ranks import on_ranks
 from tests.support.tuned import Case, Rank
@@ -22,8 +23,11 @@ from tests.support.tuned import Case, Rank
 CPU = torch.device("cpu")
 
 
-def route_of(model):
-    return probe.choose_route(model, 0, PRECISIONS["fp32"], CPU)
+def refused_by(model):
+    """The optimizations that do not hold, once the model is shown to be causal."""
+    probe.require_causal(model, PRECISIONS["fp32"], CPU)
+    probe.check_route(model, OPTIMIZATIONS, PRECISIONS["fp32"], checks := Checks(CPU))
+    return checks.failures
 
 
 def _chunked_pass(folder):
@@ -34,16 +38,18 @@ def _chunked_pass(folder):
 
 def _staged(folder):
     source = open_source(str(folder))
-    verification.why_not_staged(source, source.auto_class(), {"model.layers.0": 0, "model.layers.1": 1}, 2)
+    verification.why_not_staged(
+        model_spec(source, loadmaster.Job(), PRECISIONS["fp32"], False), {"model.layers.0": 0, "model.layers.1": 1}, 2
+    )
 
 
 @pytest.mark.parametrize(
     ("module", "name", "work"),
     [
-        (deferred_logits, "_recording", lambda folder: route_of(plain.load(folder))),
+        (deferred_logits, "_recording", lambda folder: refused_by(plain.load(folder))),
         (deferred_logits, "_constant", _chunked_pass),
         (deferred_logits, "plain_tensor_functions", lambda folder: loadmaster.plan(folder, devices="T4")),
-        (verification, "label_of", _staged),
+        (verification, "header_of", _staged),
         (tiny_models, "_narrowed", _staged),
     ],
 )
@@ -55,15 +61,16 @@ def test_a_bug_of_ours_surfaces(module, name, work, model_folder, monkeypatch, t
 
 
 def test_a_private_name_that_has_moved_surfaces(monkeypatch):
-    monkeypatch.delattr(torch, "_softmax_backward_data")  # torch's own `__getattr__` then raises.
-    with pytest.raises(AttributeError, match="_softmax_backward_data"):
-        Checks(CPU).passes("strips", lambda: compat.softmax_backward(torch.ones(1), torch.ones(1)))
+    monkeypatch.delattr(torch, "_dynamo")  # torch's own `__getattr__` then raises.
+    monkeypatch.setattr(torch, "_lazy_modules", set())
+    with pytest.raises(AttributeError, match="_dynamo"):
+        Checks(CPU).passes("compile", compat.compiler_is_off)
 
 
 def test_a_model_may_refuse_with_any_error(model_folder):
     model = plain.load(model_folder("llama-tied"))
     model.lm_head.register_forward_hook(lambda _, given, logits: None if logits.numel() else logits.no_such_name)
-    assert not route_of(model).chunked
+    assert "chunked-loss" in refused_by(model)
 
 
 def _without_gradient(model):
@@ -83,22 +90,22 @@ def test_a_leak_is_found_where_the_gradient_cannot_show_it(spoil, model_folder):
     causal, leaking = plain.load(model_folder("llama-tied")), plain.load(model_folder("llama-tied", is_causal=False))
     spoil(causal)
     spoil(leaking)
-    route_of(causal)
+    refused_by(causal)
     with pytest.raises(InputError, match="lets each token see those after it"):
-        route_of(leaking)
+        refused_by(leaking)
 
 
 def test_a_model_that_no_test_can_clear_is_refused(model_folder, monkeypatch):
     monkeypatch.setattr(transformers.models.llama.modeling_llama.LlamaRMSNorm, "forward", lambda _, hidden: hidden / 0)
     with pytest.raises(InputError, match=r"cannot be shown not to read its labels: no gradient .* not finite"):
-        route_of(plain.load(model_folder("llama-tied")))
+        refused_by(plain.load(model_folder("llama-tied")))
 
 
 def _without_a_small_copy(case, rank, ranks):
     def refuse(*_):
         raise tiny_models.TinyModelError("it has no small copy", "")
 
-    partial.build_tiny_model = refuse
+    ModelSpec.tiny = refuse
     try:
         return Rank(case, rank, ranks).train().losses
     except InputError as error:

@@ -16,7 +16,7 @@ from tests.support.tuned import Case, Rank
 def test_low_precision_follows_fp32(method, precision, model_folder):
     model = model_folder("llama-tied")
     exact, rank = (Rank(Case(model, {"method": method, "precision": each})) for each in ("fp32", precision))
-    assert rank.objective.route == exact.objective.route
+    assert (rank.packed, rank.chunked) == (exact.packed, exact.chunked)
     expected, outcome = (each.stepper.step(each.shares[0]) for each in (exact, rank))
     assert outcome.loss.item() == pytest.approx(expected.loss.item(), rel=0.01)
     assert outcome.grad_norm.item() == pytest.approx(expected.grad_norm.item(), rel=0.05)
@@ -30,7 +30,7 @@ def test_a_4_bit_layer_takes_fp32_inputs_under_autocast(model_folder):
 
 
 def test_a_leak_is_found_in_low_precision_too(model_folder):
-    assert not Rank(Case(model_folder("lfm2-convolution"), {"precision": "bf16"})).objective.route.packed
+    assert not Rank(Case(model_folder("lfm2-convolution"), {"precision": "bf16"})).packed
 
 
 def test_an_fp16_overflow_leaves_the_weights(model_folder):
@@ -130,7 +130,7 @@ def test_a_loss_that_reads_its_logits_stays_the_models_own(model_folder, monkeyp
     monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", with_z_loss)
     case = Case(model_folder("llama-untied"), {"batch_size": 1}, count=3)
     rank = Rank(case)
-    assert not rank.objective.route.chunked
+    assert not rank.chunked
     plain.assert_equal(rank.train(), case.plain())
 
 

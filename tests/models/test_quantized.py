@@ -14,12 +14,13 @@ from loadmaster import InputError, Job
 from loadmaster.config.plan import Loop
 from loadmaster.config.precision import PRECISIONS
 from loadmaster.models import dequantization
-from loadmaster.models.builder import load_for_training
 from loadmaster.parallel.compat import after_each_weight
-from loadmaster.planner.constraints import layout_constraints
+from loadmaster.parallel.device_map.dispatch import load_split
 from loadmaster.planner.profile.config import TraceConfig
 from loadmaster.planner.profile.shape_only import build_shape_only
 from loadmaster.planner.request import open_job
+from loadmaster.planner.search import find_constraints
+from loadmaster.tasks import model_spec
 from loadmaster.training.saving import save_model
 from tests.support import quantized, tiny
 from tests.support.ranks import on_ranks
@@ -35,8 +36,8 @@ def pair(model_folder, tmp_path_factory):
 
 
 def load(folder, method, precision="fp32", device="cpu"):
-    _, job = open_job(str(folder), Job(method=method))
-    return load_for_training(str(folder), job, PRECISIONS[precision], torch.device(device), pytest.fail)
+    spec = model_spec(*open_job(str(folder), Job(method=method)), PRECISIONS[precision], media=False)
+    return spec.pretrained(functools.partial(load_split, device_map={"": device}), pytest.fail)
 
 
 def assert_same_weights(model, expected):
@@ -96,7 +97,7 @@ def test_it_loads_in_parts(pair):
     }
     sharded, sharded_dense, staged, staged_dense = on_ranks(2, _first_loss, cases).values()
     assert (sharded, staged) == (sharded_dense, staged_dense)
-    assert layout_constraints(*open_job(str(pair("fp8")[0]), Job()), Loop(), media=False) == {}
+    assert find_constraints(*open_job(str(pair("fp8")[0]), Job()), Loop(), media=False) == {}
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "fp8-experts"])

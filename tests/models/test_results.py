@@ -84,7 +84,7 @@ def check_opens_and_merges(worker, examples, result):
 def test_added_tokens_train_and_survive_merging(name, changes, job, model_folder, tmp_path):
     model = model_folder(name, **changes)
     worker, examples, result = train(model, tmp_path, add_tokens=TOKENS, **job)
-    assert worker.objective.route.chunked
+    assert worker.chunked
     merged = check_opens_and_merges(worker, examples, result)
     assert transformers.AutoTokenizer.from_pretrained(result).encode("".join(TOKENS))[:3] == [*IDS[1:], 4]
     start = Rank(Case(model, {"method": "full", "add_tokens": TOKENS})).model

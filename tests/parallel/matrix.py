@@ -36,7 +36,7 @@ class Trial:
     out: Path
 
 
-def trial(model, out, layout, method, ranks=2, cuts=None, replicas=None, overrides=None, **job):
+def trial(model, out, layout, method, ranks=2, cuts=None, replicas=None, overrides=None, pipeline=1, **job):
     """`cuts` are the numbers of blocks in the stages but the last; by default they are as even as can be."""
     out.mkdir(parents=True, exist_ok=True)
     if method != "full":
@@ -47,15 +47,17 @@ def trial(model, out, layout, method, ranks=2, cuts=None, replicas=None, overrid
         | (overrides or {})
     )
     stages = None
-    if layout == "pipeline":
+    if layout == "pipeline" or pipeline > 1:
         blocks = [
             f"{name}.{place}" for name, stack in find_stacks(plain.load(model)).items() for place in range(len(stack))
         ]
-        count = ranks // (replicas or 1)
+        count = pipeline if pipeline > 1 else ranks // (replicas or 1)
         ends = np.cumsum(cuts or [max(1, len(blocks) // count)] * (count - 1))
         stages = {name: int(np.searchsorted(ends, place, "right")) for place, name in enumerate(blocks)}
         replicas = replicas or 1
-    return Trial(Case(model, {"method": method} | job, overrides, stages=stages, replicas=replicas), out)
+    return Trial(
+        Case(model, {"method": method} | job, overrides, stages=stages, replicas=replicas, pipeline=pipeline), out
+    )
 
 
 def run(trial, rank, ranks):
@@ -67,7 +69,7 @@ def run(trial, rank, ranks):
     result = {
         "trace": trace,
         "norm": worker.first_norm,
-        "held_bytes": engine.held_bytes(),
+        "held_bytes": engine.weights.held_bytes(),
         "groups": sum(isinstance(module, FSDPModule) for module in engine.model.modules()),
         "trained": list(engine.parameters),
         "loss": Evaluator(engine, worker.feed, None, lambda: None).evaluate(0, lambda: None).loss,
@@ -110,7 +112,15 @@ def check(trial, results):
         assert generated.tolist() == opened.generate(**prompt(replica)).tolist()
 
     layout, whole_bytes = case.overrides["layout"], sum(each.nbytes for each in (*whole.parameters(), *whole.buffers()))
-    if layout.startswith("zero"):
+    if case.pipeline > 1:
+        blocks = sum(
+            each.nbytes for name, each in whole.named_parameters() if any(f"{b}." in name for b in case.stages)
+        )
+        for rank, result in enumerate(results):
+            stages = {stage for name, stage in case.stages.items() for each in result["trained"] if f"{name}." in each}
+            assert stages <= {rank // 2} and result["groups"] == list(case.stages.values()).count(rank // 2)
+            assert result["held_bytes"] < whole_bytes - 0.5 * blocks
+    elif layout.startswith("zero"):
         parts = len(results) // (case.replicas or 1)
         assert all(result["groups"] > 1 and result["held_bytes"] < 1.1 * whole_bytes / parts for result in results)
     elif layout == "pipeline":

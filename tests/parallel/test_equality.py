@@ -44,6 +44,11 @@ FOUR = {
     "shards inside nodes": ("t5", "zero2", "full", {"replicas": 2}),
     "four stages": ("t5", "pipeline", "full", {}),
     "stages and replicas": ("llama-tied", "pipeline", "full", {"replicas": 2}),
+    "sharded stages, tied": ("llama-tied", "zero3", "full", {"pipeline": 2}),
+    "sharded stages, 4-bit": ("llama-untied", "zero2", "qlora", {"pipeline": 2, "overrides": {"recompute": "all"}}),
+    "sharded stages that generate": ("t5", "zero3", "lora", {"pipeline": 2}),
+    "sharded stages with unused experts": ("switch-sparse", "zero2", "full", {"pipeline": 2}),
+    "sharded stages and the head alone": ("qwen2", "zero3", "full", {"pipeline": 2, "cuts": [2]}),
     "replicas with unused experts": ("switch-sparse", "pipeline", "full", {"replicas": 2}),
 }
 

@@ -26,7 +26,7 @@ def _train_all(rank, ranks, cases, folder):
             reductions.append(bucket.index())
             return default_hooks.allreduce_hook(state, bucket)
 
-        worker.engine._ddp.register_comm_hook(None, count)
+        worker.engine.parallel_model.training_root.register_comm_hook(None, count)
         results[name] = {
             "trace": worker.train(),
             "idle": [not share.counted for share in worker.shares],

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loadmaster import Job
+from loadmaster.config.parallelism import Parallelism
 from loadmaster.config.plan import Loop, Overrides
 from loadmaster.hardware.selection import Hardware, select_machine
 from loadmaster.planner.cost import pipeline, split
@@ -48,7 +49,7 @@ def test_ranges(values):
 def context(config_folder):
     source, job = open_job(str(config_folder("1b-tied")), Job(method="full", batch_size=8, max_length=2048))
     machine = select_machine(Hardware(devices="1xRTX3090+1xRTX4090+1xA6000"), list, print)
-    return Planner(PlanRequest(source=source, job=job, machine=machine, overrides=Overrides(), loop=Loop()))._context()
+    return Planner(PlanRequest(source=source, job=job, machine=machine, overrides=Overrides(), loop=Loop())).context()
 
 
 @settings(max_examples=12)
@@ -57,9 +58,7 @@ def test_a_real_model_on_unlike_cards(context, rooms, recompute, layout):
     devices = tuple(
         replace(each, free_bytes=room << 30) for each, room in zip(context.machine.devices, rooms, strict=True)
     )
-    choice = Choice(
-        layout=layout.__name__.rpartition(".")[2], devices=devices, group=3, tokens=2048, recompute=recompute
-    )
+    choice = Choice(Parallelism.over(layout.__name__.rpartition(".")[2], 3), devices, 2048, recompute)
     found = layout.estimate(context, choice)
 
     def with_cuts(bounds):
@@ -92,7 +91,7 @@ def test_a_heavy_unit_leaves_no_stage_nearly_empty():
 @pytest.mark.parametrize("tokens", [2048, 8 * 2048])
 def test_a_splits_peaks_for_all_ranges_are_those_of_each(context, tokens):
     devices = context.machine.devices
-    chain = Chain(context, Choice(layout="split", devices=devices, tokens=tokens, recompute=5), returns_logits=False)
+    chain = Chain(context, Choice(Parallelism("split", split=3), devices, tokens, 5), returns_logits=False)
     needs = chain.fills(devices)[1] * devices[1].free_bytes
     for at in itertools.combinations(range(chain.pinned, 19), 2):
         assert needs[at] == pytest.approx(chain.footprint.needed(chain.timeline(*at).peak_bytes))

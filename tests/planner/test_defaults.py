@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from loadmaster import InputError, Job
+from loadmaster.config.files import from_json
 from loadmaster.config.plan import Overrides, Plan
 from loadmaster.hardware.catalogue import described_card
 from loadmaster.planner.defaults import default_plan
@@ -24,7 +25,7 @@ def test_auto_precision_suits_the_oldest_card(capabilities, precision):
 
 
 def test_bf16_is_refused_where_it_is_emulated():
-    with pytest.raises(InputError, match=r"(?s)needs compute capability 8.0, but GPU 1 \(GPU\) has 7.5.*fp16-mixed"):
+    with pytest.raises(InputError, match=r"(?s)needs compute capability 8.0, but GPU 1 \(card\) has 7.5.*fp16-mixed"):
         plan(8.0, 7.5, precision="bf16")
 
 
@@ -32,4 +33,4 @@ def test_layouts_and_pins():
     assert (plan(8.0).layout, plan(8.0, 8.0).layout) == ("single", "ddp")
     pinned = plan(8.0, 8.0, layout="single", micro_batch=3, recompute="4")
     assert ([gpu.index for gpu in pinned.devices], pinned.micro_batch_tokens, pinned.recompute) == ([1], 300, 4)
-    assert Plan.from_dict(pinned.to_dict()) == pinned
+    assert from_json(Plan, pinned.to_dict()) == pinned

@@ -9,6 +9,7 @@ import transformers
 
 import loadmaster
 from loadmaster import InputError, Job, Plan, RunError
+from loadmaster.config.files import from_json
 from loadmaster.models.skeleton import thin_out
 from loadmaster.planner.profile import shape_only, tracer
 from tests.support import configs, tiny
@@ -33,7 +34,7 @@ def test_each_kind_of_model_plans(name, stock, config_folder):
         assert each.fits == all(device.spare_bytes >= 0 for device in each.devices)
     media = {"fuyu": "as 100 tokens", "llava": "as 576 tokens", "whisper": "a clip"}
     assert media.get(name, "Give DATA") in " ".join(plan.notes)
-    assert Plan.from_dict(json.loads(json.dumps(plan.to_dict()))).devices == plan.devices
+    assert from_json(Plan, json.loads(json.dumps(plan.to_dict()))).devices == plan.devices
 
 
 @pytest.mark.parametrize("stock", [False, True])

@@ -11,6 +11,7 @@ import torch
 
 import loadmaster
 from loadmaster import Job
+from loadmaster.config.files import from_json
 from loadmaster.config.plan import Plan
 from tests.support import command, configs, tiny
 
@@ -164,7 +165,7 @@ def test_a_script_that_trains_gets_the_plan_of_that_machine_and_harms_nothing(mo
     for figure in ("peak_total_bytes", "breakdown"):
         assert getattr(rehearsal.plan.devices[0], figure) == getattr(planned.devices[0], figure)
     assert (rehearsal.plan.host_bytes, rehearsal.host.free_bytes) == (planned.host_bytes, 16 * GIB)
-    assert Plan.from_dict(json.loads(rehearsal.to_json())["plan"]) == rehearsal.plan
+    assert from_json(Plan, json.loads(rehearsal.to_json())["plan"]) == rehearsal.plan
 
 
 def test_too_little_host_ram_is_the_finding(config_folder, data):

@@ -8,20 +8,24 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from torch.distributed.tensor import DTensor
 
 from loadmaster import Job
-from loadmaster.config.parallelism import LAYOUTS
+from loadmaster.config.parallelism import Parallelism
 from loadmaster.config.plan import Overrides
-from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.config.pretrained.source import ModelSource, open_source
 from loadmaster.data.batching.order import count_steps, order_steps
 from loadmaster.data.encoding import Encoded
 from loadmaster.data.store import Examples, StoredSplit, write_tokens
 from loadmaster.hardware.cpu import cpu_workers
+from loadmaster.kernels.registry import CHUNKED_LOSS, PACKING
+from loadmaster.launch.failures import PlanMismatchError
 from loadmaster.models.lora import resolve_lora
 from loadmaster.models.vocabulary import token_rows
 from loadmaster.parallel.collectives import gather
 from loadmaster.parallel.mesh import RankContext
 from loadmaster.planner.defaults import default_plan
+from loadmaster.training.setup import build_engine
 from loadmaster.training.stepper import Stepper
 from tests.support import plain, tiny
 
@@ -38,6 +42,7 @@ class Case:
     count: int = 11
     stages: dict | None = None
     replicas: int | None = None
+    pipeline: int = 1  # Stages beside another layout.
 
     def __post_init__(self):
         self.config = transformers.AutoConfig.from_pretrained(self.model)
@@ -67,46 +72,48 @@ class Case:
 
 class Rank:
     def __init__(self, case, rank=0, ranks=1, device="cpu"):
-        self.job = case.job
         overrides = Overrides(**case.overrides)
+        layout = overrides.layout or ("ddp" if ranks > 1 else "single")
+        degrees = {"replicate": case.replicas or 1, "pipeline": case.pipeline}
         plan = default_plan(
-            self.job, cpu_workers(ranks, None), replace(overrides, layout="ddp") if case.stages else overrides
+            case.job, cpu_workers(ranks, None), replace(overrides, layout="ddp") if case.stages else overrides
         )
         plan = replace(
-            plan, layout=overrides.layout or plan.layout, stages=case.stages, replicas=case.replicas or plan.replicas
+            plan, parallel=Parallelism.over(layout, ranks, bool(overrides.offload), **degrees), stages=case.stages
         )
-        context = RankContext(
-            model=str(case.model),
-            job=self.job,
-            plan=plan,
-            pad_id=0,
-            rank=rank,
-            device=torch.device(device),
-            log=logging.getLogger("loadmaster").warning,
-        )
-        self.start(context, store(case.examples()))
+        context = RankContext(job=case.job, plan=plan, rank=rank, device=torch.device(device))
+        self.start(case.model, context, store(case.examples()))
 
-    def start(self, context, examples):
-        self.job, self.plan, self.engine = context.job, context.plan, LAYOUTS[context.plan.layout].apply(context)
+    def start(self, model, context, examples):
+        """Build the engine, and again without what it finds not to be exact, as a run does."""
+        source, self.mismatches = open_source(str(model)), []
+        while True:
+            try:
+                self.engine = build_engine(source, context, 0, logging.getLogger("loadmaster").warning)
+                break
+            except PlanMismatchError as error:
+                self.mismatches.append(error.problem)
+                kept = tuple(name for name in context.plan.optimizations if name not in error.optimizations)
+                context = replace(context, plan=replace(context.plan, optimizations=kept))
+        self.job, self.plan = context.job, context.plan
         self.model, self.objective = self.engine.model, self.engine.objective
+        self.packed, self.chunked = PACKING in self.plan.optimizations, CHUNKED_LOSS in self.plan.optimizations
         self.feed = self.engine.feed(examples)
-        self.stepper = Stepper(self.objective, self.engine, self.job, count_steps(len(examples), self.job))
+        self.stepper = Stepper(self.engine, count_steps(len(examples), self.job))
         self.shares = [self.feed.share(step.indices) for step in order_steps(examples.bounds, self.job)]
 
     def whole(self, part):
         """`part` of each trainable weight, such as its gradient, put together from all ranks."""
         own = {name: part(each) for name, each in self.engine.parameters.items()}
         own = {name: each.detach().cpu().clone() for name, each in own.items() if each is not None}
-        if self.engine.holds_whole_model:
+        if self.plan.parallel.holds_whole_model:
             return own
-        plan, ranks = self.engine.context.plan, gather(own)
-        if plan.layout == "pipeline":
-            return {name: each for held in ranks for name, each in held.items()}
-        ranks = ranks[: len(ranks) // plan.replicas]
-        return {
-            name: torch.cat([held[name] for held in ranks if name in held]) if each.ndim else each
-            for name, each in ranks[0].items()
-        }
+        sharded = {name for name, each in self.model.named_parameters() if isinstance(each, DTensor)}
+        parts = {}
+        for held, in_shards in gather((own, sharded))[: self.plan.processes // self.plan.replicas]:
+            for name, each in held.items():
+                parts[name] = torch.cat([parts[name], each]) if name in parts and name in in_shards else each
+        return parts
 
     def train(self):
         before = self.whole(lambda weight: weight)

@@ -16,7 +16,7 @@ import torch
 
 import loadmaster
 from loadmaster import InputError, Job, RunError
-from loadmaster.config.plan import Overrides, read_plan
+from loadmaster.config.plan import Loop, Overrides, read_plan
 from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.hardware.selection import Hardware
 from loadmaster.launch import claims, environment, heartbeat
@@ -24,7 +24,6 @@ from loadmaster.planner.planner import PlanRequest
 from loadmaster.planner.request import find_machine, open_job
 from loadmaster.training import nodes, process_group
 from loadmaster.training.checkpoints import Checkpoints
-from loadmaster.training.loop import TrainingLoop
 from loadmaster.training.planning import plan_run, smaller_plan
 from loadmaster.training.resumption import Progress
 from loadmaster.training.run import Run
@@ -190,7 +189,7 @@ def test_two_runs_never_take_one_gpu_unasked(model_folder, data, tmp_path, monke
 def test_after_running_out_of_memory_an_older_card_stays_out(config_folder):
     source, job = open_job(str(config_folder("1b-tied")), Job(batch_size=2, max_length=2048))
     machine = find_machine(Hardware(devices="A100-40GB+T4"), print)
-    request = PlanRequest(source=source, job=job, machine=machine, overrides=Overrides(), loop=TrainingLoop())
+    request = PlanRequest(source=source, job=job, machine=machine, overrides=Overrides(), loop=Loop())
     failed = plan_run(request, print)
     smaller = smaller_plan(request, failed)
     assert (failed.precision, smaller.precision, len(smaller.devices)) == ("bf16-mixed", "bf16-mixed", 1)

@@ -85,7 +85,7 @@ def test_out_of_memory_goes_on_with_a_smaller_plan(model, data, reference, in_wo
         "from loadmaster.training.stepper import Stepper\n"
         "step = Stepper.step\n"
         "def scarce(self, share, number):\n"
-        "    if number == 5 and self._engine.site.plan.recompute == 'none' and len(share.micro_batches) == 1:\n"
+        "    if number == 5 and self._engine.context.plan.recompute == 'none' and len(share.micro_batches) == 1:\n"
         "        raise torch.OutOfMemoryError('CUDA out of memory. Tried to allocate 2.00 GiB')\n"
         "    return step(self, share, number)\n"
         "Stepper.step = scarce\n"

@@ -10,7 +10,7 @@ from loadmaster.config.errors import InputError, excerpt
 _PORTS = range(20000, 29400)
 
 
-def whole_number(environment: Mapping[str, str], *names: str) -> int | None:
+def number_in(environment: Mapping[str, str], *names: str) -> int | None:
     """Read the first of the variables that is set. A negative number means that there is none."""
     for name in names:
         if text := environment.get(name, "").strip():
@@ -30,7 +30,7 @@ class Slurm:
         return next(filter(None, (self.environment.get(f"SLURM_{name}") for name in names)), "")
 
     def number(self, *names: str) -> int | None:
-        return whole_number(self.environment, *(f"SLURM_{name}" for name in names))
+        return number_in(self.environment, *(f"SLURM_{name}" for name in names))
 
     @property
     def nodes(self) -> int:

@@ -8,8 +8,7 @@ from pathlib import Path
 from transformers.integrations.deepspeed import deepspeed_config
 
 from loadmaster.config.pretrained.hub import read_json
-from loadmaster.diagnose.commands.words import whole_number
-from loadmaster.hardware.slurm import Slurm
+from loadmaster.hardware.slurm import Slurm, number_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +24,7 @@ class Launcher:
 
 def detect_launcher(environment: Mapping[str, str], will_shard: bool = False) -> Launcher:
     """Read how this process was started. `will_shard` is the word of a script that has no TrainingArguments yet."""
-    slurm, number = Slurm(environment), functools.partial(whole_number, environment)
+    slurm, number = Slurm(environment), functools.partial(number_in, environment)
     task = slurm.local_task if slurm.tasks > 1 or slurm.local_task else None
     local_rank = number("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK")
     local_ranks = number("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")

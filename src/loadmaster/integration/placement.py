@@ -123,7 +123,7 @@ def check_sharded(request: LoadRequest, offload: bool = True) -> None:
 
 
 def _sizes(request: LoadRequest) -> Iterator[tuple[int, int, str | int]]:
-    """Yield a length, a micro-batch and checkpointing as the script stated them, or else the usual and then ever less."""
+    """Yield a length, a micro-batch and checkpointing as stated, or else the usual and then ever less."""
     source, job, overrides = request.load_options.source, request.load_options.job, request.overrides
     length = job.max_length or source.default_max_length
     length = min(length, source.position_limit or length)

@@ -19,7 +19,7 @@ class MismatchError(ArithmeticError):
     pass
 
 
-class Target(NamedTuple):
+class KernelTarget(NamedTuple):
     blocks: list[nn.Module]  # The model's transformer blocks.
     precision: Precision
     capability: float | None  # The GPU's, or None on the CPU.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from loadmaster.kernels.activations import ACTIVATIONS, Gated
-from loadmaster.kernels.checks import Target, require_same, sample
+from loadmaster.kernels.checks import KernelTarget, require_same, sample
 from loadmaster.kernels.compat import set_forward
 from loadmaster.kernels.lora import fused_adapter
 
@@ -40,17 +40,17 @@ class FeedForward:
         return down_layer(product.unflatten(0, inputs.shape[:-1]))
 
 
-def find(model: nn.Module, target: Target) -> list[FeedForward]:
+def find(model: nn.Module, target: KernelTarget) -> list[FeedForward]:
     modules = (module for block in target.blocks for module in list(block.modules())[1:])
     return [found for module in modules if (found := _match(module, target.precision.compute))]
 
 
-def apply(layers: list[FeedForward], target: Target) -> None:
+def apply(layers: list[FeedForward], target: KernelTarget) -> None:
     for layer in layers:
         set_forward(layer.module, layer)
 
 
-def check(layers: list[FeedForward], target: Target, device: torch.device) -> None:
+def check(layers: list[FeedForward], target: KernelTarget, device: torch.device) -> None:
     inputs = [sample(37, 96, dtype=target.precision.compute, device=device, seed=seed) for seed in (0, 1)]
     for name in {layer.activation for layer in layers}:
         require_same(

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from loadmaster.config.precision import Precision
 from loadmaster.kernels.activations import Gated, gated_gradients, gated_product
-from loadmaster.kernels.checks import Target, require_same, sample
+from loadmaster.kernels.checks import KernelTarget, require_same, sample
 from loadmaster.kernels.compat import dequantized, is_4bit, own_forward, set_forward, small_4bit_layer
 
 
@@ -95,13 +95,13 @@ class _LoraFunction(torch.autograd.Function):
         return None, None, None, None, grad_A, grad_B, grad_first, grad_second
 
 
-def find(model: nn.Module, target: Target) -> list[Any]:
+def find(model: nn.Module, target: KernelTarget) -> list[Any]:
     """Outside blocks they are left alone, since hooks on the frozen layer may move its inputs between devices."""
     layers = (each for block in target.blocks for each in block.modules() if isinstance(each, lora.LoraLayer))
     return [layer for layer in layers if _is_plain(layer, target.precision.compute)]
 
 
-def apply(layers: list[Any], target: Target) -> None:
+def apply(layers: list[Any], target: KernelTarget) -> None:
     for layer in layers:
         name = layer.active_adapters[0]
         dropout = None if isinstance(layer.lora_dropout[name], nn.Identity) else layer.lora_dropout[name]
@@ -114,7 +114,7 @@ def fused_adapter(layer: nn.Module) -> FusedLora | None:
     return forward if isinstance(forward, FusedLora) else None
 
 
-def check(layers: list[Any], target: Target, device: torch.device) -> None:
+def check(layers: list[Any], target: KernelTarget, device: torch.device) -> None:
     check_adapters(any(is_4bit(layer.base_layer) for layer in layers), target.precision, device)
 
 

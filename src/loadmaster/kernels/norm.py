@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loadmaster.kernels.checks import Target, require_same, sample
+from loadmaster.kernels.checks import KernelTarget, require_same, sample
 from loadmaster.kernels.compat import set_forward
 
 _SCALES = (1e-5, 1e-3, 1.0, 1e3)  # The small ones show the epsilon, and the large one a clamp.
@@ -42,7 +42,7 @@ class Norm:
         require_same(self.fused, functools.partial(_plain, self.module), [inputs.to(dtype), weight], dtype)
 
 
-def find(model: nn.Module, target: Target) -> list[Norm]:
+def find(model: nn.Module, target: KernelTarget) -> list[Norm]:
     """Modules of one input and one vector that compute an RMS norm, whatever they are called."""
     known: dict[Any, Norm | None] = {}
     norms = []
@@ -54,12 +54,12 @@ def find(model: nn.Module, target: Target) -> list[Norm]:
     return norms
 
 
-def apply(norms: list[Norm], target: Target) -> None:
+def apply(norms: list[Norm], target: KernelTarget) -> None:
     for norm in norms:
         set_forward(norm.module, norm)
 
 
-def check(norms: list[Norm], target: Target, device: torch.device) -> None:
+def check(norms: list[Norm], target: KernelTarget, device: torch.device) -> None:
     for norm in {_kind(norm.module): norm for norm in norms}.values():
         for dtype in {target.precision.compute, target.precision.trainable}:
             norm.check(dtype, device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from loadmaster.kernels.checks import Target, require_same, sample
+from loadmaster.kernels.checks import KernelTarget, require_same, sample
 from loadmaster.kernels.compat import dequantized, is_4bit, onednn_linear, set_forward
 
 
@@ -18,19 +18,19 @@ def blas_is_slow_here() -> bool:
     return bool(has_both and processor.get("avx512_f") and "AMD" in processor.get("cpu_name", ""))
 
 
-def find(model: nn.Module, target: Target) -> list[nn.Module]:
+def find(model: nn.Module, target: KernelTarget) -> list[nn.Module]:
     if target.is_gpu or target.precision.compute != torch.float32 or not blas_is_slow_here():
         return []
     return [module for module in model.modules() if type(module) in {nn.Linear, Conv1D} or is_4bit(module)]
 
 
-def apply(layers: list[nn.Module], target: Target) -> None:
+def apply(layers: list[nn.Module], target: KernelTarget) -> None:
     for layer in layers:
         set_forward(layer, functools.partial(_onednn_forward, layer))
         vars(layer)["add_product"] = _add_product
 
 
-def check(layers: list[nn.Module], target: Target, device: torch.device) -> None:
+def check(layers: list[nn.Module], target: KernelTarget, device: torch.device) -> None:
     inputs = [sample(37, 96), sample(48, 96, seed=1)]
     require_same(lambda *both: _OneDnnLinear.apply(*both, None, None), nn.functional.linear, inputs, torch.float32)
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from loadmaster.kernels import gated, lora, norm, onednn, rotary
 from loadmaster.kernels.attention import AttentionKernel, attention_kernel, check_attention
-from loadmaster.kernels.checks import Checks, Target
+from loadmaster.kernels.checks import Checks, KernelTarget
 from loadmaster.kernels.compat import attention_name
 
 # Each module has `find`, which lists the layers that it can replace and needs no weights; `check`; and `apply`.
@@ -24,7 +24,7 @@ PACKING, CHUNKED_LOSS, PACKED_ATTENTION, COMPILE = "packing", "chunked-loss", "p
 OPTIMIZATIONS = (PACKING, CHUNKED_LOSS, *KERNELS, PACKED_ATTENTION, COMPILE)
 
 
-def apply_kernels(model: Any, names: Collection[str], target: Target, checks: Checks | None = None) -> list[str]:
+def apply_kernels(model: Any, names: Collection[str], target: KernelTarget, checks: Checks | None = None) -> list[str]:
     """Replace the layers that the named kernels take, and return the names of those that took any.
 
     With `checks`, each is first held against the plain path, and one that fails is left out.
@@ -40,7 +40,9 @@ def apply_kernels(model: Any, names: Collection[str], target: Target, checks: Ch
     return applied
 
 
-def packed_kernel(model: Any, names: Collection[str], target: Target, checks: Checks | None = None) -> AttentionKernel:
+def packed_kernel(
+    model: Any, names: Collection[str], target: KernelTarget, checks: Checks | None = None
+) -> AttentionKernel:
     """Choose the attention kernel for packed rows. "stock" is the model's own, one document at a time."""
     kernel = attention_kernel(target.capability, target.precision.compute)
     if kernel == "stock" or not {PACKING, PACKED_ATTENTION} <= set(names) or attention_name(model.config) != "sdpa":
@@ -50,7 +52,7 @@ def packed_kernel(model: Any, names: Collection[str], target: Target, checks: Ch
 
 
 def apply_checkpointing(blocks: list[nn.Module], recompute: str | int) -> None:
-    """Turn gradient checkpointing on for the first blocks, which run again when the later ones' activations are gone."""
+    """Checkpoint the first blocks, since they run again when the later ones' activations are gone."""
     count = {"none": 0, "all": len(blocks)}[recompute] if isinstance(recompute, str) else recompute
     for place, block in enumerate(blocks):
         vars(block).pop("forward", None)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loadmaster.kernels.checks import Target, require_same, sample
+from loadmaster.kernels.checks import KernelTarget, require_same, sample
 from loadmaster.kernels.compat import rotary_function, use_rotary_function
 from loadmaster.kernels.compiling import Fusible
 
@@ -66,7 +66,7 @@ class Rotary:
         )
 
 
-def find(model: nn.Module, target: Target) -> dict[nn.Module, Rotary]:
+def find(model: nn.Module, target: KernelTarget) -> dict[nn.Module, Rotary]:
     """By the attention layer that calls it."""
     modules = [module for block in target.blocks for module in list(block.modules())[1:]]
     stock = {kind: rotary_function(kind) for kind in set(map(type, modules))}
@@ -74,12 +74,12 @@ def find(model: nn.Module, target: Target) -> dict[nn.Module, Rotary]:
     return {module: matched[type(module)] for module in modules if type(module) in matched}
 
 
-def apply(layers: dict[nn.Module, Rotary], target: Target) -> None:
+def apply(layers: dict[nn.Module, Rotary], target: KernelTarget) -> None:
     for layer, rotary in layers.items():
         use_rotary_function(layer, rotary)
 
 
-def check(layers: dict[nn.Module, Rotary], target: Target, device: torch.device) -> None:
+def check(layers: dict[nn.Module, Rotary], target: KernelTarget, device: torch.device) -> None:
     for rotary in set(layers.values()):
         rotary.check(target.precision.compute, target.precision.compute, device)
 

@@ -19,7 +19,7 @@ from loadmaster.diagnose.commands.command import Command
 from loadmaster.diagnose.commands.words import command_line
 from loadmaster.diagnose.explaining import Explanation, LogReader
 from loadmaster.diagnose.faults.other import NOT_CHECKED
-from loadmaster.diagnose.site import Site, find_site, port_holder
+from loadmaster.diagnose.target import Target, find_target, port_holder
 from loadmaster.hardware import discovery
 from loadmaster.hardware.compatibility import torch_problem, usable_gpus
 from loadmaster.hardware.peers import nccl_settings
@@ -80,9 +80,9 @@ def prepare(request: LaunchRequest, environment: Mapping[str, str], log: Log) ->
             rendezvous = replace(rendezvous, port=listener.getsockname()[1])
         variables = _variables(devices, rendezvous, environment)
         script = [
-            os.path.join(".", request.script) if request.script.startswith("-") else request.script,
+            f"./{request.script}" if request.script.startswith("-") else request.script,
             *request.arguments,
-        ]  # noqa: PTH118
+        ]
         shape = [f"--nproc_per_node={len(devices)}", f"--nnodes={rendezvous.nodes}"]
         # The port and the allocation are settled already, so the check is told of neither.
         command = Command(
@@ -90,8 +90,8 @@ def prepare(request: LaunchRequest, environment: Mapping[str, str], log: Log) ->
             environment={**environment, **variables},
             folder=Path.cwd(),
         )
-        site = find_site(None) if devices[0].kind == "cuda" else Site(on_cpu=True)
-        findings = check_command(command, site, {}).findings
+        target = find_target(None) if devices[0].kind == "cuda" else Target(on_cpu=True)
+        findings = check_command(command, target, {}).findings
         place = [
             f"--node_rank={rendezvous.node}",
             f"--master_addr={rendezvous.host}",

@@ -126,7 +126,7 @@ class FullySharded(Transform):
 
 
 def _blocks(model: Any) -> list[nn.Module]:
-    """List the blocks that every rank runs in every pass, and that share no weight. An image tower is not among them."""
+    """List the blocks that every rank runs in every pass, and that share no weight. An image tower's do not."""
     base, everywhere = base_of(model), find_blocks(model)
     blocks = everywhere if base.config.is_encoder_decoder else find_blocks(base.get_decoder()) or everywhere
     uses = collections.Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))

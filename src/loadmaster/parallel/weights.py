@@ -93,8 +93,8 @@ class RankWeights:
         """Yield whole weights, one at a time, each on exactly one rank."""
         for name in wanted:
             if self._mesh.rank in self._holders[name]:
-                whole = self._all[name].detach()
-                whole = whole.to(self._device).full_tensor() if isinstance(whole, DTensor) else whole
+                whole: Any = self._all[name].detach()
+                whole = whole.to(self._device).full_tensor() if isinstance(self._all[name], DTensor) else whole
                 if self._mesh.rank == self._holders[name][0]:
                     yield name, whole
 
@@ -105,7 +105,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def free_storage(weight: Tensor) -> None:
-    """Free a weight's memory. It keeps its shape, dtype and device, which models and peft look at, and reads as zeros."""
+    """Free a weight's memory. It reads as zeros, and keeps the shape, dtype and device that models look at."""
     weight.data = weight.data.new_zeros(()).expand(weight.shape)
 
 

@@ -33,9 +33,7 @@ def print_plan(plan: Plan, console: Console) -> None:
     console.print(wording.headline(plan) + ("" if plan.fits else f" {wording.verdict(plan, plan)}"), style="bold")
     if plan.fits:
         console.print(f"Time      {wording.speed(plan)}; {wording.total_time(plan)}")
-    console.print(
-        f"Step      micro-batches of {wording.micro_batches(plan)}; gradient checkpointing: {wording.recomputed(plan)}\n"
-    )
+    console.print(f"Step      {wording.step(plan)}\n")
     _print_devices(console, plan)
     console.print(f"Host RAM  {wording.host(plan)}", style="red" if plan.shortage == "host RAM" else "")
     if plan.disk_bytes:

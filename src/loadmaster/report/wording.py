@@ -54,7 +54,7 @@ def job(plan: Plan) -> str:
     engine = f" on {loop.engine}" if len(plan.devices) > 1 or plan.parallel.sharded else ""
     return (
         f"{fields['method']}, {plan.precision}, {fields['optimizer']}, batch {fields['batch_size']:,}, "
-        f"up to {fields['max_length']:,} tokens; {f'for a stock loop{engine}' if loop.stock else 'for loadmaster train'}"
+        f"up to {fields['max_length']:,} tokens; for {f'a stock loop{engine}' if loop.stock else 'loadmaster train'}"
     )
 
 
@@ -65,6 +65,10 @@ def micro_batches(plan: Plan) -> str:
 
 def recomputed(plan: Plan) -> str:
     return plan.recompute if isinstance(plan.recompute, str) else count(plan.recompute, "block")
+
+
+def step(plan: Plan) -> str:
+    return f"micro-batches of {micro_batches(plan)}; gradient checkpointing: {recomputed(plan)}"
 
 
 def speed(plan: Plan) -> str:

@@ -35,7 +35,7 @@ def check_route(
     media: MicroBatch | None = None,
     kernel: AttentionKernel = "stock",
 ) -> None:
-    """Try those of packing and the chunked loss that are among `names`. `media` is a real example with an image or clip."""
+    """Try packing and the chunked loss, if among `names`. `media` is a real example with an image or a clip."""
     probe, stock_attention = _Probe(model, precision, checks.device), attention_name(model.config)
     if media and model.config.is_encoder_decoder:
         probe.padded = media.cast(precision.compute).to(checks.device)

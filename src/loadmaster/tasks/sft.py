@@ -9,11 +9,11 @@ from transformers import AutoTokenizer
 from loadmaster.config.job import Job
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.data.columns import recognise
-from loadmaster.data.formats import Format
 from loadmaster.data.languages import use_languages
 from loadmaster.data.media.attachments import MediaReader
 from loadmaster.data.media.transcripts import generate_as_transcribed, word_error_rate
 from loadmaster.data.readers.records import Record
+from loadmaster.data.schema.formats import Format
 from loadmaster.data.store import Examples, Indices
 from loadmaster.data.summary import DataSummary
 from loadmaster.tasks.task import ForwardPass, Task, TextMetrics

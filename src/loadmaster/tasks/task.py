@@ -11,9 +11,9 @@ from torch import Tensor
 from loadmaster.config.job import Job
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.data.batching.collation import MicroBatch
-from loadmaster.data.formats import Format
 from loadmaster.data.media.attachments import MediaReader
 from loadmaster.data.readers.records import Record
+from loadmaster.data.schema.formats import Format
 from loadmaster.data.store import Examples, Indices
 from loadmaster.data.summary import DataSummary
 from loadmaster.kernels.cross_entropy import chunk_rows, summed_cross_entropy
@@ -78,7 +78,7 @@ class Task(ABC):
 
     @abstractmethod
     def count(self, examples: Examples) -> Indices:
-        """Count each sequence's terms in that sum. Sums are divided by the count of the whole step or held-out split."""
+        """Count each sequence's terms in that sum. A sum is divided by the count of its whole step or split."""
 
     def metrics(self, forward: ForwardPass) -> dict[str, Tensor]:
         """Return the sums to report on held-out data. "loss" must be among them, since --keep-best compares it."""

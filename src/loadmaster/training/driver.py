@@ -59,7 +59,7 @@ def run_training(
     saved: Plan | None = None,
     stop_after: int | None = None,
 ) -> Run:
-    """`saved` is the plan that is replayed, if any. Its devices and overrides are in `hardware` and `overrides` already.
+    """`saved` is the plan that is replayed, if any. It has set `hardware` and `overrides` already.
 
     With `stop_after`, the run stops after that step as it would on a signal.
     """
@@ -83,9 +83,8 @@ def run_training(
             machine = replace(machine, devices=claims.devices)
             if rendezvous is None:
                 return lead(SingleNode(machine, log, claims))
-            log(
-                f"node {rendezvous.node} of {rendezvous.nodes} is waiting for the others at {rendezvous.host}:{rendezvous.port}."
-            )
+            address = f"{rendezvous.host}:{rendezvous.port}"
+            log(f"node {rendezvous.node} of {rendezvous.nodes} is waiting for the others at {address}.")
             claims.keep_only(machine.devices)
             cluster = Cluster(rendezvous)
             held.callback(cluster.leave)

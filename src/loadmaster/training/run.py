@@ -61,10 +61,8 @@ def holds_our_metrics(path: Path) -> bool:
         with path.open("rb") as file:
             # A full disk may have cut the last line short.
             whole = (line for number, line in enumerate(file) if line.endswith(b"\n") or not number)
-            return all(
-                {key for key in json.loads(line).keys() if not key.startswith("eval_")} == names for line in whole
-            )
-    except (OSError, ValueError, AttributeError, RecursionError):
+            return all({key for key in json.loads(line) if not key.startswith("eval_")} == names for line in whole)
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError):
         return False
 
 

@@ -11,7 +11,7 @@ from loadmaster.config.precision import PRECISIONS
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.data.batching.collation import MicroBatch
 from loadmaster.kernels.attention import avoid_cudnn_attention
-from loadmaster.kernels.checks import Checks, Target
+from loadmaster.kernels.checks import Checks, KernelTarget
 from loadmaster.kernels.compat import compiler_is_off
 from loadmaster.kernels.compiling import start_compiling
 from loadmaster.kernels.packed_attention import attend_per_document
@@ -35,7 +35,7 @@ from loadmaster.tasks.probe import check_route, require_causal, require_causal_i
 
 
 def build_engine(source: ModelSource, context: RankContext, pad_id: int, log: Log) -> Engine:
-    """Load, optimize and parallelize the model. Raises `PlanMismatchError` if a planned optimization is not exact here."""
+    """Load, optimize and parallelize the model. Raises `PlanMismatchError` if an optimization is not exact here."""
     plan, precision, names = context.plan, context.precision, context.plan.optimizations or ()
     spec, engine = model_spec(source, context.job, precision, bool(context.media)), Engine(context)
     model = engine.load(spec, log)
@@ -57,7 +57,7 @@ def optimize(model: Any, spec: ModelSpec, context: RankContext, whole: bool) -> 
     Unless the rank holds the `whole` model, a tiny copy stands in for it, since only the architecture matters.
     """
     names, checks = context.plan.optimizations or (), Checks(context.device)
-    target = Target(find_blocks(model), context.precision, _capability(context.device))
+    target = KernelTarget(find_blocks(model), context.precision, _capability(context.device))
     if target.is_gpu:
         avoid_cudnn_attention()
     apply_kernels(model, names, target, checks)

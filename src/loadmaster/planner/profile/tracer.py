@@ -11,7 +11,7 @@ from loadmaster.config.errors import LoadmasterError, first_line
 from loadmaster.config.fallback import raise_unless_refusal
 from loadmaster.config.precision import PRECISIONS, Precision
 from loadmaster.data.batching.collation import MicroBatch
-from loadmaster.kernels.checks import Target
+from loadmaster.kernels.checks import KernelTarget
 from loadmaster.kernels.cross_entropy import chunk_rows
 from loadmaster.kernels.deferred_logits import run_without_logits
 from loadmaster.kernels.packed_attention import attend_per_document
@@ -118,7 +118,7 @@ class Tracer:
                 names = next(self._attempts)[1]
             if not with_media:
                 self._media = Media("no image or clip, since the model refused a made-up one")
-            target = Target(find_blocks(model), self._precision, config.capability)
+            target = KernelTarget(find_blocks(model), self._precision, config.capability)
             self._kernel = packed_kernel(model, names, target)
             used = {*apply_kernels(model, names, target), *names & {PACKING, CHUNKED_LOSS}}
             used |= set() if self._kernel == "stock" else {PACKED_ATTENTION}

@@ -17,7 +17,7 @@ from loadmaster.config.plan import Plan, read_plan
 from loadmaster.config.precision import PRECISIONS, Precision
 from loadmaster.data.batching.collation import dummy_batch
 from loadmaster.kernels.attention import avoid_cudnn_attention
-from loadmaster.kernels.checks import Checks, Target, require_close, sample
+from loadmaster.kernels.checks import Checks, KernelTarget, require_close, sample
 from loadmaster.kernels.compat import compiler_is_off
 from loadmaster.kernels.compiling import start_compiling
 from loadmaster.kernels.lora import check_adapters
@@ -122,7 +122,7 @@ def _kernels(plan: Plan, rank: int, device: torch.device) -> dict[str, str | Non
     precision, checks = PRECISIONS[plan.precision], Checks(device)
     model = _adapted_model(precision).to(device)
     plain = copy.deepcopy(model)
-    target = Target(find_blocks(model), precision, plan.devices[rank].capability)
+    target = KernelTarget(find_blocks(model), precision, plan.devices[rank].capability)
     if target.is_gpu:
         avoid_cudnn_attention()
     apply_kernels(model, OPTIMIZATIONS, target, checks)
