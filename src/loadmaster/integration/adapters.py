@@ -176,7 +176,7 @@ def _load_at_home(
         with refusing_misfit(model_id), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*(missing|unexpected) adapter keys")
             result = load()
-            require_every_key(model, adapter_name, result)
+            require_every_key(model, adapter_name, result.missing_keys, result.unexpected_keys)
     except InputError:
         if before:
             set_peft_model_state_dict(model, before, adapter_name=adapter_name)

@@ -97,7 +97,8 @@ def _continue_adapter(model: Any, adapter: str) -> list[str]:
             if key.endswith(".trainable_tokens_delta"):  # Tokens that this run adds come after the adapter's own.
                 own = tensors.get(key, rows[:0]).to(rows.device, torch.float32)
                 tensors[key] = torch.cat([own, rows[len(own) :].float()])
-        require_every_key(model, "default", set_peft_model_state_dict(model, tensors))
+        loaded = set_peft_model_state_dict(model, tensors)
+        require_every_key(model, "default", [key for key in loaded.missing_keys if ".lora_" in key], loaded.unexpected_keys)
     return list(tensors)
 
 
@@ -115,15 +116,15 @@ def refusing_misfit(adapter: Any) -> Iterator[None]:
         ) from None
 
 
-def require_every_key(model: Any, name: str, loaded: Any) -> None:
-    """Raise `ValueError` if peft skipped tensors as it `loaded` the adapter of that name."""
+def require_every_key(model: Any, name: str, missing: list[str], unexpected: list[str]) -> None:
+    """Raise `ValueError` if tensors of the named adapter are among the keys that peft skipped."""
     from peft import get_peft_model_state_dict
 
-    missing = [key for key in loaded.missing_keys if f".{name}." in f"{key}."]
+    missing = [key for key in missing if f".{name}." in f"{key}."]
     # A text adapter for a model with towers has each tensor under two names, of which the model knows one.
     known = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
-    twins = own_keys(loaded.unexpected_keys, [*known, *model.state_dict()])
-    unexpected = [key for key in loaded.unexpected_keys if key not in twins]
+    twins = own_keys(unexpected, [*known, *model.state_dict()])
+    unexpected = [key for key in unexpected if key not in twins]
     if missing or unexpected:
         raise ValueError(
             f"{len(unexpected)} of its tensors have no layer, and {len(missing)} that the model needs are missing, "
