@@ -7,7 +7,7 @@ import pytest
 import loadmaster
 from loadmaster.hardware.selection import Hardware
 from loadmaster.training.selftest.driver import run_selftest
-from loadmaster.training.selftest.view import row
+from loadmaster.training.selftest.results import row
 from tests.support import command, nvml
 
 LAYOUTS = ["single", "ddp", "zero2", "zero3", "pipeline", "split", "zero3 + offload"]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from loadmaster import Job
 from loadmaster.data.batching.division import divide_packed, divide_padded
-from loadmaster.data.batching.order import order_steps
+from loadmaster.data.batching.feed import order_steps
 
 LENGTHS = st.lists(st.integers(1, 300), min_size=1, max_size=40)
 RANKS = st.integers(1, 6)

@@ -15,7 +15,7 @@ from loadmaster.config.plan import Overrides
 from loadmaster.config.pretrained.tokenizer import read_tokenizer
 from loadmaster.data.batching.feed import media_sample
 from loadmaster.data.store import Examples
-from loadmaster.hardware.cpu import cpu_workers
+from loadmaster.hardware.host import cpu_workers
 from loadmaster.kernels.registry import OPTIMIZATIONS, PACKING
 from loadmaster.parallel.mesh import RankContext
 from loadmaster.planner.defaults import default_plan

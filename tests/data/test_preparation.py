@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from loadmaster import InputError, Job
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.data import cache, preparation
-from loadmaster.data.batching.order import order_steps
+from loadmaster.data.batching.feed import order_steps
 from loadmaster.data.encoding import CausalEncoder, LengthLimits
 from loadmaster.data.schema.examples import Text
 from loadmaster.data.store import Examples

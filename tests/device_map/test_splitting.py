@@ -13,11 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from loadmaster import InputError
 from loadmaster.config.precision import PRECISIONS
 from loadmaster.data.batching.collation import pack, pad
+from loadmaster.kernels.attention import attend_per_document
 from loadmaster.kernels.checks import Checks
-from loadmaster.kernels.packed_attention import attend_per_document
 from loadmaster.kernels.registry import CHUNKED_LOSS, OPTIMIZATIONS, PACKING, apply_checkpointing
-from loadmaster.models.blocks import find_blocks, find_stacks
 from loadmaster.models.quantization import keep_trainable_format, nf4_config
+from loadmaster.models.skeleton import find_blocks, find_stacks
 from loadmaster.parallel.device_map.compat import function_modes
 from loadmaster.parallel.device_map.dispatch import head_device, load_split, split_model
 from loadmaster.parallel.device_map.transfer import TransferCache

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loadmaster import InputError
-from loadmaster.diagnose import manual
 from loadmaster.diagnose.explaining import LogReader, explain
 from loadmaster.diagnose.faults import FAULTS
+from tests.diagnose import manual
 from tests.diagnose.launches import LAUNCHES
 from tests.diagnose.logs import LOGS, LOST, RESIDUAL, SHAPE, TIMEOUT, TOKEN, WRAPPER, apart, full, smi, trace
 

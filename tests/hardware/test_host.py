@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from loadmaster.hardware import cpu, host
+from loadmaster.hardware import host
 from loadmaster.hardware.selection import Hardware, select_machine
 from tests.hardware.conftest import GIB, write
 
@@ -29,7 +29,7 @@ def cgroups(tmp_path, monkeypatch):
 
 
 def limits():
-    return host.total_bytes() / GIB, host.available_bytes() / GIB, cpu.cores()
+    return host.total_bytes() / GIB, host.available_bytes() / GIB, host.cores()
 
 
 def test_no_cgroups_and_no_limits(cgroups):

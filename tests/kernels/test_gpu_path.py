@@ -11,14 +11,14 @@ from loadmaster.kernels import activations, attention, compiling, gated, norm, r
 from loadmaster.kernels.checks import Checks, KernelTarget
 from loadmaster.kernels.compat import attention_name
 from loadmaster.kernels.registry import OPTIMIZATIONS
-from loadmaster.models.blocks import find_blocks
+from loadmaster.models.skeleton import find_blocks
 from tests.support import flash, plain, tiny
 from tests.support.tuned import Case, Rank
 
 
 @pytest.fixture
 def like_a_gpu(monkeypatch):
-    monkeypatch.setattr("loadmaster.training.setup._capability", lambda device: 9.0)
+    monkeypatch.setattr("loadmaster.training.rank._capability", lambda device: 9.0)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

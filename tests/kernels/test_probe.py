@@ -8,10 +8,10 @@ import loadmaster
 from loadmaster import InputError
 from loadmaster.config.precision import PRECISIONS
 from loadmaster.config.pretrained.source import open_source
-from loadmaster.kernels import compat, deferred_logits
+from loadmaster.kernels import compat, cross_entropy
 from loadmaster.kernels.checks import Checks
 from loadmaster.kernels.registry import OPTIMIZATIONS
-from loadmaster.models import tiny as tiny_models
+from loadmaster.models import skeleton as tiny_models
 from loadmaster.models.builder import ModelSpec
 from loadmaster.parallel.device_map.chunked_loss import use_chunked_loss
 from loadmaster.parallel.pipeline import verification
@@ -46,9 +46,9 @@ def _staged(folder):
 @pytest.mark.parametrize(
     ("module", "name", "work"),
     [
-        (deferred_logits, "_recording", lambda folder: refused_by(plain.load(folder))),
-        (deferred_logits, "_constant", _chunked_pass),
-        (deferred_logits, "plain_tensor_functions", lambda folder: loadmaster.plan(folder, devices="T4")),
+        (cross_entropy, "_recording", lambda folder: refused_by(plain.load(folder))),
+        (cross_entropy, "_constant", _chunked_pass),
+        (cross_entropy, "plain_tensor_functions", lambda folder: loadmaster.plan(folder, devices="T4")),
         (verification, "header_of", _staged),
         (tiny_models, "_narrowed", _staged),
     ],

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from loadmaster.config.ownership import RECORD, files_in, write_record
-from loadmaster.hardware.cpu import cpu_workers
+from loadmaster.hardware.host import cpu_workers
 from loadmaster.launch.environment import worker_environment
 from loadmaster.launch.failures import first_cause, write_report
 from tests.support import command

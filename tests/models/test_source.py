@@ -8,8 +8,8 @@ from loadmaster import InputError, Job
 from loadmaster.config.pretrained.hub import fetch_weights
 from loadmaster.config.pretrained.source import ModelSource, open_source
 from loadmaster.config.pretrained.tokenizer import read_tokenizer
-from loadmaster.models.blocks import find_blocks
 from loadmaster.models.lora import resolve_lora
+from loadmaster.models.skeleton import find_blocks
 from tests.support import plain
 from tests.support.tuned import Case, Rank
 

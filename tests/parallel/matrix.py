@@ -16,8 +16,8 @@ import torch
 import transformers
 from torch.distributed.fsdp import FSDPModule
 
-from loadmaster.models.blocks import find_stacks
 from loadmaster.models.quantization import keep_trainable_format, nf4_config
+from loadmaster.models.skeleton import find_stacks
 from loadmaster.parallel.collectives import gather
 from loadmaster.training.evaluation import Evaluator
 from loadmaster.training.saving import save_from

@@ -9,13 +9,13 @@ import transformers
 import loadmaster
 from loadmaster import Job
 from loadmaster.config.parallelism import LAYOUTS
-from loadmaster.hardware.measured import save_factors
+from loadmaster.hardware.catalogue import save_factors
 from loadmaster.hardware.overhead import pinned_bytes
 from loadmaster.hardware.selection import Hardware
 from loadmaster.planner.request import find_machine
 from loadmaster.report import wording
 from loadmaster.training import nodes
-from loadmaster.training.worker_config import WorkerConfig
+from loadmaster.training.events import WorkerConfig
 from tests.support import nvml, tiny
 
 GIB = 2**30

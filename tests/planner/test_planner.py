@@ -10,8 +10,8 @@ import transformers
 import loadmaster
 from loadmaster import InputError, Job, Plan, RunError
 from loadmaster.config.files import from_json
-from loadmaster.models.skeleton import thin_out
 from loadmaster.planner.profile import shape_only, tracer
+from loadmaster.planner.profile.shape_only import thin_out
 from tests.support import configs, tiny
 
 GIB = 2**30

@@ -6,7 +6,7 @@ import pytest
 from loadmaster import Job
 from loadmaster.config.plan import Overrides
 from loadmaster.data.summary import DataSummary
-from loadmaster.hardware.cpu import cpu_workers
+from loadmaster.hardware.host import cpu_workers
 from loadmaster.planner.defaults import default_plan
 from loadmaster.training.events import Loaded, Prepared, Step
 from loadmaster.training.progress import ProgressView

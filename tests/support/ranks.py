@@ -14,7 +14,7 @@ _CONTEXT.set_forkserver_preload(
     [
         "tests.support.tuned",
         "loadmaster.parallel.fsdp",
-        "loadmaster.parallel.pipeline.transform",
+        "loadmaster.parallel.pipeline.schedule",
         "loadmaster.training.rank",
     ]
 )

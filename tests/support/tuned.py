@@ -14,10 +14,10 @@ from loadmaster import Job
 from loadmaster.config.parallelism import Parallelism
 from loadmaster.config.plan import Overrides
 from loadmaster.config.pretrained.source import ModelSource, open_source
-from loadmaster.data.batching.order import count_steps, order_steps
+from loadmaster.data.batching.feed import count_steps, order_steps
 from loadmaster.data.encoding import Encoded
 from loadmaster.data.store import Examples, StoredSplit, write_tokens
-from loadmaster.hardware.cpu import cpu_workers
+from loadmaster.hardware.host import cpu_workers
 from loadmaster.kernels.registry import CHUNKED_LOSS, PACKING
 from loadmaster.launch.failures import PlanMismatchError
 from loadmaster.models.lora import resolve_lora
@@ -25,7 +25,7 @@ from loadmaster.models.vocabulary import token_rows
 from loadmaster.parallel.collectives import gather
 from loadmaster.parallel.mesh import RankContext
 from loadmaster.planner.defaults import default_plan
-from loadmaster.training.setup import build_engine
+from loadmaster.training.rank import build_engine
 from loadmaster.training.stepper import Stepper
 from tests.support import plain, tiny
 

@@ -6,8 +6,8 @@ from torch.nn import functional
 
 from loadmaster.tracing.cuda import LikeCuda
 from loadmaster.tracing.ledger import Ledger
-from loadmaster.tracing.nf4 import Linear4bit
 from loadmaster.tracing.shape_only import ShapeOnly, UnsupportedError, is_shape_only
+from loadmaster.tracing.stand_ins import Linear4bit
 from loadmaster.training.meter import PeakMeter
 from tests.support import plain
 

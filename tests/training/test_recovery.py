@@ -17,7 +17,7 @@ import torch
 import loadmaster
 from loadmaster import InputError, Job, RunError
 from loadmaster.config.plan import Loop, Overrides, read_plan
-from loadmaster.hardware.cpu import cpu_workers
+from loadmaster.hardware.host import cpu_workers
 from loadmaster.hardware.selection import Hardware
 from loadmaster.launch import claims, environment, heartbeat
 from loadmaster.planner.planner import PlanRequest

@@ -15,15 +15,15 @@ from loadmaster.config.errors import InputError, LoadmasterError, excerpt, expla
 from loadmaster.config.options import flag, suggest_option
 
 _RUNS_A_SCRIPT = {"allow_interspersed_args": False}  # What follows the script's name is its own.
-# Each is the function of that name in the module of that name, with how its arguments are parsed.
+# Each is the function of that name: its module, and how its arguments are parsed.
 _COMMANDS = {
-    "train": {},
-    "plan": {},
-    "rehearse": _RUNS_A_SCRIPT,
-    "launch": _RUNS_A_SCRIPT,
-    "check": {"ignore_unknown_options": True},
-    "explain": {},
-    "selftest": {},
+    "train": ("train", {}),
+    "plan": ("train", {}),
+    "rehearse": ("rehearse", _RUNS_A_SCRIPT),
+    "launch": ("launch", _RUNS_A_SCRIPT),
+    "check": ("diagnose", {"ignore_unknown_options": True}),
+    "explain": ("diagnose", {}),
+    "selftest": ("selftest", {}),
 }
 
 
@@ -68,9 +68,8 @@ def _app(asked: str) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="rich" if known else None)
     app.callback()(_root)
     for name in [asked] if known else _COMMANDS:
-        app.command(cls=_Command, context_settings=_COMMANDS[name])(
-            getattr(import_module(f"loadmaster.cli.{name}"), name)
-        )
+        module, settings = _COMMANDS[name]
+        app.command(cls=_Command, context_settings=settings)(getattr(import_module(f"loadmaster.cli.{module}"), name))
     return app
 
 

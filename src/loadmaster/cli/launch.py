@@ -27,8 +27,7 @@ def launch(
 ) -> None:
     """Check a script, and start it through torchrun on the free GPUs."""
     from loadmaster.launch.scripts import LaunchRequest, prepare, supervise
-    from loadmaster.report.diagnosis_view import print_explanation
-    from loadmaster.report.findings_view import PlainConsole, print_findings
+    from loadmaster.report.findings import PlainConsole, print_explanation, print_findings
 
     def log(text: str) -> None:
         print(visible(text), file=sys.stderr, flush=True)

@@ -21,7 +21,7 @@ def selftest(
     hardware = Hardware(devices=devices)  # type: ignore[arg-type]
     with without_collecting():
         from loadmaster.training.selftest.driver import run_selftest
-        from loadmaster.training.selftest.view import row, summary
+        from loadmaster.training.selftest.results import row, summary
 
     table = sys.stderr if as_json else sys.stdout
     found = run_selftest(hardware, lambda result: print(row(result), file=table, flush=True))

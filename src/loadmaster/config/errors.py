@@ -6,6 +6,7 @@ import errno
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from importlib.util import find_spec
 
 Log = Callable[[str], None]  # Shows a line to the user.
@@ -89,3 +90,15 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def require_package(package: str, wanted_by: str) -> None:
     if find_spec(package) is None:
         raise InputError(f"{wanted_by} needs {package}, which is not installed.", f"pip install {package}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    code: str
+    severity: str  # "error" or "warning".
+    message: str
+    fix: str
+    file: str | None = None  # The place in the user's own code.
+    line: int | None = None
+    source: str | None = None
+    module: str | None = None  # The part of the model.

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import shutil
 import zlib
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -118,3 +119,10 @@ def write_dataclass(path: Path, value: Any) -> None:
 
 def read_dataclass[T](kind: type[T], path: Path) -> T:
     return from_json(kind, json.loads(path.read_bytes()))
+
+
+def room_for(out: str | os.PathLike[str], replaced_bytes: int = 0) -> int | None:
+    """Measure the disk that `out` is on, or will be on once it exists. None if its file system does not say."""
+    folder = Path(out).expanduser().absolute()
+    usage = shutil.disk_usage(next(each for each in (folder, *folder.parents) if os.path.exists(each)))  # noqa: PTH110
+    return usage.free + replaced_bytes if usage.total else None

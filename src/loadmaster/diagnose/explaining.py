@@ -9,8 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from loadmaster.config.errors import InputError
-from loadmaster.config.findings import Finding
+from loadmaster.config.errors import Finding, InputError
 from loadmaster.diagnose.fault import ERROR, WARNING, Evidence, Fault, Problem, Symptom
 from loadmaster.diagnose.faults import FAULTS
 from loadmaster.diagnose.logs.excerpt import ERROR_CUES, LINE_CHARACTERS, Excerpt, has_own_exception, importance

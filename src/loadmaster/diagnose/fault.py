@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from loadmaster.config.findings import Finding
+from loadmaster.config.errors import Finding
 from loadmaster.diagnose.commands.words import shown
 from loadmaster.diagnose.context import LaunchContext
 from loadmaster.diagnose.logs.excerpt import Excerpt

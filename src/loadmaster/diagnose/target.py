@@ -38,7 +38,7 @@ def find_target(devices: str | None) -> Target:
         r"(^|[+,])(\s*\d+\s*[x×*])?([^+,]+)", lambda part: f"{part[1]}{part[2] or ''}{in_any_size(part[3])}", devices
     )
     machine = select_machine(Hardware(devices=(named,)), _local_gpus, print)
-    if machine.devices[0].kind == "cpu":
+    if not machine.devices[0].is_gpu:
         return Target(on_cpu=True)
     gpus = [[device] for device in machine.devices]
     if machine.described:

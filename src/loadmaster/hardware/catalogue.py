@@ -1,18 +1,23 @@
-"""Known GPUs, from gpus.csv: the makers' rated figures. To add a GPU, add its row.
+"""Known GPUs: the makers' rated figures from gpus.csv, and the rates that `loadmaster selftest` has measured."""
 
-`half_tflops` is dense, with fp32 accumulation. Where a name fits several rows of one size, it means the first.
-"""
-
+import contextlib
 import csv
 import difflib
 import functools
+import hashlib
+import json
+import math
+import os
+import platform
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from loadmaster.config.devices import GIB, Device, Rates
 from loadmaster.config.errors import InputError, listing
+from loadmaster.config.files import cache_folder
 
 _BRANDS = re.compile(r"nvidia|geforce|tesla|quadro|generation|hbm\d?e?|rtx|blackwell|workstation|edition")
 _GEFORCE = re.compile(r"GeForce|RTX [2-5]0[5-9]0")  # With fp32 accumulation, their tensor cores run at half rate.
@@ -155,3 +160,42 @@ def estimated_rates(name: str, capability: float, fp32_tflops: float, memory_gbp
 def _generation(capability: float) -> list[Device]:
     nearest = min((gpu.capability or 0 for gpu in catalogue()), key=lambda each: abs(each - capability))
     return [gpu for gpu in catalogue() if gpu.capability == nearest]
+
+
+Factors = Mapping[str, Mapping[str, float]]  # By the name of a device, then by the field of its `Rates`.
+
+
+def save_factors(factors: Factors) -> Path:
+    """Store measured factors. What was not measured this time stays."""
+    path, saved = _file(), _read()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    partial.write_text(
+        json.dumps({**saved, **{name: {**saved.get(name, {}), **each} for name, each in factors.items()}}, indent=1)
+    )
+    return partial.replace(path)
+
+
+def with_measured_rates(devices: Sequence[Device]) -> tuple[Device, ...]:
+    saved = _read()
+
+    def measured(device: Device) -> Device:
+        with contextlib.suppress(LookupError, TypeError, AttributeError):  # Not measured, or no file of ours.
+            rates = {name: getattr(device.rates, name) * factor for name, factor in saved[device.name].items()}
+            if all(0 < rate < math.inf for rate in rates.values()):
+                return replace(device, rates=replace(device.rates, **rates, measured=True))
+        return device
+
+    return tuple(map(measured, devices))
+
+
+def _file() -> Path:
+    """Name this machine's file. Each has its own, since a cluster's nodes share a home."""
+    return cache_folder() / "rates" / f"{hashlib.sha256(platform.node().encode()).hexdigest()[:16]}.json"
+
+
+def _read() -> Factors:
+    try:
+        return {name: dict(each) for name, each in json.loads(_file().read_bytes()).items()}
+    except (OSError, ValueError, TypeError, AttributeError):
+        return {}

@@ -10,11 +10,11 @@ from loadmaster.config.devices import Device, is_taken
 from loadmaster.config.errors import Log, RunError
 from loadmaster.hardware import discovery, torch_build
 from loadmaster.hardware.discovery import Survey
+from loadmaster.hardware.slurm import slurm_job
 from loadmaster.hardware.torch_build import MIN_DRIVER, TorchBuild, pip_command, published_wheels
 from loadmaster.hardware.visibility import hides_all, is_mig, visible
 
 _OR_CPU = "To use the CPU, add --devices cpu."
-_SLURM_GRANTS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "CUDA_VISIBLE_DEVICES")
 
 
 def driver_problem(survey: Survey, environment: Mapping[str, str]) -> RunError | None:
@@ -28,7 +28,8 @@ def not_granted(survey: Survey, environment: Mapping[str, str]) -> str | None:
     """Return a note if the machine has NVIDIA GPUs, but this container or Slurm job was given none."""
     if survey.failure is None:
         return None
-    if "SLURM_JOB_ID" in environment and not any(environment.get(name) for name in _SLURM_GRANTS):
+    job = slurm_job(environment)
+    if job and not (job.text("JOB_GPUS", "STEP_GPUS", "GPUS_ON_NODE") or environment.get("CUDA_VISIBLE_DEVICES")):
         return "This machine has NVIDIA GPUs, but this Slurm job was given none. To get one, add --gres=gpu:1."
     if survey.container_without_gpus:
         return "This machine has NVIDIA GPUs, but this container was given none. To get them, run it with --gpus all."
@@ -73,7 +74,7 @@ def architecture_problem(survey: Survey, build: TorchBuild | None, gpus: Sequenc
 
 def torch_problem(devices: Sequence[Device]) -> RunError | None:
     """Say why the installed torch cannot run on these devices. CPU workers and described GPUs have no problem."""
-    gpus = [device for device in devices if device.kind == "cuda" and device.uuid]
+    gpus = [device for device in devices if device.is_gpu and device.uuid]
     if not gpus:
         return None
     survey, build = discovery.survey(), torch_build.installed_torch()

@@ -19,8 +19,6 @@ CONTEXT_BYTES = 768 * _MIB  # The CUDA context, loaded kernels and the driver's 
 _NVLINK_COMMUNICATOR_BYTES = 688 * _MIB
 _PCIE_COMMUNICATOR_BYTES = 256 * _MIB
 _MANY_CHANNELS_GBPS = 150
-# Of host RAM, before any tensor: Python, torch and transformers, and for a GPU the CUDA libraries that it has loaded.
-PROCESS_BYTES = {"cpu": 512 * _MIB, "cuda": 1536 * _MIB}
 _SLACK = 0.1  # Free blocks that the default allocator holds on to, as a share of what is allocated.
 _EXPANDABLE_SLACK = 0.03  # The same with expandable segments, which our workers use.
 

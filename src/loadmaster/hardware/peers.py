@@ -18,7 +18,7 @@ def nccl_settings(gpus: Sequence[Device], environment: Mapping[str, str], iommu:
     """Return what to add to `environment` for one node's GPUs. What the user has set stays as it is."""
     from loadmaster.hardware import discovery  # `explain` imports this module, and starts faster without NVML.
 
-    if len(gpus) < 2 or gpus[0].kind != "cuda":
+    if len(gpus) < 2 or not gpus[0].is_gpu:
         return {}
     groups = {gpu.nvlink_group for gpu in gpus}
     needed: dict[str, str] = {}

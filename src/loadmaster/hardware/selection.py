@@ -10,7 +10,7 @@ from loadmaster.config.errors import InputError, Log, RunError
 from loadmaster.config.options import convert_fields, option, several, whole
 from loadmaster.hardware import host
 from loadmaster.hardware.catalogue import described_card
-from loadmaster.hardware.cpu import cpu_workers
+from loadmaster.hardware.host import cpu_workers
 from loadmaster.hardware.visibility import is_mig
 
 MAX_DEVICES_A_NODE = 1024
@@ -52,7 +52,7 @@ def select_machine(hardware: Hardware, find_gpus: FindGpus, log: Log) -> Machine
         raise InputError(
             f"{hardware.nodes} nodes of {len(node)} devices are more than the limit of {MAX_DEVICES:,}.", "plan fewer."
         )
-    described = node[0].kind == "cuda" and node[0].uuid is None
+    described = node[0].is_gpu and node[0].uuid is None
     host_bytes = usual_host_bytes(node) if described else host.available_bytes()
     return Machine(
         devices=tuple(replace(device, node=number) for number in range(hardware.nodes) for device in node),

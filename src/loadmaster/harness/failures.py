@@ -9,8 +9,7 @@ import peft
 import torch
 import transformers
 
-from loadmaster.config.errors import LoadmasterError, first_line
-from loadmaster.config.findings import Finding
+from loadmaster.config.errors import Finding, LoadmasterError, first_line
 from loadmaster.diagnose.explaining import explain_text
 from loadmaster.diagnose.faults import FAULTS
 from loadmaster.diagnose.faults.memory import HOST_OUT_OF_MEMORY, OUT_OF_MEMORY

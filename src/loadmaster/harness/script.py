@@ -8,8 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from loadmaster.config.errors import LoadmasterError
-from loadmaster.config.findings import Finding
+from loadmaster.config.errors import Finding, LoadmasterError
 from loadmaster.harness.failures import HaltedError, as_finding, print_traceback
 from loadmaster.harness.train_driver import rehearse_train
 from loadmaster.rehearsal import monitoring, sandbox

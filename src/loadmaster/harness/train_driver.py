@@ -37,7 +37,6 @@ from loadmaster.training import driver, inputs, nodes, publishing, resumption
 from loadmaster.training.events import Listener, Notice
 from loadmaster.training.run import Run
 from loadmaster.training.selftest import driver as selftest_driver
-from loadmaster.training.selftest import machine as selftest_machine
 
 
 def rehearse_train(
@@ -99,7 +98,7 @@ def rehearse_train(
     patches.wrap_everywhere(driver, "run_training", as_parent)
     patches.wrap_everywhere(planner_request, "plan_job", as_parent)
     patches.wrap_everywhere(selftest_driver, "run_selftest", as_parent)
-    for starter in (nodes, selftest_machine):
+    for starter in (nodes, selftest_driver):
         patches.wrap(starter, "run_workers", start_workers)
     patches.wrap(driver, "_lead", lead)
     patches.wrap(driver, "find_rendezvous", alone)

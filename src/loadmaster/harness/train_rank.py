@@ -14,8 +14,7 @@ import numpy as np
 import torch
 
 from loadmaster.config.files import read_dataclass
-from loadmaster.data.batching.feed import Feed
-from loadmaster.data.batching.order import StepExamples
+from loadmaster.data.batching.feed import Feed, StepExamples
 from loadmaster.data.store import Examples
 from loadmaster.kernels.optimizer import Update
 from loadmaster.planner.profile.workload import tokens_run
@@ -25,12 +24,11 @@ from loadmaster.rehearsal.overlay import Overlay
 from loadmaster.rehearsal.patching import Patches
 from loadmaster.rehearsal.results import Request
 from loadmaster.rehearsal.setup import rehearsing, result_of
-from loadmaster.training import checkpoints, loop, process_group, rank, setup, worker
+from loadmaster.training import checkpoints, loop, process_group, rank, worker
 from loadmaster.training.checkpoints import Checkpoints
 from loadmaster.training.evaluation import Evaluator
-from loadmaster.training.events import Step
+from loadmaster.training.events import WORKER_CONFIG, Step, WorkerConfig
 from loadmaster.training.stepper import Stepper
-from loadmaster.training.worker_config import WORKER_CONFIG, WorkerConfig
 
 _EVALUATED_PASSES = 4
 _GENERATED_TOKENS = 8
@@ -103,9 +101,9 @@ def _within(context: Callable[[], contextlib.AbstractContextManager[Any]]) -> Ca
 
 def _compute_the_checks(patches: Patches, gpus: VirtualGpus) -> None:
     """Give values to what a worker verifies at its start. Shape-only weights have none, so a tiny model is probed."""
-    patches.wrap(setup, "optimize", lambda real, *given: real(*given[:-1], whole=False))
-    patches.wrap(setup, "optimize", _within(gpus.computing))
-    patches.set(setup, "require_causal_in_parts", lambda *_: None)
+    patches.wrap(rank, "optimize", lambda real, *given: real(*given[:-1], whole=False))
+    patches.wrap(rank, "optimize", _within(gpus.computing))
+    patches.set(rank, "require_causal_in_parts", lambda *_: None)
     patches.wrap(rank, "check_links", _within(gpus.computing))
 
 

@@ -43,7 +43,7 @@ def _refuse_collisions(folder: Path, names: Iterable[str]) -> None:
 
 def write_configs(plan: Plan, folder: Path) -> list[Path]:
     """Write the files, in place of those of an earlier plan. One that the user wrote or edited is never touched."""
-    if plan.parallel.sharded and not _on_deepspeed(plan) and plan.devices[0].kind == "cpu":
+    if plan.parallel.sharded and not _on_deepspeed(plan) and not plan.devices[0].is_gpu:
         raise InputError(
             f"the plan is {plan.layout}, but accelerate runs FSDP only on GPUs.", "add --engine deepspeed."
         )
@@ -58,7 +58,7 @@ def write_configs(plan: Plan, folder: Path) -> list[Path]:
     if _on_deepspeed(plan):
         files["deepspeed.json"] = _json(_deepspeed(plan))
     if plan.device_map:
-        on_cpu = plan.devices[0].kind == "cpu"
+        on_cpu = not plan.devices[0].is_gpu
         files["device_map.json"] = _json({name: "cpu" if on_cpu else place for name, place in plan.device_map.items()})
     _refuse_collisions(folder, files)
     folder.mkdir(parents=True, exist_ok=True)
@@ -94,7 +94,7 @@ def _autocast(plan: Plan) -> str:
 def _launcher(plan: Plan) -> str:
     first_node = [device for device in plan.devices if device.node == plan.devices[0].node]
     lines = ["#!/usr/bin/env bash", f"{_MARK} Usage: launch.sh SCRIPT [ARGS...]", "set -euo pipefail"]
-    if first_node[0].kind == "cuda":
+    if first_node[0].is_gpu:
         lines += _gpu_selection(first_node)
     elif not _on_deepspeed(plan):
         lines += ["export ACCELERATE_USE_CPU=true"]

@@ -1,13 +1,22 @@
-"""How this process was started: alone or as one of several ranks, and whether an engine will shard the model."""
+"""How this process was started, and so which GPUs it may use. No other is touched."""
 
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from transformers.integrations.deepspeed import deepspeed_config
 
+from loadmaster.config.devices import Device, Machine
+from loadmaster.config.errors import InputError
 from loadmaster.config.pretrained.hub import read_json
+from loadmaster.hardware.catalogue import nearest_card
+from loadmaster.hardware.compatibility import torch_problem, usable_gpus
+from loadmaster.hardware.discovery import visible_gpus
+from loadmaster.hardware.overhead import CONTEXT_BYTES
+from loadmaster.hardware.selection import Hardware, select_machine
 from loadmaster.hardware.slurm import Slurm, number_in
 
 
@@ -56,3 +65,135 @@ def _zero_stage(environment: Mapping[str, str]) -> int:
     stage = str(config.get("zero_optimization", {}).get("stage", "auto"))
     stage = stage if stage.isdigit() else environment.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "")
     return int(stage) if stage.isdigit() else 2  # accelerate's default.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cards:
+    machine: Machine  # A rank's own GPU comes first.
+    ordinals: dict[int, int]  # CUDA's number for each of nvidia-smi's.
+    # For a rank with a group: the room on the smallest GPU of all. DDP needs the same cuts on every rank, and
+    # what is free changes while they load.
+    common_bytes: int | None = None
+
+
+def find_cards(
+    launcher: Launcher, hardware: Hardware, max_memory: Mapping[int | str, int], named: Collection[int]
+) -> Cards:
+    """Find this process's GPUs, and the room on each.
+
+    `max_memory` and `named`, the GPUs of a written device map, go by CUDA's numbers. What they leave out is not used.
+    """
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not count and not hardware.devices and (gpus := usable_gpus(os.environ, lambda _: None, named=True)):
+        _require_usable(gpus)  # torch sees none of them.
+    known = {str(card.uuid): card for card in visible_gpus({})} if count else {}
+    visible = _visible(count, known)
+    ordinals = {card.index: ordinal for ordinal, card in enumerate(visible)}
+    every = tuple(str(card.index) for card in visible) or None
+    machine = select_machine(replace(hardware, devices=hardware.devices or every), lambda: visible, lambda _: None)
+    if not machine.devices[0].is_gpu:
+        _check_named(named, [], launcher)
+        return Cards(machine=machine, ordinals={card.index: card.index for card in machine.devices})
+    if machine.described:
+        ordinals = {card.index: card.index for card in machine.devices}
+        launcher = replace(launcher, local_rank=None)
+    _require_usable([card for card in machine.devices if card.uuid in known])
+    # So far each GPU counts as empty, less what is reserved.
+    allowed = {ordinals[card.index]: card for card in machine.devices}
+    allowed = {ordinal: card for ordinal, card in allowed.items() if not max_memory or max_memory.get(ordinal)}
+    own = list(allowed) if launcher.local_rank is None else _own(launcher, len(visible), list(allowed))
+    if not own:
+        raise InputError(f"max_memory={max_memory} leaves room on none of the GPUs.", "give some, or leave it out.")
+    _check_named(named, own, launcher)
+    own = [ordinal for ordinal in own if not named or ordinal in named]
+
+    def room(ordinal: int, taken: int) -> int:
+        return max(0, min(allowed[ordinal].free_bytes - taken, max_memory.get(ordinal, allowed[ordinal].free_bytes)))
+
+    taken = {each: 0 if machine.described else _taken(each, visible[each], known) for each in own}
+    cards = tuple(replace(allowed[each], free_bytes=room(each, taken[each])) for each in own)
+    grouped = launcher.local_rank is not None and len(own) > 1
+    return Cards(
+        machine=replace(machine, devices=cards),
+        ordinals=ordinals,
+        common_bytes=min(room(each, 0) for each in allowed) if grouped else None,
+    )
+
+
+def _check_named(named: Collection[int], own: list[int], launcher: Launcher) -> None:
+    """Refuse a written map on GPUs that are not this process's, or that misses the one where a rank trains."""
+    asked = f"device_map names {_spelt(named)}"
+    strays = set(named) - set(own)
+    if named and own and launcher.local_rank is not None and (strays or own[0] not in named):
+        group = f", and may add {_spelt(own[1:])}" if own[1:] else ""
+        raise InputError(
+            f"{asked}, but rank {launcher.local_rank} trains on cuda:{own[0]}{group}.",
+            "leave device_map out, and each rank gets its own GPU.",
+        )
+    if strays:
+        usable = f"only {_spelt(own)}" if own else "no GPU"
+        raise InputError(
+            f"{asked}, but CUDA_VISIBLE_DEVICES, `devices` and `max_memory` leave this process {usable}.",
+            "leave device_map out, or make them agree.",
+        )
+
+
+def _spelt(ordinals: Collection[int]) -> str:
+    return ", ".join(f"cuda:{each}" for each in sorted(ordinals))
+
+
+def _require_usable(gpus: list[Device]) -> None:
+    if problem := torch_problem(gpus):
+        raise problem
+
+
+def _visible(count: int, known: dict[str, Device]) -> list[Device]:
+    """In CUDA's order. Reading a GPU's properties creates no context on it."""
+    named = [entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")][:count]
+    indices = list(map(int, named)) if len(named) == count and all(map(str.isdigit, named)) else range(count)
+    cards = []
+    for ordinal, index in zip(range(count), indices, strict=False):
+        facts = torch.cuda.get_device_properties(ordinal)
+        uuid, capability = f"GPU-{getattr(facts, 'uuid', ordinal)}", float(f"{facts.major}.{facts.minor}")
+        card = known.get(uuid) or replace(
+            nearest_card(facts.name, capability, facts.total_memory),
+            index=index,
+            name=facts.name,
+            uuid=uuid,
+            capability=capability,
+            capacity_bytes=facts.total_memory,
+        )
+        cards.append(replace(card, free_bytes=card.capacity_bytes))
+    return cards
+
+
+def _taken(ordinal: int, card: Device, known: dict[str, Device]) -> int:
+    """Where NVML does not know the GPU, CUDA is asked, which starts the context that plans count anyway."""
+    free = known[card.uuid].free_bytes if card.uuid in known else torch.cuda.mem_get_info(ordinal)[0] + CONTEXT_BYTES
+    cached = torch.cuda.memory_reserved(ordinal) - torch.cuda.memory_allocated(ordinal)
+    return max(0, card.capacity_bytes - free - cached)
+
+
+def _own(launcher: Launcher, visible: int, allowed: list[int]) -> list[int]:
+    """A rank's GPU is the one that Trainer and accelerate give it. Its group is every nth from there."""
+    assert launcher.local_rank is not None
+    rank, ranks = (
+        launcher.local_rank,
+        launcher.local_ranks or max(min(launcher.ranks, visible), launcher.local_rank + 1),
+    )
+    if launcher.bound or (launcher.by_slurm and visible == 1):
+        return sorted(allowed, key=lambda ordinal: ordinal != rank % visible)
+    if max(ranks, rank + 1) > visible:
+        setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+        raise InputError(
+            f"{max(ranks, rank + 1)} processes, but only {visible} GPUs are visible"
+            f"{'' if setting is None else f' (CUDA_VISIBLE_DEVICES={setting})'}. Ranks would share a GPU and crash.",
+            f"start {visible} processes, as `loadmaster launch` does, and accumulate more to keep the batch size.",
+        )
+    if missing := sorted(set(range(ranks)) - set(allowed)):
+        raise InputError(
+            f"rank {missing[0]} trains on cuda:{missing[0]}, which `devices` or `max_memory` leaves out.",
+            "choose a launch's GPUs with `loadmaster launch --devices`, or with CUDA_VISIBLE_DEVICES.",
+        )
+    ordered = sorted(allowed)
+    return ordered[rank : len(ordered) // ranks * ranks : ranks]

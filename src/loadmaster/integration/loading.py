@@ -21,8 +21,7 @@ from loadmaster.integration.arguments import (
     read_device_map,
     read_max_memory,
 )
-from loadmaster.integration.gpus import find_cards
-from loadmaster.integration.launcher import detect_launcher
+from loadmaster.integration.launcher import detect_launcher, find_cards
 from loadmaster.integration.load_options import read_load_options
 from loadmaster.integration.mending import check_placement, settle
 from loadmaster.integration.placement import Decision, LoadRequest, check_sharded, decide
@@ -64,7 +63,7 @@ def load(model: PathLike, job: Job | None = None, *, chunked_loss: bool = False,
         )
     auto_class, name = load_options.source.auto_class(media=True), load_options.source.name
     decision, by_hand = _decide(request), _is_split_by_hand(request)
-    if decision and launcher.local_rank is None and request.cards.machine.devices[0].kind == "cuda":
+    if decision and launcher.local_rank is None and request.cards.machine.devices[0].is_gpu:
         torch.cuda.set_device(next(iter(decision.device_map.values())))  # Loading starts a context on the current GPU.
     if decision is None:
         loaded = auto_class.from_pretrained(name, **load_options.options)
@@ -120,7 +119,7 @@ def _ask(model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any
             )
         hardware = replace(hardware, devices=("cpu",))
     cards = find_cards(launcher, hardware, max_memory, named)
-    gpus = tuple(card for card in cards.machine.devices if card.kind == "cuda")
+    gpus = tuple(card for card in cards.machine.devices if card.is_gpu)
     if not gpus and len(cards.machine.devices) > 1:
         raise InputError(
             f"devices asks for {len(cards.machine.devices)} CPU workers, which a model cannot start for its script.",
@@ -162,7 +161,7 @@ def _decide(request: LoadRequest) -> Decision | None:
     """Choose the map, or None where an engine places the weights."""
     launcher, card, written = request.launcher, request.cards.machine.devices[0], request.written
     log = _logger(request)
-    if card.kind == "cpu":
+    if not card.is_gpu:
         return None if launcher.shards_weights and not written else Decision(written or {"": "cpu"})
     if written and _is_split_by_hand(request):
         log("placed as device_map says, so the job, micro_batch and recompute are not checked against the GPUs.")

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from loadmaster.config.errors import listing
-from loadmaster.config.findings import Finding
+from loadmaster.config.errors import Finding, listing
 from loadmaster.parallel.device_map.compat import make_trainer_use_current_device
 from loadmaster.parallel.device_map.dispatch import describe, own_tensors
 from loadmaster.parallel.device_map.extension import base_of

@@ -12,19 +12,16 @@ from loadmaster.config.errors import InputError, LoadmasterError, Log, first_lin
 from loadmaster.config.plan import Loop, Overrides
 from loadmaster.integration import messages
 from loadmaster.integration.arguments import UNEVEN_STRATEGIES, WrittenMap
-from loadmaster.integration.gpus import Cards
-from loadmaster.integration.launcher import Launcher
+from loadmaster.integration.launcher import Cards, Launcher
 from loadmaster.integration.load_options import LoadOptions
-from loadmaster.models.blocks import find_stacks
 from loadmaster.models.quantization import nf4_config
-from loadmaster.models.skeleton import build_on_meta
+from loadmaster.models.skeleton import build_on_meta, find_stacks
 from loadmaster.parallel.device_map.dispatch import DeviceMap, describe
 from loadmaster.parallel.device_map.hooks import held_by
 from loadmaster.planner.cost.cuts import even_cuts, range_sums
-from loadmaster.planner.partition import Partition, Scenario, best_partition, hedge
+from loadmaster.planner.partition import Partition, Scenario, apply_strategy, best_partition, hedge
 from loadmaster.planner.planner import PlanRequest
 from loadmaster.planner.profile.tracer import TraceError
-from loadmaster.planner.strategies import apply_strategy
 
 _USUAL_PASS_TOKENS = 2048  # Taken for a script that does not say.
 _SHORTEST = 64

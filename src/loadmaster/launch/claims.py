@@ -87,7 +87,7 @@ class RunClaims:
 
     def __init__(self, devices: Sequence[Device], *, named: bool, log: Log) -> None:
         """It leaves out the GPUs of another run, unless they were `named`. CPU workers need no claim."""
-        cards, told = [device for device in devices if device.kind == "cuda"], False
+        cards, told = [device for device in devices if device.is_gpu], False
         while True:
             with turn("choosing"):
                 self._held = {card.uuid: holder for card in cards if (holder := _claim(str(card.uuid)))}

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from loadmaster.config.devices import Device
-from loadmaster.hardware.cpu import cores, cores_are_shared
+from loadmaster.hardware.host import cores, cores_are_shared
 from loadmaster.hardware.overhead import ALLOCATOR_SETTINGS
 from loadmaster.hardware.peers import nccl_settings
 from loadmaster.launch.failures import AllocatorError, BrokenLinkError
@@ -30,7 +30,7 @@ def worker_environment(rank: int, devices: Sequence[Device], processes: int | No
 
     `devices` are those of all nodes, by rank, and `processes` is how many workers this node has.
     """
-    on_gpus = devices[0].kind == "cuda"
+    on_gpus = devices[0].is_gpu
     local = [device for device in devices if device.node == devices[rank].node]
     tuning = usual_tuning(processes or len(local), len(local) == len(devices)) | nccl_settings(local, os.environ)
     if not on_gpus:

@@ -1,11 +1,24 @@
-"""Where the launchers of several nodes meet: from flags, torchrun's variables or Slurm's."""
+"""Where the launchers of several nodes meet, and how they talk in JSON through torchrun's store."""
 
+import contextlib
+import itertools
+import json
+import os
 import re
-from collections.abc import Mapping
+import socket
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
-from loadmaster.config.errors import InputError, excerpt
+import psutil
+
+from loadmaster.config.errors import InputError, RunError, excerpt, first_line
 from loadmaster.hardware.slurm import slurm_job
+from loadmaster.launch.failures import LostPeerError
 
 _USUAL_PORT = 29500
 _EXAMPLE = "run it on each with --nodes N --node-rank N --rendezvous HOST, or under srun."
@@ -71,3 +84,130 @@ def _number(name: str, text: str) -> int:
     if not text.isdecimal():
         raise InputError(f"{name} should be a whole number; found {excerpt(text)}.", _EXAMPLE)
     return int(text)
+
+
+_JOIN_SECONDS = 600
+_BEAT_SECONDS = 1
+_SILENCE_SECONDS = 30
+_POLL_SECONDS = 0.05
+
+
+class Cluster:
+    """Every launcher makes the same exchanges, in the same order."""
+
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self.rendezvous = rendezvous
+        self._store = _join(rendezvous)
+        self._rounds = itertools.count()
+        self._beats = dict.fromkeys(range(rendezvous.nodes), (0, time.monotonic()))
+        self._left = threading.Event()
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every node's value."""
+        turn = next(self._rounds)
+        keys = [f"{turn}/{node}" for node in range(self.rendezvous.nodes)]
+        with self._reachable():
+            self._store.set(keys[self.rendezvous.node], json.dumps(value))
+            while not self._store.check(keys):
+                self.listen()
+                time.sleep(_POLL_SECONDS)
+            return [json.loads(text) for text in self._store.multi_get(keys)]
+
+    def raise_alarm(self, name: str) -> None:
+        with self._reachable():
+            self._store.set(f"alarm/{name}", "")
+
+    def listen(self, alarm: str | None = None) -> None:
+        """Raises if a node has gone silent, or has raised the alarm."""
+        with self._reachable():
+            if alarm and self._store.check([f"alarm/{alarm}"]):
+                raise LostPeerError("another node failed.", "see what it printed.")
+            now = time.monotonic()
+            for node, (count, since) in self._beats.items():
+                if now - since > _SILENCE_SECONDS:
+                    if (latest := self._store.add(f"beat/{node}", 0)) == count:
+                        raise _lost(node, f"nothing for {_SILENCE_SECONDS} s")
+                    self._beats[node] = latest, now
+
+    def leave(self) -> None:
+        """The first node holds the store, so it goes last."""
+        with contextlib.suppress(RunError), self._reachable():
+            others = [f"left/{node}" for node in range(1, self.rendezvous.nodes)]
+            self._store.set(f"left/{self.rendezvous.node}", "")
+            patience = time.monotonic() + 5 * _BEAT_SECONDS
+            while not self.rendezvous.node and not self._store.check(others) and time.monotonic() < patience:
+                time.sleep(_POLL_SECONDS)
+        self._left.set()
+        del self._store
+
+    def network(self) -> dict[str, str]:
+        """gloo would listen on the address of the host's name, which is often a loopback one."""
+        routes = self.exchange(_route(self.rendezvous))
+        own = (
+            routes[self.rendezvous.node][0] if self.rendezvous.node else routes[-1][1]
+        )  # As the others reach the first.
+        cards = {
+            each.address.partition("%")[0]: name for name, found in psutil.net_if_addrs().items() for each in found
+        }
+        if own not in cards:
+            return {}
+        names = ["GLOO_SOCKET_IFNAME", *["NCCL_SOCKET_IFNAME"] * cards[own].startswith("lo")]
+        return {name: cards[own] for name in names if name not in os.environ}
+
+    def _beat(self) -> None:
+        with contextlib.suppress(RuntimeError, AttributeError):  # The store has gone.
+            while not self._left.wait(_BEAT_SECONDS):
+                self._store.add(f"beat/{self.rendezvous.node}", 1)
+
+    @contextlib.contextmanager
+    def _reachable(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise _lost(0, first_line(error)) from None
+
+
+def _lost(node: int, detail: str) -> RunError:
+    return RunError(f"node {node} no longer answers ({detail}).", "run the same command on every node again.")
+
+
+def _route(rendezvous: Rendezvous) -> tuple[str, str]:
+    """This end's address and the first node's. Connecting a datagram socket sends nothing."""
+    family, kind, _, _, address = socket.getaddrinfo(rendezvous.host, rendezvous.port, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return probe.getsockname()[0], probe.getpeername()[0]
+
+
+def _join(rendezvous: Rendezvous) -> Any:
+    import torch.distributed as dist
+    from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
+
+    def connect() -> Any:
+        if rendezvous.hosted:
+            prefix = f"loadmaster/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+            return dist.PrefixStore(
+                prefix, dist.TCPStore(rendezvous.host, rendezvous.port, timeout=timedelta(seconds=_JOIN_SECONDS))
+            )
+        handler = StaticTCPRendezvous(
+            rendezvous.host, rendezvous.port, rendezvous.node, rendezvous.nodes, "loadmaster", _JOIN_SECONDS
+        )
+        return handler.next_rendezvous().store
+
+    def wait_for_the_others() -> None:
+        try:
+            joined.set_result(connect())
+        except RuntimeError as error:
+            joined.set_exception(error)
+
+    joined: Future[Any] = Future()
+    threading.Thread(target=wait_for_the_others, daemon=True).start()  # In this thread, Ctrl-C would go unheard.
+    try:
+        return joined.result()
+    except RuntimeError as error:
+        raise RunError(
+            f"the {rendezvous.nodes} nodes did not meet at {rendezvous.host}:{rendezvous.port}: {first_line(error)}",
+            f"start all of them within {_JOIN_SECONDS // 60} minutes, each with its own --node-rank, "
+            "and give a port that is free on the first and open to the others.",
+        ) from None

@@ -15,8 +15,7 @@ from pathlib import Path
 from loadmaster.config.devices import Device
 from loadmaster.config.errors import InputError, Log, RunError
 from loadmaster.diagnose.checking import Check, check_command
-from loadmaster.diagnose.commands.command import Command
-from loadmaster.diagnose.commands.words import command_line
+from loadmaster.diagnose.commands.words import Command, command_line
 from loadmaster.diagnose.explaining import Explanation, LogReader
 from loadmaster.diagnose.faults.other import NOT_CHECKED
 from loadmaster.diagnose.target import Target, find_target, port_holder
@@ -90,7 +89,7 @@ def prepare(request: LaunchRequest, environment: Mapping[str, str], log: Log) ->
             environment={**environment, **variables},
             folder=Path.cwd(),
         )
-        target = find_target(None) if devices[0].kind == "cuda" else Target(on_cpu=True)
+        target = find_target(None) if devices[0].is_gpu else Target(on_cpu=True)
         findings = check_command(command, target, {}).findings
         place = [
             f"--node_rank={rendezvous.node}",
@@ -142,7 +141,7 @@ def _devices(
         return list(machine.devices)
 
     found = find()
-    on_cpu = found[0].kind == "cpu"
+    on_cpu = not found[0].is_gpu
     if on_cpu and not request.devices:
         setting = environment.get("CUDA_VISIBLE_DEVICES")
         if request.count:
@@ -180,7 +179,7 @@ def _within_allocation(environment: Mapping[str, str]) -> Mapping[str, str]:
 def _variables(devices: list[Device], rendezvous: Rendezvous, environment: Mapping[str, str]) -> dict[str, str]:
     """Tuning that the user has set stays as it is."""
     tuning = usual_tuning(len(devices), one_machine=rendezvous.nodes == 1)
-    gpus = [device for device in devices if device.kind == "cuda"]
+    gpus = [device for device in devices if device.is_gpu]
     # Numbers, since libraries parse them. Beside a MIG instance or a lost GPU, CUDA's need not be nvidia-smi's.
     by_uuid = bool(gpus) and any(not card or is_mig(card[0]) for card in discovery.survey().cards)
     ids = [str(gpu.uuid if by_uuid else gpu.index) for gpu in gpus]

@@ -16,8 +16,7 @@ from loadmaster.models.dequantization import dequantizing
 from loadmaster.models.lora import add_lora, cast_trainable
 from loadmaster.models.quantization import keep_trainable_format, kept_quantization, nf4_config
 from loadmaster.models.results import adapter_format, full_format
-from loadmaster.models.skeleton import instantiate_on_meta
-from loadmaster.models.tiny import build_tiny_model
+from loadmaster.models.skeleton import build_tiny_model, instantiate_on_meta
 from loadmaster.models.vocabulary import TokenRows, find_ends, grow, start_rows, token_rows
 
 
@@ -98,7 +97,9 @@ def _continue_adapter(model: Any, adapter: str) -> list[str]:
                 own = tensors.get(key, rows[:0]).to(rows.device, torch.float32)
                 tensors[key] = torch.cat([own, rows[len(own) :].float()])
         loaded = set_peft_model_state_dict(model, tensors)
-        require_every_key(model, "default", [key for key in loaded.missing_keys if ".lora_" in key], loaded.unexpected_keys)
+        require_every_key(
+            model, "default", [key for key in loaded.missing_keys if ".lora_" in key], loaded.unexpected_keys
+        )
     return list(tensors)
 
 

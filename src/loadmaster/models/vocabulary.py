@@ -17,8 +17,7 @@ from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.config.pretrained.tokenizer import NoTokenizerError, add_tokens, read_stored_tokenizer
 from loadmaster.models.adapters import adapter_shapes, trained_rows
 from loadmaster.models.compat import resize_keeping_ties
-from loadmaster.models.skeleton import build_on_meta
-from loadmaster.models.tiny import isolated
+from loadmaster.models.skeleton import build_on_meta, isolated
 
 _CHUNK_ROWS = 4096
 # A row counts as untrained if it lies this close to zero, the mean or another row, as a share of the rows' spread.

@@ -1,6 +1,7 @@
 """The engine: one rank's model under any parallel degrees. Every rank calls each method together."""
 
 import contextlib
+import copy
 import functools
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,10 +16,10 @@ from loadmaster.data.batching.collation import MicroBatch, dummy_batch
 from loadmaster.data.batching.feed import Batching, Feed, Share
 from loadmaster.data.store import Examples
 from loadmaster.models.builder import ModelSpec
+from loadmaster.models.skeleton import find_stacks
 from loadmaster.parallel.collectives import total
 from loadmaster.parallel.compat import after_each_weight, is_tied, tree_map_only
 from loadmaster.parallel.device_map.dispatch import head_device, load_split, split_model
-from loadmaster.parallel.layerdrop import drop_layers_inside
 from loadmaster.parallel.mesh import Mesh, ParallelModel, Passes, RankContext, Root, Transform
 from loadmaster.parallel.weights import RankWeights
 
@@ -26,7 +27,7 @@ from loadmaster.parallel.weights import RankWeights
 _TRANSFORMS: dict[str, Callable[[Parallelism], bool]] = {
     "fsdp:FullySharded": lambda parallel: parallel.sharded,
     "ddp:DataParallel": lambda parallel: parallel.ddp,
-    "pipeline.transform:Pipeline": lambda parallel: parallel.staged,  # Its hooks must run after FSDP2's.
+    "pipeline.schedule:Pipeline": lambda parallel: parallel.staged,  # Its hooks must run after FSDP2's.
 }
 
 
@@ -138,3 +139,38 @@ def _all_of(contexts: Iterable[contextlib.AbstractContextManager[object]]) -> It
         for each in contexts:
             stack.enter_context(each)
         yield
+
+
+def drop_layers_inside(model: nn.Module) -> None:
+    """Under LayerDrop a model does not call a dropped block, which other ranks would wait at.
+
+    So the block is always called, and with the same chance answers with its input.
+    """
+    for name, stack in find_stacks(model).items():
+        owner: Any = model.get_submodule(name.rpartition(".")[0])
+        if not (chance := vars(owner).get("layerdrop")) and (
+            chance := getattr(vars(owner).get("config"), "layerdrop", 0)
+        ):
+            owner.config = copy.copy(owner.config)  # The one that is saved keeps its setting.
+            owner.config.layerdrop = 0.0
+        if chance:
+            owner.layerdrop = 0.0
+            for block in stack:
+                block.forward = functools.partial(_Droppable(chance), block, block.forward)
+
+
+class _Droppable:
+    def __init__(self, chance: float) -> None:
+        self._chance = chance
+
+    def __call__(
+        self, block: nn.Module, forward: Callable[..., Any], hidden: Tensor, *others: Any, **named: Any
+    ) -> Any:
+        if not (block.training and torch.rand(()) < self._chance):
+            return forward(hidden, *others, **named)
+        # Only a real call shows whether the block answers with a tensor or a tuple. A tuple's rest is unused.
+        if not hasattr(self, "_extras"):
+            with torch.no_grad(), torch.random.fork_rng([hidden.device] if hidden.is_cuda else []):
+                answer = forward(hidden, *others, **named)
+            self._extras = None if isinstance(answer, Tensor) else (None,) * (len(answer) - 1)
+        return hidden.clone() if self._extras is None else (hidden.clone(), *self._extras)

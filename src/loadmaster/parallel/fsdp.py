@@ -13,8 +13,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 
 from loadmaster.config.errors import InputError, RunError
-from loadmaster.models.blocks import find_blocks
 from loadmaster.models.lora import cast_trainable
+from loadmaster.models.skeleton import find_blocks
 from loadmaster.parallel.compat import before_reduction, handed_back
 from loadmaster.parallel.device_map.extension import base_of
 from loadmaster.parallel.mesh import Mesh, ParallelModel, RankContext, Transform

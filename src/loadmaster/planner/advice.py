@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from loadmaster.config.devices import AMPERE, GIB, MARGIN, Device, size
+from loadmaster.config.devices import GIB, MARGIN, Device, size
 from loadmaster.config.errors import LoadmasterError
 from loadmaster.config.plan import Overrides, Plan
 from loadmaster.data.store import Examples
@@ -27,7 +27,7 @@ _LARGEST_CARD = "B200"
 def plan_with_advice(request: PlanRequest) -> Plan:
     plan = Planner(request).plan()
     # One old GPU would hold the others to its precision and its attention kernels.
-    newer = tuple(device for device in request.machine.devices if (device.capability or 0) >= AMPERE)
+    newer = tuple(device for device in request.machine.devices if device.has_bf16)
     if 0 < len(newer) < len(request.machine.devices) and not request.overrides.layout:
         without = Planner(replace(request, machine=replace(request.machine, devices=newer))).plan()
         if without.fits and (not plan.fits or without.step_seconds <= plan.step_seconds * CLEARLY_FASTER):
@@ -82,7 +82,7 @@ def _changes(request: PlanRequest) -> Iterator[_Change]:
         yield from _tried("leaving the overrides out", replace(request, overrides=Overrides()))
     yield from _methods(request)
     yield from _shorter(request)
-    yield from _more_cards(request) if request.machine.devices[0].kind == "cuda" else _larger_workers(request)
+    yield from _more_cards(request) if request.machine.devices[0].is_gpu else _larger_workers(request)
 
 
 def _tried(text: str, request: PlanRequest) -> Iterator[_Change]:

@@ -17,8 +17,7 @@ from loadmaster.planner import cost, presentation
 from loadmaster.planner.cost.context import CostContext, Estimate
 from loadmaster.planner.defaults import native_precision
 from loadmaster.planner.profile.config import Script, TraceConfig
-from loadmaster.planner.profile.measures import TracedMeasures
-from loadmaster.planner.profile.profiler import Profiler
+from loadmaster.planner.profile.profiler import Profiler, TracedMeasures
 from loadmaster.planner.profile.workload import Workload
 from loadmaster.planner.search import find_constraints, search
 from loadmaster.planner.worst_case import sharpen

@@ -8,9 +8,9 @@ from loadmaster.config.devices import size
 from loadmaster.config.parallelism import LAYOUTS
 from loadmaster.config.plan import DevicePlan, Overrides, Plan
 from loadmaster.planner.cost.context import CostContext, Estimate, Holding
+from loadmaster.planner.cost.host import disk_use
 from loadmaster.planner.cost.memory import PARTS
 from loadmaster.planner.cost.profile import Structure
-from loadmaster.planner.disk import disk_use
 from loadmaster.planner.profile.workload import Workload
 from loadmaster.planner.search import CLEARLY_FASTER
 

@@ -10,20 +10,20 @@ from typing import Any
 
 from loadmaster.config.devices import Machine
 from loadmaster.config.errors import Log, explaining_full_disk
+from loadmaster.config.files import room_for
 from loadmaster.config.job import Job
 from loadmaster.config.options import PathLike, flag, sort_into
 from loadmaster.config.plan import Loop, Overrides, Plan
 from loadmaster.config.pretrained.hub import at_revision
 from loadmaster.config.pretrained.source import ModelSource, open_source
 from loadmaster.config.pretrained.tokenizer import NoTokenizerError, read_tokenizer, rough_tokenizer
+from loadmaster.hardware.catalogue import with_measured_rates
 from loadmaster.hardware.compatibility import torch_problem, usable_gpus
-from loadmaster.hardware.measured import with_measured_rates
 from loadmaster.hardware.overhead import ALLOCATOR_SETTINGS, expands_segments
 from loadmaster.hardware.selection import Hardware, select_machine
 from loadmaster.models.lora import resolve_lora
 from loadmaster.models.quantization import check_stored_format
 from loadmaster.planner.advice import plan_with_advice
-from loadmaster.planner.disk import room_for
 from loadmaster.planner.planner import PlanRequest
 from loadmaster.tasks import prepare_data
 

@@ -82,7 +82,7 @@ def _device_sets(context: CostContext) -> Iterator[tuple[Device, ...]]:
     """All devices; then without the fullest, the slowest, or those that the batch has no even share for."""
     devices = context.machine.devices
     yield devices
-    if devices[0].kind == "cpu":
+    if not devices[0].is_gpu:
         return
     for measure in (lambda device: device.free_bytes >> 30, lambda device: device.rates.half_tflops):
         for least in sorted(set(map(measure, devices)))[1:]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from loadmaster.data.batching.order import count_steps, order_steps
+from loadmaster.data.batching.feed import count_steps, order_steps
 from loadmaster.data.store import Indices
 from loadmaster.planner import cost
 from loadmaster.planner.cost.context import CostContext, Estimate, Holding, Load
@@ -12,7 +12,7 @@ from loadmaster.planner.cost.profile import Pass
 from loadmaster.planner.cost.replica import replica_timeline
 from loadmaster.planner.profile.batches import lengths_of
 from loadmaster.planner.profile.config import Lengths
-from loadmaster.planner.profile.measures import TracedMeasures
+from loadmaster.planner.profile.profiler import TracedMeasures
 from loadmaster.planner.profile.workload import tokens_run
 
 # In a longer run some micro-batch is all but full, so the bound for a full one stands.

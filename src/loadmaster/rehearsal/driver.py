@@ -17,8 +17,8 @@ from loadmaster.config.errors import InputError, LoadmasterError, explaining_ful
 from loadmaster.config.files import read_dataclass
 from loadmaster.config.options import PathLike, sort_into
 from loadmaster.diagnose.faults.other import SCRIPT_ERROR
-from loadmaster.hardware.cpu import cpu_workers
 from loadmaster.hardware.discovery import visible_gpus
+from loadmaster.hardware.host import cpu_workers
 from loadmaster.hardware.selection import Hardware, select_machine
 from loadmaster.launch.failures import StoppedError
 from loadmaster.launch.supervisor import run_workers
@@ -42,7 +42,7 @@ _WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".distcp"}
 def virtual_machine_of(hardware: Hardware) -> Machine:
     """The whole machine, before CUDA_VISIBLE_DEVICES applies."""
     machine = select_machine(hardware, lambda: visible_gpus({}), lambda _: None)
-    if machine.devices[0].kind != "cuda" or machine.devices[-1].node:
+    if not machine.devices[0].is_gpu or machine.devices[-1].node:
         raise InputError(
             "a rehearsal needs the GPUs of one machine to stand in for.", "describe them, as in --devices 2xA6000."
         )

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from loadmaster.config.findings import Finding
+from loadmaster.config.errors import Finding
 from loadmaster.diagnose.faults.other import MODEL_MOVED
 from loadmaster.diagnose.faults.ranks import ACCIDENTAL_DATA_PARALLEL
 from loadmaster.rehearsal.cuda.functions import located

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from loadmaster.config.devices import Device, size
-from loadmaster.config.findings import Finding
+from loadmaster.config.devices import BACKENDS, Device, size
+from loadmaster.config.errors import Finding
 from loadmaster.diagnose.faults.memory import CROWDED_FIRST_GPU, HOST_OUT_OF_MEMORY, OUT_OF_MEMORY, UNEVEN_MEMORY
 from loadmaster.diagnose.faults.ranks import TOO_MANY_PROCESSES
-from loadmaster.hardware.overhead import PROCESS_BYTES, Footprint, communicator_bytes
+from loadmaster.hardware.overhead import Footprint, communicator_bytes
 from loadmaster.rehearsal.results import DeviceReport, HostReport, RankResult, Rehearsal, Request
 
 _UNEVEN = 1.25  # The fullest GPU over the emptiest.
@@ -88,7 +88,7 @@ def _host(request: Request, results: Sequence[RankResult], workers: Sequence[Ran
         assumed=request.host_assumed,
         peak_allocated_bytes=tensors,
         pinned_bytes=sum(each.pinned_bytes for each in processes),
-        peak_total_bytes=tensors + shared + sum(PROCESS_BYTES[kind] for kind in kinds),
+        peak_total_bytes=tensors + shared + sum(BACKENDS[kind].process_bytes for kind in kinds),
         planned_bytes=(plan and plan.host_bytes) or None,
     )
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from loadmaster.config.devices import Device
+from loadmaster.config.errors import Finding
 from loadmaster.config.files import read_dataclass, write_dataclass
-from loadmaster.config.findings import Finding
 from loadmaster.config.plan import Plan
 
 LAUNCH = "LOADMASTER_REHEARSAL"  # For one of `train`'s workers: the rehearsal's folder, the launch and its module.

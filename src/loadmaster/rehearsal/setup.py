@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from loadmaster.config.findings import Finding
+from loadmaster.config.errors import Finding
 from loadmaster.diagnose.faults.other import CANNOT_SIMULATE
 from loadmaster.hardware.overhead import expands_segments
 from loadmaster.rehearsal import sandbox

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from loadmaster.rehearsal.results import HostReport, Rehearsal
 from loadmaster.report import wording
-from loadmaster.report.findings_view import PlainConsole, location, print_findings
+from loadmaster.report.findings import PlainConsole, location, print_findings
 from loadmaster.report.page import render
 
 _BAR_WIDTH = 20

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from loadmaster.config.plan import DevicePlan, Plan
 from loadmaster.report import wording
-from loadmaster.report.findings_view import PlainConsole
+from loadmaster.report.findings import PlainConsole
 
 # Each part has a mark of its own, so the bars read without colour.
 _MARKS = {

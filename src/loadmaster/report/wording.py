@@ -40,7 +40,7 @@ def count(number: int, noun: str) -> str:
 
 def machine(plan: Plan) -> str:
     nodes = len({device.node for device in plan.devices})
-    if plan.devices[0].kind == "cpu":
+    if not plan.devices[0].is_gpu:
         devices = count(len(plan.devices), "CPU worker")
     else:
         devices = " + ".join(
@@ -120,7 +120,7 @@ def rows(plan: Plan) -> list[Row]:
             len(plan.devices) > 8 or -place,
         )
         alike.setdefault(key, []).append(device)
-    kind = "GPU" if plan.devices[0].kind == "cuda" else "CPU"
+    kind = "GPU" if plan.devices[0].is_gpu else "CPU"
     return [
         Row(
             f"{kind} {_numbers(sorted({each.index for each in group}))}" + f" (×{len(group)})" * (len(group) > 1),

@@ -15,13 +15,12 @@ from loadmaster.config.fallback import ShortcutError, raise_unless_refusal
 from loadmaster.config.precision import PRECISIONS, Precision
 from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.data.batching.collation import DUMMY_LENGTHS, MicroBatch, dummy_batch
-from loadmaster.kernels.attention import AttentionKernel
+from loadmaster.kernels.attention import AttentionKernel, attend_per_document, documents_of
 from loadmaster.kernels.checks import Checks, MismatchError, sample
 from loadmaster.kernels.compat import attention_name, set_attention
-from loadmaster.kernels.deferred_logits import run_without_logits
-from loadmaster.kernels.packed_attention import attend_per_document, documents_of
+from loadmaster.kernels.cross_entropy import run_without_logits
 from loadmaster.kernels.registry import CHUNKED_LOSS, PACKING
-from loadmaster.models.tiny import TinyModelError, build_tiny_model, isolated
+from loadmaster.models.skeleton import TinyModelError, build_tiny_model, isolated
 
 _EARLY = 2  # The predictions that no later token may reach.
 _MAX_TOLERANCE = 0.2

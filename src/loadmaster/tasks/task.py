@@ -16,8 +16,7 @@ from loadmaster.data.readers.records import Record
 from loadmaster.data.schema.formats import Format
 from loadmaster.data.store import Examples, Indices
 from loadmaster.data.summary import DataSummary
-from loadmaster.kernels.cross_entropy import chunk_rows, summed_cross_entropy
-from loadmaster.kernels.deferred_logits import run_without_logits
+from loadmaster.kernels.cross_entropy import chunk_rows, run_without_logits, summed_cross_entropy
 
 TextMetrics = Callable[[dict[int, list[int]], Examples], dict[str, float]]  # Of generated ids, by held-out sequence.
 

@@ -19,13 +19,24 @@ from loadmaster.launch.failures import (
 )
 from loadmaster.launch.heartbeat import Watchdog
 from loadmaster.planner.planner import PlanRequest
-from loadmaster.training.events import Activity, Inbox, Listener, Loaded, Notice, Prepared, Replanned, Step, as_notices
+from loadmaster.training.events import (
+    WORKER_CONFIG,
+    Activity,
+    Inbox,
+    Listener,
+    Loaded,
+    Notice,
+    Prepared,
+    Replanned,
+    Step,
+    WorkerConfig,
+    as_notices,
+)
 from loadmaster.training.nodes import SingleNode
 from loadmaster.training.output import Output
 from loadmaster.training.planning import plan_without, same_job_plan, smaller_plan, wider_plan
 from loadmaster.training.resumption import checkpoints_in, latest_checkpoint
 from loadmaster.training.run import MetricsRecorder, Run
-from loadmaster.training.worker_config import WORKER_CONFIG, WorkerConfig
 
 _MAX_SMALLER_PLANS = 4
 _RECENT_STEPS = 8

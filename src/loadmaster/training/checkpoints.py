@@ -18,12 +18,11 @@ from torch import Tensor
 
 from loadmaster.config.devices import size
 from loadmaster.config.errors import first_line
-from loadmaster.config.files import Checksum
+from loadmaster.config.files import Checksum, room_for
 from loadmaster.launch.claims import turn
 from loadmaster.launch.heartbeat import tick
 from loadmaster.parallel.collectives import any_rank, gather
 from loadmaster.parallel.engine import Engine
-from loadmaster.planner.disk import room_for
 from loadmaster.training.compat import INDEX_CLASSES, stored_at
 from loadmaster.training.resumption import (
     STEP_PREFIX,

@@ -15,22 +15,21 @@ from loadmaster.config.errors import (
     listing,
     require_package,
 )
+from loadmaster.config.files import room_for
 from loadmaster.config.job import Job
 from loadmaster.config.options import PathLike, sort_into
 from loadmaster.config.plan import Loop, Overrides, Plan, read_plan
-from loadmaster.data.batching.order import count_steps
+from loadmaster.data.batching.feed import count_steps
 from loadmaster.hardware.selection import Hardware
 from loadmaster.launch.claims import RunClaims
-from loadmaster.launch.cluster import Cluster
 from loadmaster.launch.failures import full_disk
-from loadmaster.launch.rendezvous import find_rendezvous
+from loadmaster.launch.rendezvous import Cluster, find_rendezvous
 from loadmaster.models.results import unheeded_stops
-from loadmaster.planner.disk import room_for
 from loadmaster.planner.planner import PlanRequest
 from loadmaster.planner.request import find_machine
-from loadmaster.training import summaries
+from loadmaster.training import progress
 from loadmaster.training.attempts import train_to_the_end
-from loadmaster.training.events import Activity, Event, Listener, Prepared, as_notices
+from loadmaster.training.events import Activity, Event, Listener, Prepared, WorkerConfig, as_notices
 from loadmaster.training.inputs import AnotherJobError, Inputs, find_untrained_tokens, read_inputs
 from loadmaster.training.nodes import MultiNode, SingleNode
 from loadmaster.training.output import Output, already_holds, claim_output
@@ -45,7 +44,6 @@ from loadmaster.training.resumption import (
 )
 from loadmaster.training.run import RUN_FILE, Run
 from loadmaster.training.trackers import Trackers
-from loadmaster.training.worker_config import WorkerConfig
 
 
 def run_training(
@@ -240,5 +238,5 @@ def train(
             view(event)
 
         run = run_training(os.fspath(model), os.fspath(data), job, hardware, overrides, out, listen, saved)
-        view.say(summaries.result(run))
+        view.say(progress.result(run))
     return run

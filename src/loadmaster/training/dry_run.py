@@ -13,10 +13,10 @@ from loadmaster.config.pretrained.tokenizer import read_tokenizer
 from loadmaster.data.encoding import IGNORED, Ids
 from loadmaster.data.store import Examples
 from loadmaster.planner.request import open_job
-from loadmaster.report.findings_view import PlainConsole
+from loadmaster.report.findings import PlainConsole
 from loadmaster.report.wording import count
 from loadmaster.tasks import prepare_data
-from loadmaster.training.summaries import data_lines
+from loadmaster.training.progress import data_lines
 
 _SHOWN_EXAMPLES = 3
 _SHOWN_SEQUENCES = 3  # Of one example.

@@ -1,4 +1,4 @@
-"""What happens in a run, and how it travels from the first worker to the parent: a line of JSON each."""
+"""What the parent and its workers tell each other: a config in one file, and events as lines of JSON."""
 
 import json
 from collections.abc import Callable
@@ -9,7 +9,30 @@ from typing import Any, Self
 from loadmaster.config.errors import Log
 from loadmaster.config.job import Job
 from loadmaster.config.plan import Plan
+from loadmaster.data.store import StoredSplit
 from loadmaster.data.summary import DataSummary
+
+WORKER_CONFIG = "worker.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerConfig:
+    model: str  # A folder, or a hub id whose commit is the job's `revision`.
+    job: Job  # With every default filled in.
+    plan: Plan
+    steps: int
+    train: StoredSplit
+    held_out: StoredSplit | None
+    pad_id: int
+    summary: DataSummary  # Of the split to train on.
+    tokenizer: str  # A folder whose files go into every saved model.
+    snapshots: str | None  # None once one has failed.
+    result: str  # Where the finished model goes, for the parent to publish.
+    checkpoints: str
+    resume: str | None = None  # The checkpoint to go on from.
+    stop_after: int | None = None  # The step after which to stop, as on a signal.
+    store: str = ""  # Where the ranks meet: a file, or with several nodes HOST:PORT/PREFIX.
+
 
 _FILE = "events.jsonl"
 

@@ -13,18 +13,16 @@ from safetensors import SafetensorError
 
 from loadmaster.config.errors import RunError, first_line
 from loadmaster.config.precision import PRECISIONS
-from loadmaster.data.batching.feed import Feed, Share
-from loadmaster.data.batching.order import StepExamples, order_steps
+from loadmaster.data.batching.feed import Feed, Share, StepExamples, order_steps
 from loadmaster.kernels.optimizer import LossScale
 from loadmaster.launch.failures import Fp16OverflowError, SnapshotError
 from loadmaster.parallel.collectives import any_rank
 from loadmaster.training.checkpoints import Checkpoints
 from loadmaster.training.evaluation import Evaluator
-from loadmaster.training.events import Activity, Evaluation, Notice, Step, WorkerEvent
+from loadmaster.training.events import Activity, Evaluation, Notice, Step, WorkerConfig, WorkerEvent
 from loadmaster.training.meter import PeakMeter
 from loadmaster.training.resumption import Progress
 from loadmaster.training.stepper import Outcome, Stepper
-from loadmaster.training.worker_config import WorkerConfig
 
 _MAX_RETRIES = 32  # Each halves the loss scale.
 _MIN_CHECKPOINT_SECONDS = 60

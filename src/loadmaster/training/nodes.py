@@ -14,13 +14,13 @@ from loadmaster.config.options import flag
 from loadmaster.config.pretrained.hub import fetch_weights, pin
 from loadmaster.config.pretrained.source import open_source
 from loadmaster.launch.claims import RunClaims
-from loadmaster.launch.cluster import Cluster
 from loadmaster.launch.failures import LostPeerError, StoppedError, as_plain, from_plain
+from loadmaster.launch.rendezvous import Cluster
 from loadmaster.launch.supervisor import run_workers
 from loadmaster.models.lora import resolve_lora
+from loadmaster.training.events import WORKER_CONFIG, WorkerConfig
 from loadmaster.training.resumption import differences
 from loadmaster.training.run import Run
-from loadmaster.training.worker_config import WORKER_CONFIG, WorkerConfig
 
 
 class SingleNode:
@@ -68,7 +68,7 @@ class MultiNode(SingleNode):
             for each in told["machine"]["devices"]
         )
         if len({device.kind for device in devices}) > 1:
-            without = next(device.node for device in devices if device.kind == "cpu")
+            without = next(device.node for device in devices if not device.is_gpu)
             raise InputError(
                 f"node {without} has no usable GPU, but others do.", "check nvidia-smi there, or leave it out."
             )

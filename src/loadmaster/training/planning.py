@@ -76,7 +76,7 @@ def _min_disk_bytes(plan: Plan) -> int:
 
 def wider_plan(request: PlanRequest, failed: Plan, problem: str) -> Plan:
     """Plan again after fp16 overflowed, in the fastest precision of the same devices that has fp32's range."""
-    has_bf16 = all((device.capability or 0) >= AMPERE for device in failed.devices)
+    has_bf16 = all(device.has_bf16 for device in failed.devices)
     precision = "bf16-mixed" if has_bf16 else "fp32"
     if not failed.step_seconds:  # It could not be traced.
         return replace(failed, precision=precision)
@@ -148,7 +148,7 @@ def replay(saved: Plan, hardware: Hardware, overrides: Overrides) -> tuple[Hardw
         )
     own = [device for device in saved.devices if device.node == saved.devices[0].node]
     count = len(own)
-    if hardware.devices is None and saved.devices[0].kind == "cpu":
+    if hardware.devices is None and not saved.devices[0].is_gpu:
         first = saved.devices[0]
         budget = f":{first.free_bytes / 1024}KiB" if first.free_bytes == first.capacity_bytes else ""
         hardware = replace(hardware, devices=(f"{count}xcpu{budget}",))

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from loadmaster.config.errors import RunError, first_line
 from loadmaster.config.plan import Plan
-from loadmaster.hardware.cpu import keep_to_own_cores
+from loadmaster.hardware.host import keep_to_own_cores
 from loadmaster.hardware.overhead import expands_segments
 from loadmaster.launch.failures import AllocatorError, BrokenLinkError
 from loadmaster.launch.lifetime import deadline
@@ -26,7 +26,7 @@ _TEST_ELEMENTS = 2**18
 
 def join(plan: Plan, rank: int, store: str) -> torch.device:
     """Returns this rank's device. On one machine the ranks meet through a file, so that no port is opened for it."""
-    on_gpu = plan.devices[rank].kind == "cuda"
+    on_gpu = plan.devices[rank].is_gpu
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)

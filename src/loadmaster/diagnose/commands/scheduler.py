@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from loadmaster.diagnose.commands.flags import Flags, leading_flags
 from loadmaster.diagnose.commands.words import unknown, whole_number
+from loadmaster.hardware.slurm import slurm_job
 
 _ALIASES = {"N": "nodes", "n": "ntasks", "G": "gpus", "c": "cpus_per_task", "p": "partition", "t": "time"} | {
     "tasks_per_node": "ntasks_per_node",
@@ -123,10 +124,8 @@ def directives(script: str) -> Allocation | None:
 
 def inherited(environment: Mapping[str, str]) -> Allocation | None:
     """Return the job that this process is in."""
-    if "SLURM_JOB_ID" not in environment:
+    if (job := slurm_job(environment)) is None:
         return None
     names = {"nodes": "JOB_NUM_NODES", "gpus_per_node": "GPUS_ON_NODE"}
     names |= {name: name.upper() for name in ("ntasks", "ntasks_per_node", "gpus_per_task")}
-    return Allocation(
-        {key: environment[f"SLURM_{name}"] for key, name in names.items() if f"SLURM_{name}" in environment}
-    )
+    return Allocation({key: job.text(name) for key, name in names.items() if job.text(name)})

@@ -10,7 +10,7 @@ from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 
 from loadmaster.config.errors import InputError, listing
-from loadmaster.models.blocks import find_stacks
+from loadmaster.models.skeleton import find_stacks
 from loadmaster.parallel.device_map.compat import comparing_across_devices
 from loadmaster.parallel.device_map.extension import base_of
 from loadmaster.parallel.device_map.hooks import cards_of, guard

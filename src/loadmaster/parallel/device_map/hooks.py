@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loadmaster.models.blocks import find_blocks
+from loadmaster.models.skeleton import find_blocks
+from loadmaster.parallel.device_map.chunked_loss import Later, raw_logits, with_later_logits
 from loadmaster.parallel.device_map.compat import leave_mode
 from loadmaster.parallel.device_map.extension import extend
-from loadmaster.parallel.device_map.outputs import Later, raw_logits, with_later_logits
 from loadmaster.parallel.device_map.transfer import (
     TransferCache,
     aligned,

@@ -9,8 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import Cache, EncoderDecoderCache
 
-from loadmaster.parallel.pipeline.p2p import blank_header, header_of, room_for, tensors_of
-from loadmaster.parallel.pipeline.stage import Stage
+from loadmaster.parallel.pipeline.stage import Stage, blank_header, empty_payload, header_of, tensors_of
 
 
 class PipelineGeneration:
@@ -60,7 +59,7 @@ class PipelineGeneration:
         own = owner == self._stage.number
         header = header_of(payload) if own else blank_header()
         dist.broadcast(header, group=self._chain, group_src=owner)
-        payload = payload if own else room_for(header, self._device)
+        payload = payload if own else empty_payload(header, self._device)
         for tensor in tensors_of(payload):
             dist.broadcast(tensor.contiguous(), group=self._chain, group_src=owner)
         return payload

@@ -1,6 +1,8 @@
-"""A stage as torch's pipeline schedules drive it, for micro-batches that each have a shape of their own."""
+"""The pipeline axis: torch's schedules pass micro-batches, each of its own shape, along the stages."""
 
+import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,10 +11,40 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 
 from loadmaster.data.batching.collation import MicroBatch
+from loadmaster.parallel.collectives import gather, total
 from loadmaster.parallel.compat import stage_base, tree_map_only
-from loadmaster.parallel.mesh import Passes
-from loadmaster.parallel.pipeline.p2p import blank_header, header_of, room_for, tensors_of
-from loadmaster.parallel.pipeline.stage import Stage
+from loadmaster.parallel.device_map.extension import base_of
+from loadmaster.parallel.mesh import Mesh, ParallelModel, Passes, RankContext, Transform
+from loadmaster.parallel.pipeline.generation import PipelineGeneration
+from loadmaster.parallel.pipeline.stage import Stage, blank_header, empty_payload, header_of, release, tensors_of
+
+
+class Pipeline(Transform):
+    def __init__(self, context: RankContext, mesh: Mesh) -> None:
+        super().__init__(context, mesh)
+        self._stages, self._number = context.plan.stages or {}, mesh.place["pipeline"]
+        self._foreign = tuple(f"{name}." for name, stage in self._stages.items() if stage != self._number)
+
+    def keep(self, name: str, weight: nn.Parameter) -> None:
+        if name.startswith(self._foreign):
+            release(weight)
+
+    def apply(self, parallel: ParallelModel) -> None:
+        device, chain = self.context.device, self.mesh.group("pipeline")
+        total(torch.zeros(1, device=device), chain)  # NCCL wants every member in a group's first call.
+        self._stage = Stage(base_of(parallel.model), self._stages, self._number)
+        self._generation = PipelineGeneration(self._stage, device, chain)
+        parallel.schedule = DynamicShapeStage(self._stage, device, chain).run
+
+    def settle(self, trial: Callable[[], object]) -> None:
+        with self._stage.noting_reads() as read:
+            trial()
+        reads = gather(read)
+        self._stage.release_unread([reads[rank] for rank in dist.get_process_group_ranks(self.mesh.group("pipeline"))])
+
+    def inference(self, generation: dict[str, Any] | None) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if generation is None else self._generation.together()
+
 
 _HEADER_TAG = 1
 
@@ -53,7 +85,7 @@ class DynamicShapeStage(stage_base()):  # type: ignore[misc]
         if not self.is_first:
             header = blank_header()
             dist.recv(header, group=self.group, group_src=self.stage_index - 1, tag=_HEADER_TAG)
-            self._received[place] = room_for(header, self.device)
+            self._received[place] = empty_payload(header, self.device)
         return self._ops(dist.irecv, tensors_of(self._received[place]), -1)
 
     def forward_one_chunk(self, place: int, *unused: Any, **also_unused: Any) -> None:

@@ -6,7 +6,9 @@ answer with what was received, and the pass ends after the stage's last block.
 
 import contextlib
 import functools
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -120,3 +122,38 @@ class _Reading(TorchFunctionMode):
         if any(isinstance(each, torch.Tensor) for each in tree_leaves(result)):
             self._log([each for each in tree_leaves((args, kwargs)) if isinstance(each, nn.Parameter)])
         return result
+
+
+_HEADER_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class _Slot:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+def tensors_of(payload: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(payload) if isinstance(each, Tensor)]
+
+
+def blank_header() -> Tensor:
+    return torch.zeros(_HEADER_BYTES, dtype=torch.uint8)
+
+
+def header_of(payload: Any) -> Tensor:
+    """Its nesting and shapes, as a host tensor of fixed size."""
+    slots = tree_map_only(Tensor, lambda each: _Slot(tuple(each.shape), each.dtype, each.requires_grad), payload)
+    text, header = bytearray(pickle.dumps(slots)), blank_header()
+    header[: len(text)] = torch.frombuffer(text, dtype=torch.uint8)
+    return header
+
+
+def empty_payload(header: Tensor, device: torch.device) -> Any:
+    """An empty parcel to receive into. Labels come from this run's own ranks."""
+    return tree_map_only(
+        _Slot,
+        lambda slot: torch.empty(slot.shape, dtype=slot.dtype, device=device, requires_grad=slot.requires_grad),
+        pickle.loads(header.numpy().tobytes()),
+    )

@@ -10,9 +10,8 @@ from loadmaster.config.errors import first_line
 from loadmaster.config.fallback import ShortcutError, raise_unless_refusal
 from loadmaster.data.batching.collation import dummy_batch
 from loadmaster.models.builder import ModelSpec
-from loadmaster.models.tiny import TinyModelError, isolated
-from loadmaster.parallel.pipeline.p2p import header_of, tensors_of
-from loadmaster.parallel.pipeline.stage import Stage
+from loadmaster.models.skeleton import TinyModelError, isolated
+from loadmaster.parallel.pipeline.stage import Stage, header_of, tensors_of
 
 _TOLERANCE = 1e-4
 

@@ -64,7 +64,7 @@ class CostContext:
 
     def footprint(self, choice: Choice, one_pass: Pass) -> Footprint:
         return Footprint(
-            on_gpu=choice.devices[0].kind == "cuda",
+            on_gpu=choice.devices[0].is_gpu,
             fixed_segments=self.machine.fixed_segments or not self.loop.model.expandable_segments,
             nccl_bytes=self.communicators(choice) * communicator_bytes(choice.devices[0]),
             largest_bytes=float(one_pass.largest.max()),

@@ -38,7 +38,7 @@ def choices(layout: str, context: CostContext, devices: tuple[Device, ...]) -> I
 
 
 def estimate(context: CostContext, choice: Choice) -> Estimate:
-    if choice.parallel.offload and choice.devices[0].kind == "cpu":  # Nothing moves.
+    if choice.parallel.offload and not choice.devices[0].is_gpu:  # Nothing moves.
         return replace(
             estimate(context, replace(choice, parallel=replace(choice.parallel, offload=False))), choice=choice
         )

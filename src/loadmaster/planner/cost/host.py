@@ -1,12 +1,15 @@
-"""What a node needs of its RAM: its processes, what is offloaded, and weights on their way to or from the disk.
+"""What a run needs of a node: its RAM, and the disk of `--out`.
 
-Files that are mapped or cached do not count, since the kernel gives that memory back.
+RAM holds the processes, what is offloaded, and weights on their way to or from the disk. Files that are mapped or
+cached do not count, since the kernel gives that memory back.
 """
 
 from collections import Counter
 from dataclasses import replace
 
-from loadmaster.hardware.overhead import PROCESS_BYTES, pinned_bytes
+from loadmaster.config.devices import BACKENDS
+from loadmaster.config.job import Job
+from loadmaster.hardware.overhead import pinned_bytes
 from loadmaster.planner.cost.context import CostContext, Estimate, HostUse
 from loadmaster.planner.cost.profile import Structure
 
@@ -17,7 +20,9 @@ def with_host(context: CostContext, estimate: Estimate) -> Estimate:
     """Add what the node with most ranks needs."""
     choice, kind = estimate.choice, estimate.choice.devices[0].kind
     ranks = 1 if choice.parallel.device_mapped else max(Counter(device.node for device in choice.devices).values())
-    use = HostUse(processes=PROCESS_BYTES["cpu"] + ranks * PROCESS_BYTES[kind])  # The first is the parent.
+    use = HostUse(
+        processes=BACKENDS["cpu"].process_bytes + ranks * BACKENDS[kind].process_bytes
+    )  # The first is the parent.
     if kind == "cuda":  # A CPU worker's tensors are its device's.
         tensors = (_own_tensors if context.loop.model.streams_weights else _stock_tensors)(context, estimate, ranks)
         use = use._replace(tensors=tensors, pinned=ranks * estimate.offloaded.pinned)
@@ -68,3 +73,27 @@ def _stock_tensors(context: CostContext, estimate: Estimate, ranks: int) -> floa
         structure.weights.trainable_bytes.sum() + structure.weights.state_bytes.sum() * choice.parallel.sharded
     )
     return max(copies * weights, ranks * estimate.offloaded.tensors + saving)
+
+
+_SHORT_RUN_SECONDS = 15  # Even if it takes four times as long, it is over before its first checkpoint.
+
+
+def disk_use(context: CostContext, estimate: Estimate, job: Job, steps: int | None) -> dict[str, int]:
+    """Count the bytes at the fullest moment, by what they are for. `steps` is None if only the data could tell."""
+    if not context.loop.model.streams_weights:  # A stock loop saves what it likes.
+        return {}
+    structure = context.structure
+    result = round(structure.result_bytes)
+    checkpoint = round(structure.weights.trainable_bytes.sum() + structure.weights.state_bytes.sum())
+    # The parts of a sharded or cast model meet in files, and the best model so far stays until a better one is whole.
+    in_parts = structure.result_is_cast or not estimate.choice.parallel.holds_whole_model
+    saving = result * (1 + in_parts + job.keep_best)
+    if job.save_every:
+        snapshots = result * (steps // job.save_every if steps else 1)
+        return {"checkpoints": 2 * checkpoint, "result": saving, "snapshots": snapshots}
+    if steps and steps * estimate.seconds < _SHORT_RUN_SECONDS:
+        return {"result": saving}
+    if job.keep_best:
+        return {"checkpoints": 2 * checkpoint, "result": saving}
+    # A checkpoint stays until the next has proved good. By the time of the result, only one is left.
+    return {"checkpoints": max(2 * checkpoint - saving, checkpoint), "result": saving}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from loadmaster.config.devices import AMPERE, Device
+from loadmaster.config.devices import Device
 from loadmaster.planner.cost.context import Choice, CostContext, Load
 from loadmaster.planner.cost.profile import Array
 
@@ -19,10 +19,10 @@ _EXPOSED_SHARE = 0.2  # Of work that runs beside other work, what still shows: b
 def unit_seconds(work: Array, device: Device, tf32: bool) -> Array:
     half_flops, fp32_flops, moved_bytes, launches = work
     rates = device.rates
-    fp32_tflops = rates.half_tflops / 2 if tf32 and (device.capability or 0) >= AMPERE else rates.fp32_tflops
+    fp32_tflops = rates.half_tflops / 2 if tf32 and device.has_bf16 else rates.fp32_tflops
     busy = (half_flops / rates.half_tflops + fp32_flops / fp32_tflops) / 1e12 / PRODUCT_EFFICIENCY
     busy = busy + moved_seconds(moved_bytes, device)
-    if device.kind == "cpu":
+    if not device.is_gpu:
         return busy + launches * _LAUNCH_SECONDS
     return np.maximum(busy + launches * _KERNEL_SECONDS, launches * _LAUNCH_SECONDS)  # The host runs ahead.
 

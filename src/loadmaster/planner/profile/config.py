@@ -19,7 +19,7 @@ from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.kernels.checks import Checks
 from loadmaster.kernels.registry import OPTIMIZATIONS
 from loadmaster.models.builder import ModelSpec
-from loadmaster.models.tiny import TinyModelError, isolated
+from loadmaster.models.skeleton import TinyModelError, isolated
 from loadmaster.models.vocabulary import TokenRows, token_rows
 from loadmaster.tasks import model_spec
 from loadmaster.tasks.probe import check_route

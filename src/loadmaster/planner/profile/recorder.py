@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from loadmaster.models.skeleton import Slot
 from loadmaster.planner.cost.profile import Array, Pass
+from loadmaster.planner.profile.shape_only import Slot
 from loadmaster.tracing.compat import Operator, next_node_number, running_node_number
 from loadmaster.tracing.ledger import Execute, Ledger, tensors_in
 from loadmaster.tracing.operators import cost_of

@@ -17,13 +17,77 @@ from loadmaster.models.compat import kept_in_fp32, peft_without_bitsandbytes, un
 from loadmaster.models.dequantization import dequantizing_bytes, is_dequantized
 from loadmaster.models.quantization import kept_quantization, stored_bits
 from loadmaster.models.results import ResultFormat, full_format, stored_dtypes
-from loadmaster.models.skeleton import Slot, thin_out
+from loadmaster.models.skeleton import find_stacks
 from loadmaster.models.vocabulary import grow
 from loadmaster.planner.profile.config import TraceConfig
-from loadmaster.tracing.flash import flash_stand_in
-from loadmaster.tracing.int8 import Linear8bit
-from loadmaster.tracing.nf4 import Linear4bit
 from loadmaster.tracing.shape_only import shape_only_like
+from loadmaster.tracing.stand_ins import Linear4bit, Linear8bit, flash_stand_in
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """One block's place in the model."""
+
+    name: str
+    module: nn.Module
+    stands_in: nn.Module  # The block that runs in its place; itself if it runs.
+    ends_stack: bool
+
+
+def thin_out(model: nn.Module, keep_all: bool = False) -> list[Slot]:
+    """Skip each block that is like an earlier one.
+
+    The first and last of a stack always run and stand for no other: their inputs' gradients differ.
+    """
+    config = model.config.get_text_config(decoder=True)  # type: ignore[union-attr,operator]
+    slots = []
+    for name, stack in find_stacks(model).items():
+        kinds = getattr(config, "layer_types", None) or ()
+        latest = _BlockOutput()
+        running: dict[Any, nn.Module] = {}
+        for index, block in enumerate(stack):
+            last = index == len(stack) - 1
+            kind = (kinds[index] if len(kinds) == len(stack) else None, _signature(block))
+            stands_in = block if keep_all or last or index == 0 else running.setdefault(kind, block)
+            if stands_in is block:
+                latest.watch(block, last)
+            else:
+                _skip(block, latest)
+            slots.append(Slot(f"{name}.{index}", block, stands_in, last))
+    return slots
+
+
+def _signature(block: nn.Module) -> tuple[Any, ...]:
+    """Its modules' classes, shapes and switches, but not their numbers."""
+    return tuple(
+        (
+            type(module),
+            tuple(weight.shape for weight in module.parameters(recurse=False)),
+            tuple(value for value in vars(module).values() if value is None or isinstance(value, bool | str)),
+        )
+        for module in block.modules()
+    )
+
+
+class _BlockOutput:
+    """Holds a block's output for the skipped blocks after it, and no longer than the model would."""
+
+    def __init__(self) -> None:
+        self.output: Any = None
+
+    def watch(self, block: nn.Module, last: bool) -> None:
+        block.register_forward_pre_hook(lambda *_: setattr(self, "output", None))
+        if not last:
+            block.register_forward_hook(lambda _, arguments, output: setattr(self, "output", output))
+
+
+def _skip(block: nn.Module, latest: _BlockOutput) -> None:
+    """The block keeps its class and attributes, which models look at, but has no weights and does no work."""
+    parts = [*block.named_children(), *block.named_parameters(recurse=False), *block.named_buffers(recurse=False)]
+    for name, part in parts:
+        delattr(block, name)
+        vars(block)[name] = part
+    block.__class__ = type(type(block).__name__, (type(block),), {"forward": lambda *_, **__: latest.output})
 
 
 class ResultSize(NamedTuple):

@@ -11,10 +11,9 @@ from loadmaster.config.errors import LoadmasterError, first_line
 from loadmaster.config.fallback import raise_unless_refusal
 from loadmaster.config.precision import PRECISIONS, Precision
 from loadmaster.data.batching.collation import MicroBatch
+from loadmaster.kernels.attention import attend_per_document
 from loadmaster.kernels.checks import KernelTarget
-from loadmaster.kernels.cross_entropy import chunk_rows
-from loadmaster.kernels.deferred_logits import run_without_logits
-from loadmaster.kernels.packed_attention import attend_per_document
+from loadmaster.kernels.cross_entropy import chunk_rows, run_without_logits
 from loadmaster.kernels.registry import (
     CHUNKED_LOSS,
     COMPILE,
@@ -25,11 +24,9 @@ from loadmaster.kernels.registry import (
     apply_kernels,
     packed_kernel,
 )
-from loadmaster.models.blocks import find_blocks
-from loadmaster.models.tiny import isolated
-from loadmaster.parallel.device_map.chunked_loss import use_chunked_loss
+from loadmaster.models.skeleton import find_blocks, isolated
+from loadmaster.parallel.device_map.chunked_loss import Later, raw_logits, use_chunked_loss
 from loadmaster.parallel.device_map.extension import base_of
-from loadmaster.parallel.device_map.outputs import Later, raw_logits
 from loadmaster.parallel.mixed_precision import widen_outside_products
 from loadmaster.planner.cost.profile import Pass, Structure
 from loadmaster.planner.profile.batches import Media, as_on_device, find_media, load_samples, make_batch

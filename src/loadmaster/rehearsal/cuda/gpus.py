@@ -17,7 +17,7 @@ from loadmaster.hardware.visibility import visible
 from loadmaster.rehearsal.cuda.compat import is_batched, unbatched
 from loadmaster.rehearsal.frames import caller, current_stack, place
 from loadmaster.rehearsal.patching import overridden
-from loadmaster.tracing.arithmetic import run_like_cuda
+from loadmaster.tracing.cuda import run_like_cuda
 from loadmaster.tracing.ledger import CUDA_BLOCK_BYTES, Account, Execute
 from loadmaster.tracing.shape_only import ShapeOnly
 

@@ -21,7 +21,7 @@ from loadmaster.rehearsal.cuda.gpus import VirtualGpus
 from loadmaster.rehearsal.cuda.operators import VirtualDispatchMode
 from loadmaster.rehearsal.patching import Patches, overridden
 from loadmaster.tracing.compat import modes_disabled
-from loadmaster.tracing.flash import flash_stand_in
+from loadmaster.tracing.stand_ins import flash_stand_in
 
 
 @contextlib.contextmanager

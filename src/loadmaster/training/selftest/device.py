@@ -16,16 +16,15 @@ from loadmaster.config.job import Job
 from loadmaster.config.plan import Plan, read_plan
 from loadmaster.config.precision import PRECISIONS, Precision
 from loadmaster.data.batching.collation import dummy_batch
-from loadmaster.kernels.attention import avoid_cudnn_attention
+from loadmaster.kernels.attention import attend_per_document, avoid_cudnn_attention
 from loadmaster.kernels.checks import Checks, KernelTarget, require_close, sample
 from loadmaster.kernels.compat import compiler_is_off
 from loadmaster.kernels.compiling import start_compiling
 from loadmaster.kernels.lora import check_adapters
-from loadmaster.kernels.packed_attention import attend_per_document
 from loadmaster.kernels.registry import OPTIMIZATIONS, PACKING, apply_kernels, packed_kernel
 from loadmaster.launch.heartbeat import tick
-from loadmaster.models.blocks import find_blocks
 from loadmaster.models.lora import add_lora, cast_trainable
+from loadmaster.models.skeleton import find_blocks
 from loadmaster.parallel.collectives import gather
 from loadmaster.tasks import sft
 from loadmaster.tasks.objective import Objective

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from loadmaster.models.tiny import isolated
+from loadmaster.models.skeleton import isolated
 
 _HEAD_WIDTH = 64
 _END = "</s>"

@@ -1,9 +1,11 @@
-"""What a selftest finds: plain data, which imports no torch."""
+"""What a selftest finds, and its table. It imports no torch."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from loadmaster.config.errors import LoadmasterError
+from loadmaster.report.wording import count
 
 PASS, WARN, FAIL, SKIP = "pass", "warn", "fail", "skip"
 
@@ -35,3 +37,22 @@ class Selftest:
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": 1, "ok": self.ok, **asdict(self)}
+
+
+_GROUP_WIDTH, _NAME_WIDTH = 11, 37
+
+
+def row(result: Result) -> str:
+    status = result.status.upper() if result.status == FAIL else result.status
+    line = f"{status}  {result.group:<{_GROUP_WIDTH}}{result.name:<{_NAME_WIDTH}} {result.detail}"
+    return line + f"\n      fix: {result.fix}" * bool(result.fix)
+
+
+def summary(selftest: Selftest) -> str:
+    counts = Counter(result.status for result in selftest.results)
+    verdict = (
+        f"{'This machine passes' if selftest.ok else 'This machine FAILS'}: {counts[PASS]} passed, {counts[FAIL]} "
+        f"failed, {count(counts[WARN], 'warning')}, {counts[SKIP]} skipped, in {selftest.seconds:.0f} s."
+    )
+    versions = ", ".join(f"{name} {version}" for name, version in selftest.versions.items())
+    return "\n".join(["", *selftest.devices, versions, verdict])

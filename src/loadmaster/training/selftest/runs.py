@@ -175,7 +175,7 @@ def _peak(run: Run) -> Result:
     real, predicted = max(
         ((used.peak_bytes, planned.peak_allocated_bytes) for used, planned in pairs), key=lambda each: each[0] - each[1]
     )
-    allowed = predicted * (1 + MARGIN) + _WORKSPACE_BYTES * (run.plan.devices[0].kind == "cuda")
+    allowed = predicted * (1 + MARGIN) + _WORKSPACE_BYTES * (run.plan.devices[0].is_gpu)
     status = FAIL if real > allowed else WARN if predicted > real * _OVERESTIMATE else PASS
     fixes = {FAIL: f"keep room with --reserve, and {_REPORT}", WARN: _REPORT}
     figures = f"{size(real)}, predicted {size(predicted)} ({predicted / real - 1:+.1%})"

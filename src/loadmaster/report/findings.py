@@ -1,15 +1,15 @@
-"""Findings on a terminal of any width, and in a pipe."""
+"""Findings on a terminal of any width and in a pipe, as `check` and `explain` print them."""
 
 import textwrap
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.segment import Segment
 from rich.text import Text
 
-from loadmaster.config.errors import visible
-from loadmaster.config.findings import Finding
+from loadmaster.config.errors import Finding, visible
+from loadmaster.report.wording import count
 
 
 class PlainConsole(Console):
@@ -49,3 +49,32 @@ def print_findings(console: Console, findings: Iterable[Finding]) -> None:
             say(console, where, "  ")
         say(console, f" {finding.fix}", "  ", "fix:", "bold")
         console.print()
+
+
+if TYPE_CHECKING:
+    from loadmaster.diagnose.checking import Check
+    from loadmaster.diagnose.explaining import Explanation
+
+
+def print_check(check: "Check") -> None:
+    console = PlainConsole()
+    for line in check.machine:
+        say(console, line)
+    if check.machine:
+        console.print()
+    print_findings(console, check.findings)
+    for command in check.corrected:  # Never wrapped, so that it can be copied.
+        console.print(f"corrected command:\n  {command}\n", soft_wrap=True)
+    errors = sum(finding.severity == "error" for finding in check.findings)
+    totals = f"{count(errors, 'error')}, {count(len(check.findings) - errors, 'warning')}."
+    console.print(totals if check.findings else "No faults found.", style="bold")
+
+
+def print_explanation(explanation: "Explanation", stderr: bool = False) -> None:
+    console = PlainConsole(stderr=stderr)
+    print_findings(console, explanation.findings)
+    if explanation.ok and explanation.first_error:
+        say(console, "No known fault explains this log. Its first error is:")
+        say(console, explanation.first_error, indent="  ")
+    elif not explanation.findings:
+        say(console, "No known fault and no error was found in this log.")

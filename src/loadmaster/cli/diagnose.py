@@ -1,11 +1,14 @@
-"""`loadmaster check`."""
+"""`loadmaster check` and `loadmaster explain`."""
 
 import json
 import shlex
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from loadmaster.config.errors import InputError
 
 Json = Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")]
 
@@ -33,7 +36,7 @@ def check(
     if as_json:
         print(json.dumps(found.to_dict()))
     else:
-        from loadmaster.report.diagnosis_view import print_check
+        from loadmaster.report.findings import print_check
 
         print_check(found)
     raise typer.Exit(0 if found.ok else 1)
@@ -43,3 +46,29 @@ def _as_typed(words: list[str]) -> str:
     """A command that was given without quotes. In `NAME=value`, quotes around the name would end its meaning."""
     parts = (word.partition("=") for word in words)
     return " ".join(shlex.quote(name) + equals + (value and shlex.quote(value)) for name, equals, value in parts)
+
+
+def explain(
+    log: Annotated[
+        Path, typer.Argument(metavar="LOG", help="A log, a traceback or nvidia-smi's output.", readable=False)
+    ] = Path("-"),
+    as_json: Json = False,
+) -> None:
+    """Name the cause of a failed run, and its fix. With no LOG, read standard input."""
+    from loadmaster.diagnose import explaining
+
+    if log != Path("-"):
+        found = explaining.explain(log)
+    elif sys.stdin is None:
+        raise InputError("there is no standard input to read.", "give the log's file.")
+    else:
+        if sys.stdin.isatty():
+            print("Paste the log, then press Ctrl-D.", file=sys.stderr)
+        found = explaining.explain_log(sys.stdin.buffer)
+    if as_json:
+        print(json.dumps(found.to_dict()))
+    else:
+        from loadmaster.report.findings import print_explanation
+
+        print_explanation(found)
+    raise typer.Exit(0 if found.ok else 1)

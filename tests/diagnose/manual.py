@@ -1,4 +1,4 @@
-"""The catalogue as docs/faults.md. Run `python -m loadmaster.diagnose.manual > docs/faults.md`."""
+"""The catalogue as docs/faults.md. Run `python -m tests.diagnose.manual > docs/faults.md`."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from loadmaster.diagnose.faults import FAULTS
 _HEAD = """\
 # Faults
 
-<!-- Made from src/loadmaster/diagnose/faults by `python -m loadmaster.diagnose.manual > docs/faults.md`. -->
+<!-- Made from src/loadmaster/diagnose/faults by `python -m tests.diagnose.manual > docs/faults.md`. -->
 
 `check`, `launch`, `explain` and `rehearse` report these codes. [Launching](launching.md) describes the first three, and
 [Rehearsing](rehearsing.md) the last.
