@@ -1,5 +1,6 @@
 import errno
 import json
+import shlex
 import shutil
 import sys
 import tempfile
@@ -103,3 +104,37 @@ def test_train_follows_a_saved_plan(run, model_folder, tmp_path):
     followed = json.loads((tmp_path / "out/run.json").read_text())["plan"]
     assert (followed["layout"], len(followed["devices"]), followed["recompute"]) == ("ddp", 2, 1)
     assert (followed["micro_batch_tokens"], followed["step_seconds"]) == (70, json.loads(saved)["step_seconds"])
+
+
+@pytest.mark.parametrize(
+    ("given", "ours"),
+    [
+        ("--learning-rate=1e-4", "--lr?"),
+        ("--gradient_checkpointing", "--recompute all?"),
+        ("--per_device_train_batch_size", "--micro-batch?"),
+        ("--gradient-accumulation-steps", "--batch-size? It counts the examples of a whole step"),
+        ("--max_length", "--max-length?"),
+        ("--lora-rnk", "--lora-rank?"),
+    ],
+)
+def test_an_unknown_flag_suggests_ours(given, ours, run):
+    status, _, errors = run("model", given)
+    assert status == 2 and f"Did you mean {ours}" in errors
+
+
+def test_it_says_how_long_it_takes_and_what_to_run(run, model_folder, tmp_path):
+    folder, data = model_folder("llama-tied"), tiny.write_jsonl(tmp_path / "my data.jsonl", tiny.sums(40))
+    flags = [
+        "--epochs",
+        "2.0",
+        "--no-shuffle",
+        "--lora-targets",
+        "q_proj,v_proj",
+        "--devices",
+        "2xcpu",
+        "--recompute",
+        "1",
+    ]
+    status, shown, _ = run(folder, data, *flags)
+    assert status == 0 and "Fits: " in shown and " for 6 steps" in shown and "gradient checkpointing: 1 block" in shown
+    assert shlex.split(shown.splitlines()[-1]) == ["loadmaster", "train", str(folder), str(data), *flags]

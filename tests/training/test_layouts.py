@@ -4,15 +4,18 @@ import json
 import os
 import socket
 import subprocess
+from dataclasses import replace
 
 import pytest
 
 import loadmaster
 from loadmaster import InputError, Job
-from loadmaster.config.plan import Overrides
+from loadmaster.config.plan import Loop, Overrides
 from loadmaster.hardware.selection import Hardware
 from loadmaster.launch.rendezvous import Rendezvous, find_rendezvous
-from loadmaster.training.planning import replay
+from loadmaster.planner.planner import Planner, PlanRequest
+from loadmaster.planner.request import find_machine, open_job
+from loadmaster.training.planning import as_saved, replay
 from tests.support import command, plain, tiny
 
 WIDE = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 1024, "num_hidden_layers": 8}
@@ -154,3 +157,70 @@ def test_sharding_keeps_the_residual_stream_in_fp32(model_folder, in_workers, tm
     data, job = tiny.write_jsonl(tmp_path / "d.jsonl", tiny.sums(4)), Job(method="full", precision="bf16-mixed")
     loadmaster.train(model_folder("llama-tied"), data, job, out=tmp_path / "out", devices="cpu", layout="zero3")
     assert (tmp_path / "seen").read_text() == "torch.float32 torch.bfloat16\n"
+
+
+def test_a_saved_plan_is_replayed_whole(config_folder):
+    folder, job = config_folder("8b"), Job(method="full", batch_size=4)
+    for devices, options in (("8xH100", {"layout": "zero3", "pipeline_parallel": 2}), ("4xH100", {"layout": "split"})):
+        first = loadmaster.plan(folder, job, devices=devices, **options)
+        moved = {"model.layers.16": 1, "model.layers.15": 1, "model.layers.14": 1, "model.layers.13": 1}
+        saved = replace(first, optimizations=("chunked-loss", "fused-norm", "compile"))
+        saved = replace(saved, stages=first.stages | moved) if first.stages else saved
+        if first.device_map:
+            last = [name for name, place in first.device_map.items() if place == 2][-1]
+            saved = replace(saved, device_map=first.device_map | {last: 3})
+        assert (saved.stages, saved.device_map) != (first.stages, first.device_map)
+        hardware, overrides = replay(saved, Hardware(devices=devices), Overrides())
+        source, filled = open_job(str(folder), replace(job, max_length=2048, steps=1))
+        request = PlanRequest(
+            source=source, job=filled, machine=find_machine(hardware, print), overrides=overrides, loop=Loop()
+        )
+        again = Planner(as_saved(request, saved)).plan()
+        for name in (
+            "parallel",
+            "stages",
+            "device_map",
+            "optimizations",
+            "precision",
+            "micro_batch_tokens",
+            "recompute",
+        ):
+            assert getattr(again, name) == getattr(saved, name), name
+
+
+@pytest.mark.parametrize(
+    ("options", "told"),
+    [
+        ({"layout": "split", "pipeline_parallel": 2}, "does not combine with --layout split"),
+        ({"layout": "zero3", "pipeline_parallel": 3}, "there are 2 blocks and 4 devices"),
+        ({"pipeline_parallel": 2, "stock": True}, "a stock loop cannot train with a pipeline"),
+    ],
+)
+def test_stages_that_cannot_be_had(options, told, model_folder):
+    with pytest.raises(InputError, match=told):
+        loadmaster.plan(model_folder("llama-tied"), Job(max_length=32), devices="4xcpu", **options)
+
+
+def test_a_worker_that_cannot_follow_the_plan_asks_for_another(model_folder, in_workers, tmp_path, capsys):
+    in_workers(
+        "import os\n"
+        "from loadmaster.kernels import rotary\n"
+        "def refuse(*_):\n"
+        "    raise RuntimeError('no kernel image')\n"
+        "if os.environ['RANK'] == '1':\n"
+        "    rotary.check = refuse\n"
+    )
+    folder, rows = model_folder("llama-tied"), tiny.sums(8)
+    data, job = tiny.write_jsonl(tmp_path / "d.jsonl", rows), Job(method="full", batch_size=4, lr=1e-3, shuffle=False)
+    first = loadmaster.plan(folder, job, data=data, devices="2xcpu").optimizations
+    run = loadmaster.train(folder, data, job, out=tmp_path / "out", devices="2xcpu")
+    assert "CPU worker 1 cannot use fused-rotary, since no kernel image" in capsys.readouterr().out
+    assert set(first) - set(run.plan.optimizations) == {"fused-rotary"} and "packing" in run.plan.optimizations
+    assert [line["loss"] for line in command.metrics(run.out)] == _plain_losses(folder, rows, 4)
+
+
+@pytest.mark.parametrize("name", tiny.ARCHITECTURES)
+def test_the_planner_knows_which_models_pack(name, model_folder):
+    planned = loadmaster.plan(model_folder(name), Job(max_length=16), devices="cpu", layout="single", recompute="none")
+    assert ("packing" in planned.optimizations) == (name not in tiny.NOT_PACKED)
+    assert "chunked-loss" in planned.optimizations
