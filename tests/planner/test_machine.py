@@ -8,6 +8,7 @@ import transformers
 
 import loadmaster
 from loadmaster import Job
+from loadmaster.config.files import read_dataclass
 from loadmaster.config.parallelism import LAYOUTS
 from loadmaster.hardware.catalogue import save_factors
 from loadmaster.hardware.overhead import pinned_bytes
@@ -15,7 +16,7 @@ from loadmaster.hardware.selection import Hardware
 from loadmaster.planner.request import find_machine
 from loadmaster.report import wording
 from loadmaster.training import nodes
-from loadmaster.training.events import WorkerConfig
+from loadmaster.training.events import WORKER_CONFIG, WorkerConfig
 from tests.support import nvml, tiny
 
 GIB = 2**30
@@ -171,7 +172,7 @@ def test_the_disk_holds_two_checkpoints_and_every_snapshot(folders, tmp_path):
 
 def test_a_saved_plan_repeats_after_a_selftest_has_measured_other_rates(model_folder, tmp_path, monkeypatch):
     def start(module, devices, scratch, *_):
-        raise EOFError(WorkerConfig.read(scratch).plan)
+        raise EOFError(read_dataclass(WorkerConfig, scratch / WORKER_CONFIG).plan)
 
     def followed(**options):
         with pytest.raises(EOFError) as started:

@@ -163,7 +163,7 @@ def test_a_saved_plan_is_replayed_whole(config_folder):
     folder, job = config_folder("8b"), Job(method="full", batch_size=4)
     for devices, options in (("8xH100", {"layout": "zero3", "pipeline_parallel": 2}), ("4xH100", {"layout": "split"})):
         first = loadmaster.plan(folder, job, devices=devices, **options)
-        moved = {"model.layers.16": 1, "model.layers.15": 1, "model.layers.14": 1, "model.layers.13": 1}
+        moved = {f"model.layers.{number}": int(number >= 10) for number in range(32)}
         saved = replace(first, optimizations=("chunked-loss", "fused-norm", "compile"))
         saved = replace(saved, stages=first.stages | moved) if first.stages else saved
         if first.device_map:

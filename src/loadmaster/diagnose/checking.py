@@ -9,9 +9,10 @@ from typing import Any
 
 from loadmaster.config.devices import Device, is_taken, size
 from loadmaster.config.errors import Finding, InputError
+from loadmaster.diagnose.commands.command import Command
 from loadmaster.diagnose.commands.flags import all_flags, key
 from loadmaster.diagnose.commands.launchers import Launch
-from loadmaster.diagnose.commands.words import Command, command_line, is_known, shown, unknown
+from loadmaster.diagnose.commands.words import command_line, is_known, shown, unknown
 from loadmaster.diagnose.context import LaunchContext
 from loadmaster.diagnose.fault import ERROR, WARNING, Edit, severity_if
 from loadmaster.diagnose.faults import FAULTS

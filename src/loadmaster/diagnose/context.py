@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from loadmaster.config.devices import Device
+from loadmaster.diagnose.commands.command import Command
 from loadmaster.diagnose.commands.configs import read_config, text_at
 from loadmaster.diagnose.commands.flags import Setting, all_flags, is_true
 from loadmaster.diagnose.commands.launchers import ALL_VISIBLE, Launch, read_launch
-from loadmaster.diagnose.commands.words import Command, is_known, shown, whole_number
+from loadmaster.diagnose.commands.words import is_known, shown, whole_number
 from loadmaster.diagnose.files import Unreadable, read_text
 from loadmaster.diagnose.scripts.library import SETS_VARIABLE
 from loadmaster.diagnose.scripts.values import UNKNOWN, Name, Rank, Runtime, ScriptCall, from_text

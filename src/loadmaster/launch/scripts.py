@@ -15,7 +15,8 @@ from pathlib import Path
 from loadmaster.config.devices import Device
 from loadmaster.config.errors import InputError, Log, RunError
 from loadmaster.diagnose.checking import Check, check_command
-from loadmaster.diagnose.commands.words import Command, command_line
+from loadmaster.diagnose.commands.command import Command
+from loadmaster.diagnose.commands.words import command_line
 from loadmaster.diagnose.explaining import Explanation, LogReader
 from loadmaster.diagnose.faults.other import NOT_CHECKED
 from loadmaster.diagnose.target import Target, find_target, port_holder

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from loadmaster.diagnose.commands.command import Command
 from loadmaster.diagnose.commands.configs import default_accelerate_config, read_config, text_at
 from loadmaster.diagnose.commands.flags import Flags, Setting, is_true, leading_flags
-from loadmaster.diagnose.commands.words import Command, is_known, whole_number
+from loadmaster.diagnose.commands.words import is_known, whole_number
 from loadmaster.diagnose.files import Unreadable, read_text
 
 DEFAULT_PORT = "29500"

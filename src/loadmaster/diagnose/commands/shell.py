@@ -11,10 +11,11 @@ from pathlib import Path
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
+from loadmaster.diagnose.commands.command import Command
 from loadmaster.diagnose.commands.expansion import Scope, source, value_of, words_of
 from loadmaster.diagnose.commands.launchers import identify_launcher
 from loadmaster.diagnose.commands.scheduler import Allocation, directives, inherited, slurm_flags
-from loadmaster.diagnose.commands.words import Command, is_known, shown, unknown, whole_number
+from loadmaster.diagnose.commands.words import is_known, shown, unknown, whole_number
 from loadmaster.diagnose.files import Unreadable, read_text
 
 MAX_STATEMENTS = 50_000
