@@ -23,12 +23,12 @@ def examples(tmp_path_factory):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_few_long_conversations_do_not_make_the_time_a_matter_of_luck(examples, seed):
-    workload = Workload.of_examples(Job(max_length=8000, seed=seed), examples, None, False, stock=False)
+    workload = Workload.of_examples(Job(max_length=8000, seed=seed), examples, None, False, whole_micro_batches=False)
     load = workload.load(PACKED, [1, 1], 4096)
     planned_tokens = (load.passes * load.size).sum(axis=1).mean() * workload.typical.inputs
     assert planned_tokens == pytest.approx(examples.input_lengths.sum() / 25, rel=0.25)
 
 
 def test_a_stock_loop_runs_each_conversation_once(examples):
-    workload = Workload.of_examples(Job(max_length=8000), examples, None, False, stock=True)
+    workload = Workload.of_examples(Job(max_length=8000), examples, None, False, whole_micro_batches=True)
     assert workload.step_tokens == examples.input_lengths[examples.bounds[1:] - 1].sum() / 25

@@ -11,7 +11,6 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 from loadmaster.config.devices import Device, Rates
-from loadmaster.hardware import host
 
 _PROC = Path("/proc/self")
 
@@ -107,7 +106,7 @@ _SHARED_PERCENT = 40  # Of one core.
 def cores() -> int:
     """Count the physical cores that this process may keep busy, under its affinity and its cgroup's quota."""
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    limits = (allowed or 1, psutil.cpu_count(logical=False), host.cpu_quota())
+    limits = (allowed or 1, psutil.cpu_count(logical=False), cpu_quota())
     return max(1, int(min(limit for limit in limits if limit)))
 
 
@@ -115,7 +114,7 @@ def cores_are_shared() -> bool:
     """Say whether a quota or another program, watched for a moment, leaves this one less than the cores it sees."""
     loads = psutil.cpu_percent(_WATCH_SECONDS, percpu=True)
     allowed = os.sched_getaffinity(0) if sys.platform == "linux" else range(len(loads))
-    return host.cpu_quota() is not None or sum(loads[cpu] for cpu in allowed if cpu < len(loads)) > _SHARED_PERCENT
+    return cpu_quota() is not None or sum(loads[cpu] for cpu in allowed if cpu < len(loads)) > _SHARED_PERCENT
 
 
 def keep_to_own_cores(place: int, workers: int, threads: int) -> None:
@@ -124,7 +123,7 @@ def keep_to_own_cores(place: int, workers: int, threads: int) -> None:
         return
 
     def first_sibling(cpu: int) -> int:
-        siblings = host.read_or_empty(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+        siblings = read_or_empty(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
         return int(re.split("[,-]", siblings)[0] or cpu)
 
     allowed = sorted(os.sched_getaffinity(0), key=first_sibling)
@@ -141,7 +140,7 @@ def cpu_workers(count: int, budget_bytes: int | None) -> tuple[Device, ...]:
         pcie_gbps=_LOOPBACK_GBPS,
         peer_copies=True,
     )
-    capacity, free = budget_bytes or host.total_bytes() // count, budget_bytes or host.available_bytes() // count
+    capacity, free = budget_bytes or total_bytes() // count, budget_bytes or available_bytes() // count
     return tuple(
         Device(kind="cpu", index=index, name="cpu", capacity_bytes=capacity, free_bytes=free, rates=rates)
         for index in range(count)
