@@ -169,8 +169,8 @@ def test_infinite_weights_are_noticed(model, tmp_path):
 def test_ranks_take_turns_at_pieces_larger_than_their_own(model, data, reference, in_workers, tmp_path):
     in_workers(
         "from loadmaster.training import checkpoints\n"
-        "checkpoints._LARGE_BYTES, turn = 2**14, checkpoints.turn\n"
-        f"checkpoints.turn = lambda *given: open({str(tmp_path / 'turns')!r}, 'a').write('x') and turn(*given)\n"
+        "checkpoints._LARGE_BYTES, lock = 2**14, checkpoints.machine_lock\n"
+        f"checkpoints.machine_lock = lambda *args: open({str(tmp_path / 'turns')!r}, 'a').write('x') and lock(*args)\n"
     )
     arguments = str(model), str(data), job(), Hardware(devices="cpu"), Overrides(), tmp_path / "out", lambda _: None
     with pytest.raises(RunError, match="stopped"):

@@ -63,7 +63,7 @@ def _root(
 
 
 def _app(asked: str) -> typer.Typer:
-    """With only the command that is asked for, if one is. rich would take longer to import than the list to print."""
+    """Build the app, with only the `asked` command if it is one. The list does without rich, a slow import."""
     known = asked in _COMMANDS
     app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="rich" if known else None)
     app.callback()(_root)

@@ -43,7 +43,7 @@ def check(
 
 
 def _as_typed(words: list[str]) -> str:
-    """A command that was given without quotes. In `NAME=value`, quotes around the name would end its meaning."""
+    """Join a command that was given without quotes. In `NAME=value`, quotes around the name would end its meaning."""
     parts = (word.partition("=") for word in words)
     return " ".join(shlex.quote(name) + equals + (value and shlex.quote(value)) for name, equals, value in parts)
 

@@ -50,7 +50,7 @@ def _parameter(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:
 
 
 def settings_of(flags: dict[str, Any], config: Path | None, ignored: tuple[str, ...] = ()) -> dict[str, Any]:
-    """What was given, with flags over the file. The file may hold `ignored` names, for another command."""
+    """Merge what was given, with flags over the file. The file may hold `ignored` names, for another command."""
     settings = read_config(config, [*flags, *ignored]) if config else {}
     settings |= {name: value for name, value in flags.items() if value is not None}
     return {name: value for name, value in settings.items() if value is not None and name not in ignored}
@@ -63,7 +63,7 @@ def split_job(settings: dict[str, Any]) -> tuple[Job, dict[str, Any]]:
 
 
 def _entries(path: Path) -> list[tuple[str, Any]]:
-    """From the syntax tree, which still has a key that is written twice, and knows `null` from `"null"`."""
+    """Read the entries from the syntax tree, which keeps a repeated key and tells `null` from `"null"`."""
     import yaml
 
     example = "write one setting a line, such as `lr: 2e-5`."
@@ -88,7 +88,7 @@ def _entries(path: Path) -> list[tuple[str, Any]]:
 
 
 def read_config(path: Path, names: Iterable[str]) -> dict[str, Any]:
-    """Values stay text until a field converts them, so `2e-5` is a number and the language `no` is not false."""
+    """Read the settings as text for the fields to convert, so `2e-5` is a number and the language `no` not false."""
     known = list(names)
     settings = {}
     for key, value in _entries(path):

@@ -7,7 +7,6 @@ import typer
 
 from loadmaster.cli.reports import ReportFile
 from loadmaster.config.errors import InputError
-from loadmaster.hardware.selection import Hardware
 
 
 def rehearse(
@@ -34,7 +33,7 @@ def rehearse(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it as a page.")] = None,
 ) -> None:
     """Run a script on virtual GPUs, and say whether it will work."""
-    from loadmaster.rehearsal.driver import run_rehearsal
+    from loadmaster.rehearsal import driver
     from loadmaster.rehearsal.view import is_our_report, print_rehearsal, render_rehearsal
     from loadmaster.report.page import is_our_page
 
@@ -44,8 +43,10 @@ def rehearse(
     page_file = ReportFile("--html", html, is_our_page) if html else None
     for each in filter(None, (report_file, page_file)):
         each.check()
-    hardware = Hardware(devices=devices, reserve=reserve, host_memory=host_memory)  # type: ignore[arg-type]
-    rehearsal = run_rehearsal(script, arguments or (), hardware, compute, processes, steps, module)
+    hardware = {"devices": devices, "reserve": reserve, "host_memory": host_memory}
+    rehearsal = driver.rehearse(
+        script, arguments or (), compute=compute, processes=processes, steps=steps, module=module, **hardware
+    )
     print_rehearsal(rehearsal)
     if report_file:
         report_file.write(rehearsal.to_json())

@@ -78,7 +78,7 @@ def plan(
         page_file.check()
     if emit:
         check_folder(emit, on_deepspeed=options.get("engine") == "deepspeed")
-    options |= {"stock": True} if emit else {}
+        options["stock"] = True
     found = request.plan(model, job, data=data, **options)
     written = []
     try:

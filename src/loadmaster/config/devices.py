@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 MARGIN = 0.03  # A plan fits if its predicted total, and this share more, is within each device's free memory.
-
-
 GIB = 2**30
 AMPERE = 8.0  # The compute capability that brought bf16, TF32 and flash attention.
 _LINK_EFFICIENCY = 0.75  # Of a link's rated speed, what a collective reaches.
 
 
 def size(size_bytes: float) -> str:
-    """Bytes for a person."""
+    """Format bytes for a person."""
     if abs(size_bytes) >= GIB:
         return f"{size_bytes / GIB:.1f} GiB"
     return f"{size_bytes / 2**20:.{0 if abs(size_bytes) >= 10 * 2**20 else 1}f} MiB"
@@ -105,9 +103,9 @@ class Device:
         return f"GPU {self.index}{node} ({self.name})" if self.kind == "cuda" else f"CPU worker {self.index}{node}"
 
 
-def is_taken(card: Device) -> bool:
-    """Other processes hold most of it."""
-    return card.free_bytes < card.capacity_bytes / 2
+def is_taken(gpu: Device) -> bool:
+    """Say whether other processes hold most of its memory."""
+    return gpu.free_bytes < gpu.capacity_bytes / 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +120,7 @@ class Machine:
     network_gbps: float | None = None  # The same between nodes.
 
     def bandwidth(self, group: Sequence[Device]) -> float:
-        """Bytes a second that each member of a group can send, over the slowest link among them."""
+        """Return the bytes a second that each member of a group can send, over the slowest link among them."""
         if len({(device.node, device.nvlink_group) for device in group}) == 1 and group[0].nvlink_group is not None:
             inside = min(device.rates.nvlink_gbps for device in group) * _LINK_EFFICIENCY
         else:
@@ -133,7 +131,6 @@ class Machine:
             return inside * 1e9
         # NVLink servers are sold with a 200 Gbit/s adapter for each GPU; others share one of 100 Gbit/s.
         clustered = all(device.nvlink_group is not None for device in group)
-        cards = sum(device.node == group[0].node for device in group)
-        usual = (25 * cards if clustered else 12.5) * _LINK_EFFICIENCY
         first_node = [device for device in group if device.node == group[0].node]
+        usual = (25 * len(first_node) if clustered else 12.5) * _LINK_EFFICIENCY
         return min((self.network_gbps or usual) * 1e9, self.bandwidth(first_node))

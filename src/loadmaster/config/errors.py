@@ -31,13 +31,13 @@ class LoadmasterError(Exception):
 
 
 class InputError(LoadmasterError):
-    """The model, the data or an option cannot be used as given."""
+    """A model, data or an option that cannot be used as given."""
 
     status = 2
 
 
 class RunError(LoadmasterError):
-    """Training started and did not finish."""
+    """A run that started and did not finish."""
 
 
 def visible(text: str) -> str:
@@ -65,13 +65,13 @@ def explaining_full_disk() -> Iterator[None]:
 
 
 def excerpt(value: object, limit: int = 80) -> str:
-    """A user's value, quoted and cut to fit in a message."""
+    """Quote a user's value, and cut it to fit in a message."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error."""
+    """Return the gist of a library's error."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
@@ -82,7 +82,7 @@ def listing(names: Iterable[object], limit: int = 12) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """` Did you mean ...?`, or nothing when no known name is close."""
+    """Return ` Did you mean ...?`, or nothing when no known name is close."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 

@@ -16,7 +16,7 @@ _HOOKS: dict[str, type[Exception]] = {
 
 
 class ShortcutError(Exception):
-    """The model is not of the form that a shortcut needs."""
+    """A model that is not of the form that a shortcut needs."""
 
 
 def raise_unless_refusal(error: Exception) -> None:

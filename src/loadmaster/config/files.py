@@ -16,7 +16,7 @@ MAX_JSON_BYTES = 2**26  # The index of a mixture with a trillion weights has 13 
 
 
 class LimitError(ValueError):
-    """Its text completes a sentence that starts with the file's name."""
+    """A file that is over a limit. Its text completes a sentence that starts with the file's name."""
 
 
 def parse_yaml(content: str | bytes) -> tuple[Any, Any]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def without_collecting(own_process: bool = True) -> Iterator[None]:
-    """Imports make a million objects and next to no garbage. In our own process, they are never looked at again."""
+    """Pause the collector, since imports make many objects and no garbage. In our own process, freeze them too."""
     enabled = gc.isenabled()
     freezes = own_process and "torch" not in sys.modules
     if freezes:

@@ -17,7 +17,7 @@ _METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 class _Default(str):
-    """Marks a value that the user did not give. It survives `replace`, and `asdict` gives the plain text."""
+    """A value that the user did not give. It survives `replace`, and `asdict` gives the plain text."""
 
     __slots__ = ()
 
@@ -131,6 +131,6 @@ class Job:
         return not isinstance(self.method, _Default) or any(each is not None for each in adapter)
 
     def with_defaults(self, **defaults: Any) -> "Job":
-        """This job with its method's defaults, and the given ones, in the fields left as None."""
+        """Return this job with its method's defaults, and the given ones, in the fields left as None."""
         defaults |= _METHOD_DEFAULTS[self.method]
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})

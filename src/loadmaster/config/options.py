@@ -64,14 +64,14 @@ def sort_into(options: dict[str, Any], *groups: Any) -> list[Any]:
     ]
 
 
-def whole(least: int, most: int = 10**9) -> Kind:
+def whole(minimum: int, maximum: int = 10**9) -> Kind:
     def parse(value: Any) -> int:
         number = float(value)
-        if isinstance(value, bool) or not number.is_integer() or not least <= number <= most:
+        if isinstance(value, bool) or not number.is_integer() or not minimum <= number <= maximum:
             raise ValueError(value)
         return int(number)
 
-    return Kind("N", f"a whole number from {least} to {most:,}", parse)
+    return Kind("N", f"a whole number from {minimum} to {maximum:,}", parse)
 
 
 def real(expected: str, accepts: Callable[[float], bool]) -> Kind:

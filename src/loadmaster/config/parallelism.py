@@ -94,5 +94,5 @@ class Parallelism:
 
     @property
     def data_ranks(self) -> int:
-        """Among how many a step's examples are divided."""
+        """The number of ranks among which a step's examples are divided."""
         return self.replicate * self.shard

@@ -128,8 +128,8 @@ class Plan:
     disk_free_bytes: int | None = None
     rates: str = "catalogue"  # Or "measured", by a selftest on this machine.
     excess_bytes: int = 0  # By how much it does not fit.
-    micro_batch: int | None = None  # Most examples in a padded forward pass; None leaves it to the token count.
-    micro_batch_tokens: int  # Most tokens in a forward pass. A longer example runs alone.
+    micro_batch: int | None = None  # Most examples in a padded micro-batch; None leaves it to the token count.
+    micro_batch_tokens: int  # Most tokens in a micro-batch. A longer example runs alone.
     passes: int = 1  # Micro-batches that a device runs in a step.
     recompute: str | int = "none"  # "none", "all", or a number of blocks.
     optimizations: tuple[str, ...] | None = None  # Of `kernels.registry`. None in a plan of the first release.
@@ -144,9 +144,8 @@ class Plan:
     why: str = ""
     advice: tuple[str, ...] = ()  # When nothing fits, the smallest changes that would.
     notes: tuple[str, ...] = ()
-    timeline: tuple[tuple[Any, ...], ...] = field(
-        default=(), repr=False
-    )  # Of the fullest device: a phase, then the bytes of each part.
+    # Of the fullest device: a phase, then the bytes of each part.
+    timeline: tuple[tuple[Any, ...], ...] = field(default=(), repr=False)
     alternatives: tuple["Plan", ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:

@@ -42,11 +42,11 @@ class Footprint:
     largest_bytes: float  # The largest short-lived allocation.
 
     def allocated[Bytes: (float, NDArray[np.float64])](self, tensors: Bytes) -> Bytes:
-        """As `torch.cuda.max_memory_allocated`."""
-        return tensors + _CUBLAS_BYTES * self.on_gpu
+        """Estimate what `torch.cuda.max_memory_allocated` shows."""
+        return tensors + (_CUBLAS_BYTES if self.on_gpu else 0)
 
     def total[Bytes: (float, NDArray[np.float64])](self, tensors: Bytes) -> Bytes:
-        """As nvidia-smi. A CPU worker counts tensors only."""
+        """Estimate what nvidia-smi shows. A CPU worker counts tensors only."""
         if not self.on_gpu:
             return tensors
         fixed = CONTEXT_BYTES + self.nccl_bytes
@@ -62,5 +62,5 @@ ALLOCATOR_SETTINGS = frozenset({"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
 
 
 def expands_segments(environment: Mapping[str, str]) -> bool:
-    """Whether torch's CUDA allocator is told to use expandable segments."""
+    """Say whether torch's CUDA allocator is told to use expandable segments."""
     return any("expandable_segments:True" in environment.get(name, "").replace(" ", "") for name in ALLOCATOR_SETTINGS)

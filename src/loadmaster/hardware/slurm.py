@@ -22,7 +22,7 @@ def number_in(environment: Mapping[str, str], *names: str) -> int | None:
 
 @dataclass(frozen=True)
 class Slurm:
-    """A step may have fewer nodes and tasks than its job, so its variables come first."""
+    """Slurm's variables. A step may have fewer nodes and tasks than its job, so the step's come first."""
 
     environment: Mapping[str, str]
 
@@ -52,13 +52,13 @@ class Slurm:
 
     @property
     def port(self) -> int:
-        """The same on every node, and unlike that of the jobs and steps around it."""
+        """A port that is the same on every node, and unlike that of the jobs and steps around it."""
         step = int(self.text("STEP_ID", "STEPID")) if self.in_step else 0
         return _PORTS[((self.number("JOB_ID", "JOBID") or 0) + 1009 * step) % len(_PORTS)]
 
     @property
     def tasks(self) -> int:
-        """Over all nodes. A batch script has the variables of the job's first task, but it is no task."""
+        """The number of tasks on all nodes. A batch script has the variables of the first task, but it is no task."""
         of_job = None if self.environment.get("ENVIRONMENT") == "BATCH" else self.number("NTASKS")
         return self.number("STEP_NUM_TASKS") or of_job or 1
 
@@ -68,7 +68,7 @@ class Slurm:
 
     @property
     def local_tasks(self) -> int:
-        """On this node. Slurm writes them for all nodes, as in `4(x2),3`."""
+        """The number of tasks on this node. Slurm writes them for all nodes, as in `4(x2),3`."""
         node = self.node_rank
         for count, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", self.text("STEP_TASKS_PER_NODE", "TASKS_PER_NODE")):
             if (node := node - int(repeats or 1)) < 0:
@@ -82,10 +82,10 @@ class Slurm:
 
 
 def slurm_job(environment: Mapping[str, str]) -> Slurm | None:
-    """Return None outside a job."""
+    """Return the job's variables, or None outside a job."""
     return slurm if (slurm := Slurm(environment)).text("JOB_ID", "JOBID") else None
 
 
 def first_host(node_list: str) -> str:
-    """`gpu07` of `gpu[07-09,12],cpu1`, as `scontrol show hostnames` would begin."""
+    """Return `gpu07` for `gpu[07-09,12],cpu1`, as `scontrol show hostnames` would begin."""
     return re.sub(r"\[([^\],-]*)[^\]]*\]", r"\1", node_list).partition(",")[0].strip()

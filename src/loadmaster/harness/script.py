@@ -24,8 +24,8 @@ def _stop(*_: object) -> None:
     raise HaltedError
 
 
-def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
-    """Say whether the script ran to its end."""
+def rehearse_script(folder: Path, rank: int, overlay: Overlay) -> bool:
+    """Run the script, write its result, and say whether it ran to its end."""
     request = Request.read(folder)
     hide_real_gpus()
     _restore_environment(request)
@@ -60,7 +60,7 @@ def perform(folder: Path, rank: int, overlay: Overlay) -> bool:
     if step_limit.cut_short:
         skipped["whatever the script does only at later steps; --steps reaches further"] = None
     if request.compute and not step_limit.cut_short and finished:
-        _hand_over(overlay, folder, rank)
+        _list_kept_files(overlay, folder, rank)
     notes = [f"Not run: {what}." for what in skipped]
     result_of(gpus, findings, rank=rank, steps=step_limit.steps, notes=notes, failed_at=failed_at).write(folder)
     return finished
@@ -89,7 +89,7 @@ def _run_script(request: Request) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Only its result is left to write.
 
 
-def _hand_over(overlay: Overlay, folder: Path, rank: int) -> None:
+def _list_kept_files(overlay: Overlay, folder: Path, rank: int) -> None:
     """List the new files that the script's own code wrote in a whole, computed run. They hold real results."""
     kept = {name: str(overlay.mirror_of(name)) for name in overlay.created_by_user}
     (folder / f"kept-{rank}.json").write_text(json.dumps(kept))

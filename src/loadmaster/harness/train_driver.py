@@ -1,6 +1,6 @@
 """`train`, `plan` and `selftest` in a rehearsed script: they find the virtual machine, and the workers start on it.
 
-The parent of a run never touches a GPU, so it runs as ever, with the virtual GPUs suspended.
+The driver of a run never touches a GPU, so it runs as ever, with the virtual GPUs suspended.
 """
 
 import contextlib
@@ -17,8 +17,6 @@ from unittest import mock
 
 from loadmaster.config.devices import Device, Machine
 from loadmaster.config.errors import InputError, RunError
-from loadmaster.config.job import Job
-from loadmaster.config.plan import Overrides
 from loadmaster.config.pretrained.tokenizer import rough_tokenizer
 from loadmaster.hardware import discovery, torch_build
 from loadmaster.hardware.overhead import CONTEXT_BYTES
@@ -34,8 +32,7 @@ from loadmaster.rehearsal.patching import Patches
 from loadmaster.rehearsal.results import LAUNCH, Request
 from loadmaster.rehearsal.sandbox import Skipped
 from loadmaster.training import driver, inputs, nodes, publishing, resumption
-from loadmaster.training.events import Listener, Notice
-from loadmaster.training.run import Run
+from loadmaster.training.events import as_notices
 from loadmaster.training.selftest import driver as selftest_driver
 
 
@@ -54,17 +51,15 @@ def rehearse_train(
         finally:
             overlay.created_by_user = kept  # The run's files are not the script's own, to be kept.
 
-    def lead(
-        real: Any, model: str, data: str, job: Job, overrides: Overrides, out: Any, listen: Listener, *rest: Any
-    ) -> Run:
+    def announce(real: Any, asked: Any, *rest: Any) -> Any:
         made_up = "speeds" if request.compute else "speeds and losses"
-        listen(Notice(f"this is a rehearsal: nothing is really saved to {out}, and the {made_up} below mean nothing."))
-        run: Run = real(model, data, job, overrides, out, listen, *rest)
-        return run
+        log = as_notices(asked.listen)
+        log(f"this is a rehearsal: nothing is really saved to {asked.out}, and the {made_up} below mean nothing.")
+        return real(asked, *rest)
 
     def start_workers(
         real: Callable[..., None],
-        module: str,
+        _module: str,
         devices: Sequence[Device],
         scratch: Path,
         logs: Path,
@@ -74,7 +69,7 @@ def rehearse_train(
         *rest: Any,
     ) -> None:
         threads = max(1, int(os.environ.get("OMP_NUM_THREADS", 1)) // len(ranks or devices))
-        added = {LAUNCH: json.dumps([str(folder), next(launches), module]), "OMP_NUM_THREADS": str(threads)}
+        added = {LAUNCH: json.dumps([str(folder), next(launches)]), "OMP_NUM_THREADS": str(threads)}
         # A worker reports its failure once the overlay is gone, so it is given the place where the folder really is.
         scratch = Path(overlay.for_reading(scratch))
         try:
@@ -84,7 +79,7 @@ def rehearse_train(
         except RunError as error:
             raise quoting_log(error, logs) from None
 
-    def alone(real: Any, *args: Any) -> None:
+    def refuse_multi_node(real: Any, *args: Any) -> None:
         if real(*args) is not None:
             raise InputError("a rehearsal has one machine, but the run is one of several nodes.", "rehearse one node.")
 
@@ -100,8 +95,8 @@ def rehearse_train(
     patches.wrap_everywhere(selftest_driver, "run_selftest", as_parent)
     for starter in (nodes, selftest_driver):
         patches.wrap(starter, "run_workers", start_workers)
-    patches.wrap(driver, "_lead", lead)
-    patches.wrap(driver, "find_rendezvous", alone)
+    patches.wrap(driver, "_drive", announce)
+    patches.wrap(driver, "find_rendezvous", refuse_multi_node)
     patches.set(claims, "_claim", lambda name: socket.socket(socket.AF_UNIX))  # Other rehearsals have these names too.
     for module in (driver, planner_request):
         patches.set(module, "room_for", lambda *_: None)  # Nothing large is written, and not where it seems to be.
@@ -124,12 +119,12 @@ def _on_the_virtual_machine(gpus: VirtualGpus, request: Request) -> Iterator[Non
         return replace(machine, host_bytes=request.host_bytes, host_assumed=request.host_assumed)
 
     # The script itself may hold something on a GPU.
-    cards = [
-        replace(gpu.card, free_bytes=gpu.card.free_bytes - gpu.live_bytes - CONTEXT_BYTES * bool(gpu.max_bytes))
+    devices = [
+        replace(gpu.card, free_bytes=gpu.card.free_bytes - gpu.live_bytes - (CONTEXT_BYTES if gpu.max_bytes else 0))
         for gpu in gpus.gpus
     ]
     with Patches() as patches:
-        patches.set(discovery, "survey", lambda: discovery.Survey([[card] for card in cards], driver="virtual"))
+        patches.set(discovery, "survey", lambda: discovery.Survey([[each] for each in devices], driver="virtual"))
         # It stands for whichever build those GPUs need.
         patches.set(
             torch_build, "installed_torch", lambda: torch_build.TorchBuild(version=version("torch"), cuda=(13, 0))

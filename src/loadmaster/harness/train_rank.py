@@ -1,4 +1,4 @@
-"""One of `train`'s own workers on the virtual GPUs, down the path that it takes on real ones."""
+"""One of `train`'s own workers on the virtual GPUs, running the code that it runs on real ones."""
 
 import contextlib
 import itertools
@@ -6,7 +6,6 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,7 @@ from loadmaster.training.evaluation import Evaluator
 from loadmaster.training.events import WORKER_CONFIG, Step, WorkerConfig
 from loadmaster.training.stepper import Stepper
 
-_EVALUATED_PASSES = 4
+_EVALUATED_MICRO_BATCHES = 4
 _GENERATED_TOKENS = 8
 _MAX_SEARCHED_EXAMPLES = 50_000  # For the heaviest step.
 _HEAVIEST_RAN = ", though the one with the largest micro-batch was"
@@ -43,12 +42,10 @@ _PHASES = (
 )
 
 
-def perform_rank(
-    folder: Path, launch: int, module: str, scratch: Path, number: int, visible: str, overlay: Overlay
-) -> None:
-    """Do the work of `module`. `scratch` and `visible` are the folder and CUDA_VISIBLE_DEVICES it was given."""
-    request, work = Request.read(folder), import_module(module).work
-    plan = read_dataclass(WorkerConfig, scratch / WORKER_CONFIG).plan if work is worker.work else None
+def rehearse_rank(folder: Path, launch: int, scratch: Path, number: int, visible: str, overlay: Overlay) -> None:
+    """Do a worker's work. `scratch` and `visible` are the folder and CUDA_VISIBLE_DEVICES that it was given."""
+    request, config = Request.read(folder), scratch / WORKER_CONFIG
+    plan = read_dataclass(WorkerConfig, config).plan if config.exists() else None  # A selftest's worker has none.
     hide_real_gpus()
     os.environ |= {"CUDA_VISIBLE_DEVICES": visible, "TORCHDYNAMO_DISABLE": "1"}
     waits: Counter[str] = Counter()
@@ -56,19 +53,19 @@ def perform_rank(
     notes: list[str] = []
     out_of_memory = False
     with rehearsing(request, folder / f"rendezvous-{launch}", overlay) as (gpus, patches):
-        patches.set(process_group, "_open_store", lambda *_: None)  # The ranks meet at the rehearsal's own.
+        patches.set(process_group, "_open_store", lambda *_: None)  # The rehearsal has its own rendezvous.
         patches.set(checkpoints, "room_for", lambda _: None)  # Nothing large is really written.
         _watch(patches, gpus, waits, steps)
         _limit_steps(patches, request, notes)
         if not request.compute:
             _compute_the_checks(patches, gpus)
         try:
-            work(scratch, number)
+            worker.work(scratch, number)
         except torch.OutOfMemoryError:
             out_of_memory = True
             raise
         finally:
-            found = {"waits": dict(waits), "losses": [step.loss for step in steps] * request.compute}
+            found = {"waits": dict(waits), "losses": [step.loss for step in steps] if request.compute else []}
             fields = {"steps": len(steps), "notes": notes, "out_of_memory": out_of_memory, "plan": plan, **found}
             result_of(gpus, [], launch=launch, rank=number, **fields).write(folder)
 
@@ -83,7 +80,8 @@ def _watch(patches: Patches, gpus: VirtualGpus, waits: Counter[str], steps: list
 
     def record(real: Any, running: loop.TrainingLoop, event: Any) -> None:
         real(running, event)
-        steps.extend([event] * isinstance(event, Step))
+        if isinstance(event, Step):
+            steps.append(event)
 
     patches.wrap(Stepper, "step", step)
     patches.wrap(loop.TrainingLoop, "_record", record)
@@ -126,7 +124,7 @@ def _limit_steps(patches: Patches, request: Request, notes: list[str]) -> None:
 
         def longest(feed: Feed, indices: Any) -> Any:
             groups, counted = next(turns, ([], 0))
-            return groups[:_EVALUATED_PASSES], counted
+            return groups[:_EVALUATED_MICRO_BATCHES], counted
 
         with Patches() as own:
             own.set(Feed, "turns", longest)
@@ -139,7 +137,7 @@ def _limit_steps(patches: Patches, request: Request, notes: list[str]) -> None:
 
 
 def _few(steps: Iterator[StepExamples], last: int, feed: Feed | None) -> Iterator[StepExamples]:
-    """The steps up to `last`. With a `feed`, the heaviest of the rest takes the place of that one."""
+    """Yield the steps up to `last`. With a `feed`, the heaviest of the rest takes the place of that one."""
     yield from itertools.islice(steps, last - 1)
     final = next(steps)
     if feed:

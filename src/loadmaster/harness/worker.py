@@ -13,8 +13,8 @@ from loadmaster.rehearsal.results import LAUNCH
 
 
 def _work(given: Path, rank: int) -> None:
-    """`given` is the rehearsal's folder, or for one of `train`'s workers that of the run."""
-    place, launch, module = json.loads(os.environ.pop(LAUNCH, "null")) or (given, 0, "")
+    """Confine this process, and rehearse. `given` is the rehearsal's folder, or for a worker of `train` the run's."""
+    place, launch = json.loads(os.environ.pop(LAUNCH, "null")) or (given, 0)
     folder, visible = Path(place), os.environ["CUDA_VISIBLE_DEVICES"]
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Until the real driver has read it.
     sys.modules["triton"] = None  # type: ignore[assignment]  # Libraries then take their plain kernels.
@@ -35,15 +35,15 @@ def _work(given: Path, rank: int) -> None:
     if launch:
         sys.modules["deepspeed"] = None  # type: ignore[assignment]  # As the worker itself would.
         with without_collecting():
-            from loadmaster.harness.train_rank import perform_rank
+            from loadmaster.harness.train_rank import rehearse_rank
             from loadmaster.rehearsal.overlay import Overlay
-        perform_rank(folder, launch, module, given, rank, visible, Overlay(folder, writable, downloads))
+        rehearse_rank(folder, launch, given, rank, visible, Overlay(folder, writable, downloads))
         return
     with without_collecting():
-        from loadmaster.harness.script import perform
+        from loadmaster.harness.script import rehearse_script
         from loadmaster.rehearsal.overlay import Overlay
 
-    finished = perform(folder, rank, Overlay(folder, writable, downloads))
+    finished = rehearse_script(folder, rank, Overlay(folder, writable, downloads))
     sys.stdout.flush()
     if not finished:
         os._exit(1)  # Its result says why. The parent then stops the other ranks.

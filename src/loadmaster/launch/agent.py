@@ -14,7 +14,7 @@ from loadmaster.launch.lifetime import adopt_orphans, end_descendants, end_with_
 
 
 def _to_the_workers(number: int, _: object) -> None:
-    """Schedulers send these to ask for a checkpoint, and the run goes on."""
+    """Forward a signal with which schedulers ask for a checkpoint. The run goes on."""
     for worker in psutil.Process().children():
         with contextlib.suppress(psutil.Error):
             worker.send_signal(number)

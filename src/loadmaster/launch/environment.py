@@ -12,21 +12,21 @@ from loadmaster.hardware.overhead import ALLOCATOR_SETTINGS
 from loadmaster.hardware.peers import nccl_settings
 from loadmaster.launch.failures import AllocatorError, BrokenLinkError
 
-# By default glibc hands freed activations back to the kernel, and each pass faults them in again.
+# By default glibc hands freed activations back to the kernel, and each micro-batch faults them in again.
 # Its caches of small blocks hold the scraps that aligning a tensor leaves, which keep freed tensors from merging.
 _MALLOC = {"hugetlb": 1, "mmap_max": 0, "trim_threshold": 2**32, "tcache_count": 0, "mxfast": 0}
 CPU_ALLOCATOR = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())
 
 
 def usual_tuning(processes: int, one_machine: bool) -> dict[str, str]:
-    """Each process gets its share of the cores, and on one machine listens on loopback only."""
+    """Return the variables that give each process its share of the cores, and on one machine only loopback."""
     loopback = next((name for _, name in socket.if_nameindex() if name in {"lo", "lo0"}), "lo")
     interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback) if one_machine else {}
     return {"OMP_NUM_THREADS": str(max(1, cores() // processes))} | interfaces
 
 
 def worker_environment(rank: int, devices: Sequence[Device], processes: int | None = None) -> dict[str, str]:
-    """What to add to this process's environment. Tuning that the user has set stays as it is.
+    """Return what a worker adds to this process's environment. Tuning that the user has set stays as it is.
 
     `devices` are those of all nodes, by rank, and `processes` is how many workers this node has.
     """

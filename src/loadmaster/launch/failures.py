@@ -1,4 +1,4 @@
-"""A worker's failure: written by the worker, and told once by its parent, as its cause."""
+"""A worker's failure: written by the worker, and reported once by its parent, as its cause."""
 
 import re
 import shutil
@@ -17,7 +17,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|MemoryError|AL
 _LOST_PEER = re.compile(r"(closed|reset) by peer|remote process exited|Broken pipe", re.IGNORECASE)
 _ROOM_FOR_A_REPORT = 2**16
 _QUOTED_LINES = 30
-_LESS_MEMORY = "use less memory with --recompute all, --micro-batch 1, a lower --max-length or --method qlora."
+_LESS_MEMORY = "use --recompute all (gradient checkpointing), --micro-batch 1, a lower --max-length or --method qlora."
 
 
 class OutOfMemoryError(RunError):
@@ -25,19 +25,19 @@ class OutOfMemoryError(RunError):
 
 
 class BrokenLinkError(RunError):
-    """Values sent between devices came late, or came wrong."""
+    """Values sent between devices that came late, or came wrong."""
 
 
 class AllocatorError(RunError):
-    """The driver refuses expandable segments, as a vGPU's does."""
+    """A CUDA driver's refusal of expandable segments, as on a vGPU."""
 
 
 class Fp16OverflowError(RunError):
-    """No loss scale makes a step finite."""
+    """A step that no loss scale makes finite."""
 
 
 class PlanMismatchError(RunError):
-    """Some of the plan's `optimizations` are not exact on a worker, which asks for a plan without them."""
+    """A worker's request for a plan without some `optimizations`, which are not exact on it."""
 
     def __init__(self, problem: str, fix: str, *optimizations: str) -> None:
         super().__init__(problem, fix)
@@ -45,7 +45,7 @@ class PlanMismatchError(RunError):
 
 
 class SnapshotError(RunError):
-    """A rank could not write its part of a snapshot, and the others cannot be told in the middle of one."""
+    """A rank's failure to write its part of a snapshot, in the middle of which the others cannot be told."""
 
 
 class LostPeerError(RunError):
@@ -53,16 +53,11 @@ class LostPeerError(RunError):
 
 
 class StoppedError(RunError):
-    """By a signal."""
+    """A stop by a signal."""
 
 
-KINDS = {
-    kind.__name__: kind
-    for kind in (
-        *(InputError, RunError, PlanMismatchError, OutOfMemoryError, BrokenLinkError),
-        *(AllocatorError, Fp16OverflowError, SnapshotError, LostPeerError, StoppedError),
-    )
-}
+_OWN_KINDS: list[type[LoadmasterError]] = [kind for kind in RunError.__subclasses__() if kind.__module__ == __name__]
+KINDS: dict[str, type[LoadmasterError]] = {kind.__name__: kind for kind in (InputError, RunError, *_OWN_KINDS)}
 
 
 def as_plain(error: LoadmasterError) -> list[str]:
@@ -89,7 +84,7 @@ def write_report(folder: Path, rank: int, error: BaseException) -> None:
 
 
 def first_cause(folder: Path, statuses: Mapping[int, int], devices: Sequence[Device], logs: Path) -> LoadmasterError:
-    """When one worker fails, the others lose their peer or are stopped. Neither is the cause."""
+    """Find the failure that came first. The other workers lose their peer or are stopped, and neither is the cause."""
     paths = {rank: folder / f"failure-{rank}.json" for rank in range(len(devices))}
     reports = {rank: read_dataclass(_Report, path) for rank, path in paths.items() if path.exists()}
     by_time = sorted(reports, key=lambda rank: reports[rank].time)
@@ -102,7 +97,7 @@ def first_cause(folder: Path, statuses: Mapping[int, int], devices: Sequence[Dev
     if statuses[rank] == -signal.SIGKILL:
         return RunError(
             f"{devices[rank]} was killed (SIGKILL), which usually means that the machine ran out of RAM.",
-            f"use fewer workers, or {_LESS_MEMORY}",
+            f"start fewer workers, or {_LESS_MEMORY}",
         )
     if statuses[rank] < 0:
         return RunError(f"{devices[rank]} was ended by a signal: {signal.strsignal(-statuses[rank])}.", see_log)
@@ -118,9 +113,8 @@ def _reported(report: _Report, device: Device, see_log: str) -> LoadmasterError:
         return OutOfMemoryError(f"{device} ran out of memory: {report.problem}", _LESS_MEMORY)
     if is_full_disk(report.problem):
         return full_disk(report.problem)
-    return (LostPeerError if _LOST_PEER.search(report.problem) else RunError)(
-        f"{device} failed: {report.problem}", see_log
-    )
+    kind = LostPeerError if _LOST_PEER.search(report.problem) else RunError
+    return kind(f"{device} failed: {report.problem}", see_log)
 
 
 def full_disk(detail: str) -> RunError:

@@ -48,7 +48,7 @@ class _Beat:
 
 
 def tick() -> None:
-    """Mark progress. A worker that is seen on the same line each time may be in a later pass each time."""
+    """Mark progress. A worker that is seen on the same line each time may be in a later micro-batch."""
     global _ticks
     _ticks += 1
 
@@ -70,7 +70,7 @@ def _beat(path: Path, thread: int) -> None:
 
 
 def _stack(main: int) -> Stack:
-    """The backward pass on a GPU runs on threads that Python did not start, so such a one comes before the main one.
+    """Read the stack of a thread that Python did not start, as a GPU's backward pass runs on, or else of `main`.
 
     A frame holds its tensors, so none is kept for longer than it takes to read.
     """
@@ -109,7 +109,7 @@ def _beat_seconds() -> float:
 
 
 class Watchdog:
-    """The parent's side. `devices` has one for each rank, on any node."""
+    """The parent's reader of the heartbeats. `devices` has one for each rank, on any node."""
 
     def __init__(self, folder: Path, devices: Sequence[Device], log: Log) -> None:
         self._folder, self._devices, self._log = folder, devices, log

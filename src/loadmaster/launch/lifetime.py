@@ -18,8 +18,6 @@ from loadmaster.config.errors import LoadmasterError
 from loadmaster.launch.failures import write_report
 
 PARENT_PID = "LOADMASTER_PARENT_PID"
-
-
 _WATCH_SECONDS = 0.25
 
 
@@ -41,7 +39,7 @@ def serve(work: Callable[[Path, int], None]) -> NoReturn:
 
 @contextlib.contextmanager
 def deadline(seconds: float, error: LoadmasterError) -> Iterator[None]:
-    """Past it, the worker ends with `error`. A collective that hangs cannot be interrupted."""
+    """End the worker with `error` if the block takes longer, since a collective that hangs cannot be interrupted."""
 
     def give_up() -> None:
         write_report(Path(sys.argv[1]), int(os.environ["RANK"]), error)
@@ -82,7 +80,7 @@ _GRACE_SECONDS = 3
 
 
 def adopt_orphans() -> None:
-    """From here on, an orphan among this process's descendants becomes its child, and not init's."""
+    """Make each later orphan among this process's descendants its child, and not init's."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 

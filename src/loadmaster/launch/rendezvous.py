@@ -1,4 +1,4 @@
-"""Where the launchers of several nodes meet, and how they talk in JSON through torchrun's store."""
+"""The rendezvous of several nodes, and the JSON that their launchers exchange through torchrun's store."""
 
 import contextlib
 import itertools
@@ -36,7 +36,7 @@ class Rendezvous:
 def find_rendezvous(
     nodes: int | None, node_rank: int | None, rendezvous: str | None, environment: Mapping[str, str]
 ) -> Rendezvous | None:
-    """From the flags of those names, where they are given. None for a run on one machine."""
+    """Find the rendezvous from the flags of these names, or else the environment. None for a run on one machine."""
     if rendezvous == "none":
         return None
     job = slurm_job(environment)
@@ -93,7 +93,7 @@ _POLL_SECONDS = 0.05
 
 
 class Cluster:
-    """Every launcher makes the same exchanges, in the same order."""
+    """A launcher's connection to the other nodes'. All make the same exchanges, in the same order."""
 
     def __init__(self, rendezvous: Rendezvous) -> None:
         self.rendezvous = rendezvous
@@ -104,9 +104,9 @@ class Cluster:
         threading.Thread(target=self._beat, daemon=True).start()
 
     def exchange(self, value: Any) -> list[Any]:
-        """Every node's value."""
-        turn = next(self._rounds)
-        keys = [f"{turn}/{node}" for node in range(self.rendezvous.nodes)]
+        """Send `value`, and return every node's."""
+        number = next(self._rounds)
+        keys = [f"{number}/{node}" for node in range(self.rendezvous.nodes)]
         with self._reachable():
             self._store.set(keys[self.rendezvous.node], json.dumps(value))
             while not self._store.check(keys):
@@ -119,7 +119,7 @@ class Cluster:
             self._store.set(f"alarm/{name}", "")
 
     def listen(self, alarm: str | None = None) -> None:
-        """Raises if a node has gone silent, or has raised the alarm."""
+        """Raise if a node has gone silent, or has raised the alarm."""
         with self._reachable():
             if alarm and self._store.check([f"alarm/{alarm}"]):
                 raise LostPeerError("another node failed.", "see what it printed.")
@@ -131,7 +131,7 @@ class Cluster:
                     self._beats[node] = latest, now
 
     def leave(self) -> None:
-        """The first node holds the store, so it goes last."""
+        """Leave the cluster. The first node holds the store, so it goes last."""
         with contextlib.suppress(RunError), self._reachable():
             others = [f"left/{node}" for node in range(1, self.rendezvous.nodes)]
             self._store.set(f"left/{self.rendezvous.node}", "")
@@ -142,18 +142,16 @@ class Cluster:
         del self._store
 
     def network(self) -> dict[str, str]:
-        """gloo would listen on the address of the host's name, which is often a loopback one."""
+        """Return the variables that choose the interface. gloo would take that of the host's name, often loopback."""
         routes = self.exchange(_route(self.rendezvous))
-        own = (
-            routes[self.rendezvous.node][0] if self.rendezvous.node else routes[-1][1]
-        )  # As the others reach the first.
-        cards = {
-            each.address.partition("%")[0]: name for name, found in psutil.net_if_addrs().items() for each in found
-        }
-        if own not in cards:
+        # The first node's address is the one at which the others reach it.
+        own = routes[self.rendezvous.node][0] if self.rendezvous.node else routes[-1][1]
+        found = psutil.net_if_addrs().items()
+        interfaces = {each.address.partition("%")[0]: name for name, addresses in found for each in addresses}
+        if (interface := interfaces.get(own)) is None:
             return {}
-        names = ["GLOO_SOCKET_IFNAME", *["NCCL_SOCKET_IFNAME"] * cards[own].startswith("lo")]
-        return {name: cards[own] for name in names if name not in os.environ}
+        backends = ("GLOO", "NCCL") if interface.startswith("lo") else ("GLOO",)
+        return {name: interface for each in backends if (name := f"{each}_SOCKET_IFNAME") not in os.environ}
 
     def _beat(self) -> None:
         with contextlib.suppress(RuntimeError, AttributeError):  # The store has gone.
@@ -173,7 +171,7 @@ def _lost(node: int, detail: str) -> RunError:
 
 
 def _route(rendezvous: Rendezvous) -> tuple[str, str]:
-    """This end's address and the first node's. Connecting a datagram socket sends nothing."""
+    """Return this end's address and the first node's. Connecting a datagram socket sends nothing."""
     family, kind, _, _, address = socket.getaddrinfo(rendezvous.host, rendezvous.port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)
@@ -184,15 +182,13 @@ def _join(rendezvous: Rendezvous) -> Any:
     import torch.distributed as dist
     from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
+    host, port = rendezvous.host, rendezvous.port
+
     def connect() -> Any:
         if rendezvous.hosted:
             prefix = f"loadmaster/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-            return dist.PrefixStore(
-                prefix, dist.TCPStore(rendezvous.host, rendezvous.port, timeout=timedelta(seconds=_JOIN_SECONDS))
-            )
-        handler = StaticTCPRendezvous(
-            rendezvous.host, rendezvous.port, rendezvous.node, rendezvous.nodes, "loadmaster", _JOIN_SECONDS
-        )
+            return dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=timedelta(seconds=_JOIN_SECONDS)))
+        handler = StaticTCPRendezvous(host, port, rendezvous.node, rendezvous.nodes, "loadmaster", _JOIN_SECONDS)
         return handler.next_rendezvous().store
 
     def wait_for_the_others() -> None:
@@ -207,7 +203,7 @@ def _join(rendezvous: Rendezvous) -> Any:
         return joined.result()
     except RuntimeError as error:
         raise RunError(
-            f"the {rendezvous.nodes} nodes did not meet at {rendezvous.host}:{rendezvous.port}: {first_line(error)}",
+            f"the rendezvous of {rendezvous.nodes} nodes at {host}:{port} failed: {first_line(error)}",
             f"start all of them within {_JOIN_SECONDS // 60} minutes, each with its own --node-rank, "
             "and give a port that is free on the first and open to the others.",
         ) from None

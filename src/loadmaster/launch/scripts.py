@@ -1,4 +1,4 @@
-"""Starting a user's script through torchrun: on which devices, with which variables, and where its ranks meet."""
+"""Starting a user's script through torchrun: on which devices, with which variables, and at which rendezvous."""
 
 import contextlib
 import functools
@@ -64,7 +64,7 @@ class PreparedLaunch:
 
 @contextlib.contextmanager
 def prepare(request: LaunchRequest, environment: Mapping[str, str], log: Log) -> Iterator[PreparedLaunch]:
-    """The GPUs and the port are held until the block ends."""
+    """Choose the devices and check the script. The GPUs and the port are held until the block ends."""
     if not Path(request.script).is_file():
         raise InputError(
             f"the script {request.script} does not exist.", "give the Python file, and then its own arguments."
@@ -78,10 +78,8 @@ def prepare(request: LaunchRequest, environment: Mapping[str, str], log: Log) ->
             listener.bind((LOOPBACK, 0))
             rendezvous = replace(rendezvous, port=listener.getsockname()[1])
         variables = _variables(devices, rendezvous, environment)
-        script = [
-            f"./{request.script}" if request.script.startswith("-") else request.script,
-            *request.arguments,
-        ]
+        path = f"./{request.script}" if request.script.startswith("-") else request.script
+        script = [path, *request.arguments]
         shape = [f"--nproc_per_node={len(devices)}", f"--nnodes={rendezvous.nodes}"]
         # The port and the allocation are settled already, so the check is told of neither.
         command = Command(
@@ -147,7 +145,7 @@ def _devices(
         if request.count:
             raise RunError(
                 f"no GPU is visible{f' (CUDA_VISIBLE_DEVICES={setting})' if setting is not None else ''}.",
-                f"see `loadmaster check`, or use CPU workers with --devices {request.count or 1}xcpu.",
+                f"see `loadmaster check`, or use CPU workers with --devices {request.count}xcpu.",
             )
         log("No GPU is visible, so the script runs in one process on the CPU.")
     if request.count and request.count > len(found):
@@ -167,7 +165,7 @@ def _devices(
 
 
 def _within_allocation(environment: Mapping[str, str]) -> Mapping[str, str]:
-    """Slurm hides the other jobs' GPUs or sets CUDA_VISIBLE_DEVICES. If neither holds, its own list still does."""
+    """Limit the visible GPUs to Slurm's list, where it neither hides the others nor sets CUDA_VISIBLE_DEVICES."""
     granted = Slurm(environment).text("STEP_GPUS", "JOB_GPUS")
     if not granted or "CUDA_VISIBLE_DEVICES" in environment:
         return environment
@@ -177,11 +175,11 @@ def _within_allocation(environment: Mapping[str, str]) -> Mapping[str, str]:
 
 
 def _variables(devices: list[Device], rendezvous: Rendezvous, environment: Mapping[str, str]) -> dict[str, str]:
-    """Tuning that the user has set stays as it is."""
+    """Return the variables to add for a script. Tuning that the user has set stays as it is."""
     tuning = usual_tuning(len(devices), one_machine=rendezvous.nodes == 1)
     gpus = [device for device in devices if device.is_gpu]
     # Numbers, since libraries parse them. Beside a MIG instance or a lost GPU, CUDA's need not be nvidia-smi's.
-    by_uuid = bool(gpus) and any(not card or is_mig(card[0]) for card in discovery.survey().cards)
+    by_uuid = bool(gpus) and any(not parts or is_mig(parts[0]) for parts in discovery.survey().cards)
     ids = [str(gpu.uuid if by_uuid else gpu.index) for gpu in gpus]
     chosen = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpus else {}
     chosen |= {"CUDA_VISIBLE_DEVICES": ",".join(ids)} | nccl_settings(devices, environment)
@@ -190,18 +188,18 @@ def _variables(devices: list[Device], rendezvous: Rendezvous, environment: Mappi
 
 def supervise(start: PreparedLaunch) -> tuple[int, Explanation | None]:
     """Run the script, and return its status and, if it failed by itself, why. This ends every child of this process."""
-    reader, heard = LogReader(), list[signal.Signals]()
+    reader, received = LogReader(), list[signal.Signals]()
 
-    def pass_on(number: signal.Signals) -> None:
+    def forward_signal(number: signal.Signals) -> None:
         for agent in supervisor.processes:
-            agent.send_signal(signal.SIGKILL if number == signal.SIGINT and number in heard else number)
-        heard.append(number)
+            agent.send_signal(signal.SIGKILL if number == signal.SIGINT and number in received else number)
+        received.append(number)
 
     adopt_orphans()
     listener = start.listener.fileno() if start.listener else -1
     # The agent holds the claims too, since it outlives a parent that is killed outright.
     kept = [each.fileno() for each in (start.listener, *start.claims) if each]
-    supervisor = Supervisor((*STOPPING, signal.SIGUSR1, signal.SIGUSR2), pass_on, signal.SIGTERM)
+    supervisor = Supervisor((*STOPPING, signal.SIGUSR1, signal.SIGUSR2), forward_signal, signal.SIGTERM)
     with supervisor:
         arguments = ["-P", "-m", "loadmaster.launch.agent", str(listener), *start.arguments]
         agent = supervisor.start(arguments, start.variables, stderr=subprocess.PIPE, pass_fds=kept)
@@ -209,18 +207,18 @@ def supervise(start: PreparedLaunch) -> tuple[int, Explanation | None]:
         log = supervisor.enter_context(agent.stderr).fileno()
         try:
             while agent.poll() is None:
-                if not _relay(log, reader):
+                if not _forward_stderr(log, reader):
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         agent.wait(_POLL_SECONDS)
         finally:
             end_descendants()
-        while _relay(log, reader):
+        while _forward_stderr(log, reader):
             pass
     status = agent.returncode if agent.returncode >= 0 else 128 - agent.returncode
-    return status, reader.finish() if status and set(heard).isdisjoint(STOPPING) else None
+    return status, reader.finish() if status and set(received).isdisjoint(STOPPING) else None
 
 
-def _relay(log: int, reader: LogReader) -> bool:
+def _forward_stderr(log: int, reader: LogReader) -> bool:
     """Pass on what the script has printed, and say whether there was anything."""
     data = os.read(log, 2**16) if select.select([log], [], [], _POLL_SECONDS)[0] else b""
     reader.feed(data)

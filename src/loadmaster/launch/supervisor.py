@@ -24,12 +24,12 @@ STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Supervisor(contextlib.ExitStack):
-    """Starts processes, and takes this one's signals for them. On exit it ends them, and restores the handlers."""
+    """The owner of child processes, and of this one's signals. On exit it ends them, and restores the handlers."""
 
     def __init__(
         self, signals: Iterable[signal.Signals], on_signal: Callable[[signal.Signals], None], ending: signal.Signals
     ) -> None:
-        """`ending` is what the processes get on exit. A few seconds later they are killed."""
+        """Take over the `signals`. On exit the processes get `ending`, and a few seconds later they are killed."""
         super().__init__()
         self.processes: list[subprocess.Popen[bytes]] = []
         for number in signals if threading.current_thread() is threading.main_thread() else ():
@@ -72,42 +72,42 @@ def run_workers(
     With `logs`, what the workers print is hidden, and kept there if they fail. With `on_stop`, the first signal
     reaches them as SIGTERM and they are waited for; any other ends them.
     """
-    ranks, heard = ranks or range(len(devices)), list[signal.Signals]()
+    ranks, received = ranks or range(len(devices)), list[signal.Signals]()
     # Those that can be asked to stop hear SIGTERM as that request.
-    with Supervisor(STOPPING, heard.append, signal.SIGKILL if on_stop else signal.SIGTERM) as supervisor:
+    with Supervisor(STOPPING, received.append, signal.SIGKILL if on_stop else signal.SIGTERM) as supervisor:
         for rank in ranks:
             log = supervisor.enter_context((folder / f"rank-{rank}.log").open("wb")) if logs else None
             variables = worker_environment(rank, devices, len(ranks)) | dict(environment or {})
             supervisor.start(["-u", "-m", module, str(folder)], variables, stdout=log, stderr=log)
-        failed = _wait(dict(zip(ranks, supervisor.processes, strict=True)), poll, heard, on_stop)
+        failed = _wait(dict(zip(ranks, supervisor.processes, strict=True)), poll, received, on_stop)
     poll()
-    if failed and not (heard and all(status == -signal.SIGTERM for status in failed.values())):
+    if failed and not (received and all(status == -signal.SIGTERM for status in failed.values())):
         if logs:
             with contextlib.suppress(OSError):  # A full disk must not hide the cause.
                 logs.mkdir(exist_ok=True)
                 for name in (f"rank-{rank}.log" for rank in ranks):
                     shutil.move(folder / name, logs / name)
         cause = first_cause(folder, failed, devices, logs or folder)
-        raise RunError(cause.problem, cause.fix) if heard else cause  # After a signal, no failure is tried again.
-    if heard and heard[0] == signal.SIGINT:
+        raise RunError(cause.problem, cause.fix) if received else cause  # After a signal, no failure is tried again.
+    if received and received[0] == signal.SIGINT:
         raise KeyboardInterrupt
-    if heard:
-        raise StoppedError(f"training was stopped by {heard[0].name}.", "run the same command again.")
+    if received:
+        raise StoppedError(f"training was stopped by {received[0].name}.", "run the same command again.")
 
 
 def _wait(
     processes: Mapping[int, Any],
     poll: Callable[[], None],
-    heard: list[signal.Signals],
+    received: list[signal.Signals],
     on_stop: Callable[[], None] | None,
 ) -> dict[int, int]:
     """Wait for the workers, and return the statuses of those that failed first."""
     asked = False
-    while len(heard) <= (on_stop is not None):
+    while len(received) <= (1 if on_stop else 0):
         statuses = {rank: process.poll() for rank, process in processes.items()}
         if (failed := {rank: status for rank, status in statuses.items() if status}) or None not in statuses.values():
             return failed
-        if heard and on_stop and not asked:
+        if received and on_stop and not asked:
             asked = True
             on_stop()
             for process in processes.values():

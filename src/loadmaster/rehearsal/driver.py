@@ -1,4 +1,4 @@
-"""The parent's part of a rehearsal. It runs nothing of the script's, and imports torch only to start it."""
+"""The driver of a rehearsal. It runs nothing of the script's, and imports torch only to start it."""
 
 import contextlib
 import json
@@ -40,24 +40,33 @@ _WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".distcp"}
 
 
 def virtual_machine_of(hardware: Hardware) -> Machine:
-    """The whole machine, before CUDA_VISIBLE_DEVICES applies."""
+    """Return the whole machine, before CUDA_VISIBLE_DEVICES applies."""
     machine = select_machine(hardware, lambda: visible_gpus({}), lambda _: None)
     if not machine.devices[0].is_gpu or machine.devices[-1].node:
         raise InputError(
             "a rehearsal needs the GPUs of one machine to stand in for.", "describe them, as in --devices 2xA6000."
         )
-    return replace(machine, devices=tuple(replace(card, index=index) for index, card in enumerate(machine.devices)))
+    return replace(machine, devices=tuple(replace(gpu, index=index) for index, gpu in enumerate(machine.devices)))
 
 
-def run_rehearsal(
-    script: str,
-    arguments: Sequence[str],
-    hardware: Hardware,
-    compute: bool,
-    processes: int | None,
-    steps: int | None,
+@explaining_full_disk()
+def rehearse(
+    script: PathLike,
+    arguments: Sequence[str] = (),
+    *,
+    compute: bool = False,
+    processes: int | None = None,
+    steps: int | None = None,
     module: bool = False,
+    **options: Any,
 ) -> Rehearsal:
+    """Run an unmodified script on virtual GPUs, in processes of its own.
+
+    With `module`, `script` is a module's name, as `python -m` takes it. `options` are `devices`, `reserve` and
+    `host_memory`.
+    """
+    (hardware,) = sort_into(options, Hardware)
+    script = os.fspath(script)
     if module and not _is_module(script):
         raise InputError(f"there is no module {script!r} to run.", "give its name as `python -m` takes it.")
     if not module and not Path(script).is_file():
@@ -68,7 +77,7 @@ def run_rehearsal(
     request = Request(
         script=script,
         module=module,
-        arguments=list(arguments),
+        arguments=list(map(str, arguments)),
         cards=list(machine.devices),
         host_bytes=machine.host_bytes,
         host_assumed=machine.host_assumed,
@@ -103,13 +112,13 @@ def run_rehearsal(
 
 
 def _is_module(name: str) -> bool:
-    """By its top package alone, since finding more would run that package's code here, unguarded."""
+    """Say whether its top package exists. Finding more would run that package's code here, unguarded."""
     top = name.partition(".")[0]
     return bool(top) and bool(PathFinder.find_spec(top, [str(Path.cwd())]) or find_spec(top))
 
 
 def _keep_results(folder: Path) -> None:
-    """New files that a whole, computed run wrote with its own code, in folders that exist. Never weights."""
+    """Keep the new files that a whole, computed run's own code wrote in folders that exist, but never weights."""
     for listing in folder.glob("kept-*.json"):
         for name, mirror in json.loads(listing.read_text()).items():
             path = Path(name)
@@ -117,36 +126,15 @@ def _keep_results(folder: Path) -> None:
                 shutil.copyfile(mirror, path)
 
 
-def rehearse(
-    script: PathLike,
-    arguments: Sequence[str] = (),
-    *,
-    compute: bool = False,
-    processes: int | None = None,
-    steps: int | None = None,
-    module: bool = False,
-    **options: Any,
-) -> Rehearsal:
-    """Run an unmodified script on virtual GPUs, in processes of its own.
-
-    With `module`, `script` is a module's name, as `python -m` takes it. `options` are `devices`, `reserve` and
-    `host_memory`.
-    """
-    (hardware,) = sort_into(options, Hardware)
-    words = list(map(str, arguments))
-    with explaining_full_disk():
-        return run_rehearsal(os.fspath(script), words, hardware, compute, processes, steps, module)
-
-
 @contextlib.contextmanager
 def virtual_gpus(devices: str, *, compute: bool = True) -> Iterator[Any]:
-    """Virtual GPUs in this process, as the pytest fixture gives them. Files and the network are not guarded."""
+    """Give this process virtual GPUs, as the pytest fixture does. Files and the network are not guarded."""
     from loadmaster.rehearsal.cuda.machine import virtual_machine
     from loadmaster.rehearsal.patching import Patches
     from loadmaster.rehearsal.weights import use_shape_only_weights
 
-    cards = virtual_machine_of(Hardware(devices=(devices,))).devices
-    with virtual_machine(cards, shape_only=not compute) as gpus, Patches() as patches:
+    described = virtual_machine_of(Hardware(devices=(devices,))).devices
+    with virtual_machine(described, shape_only=not compute) as gpus, Patches() as patches:
         if not compute:
             use_shape_only_weights(patches, gpus)
         yield gpus

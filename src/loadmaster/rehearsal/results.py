@@ -10,7 +10,7 @@ from loadmaster.config.errors import Finding
 from loadmaster.config.files import read_dataclass, write_dataclass
 from loadmaster.config.plan import Plan
 
-LAUNCH = "LOADMASTER_REHEARSAL"  # For one of `train`'s workers: the rehearsal's folder, the launch and its module.
+LAUNCH = "LOADMASTER_REHEARSAL"  # For one of `train`'s workers: the rehearsal's folder and the launch's number.
 _REQUEST = "request.json"
 
 

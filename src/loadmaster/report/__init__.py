@@ -1,1 +1,1 @@
-"""What a person or a tracker sees of a run."""
+"""What a person sees of plans and findings, on the terminal and as pages."""

@@ -13,7 +13,7 @@ from loadmaster.report.wording import count
 
 
 class PlainConsole(Console):
-    """What it prints is the user's text, so nothing in it is markup, and no character in it steers the terminal."""
+    """A console for the user's text, in which nothing is markup and no character steers the terminal."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(markup=False, highlight=False, emoji=False, **options)  # rich itself honours NO_COLOR.
@@ -30,7 +30,7 @@ def location(finding: Finding) -> str:
 
 
 def say(console: Console, text: str, indent: str = "", label: str = "", style: str = "") -> None:
-    """On a terminal, lines break between words. In a pipe each stays whole, for grep. `style` is the label's."""
+    """Print a line, wrapped between words on a terminal, and whole in a pipe for grep. `style` is the label's."""
     text = indent + label + "".join(each if each.isprintable() else " " for each in text)
     if console.is_terminal:
         text = textwrap.fill(

@@ -86,7 +86,7 @@ def _details(device: DevicePlan, plan: Plan, width: int) -> Text:
 
 
 def _bar(device: DevicePlan, scale: float, width: int) -> Text:
-    """Dots are free memory, and crosses what is taken or reserved. A line marks where a GPU is overfull."""
+    """Draw a device's bar. Dots are free memory, crosses what is taken or reserved, and a line the overflow."""
     cells: list[tuple[str, str]] = []
     for name, end in zip(device.breakdown, itertools.accumulate(device.breakdown.values()), strict=True):
         cells += [_MARKS[name]] * (round(end / scale) - len(cells))

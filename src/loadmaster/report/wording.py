@@ -23,8 +23,8 @@ def caveats(plan: Plan) -> list[str]:
 def host(plan: Plan) -> str:
     pinned = plan.host_breakdown.get("pinned")
     free = "" if plan.host_free_bytes is None else f" of {size(plan.host_free_bytes)}"
-    assumed = " (assumed; give --host-memory)" * plan.host_assumed
-    each = " a node" * (len({device.node for device in plan.devices}) > 1)
+    assumed = " (assumed; give --host-memory)" if plan.host_assumed else ""
+    each = " a node" if len({device.node for device in plan.devices}) > 1 else ""
     return f"{size(plan.host_bytes)}{free}{each}{assumed}" + (f"; {size(pinned)} of it pinned" if pinned else "")
 
 
@@ -35,18 +35,14 @@ def disk(plan: Plan) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{('es' if noun.endswith('s') else 's') * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}{'es' if noun.endswith('s') else 's'}"
 
 
 def machine(plan: Plan) -> str:
     nodes = len({device.node for device in plan.devices})
-    if not plan.devices[0].is_gpu:
-        devices = count(len(plan.devices), "CPU worker")
-    else:
-        devices = " + ".join(
-            f"{number} × {name}" for name, number in Counter(each.name for each in plan.devices).items()
-        )
-    return devices + f" in {nodes} nodes" * (nodes > 1)
+    gpus = " + ".join(f"{number} × {name}" for name, number in Counter(each.name for each in plan.devices).items())
+    devices = gpus if plan.devices[0].is_gpu else count(len(plan.devices), "CPU worker")
+    return f"{devices} in {nodes} nodes" if nodes > 1 else devices
 
 
 def job(plan: Plan) -> str:
@@ -80,7 +76,7 @@ def headline(plan: Plan) -> str:
 
 
 def total_time(plan: Plan) -> str:
-    """Word how long the steps take. Loading, evaluation and saving are not counted."""
+    """Say how long the steps take. Loading, evaluation and saving are not counted."""
     if not plan.steps:
         return "give DATA or --steps for the total time"
     minutes = (seconds := plan.steps * plan.step_seconds) / 60
@@ -91,7 +87,8 @@ def total_time(plan: Plan) -> str:
 
 def verdict(plan: Plan, winner: Plan) -> str:
     if not plan.fits:
-        return f"misses by {size(plan.excess_bytes)}" + f" of {plan.shortage}" * (plan.shortage != "device memory")
+        what = "" if plan.shortage == "device memory" else f" of {plan.shortage}"
+        return f"misses by {size(plan.excess_bytes)}{what}"
     relative = "" if plan is winner else f" ({plan.step_seconds / winner.step_seconds - 1:+.0%})"
     return speed(plan) + relative
 
@@ -111,23 +108,15 @@ class Row:
 def rows(plan: Plan) -> list[Row]:
     alike: dict[tuple[object, ...], list[DevicePlan]] = {}
     for place, device in enumerate(plan.devices):
-        # Up to a node's worth, each device has a row of its own.
-        key = (
-            device.name,
-            device.holds,
-            device.peak_total_bytes,
-            device.free_bytes >> 28,
-            len(plan.devices) > 8 or -place,
-        )
+        own_row = place if len(plan.devices) <= 8 else None  # Up to a node's worth, each device has one.
+        key = device.name, device.holds, device.peak_total_bytes, device.free_bytes >> 28, own_row
         alike.setdefault(key, []).append(device)
-    kind = "GPU" if plan.devices[0].is_gpu else "CPU"
-    return [
-        Row(
-            f"{kind} {_numbers(sorted({each.index for each in group}))}" + f" (×{len(group)})" * (len(group) > 1),
-            group[0],
-        )
-        for group in alike.values()
-    ]
+    return [Row(_label(group), group[0]) for group in alike.values()]
+
+
+def _label(group: list[DevicePlan]) -> str:
+    label = f"{'GPU' if group[0].is_gpu else 'CPU'} {_numbers(sorted({each.index for each in group}))}"
+    return f"{label} (×{len(group)})" if len(group) > 1 else label
 
 
 def _numbers(numbers: list[int]) -> str:

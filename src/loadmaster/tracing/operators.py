@@ -45,7 +45,7 @@ def _attention(first: int, causal: int, passes: float) -> _Rule:
 
 
 def _varlen_attention(first: int, documents: int, passes: float) -> _Rule:
-    """Causal, within each document. They are given by their offsets."""
+    """Make the rule for attention that is causal within each document. Documents are given by their offsets."""
 
     def flops(args: tuple[Any, ...], outputs: list[Tensor]) -> float:
         pairs = sum(length**2 for length in args[documents].diff().tolist()) / 2
@@ -72,16 +72,15 @@ _FLOPS: dict[str, _Rule] = {
 
 
 def _flash_backward_scratch(args: tuple[Any, ...], outputs: list[Tensor]) -> float:
-    """An fp32 sum for the queries' gradient, and for grouped heads the keys' and values' before they are summed."""
+    """Count an fp32 sum for the queries' gradient, and for grouped heads the keys' and values' before their sum."""
     query, key = args[1:3]
     return 4 * query.numel() + (2 * query.nbytes if key.shape[1] != query.shape[1] else 0)
 
 
 def _varlen_backward_scratch(args: tuple[Any, ...], outputs: list[Tensor]) -> float:
-    """The fp32 sum has a spare tile of rows for each document."""
-    return _flash_backward_scratch(args, outputs) + 4 * _FLASH_TILE_ROWS * (len(args[6]) - 1) * math.prod(
-        args[1].shape[1:]
-    )
+    """Count flash attention's scratch, whose fp32 sum here has a spare tile of rows for each document."""
+    spare_rows = _FLASH_TILE_ROWS * (len(args[6]) - 1)
+    return _flash_backward_scratch(args, outputs) + 4 * spare_rows * math.prod(args[1].shape[1:])
 
 
 _SCRATCH: dict[str, _Rule] = {

@@ -1,1 +1,1 @@
-"""A run: the parent that checks, starts and publishes it, and the workers that train."""
+"""A run: the driver that checks, starts and publishes it, and the workers that train."""

@@ -22,7 +22,7 @@ from loadmaster.planner.planner import PlanRequest
 from loadmaster.training.events import (
     WORKER_CONFIG,
     Activity,
-    Inbox,
+    EventReader,
     Listener,
     Loaded,
     Notice,
@@ -43,12 +43,7 @@ _RECENT_STEPS = 8
 
 
 def train_to_the_end(
-    config: WorkerConfig,
-    prepared: Prepared,
-    request: PlanRequest,
-    output: Output,
-    nodes: SingleNode,
-    listen: Listener,
+    config: WorkerConfig, prepared: Prepared, request: PlanRequest, output: Output, nodes: SingleNode, listen: Listener
 ) -> Run:
     environment: dict[str, str] = {}
     smaller_plans = 0
@@ -73,11 +68,11 @@ def train_to_the_end(
             listen(Notice(f"{error.problem} Going on without snapshots."))
             config = replace(config, snapshots=None)
         except (BrokenLinkError, AllocatorError) as error:
-            way = find_workaround(error, {**os.environ, **environment})
-            if way is None or (isinstance(error, BrokenLinkError) and plan.parallel.device_mapped):
+            workaround = find_workaround(error, {**os.environ, **environment})
+            if workaround is None or (isinstance(error, BrokenLinkError) and plan.parallel.device_mapped):
                 raise
-            listen(Notice(f"{error.problem} Trying again {way.text}."))
-            environment |= way.variables
+            listen(Notice(f"{error.problem} Trying again {workaround.text}."))
+            environment |= workaround.variables
             if isinstance(error, AllocatorError):
                 request = replace(request, machine=replace(request.machine, fixed_segments=True))
                 plan = same_job_plan(request, plan)
@@ -101,14 +96,14 @@ def _attempt(
     for report in output.scratch.glob("failure-*.json"):
         report.unlink()
     write_dataclass(output.scratch / WORKER_CONFIG, config)
-    recorder, inbox = MetricsRecorder(prepared, output.live, progress.history), Inbox(output.scratch)
+    recorder, events = MetricsRecorder(prepared, output.live, progress.history), EventReader(output.scratch)
     plan = prepared.plan
     watchdog = Watchdog(output.scratch, plan.devices[: plan.processes], log)
     recent_seconds, on_disk = collections.deque[float](maxlen=_RECENT_STEPS), True
 
-    def relay() -> None:
+    def forward_events() -> None:
         nonlocal on_disk
-        for event in inbox.take():
+        for event in events.read_new():
             recorder(event)
             listen(event)
             if isinstance(event, Loaded | Step | Activity):
@@ -117,17 +112,17 @@ def _attempt(
                 recent_seconds.append(event.seconds)
 
     def poll() -> None:
-        relay()
+        forward_events()
         watchdog.poll(max([plan.step_seconds, *recent_seconds]), on_disk)
 
     try:
         with output.logging() as logs:
             nodes.work(output.scratch, logs, environment, poll)
-        relay()
+        forward_events()
         if recorder.finished is None:  # The scheduler signalled the workers alone.
             raise StoppedError("training was stopped by SIGTERM.", "run the same command again.")
     except (StoppedError, KeyboardInterrupt):
-        relay()
+        forward_events()
         if recorder.finished is None:  # Else it was done by then.
             if found := checkpoints_in(Path(config.checkpoints)):
                 log(f"the same command will go on from {found[-1]}.")

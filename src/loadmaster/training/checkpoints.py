@@ -19,7 +19,7 @@ from torch import Tensor
 from loadmaster.config.devices import size
 from loadmaster.config.errors import first_line
 from loadmaster.config.files import Checksum, room_for
-from loadmaster.launch.claims import turn
+from loadmaster.launch.claims import machine_lock
 from loadmaster.launch.heartbeat import tick
 from loadmaster.parallel.collectives import any_rank, gather
 from loadmaster.parallel.engine import Engine
@@ -37,13 +37,13 @@ from loadmaster.training.saving import flush_folder
 
 _WEIGHT, _STATE = "weight/", "optimizer/"
 _LARGE_BYTES = 2**27
-_TURN_SECONDS = 240
+_LOCK_SECONDS = 240
 _ENTRY_BYTES = 2**11  # What a tensor takes beside its values.
 _FLUSHED_BYTES = 2**30  # At a time. One flush of everything could take so long as to look like a hang.
 
 
 class Checkpoints:
-    """Every rank calls each method together."""
+    """The checkpoints of a run. Every rank calls each method together."""
 
     def __init__(self, folder: Path, engine: Engine, optimizer: torch.optim.Optimizer) -> None:
         self._folder, self._engine, self._optimizer = folder, engine, optimizer
@@ -58,7 +58,7 @@ class Checkpoints:
         return _whole_bytes(self._weights())
 
     def lack_of_room(self, needed_bytes: int, spare_bytes: int) -> str | None:
-        """Say so if writing `needed_bytes` would not leave `spare_bytes` for the result."""
+        """Return the reason if writing `needed_bytes` would not leave `spare_bytes` for the result."""
         free_bytes = gather(room_for(self._folder))[0]
         if free_bytes is None or free_bytes >= needed_bytes + spare_bytes:
             return None
@@ -115,14 +115,13 @@ class Checkpoints:
                 return index
 
             def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Any:
-                """A piece is read whole, so ranks take turns at large ones of which they need only a part."""
+                """Read the pieces, each whole. Ranks take turns at large ones of which they need only a part."""
                 oversized = [item for item in plan.items if _is_oversized(item, index)]
-                with turn(f"reading/{os.getppid()}", _TURN_SECONDS) if oversized else contextlib.nullcontext():
+                with machine_lock(f"reading/{os.getppid()}", _LOCK_SECONDS) if oversized else contextlib.nullcontext():
                     super().read_data(replace(plan, items=oversized), planner).wait()
                 skipped = set(map(id, oversized))
-                return super().read_data(
-                    replace(plan, items=[item for item in plan.items if id(item) not in skipped]), planner
-                )
+                rest = [item for item in plan.items if id(item) not in skipped]
+                return super().read_data(replace(plan, items=rest), planner)
 
         try:
             with (checkpoint / ".metadata").open("rb") as file:
@@ -136,7 +135,7 @@ class Checkpoints:
             name, _, key = entry.removeprefix(_STATE).rpartition("/")
             if entry.startswith(_STATE) and (weight := self._engine.parameters.get(name)) is not None:
                 of_its_shape = shape == tensors[_WEIGHT + name].shape
-                value = self._room(weight, weight.shape if of_its_shape else shape, dtype)
+                value = self._state_buffer(weight, weight.shape if of_its_shape else shape, dtype)
                 states.append((weight, key, value))
                 tensors[entry] = self._engine.weights.placed(name, value)
         try:
@@ -178,7 +177,7 @@ class Checkpoints:
         weights |= {name: buffer for name, buffer in engine.model.named_buffers() if ".running_" in name}
         return {_WEIGHT + name: tensor for name, tensor in weights.items()}
 
-    def _room(self, weight: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    def _state_buffer(self, weight: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         if shape == weight.shape and shape and self._engine.context.job.optimizer == "paged-adamw":
             return self._optimizer.get_state_buffer(weight, dtype)  # type: ignore[attr-defined]
         return torch.empty(shape, dtype=dtype, device=weight.device)

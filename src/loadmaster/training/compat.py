@@ -14,7 +14,7 @@ def start_recording_allocations() -> None:
 
 
 def stop_recording_allocations() -> list[int]:
-    """The size of each allocation in order, negative for a release."""
+    """Stop recording, and return the size of each allocation in order, negative for a release."""
     torch.autograd._enable_record_function(True)
     threads = torch.autograd._disable_profiler_legacy()
     return [event.cpu_memory_usage() for events in threads for event in events]

@@ -1,20 +1,14 @@
-"""The parent's part of a run: check everything, start the workers, publish the result."""
+"""The driver of a run: check everything, start the workers, publish the result."""
 
 import contextlib
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from loadmaster.config.errors import (
-    InputError,
-    LoadmasterError,
-    is_full_disk,
-    listing,
-    require_package,
-)
+from loadmaster.config.errors import InputError, LoadmasterError, is_full_disk, listing, require_package
 from loadmaster.config.files import room_for
 from loadmaster.config.job import Job
 from loadmaster.config.options import PathLike, sort_into
@@ -36,14 +30,21 @@ from loadmaster.training.output import Output, already_holds, claim_output
 from loadmaster.training.planning import as_saved, check_runnable, plan_run, replay, require_disk
 from loadmaster.training.progress import ProgressView
 from loadmaster.training.results import BEST, SNAPSHOTS
-from loadmaster.training.resumption import (
-    CHECKPOINTS,
-    Origin,
-    checkpoint_bytes,
-    identify_weights,
-)
+from loadmaster.training.resumption import CHECKPOINTS, Origin, checkpoint_bytes, identify_weights
 from loadmaster.training.run import RUN_FILE, Run
 from loadmaster.training.trackers import Trackers
+
+
+@dataclass(frozen=True)
+class _RunRequest:
+    model: str
+    data: str
+    job: Job
+    overrides: Overrides
+    out: PathLike
+    listen: Listener
+    saved: Plan | None
+    stop_after: int | None
 
 
 def run_training(
@@ -52,16 +53,15 @@ def run_training(
     job: Job,
     hardware: Hardware,
     overrides: Overrides,
-    out: str | os.PathLike[str],
+    out: PathLike,
     listen: Listener,
     saved: Plan | None = None,
     stop_after: int | None = None,
 ) -> Run:
-    """`saved` is the plan that is replayed, if any. It has set `hardware` and `overrides` already.
+    """Claim this node's devices, and run the job. If a `saved` plan is replayed, it has set `hardware` and `overrides`.
 
     With `stop_after`, the run stops after that step as it would on a signal.
     """
-
     log = as_notices(listen)
     if job.method == "qlora":
         require_package("bitsandbytes", "--method qlora")
@@ -69,7 +69,7 @@ def run_training(
         require_package("bitsandbytes", f"--optimizer {job.optimizer}")
     machine = find_machine(replace(hardware, nodes=1), log)
     check_runnable(machine)
-    lead = functools.partial(_lead, model, data, job, overrides, out, listen, saved, stop_after)
+    asked = _RunRequest(model, data, job, overrides, out, listen, saved, stop_after)
     rendezvous = find_rendezvous(
         hardware.nodes if hardware.nodes > 1 else None, hardware.node_rank, hardware.rendezvous, os.environ
     )
@@ -80,14 +80,14 @@ def run_training(
             claims = held.enter_context(contextlib.closing(RunClaims(machine.devices, named=named, log=log)))
             machine = replace(machine, devices=claims.devices)
             if rendezvous is None:
-                return lead(SingleNode(machine, log, claims))
+                return _drive(asked, SingleNode(machine, log, claims))
             address = f"{rendezvous.host}:{rendezvous.port}"
             log(f"node {rendezvous.node} of {rendezvous.nodes} is waiting for the others at {address}.")
             claims.keep_only(machine.devices)
             cluster = Cluster(rendezvous)
             held.callback(cluster.leave)
             nodes = MultiNode(cluster, machine, job, log)
-            return nodes.follow() if rendezvous.node else nodes.lead(lambda: lead(nodes))
+            return nodes.run_as_worker() if rendezvous.node else nodes.run_as_main(lambda: _drive(asked, nodes))
     except Exception as error:
         if isinstance(error, LoadmasterError) or not is_full_disk(error):
             raise
@@ -95,21 +95,11 @@ def run_training(
         raise full_disk(f"{where} cannot be written.") from None
 
 
-def _lead(
-    model: str,
-    data: str,
-    job: Job,
-    overrides: Overrides,
-    out: str | os.PathLike[str],
-    listen: Listener,
-    saved: Plan | None,
-    stop_after: int | None,
-    nodes: SingleNode,
-) -> Run:
-    log = as_notices(listen)
-    with claim_output(out, job, model) as output:
-        listen(Activity("reading the model and the data"))
-        read = functools.partial(read_inputs, model, data, job, output.scratch, log)
+def _drive(asked: _RunRequest, nodes: SingleNode) -> Run:
+    job, log = asked.job, as_notices(asked.listen)
+    with claim_output(asked.out, job, asked.model) as output:
+        asked.listen(Activity("reading the model and the data"))
+        read = functools.partial(read_inputs, asked.model, asked.data, job, output.scratch, log)
         if output.published:
             log(f"the run that was stopped while its result moved into {output.folder} is now finished.")
             with contextlib.suppress(AnotherJobError):
@@ -119,11 +109,11 @@ def _lead(
                 raise already_holds(output.folder)
         output, inputs = _resume_or_begin(output, job, read)
         with inputs.model.named_in_errors():
-            return _train(inputs, output, overrides, listen, saved, stop_after, nodes)
+            return _train(asked, inputs, output, nodes)
 
 
 def _resume_or_begin(output: Output, job: Job, read: Callable[[Origin | None], Inputs]) -> tuple[Output, Inputs]:
-    """Go on with an unfinished run of this very job, if there is one."""
+    """Read the inputs for an unfinished run of this very job if there is one, and else for a new run."""
     for live, origin in output.unfinished(job.overwrite):
         try:
             return replace(output, live=live), read(origin)
@@ -148,22 +138,14 @@ def _without_own_adapter(published: Origin, job: Job, folder: Path) -> Origin:
     )
 
 
-def _train(
-    inputs: Inputs,
-    output: Output,
-    overrides: Overrides,
-    listen: Listener,
-    saved: Plan | None,
-    stop_after: int | None,
-    nodes: SingleNode,
-) -> Run:
-    log = as_notices(listen)
+def _train(asked: _RunRequest, inputs: Inputs, output: Output, nodes: SingleNode) -> Run:
+    overrides, log = asked.overrides, as_notices(asked.listen)
     model, job, tokenizer, stored = inputs.model, inputs.job, inputs.tokenizer, inputs.data
     output.refuse_collisions(stored.tokenizer)
     checkpoints, snapshots = output.live / CHECKPOINTS, output.live / SNAPSHOTS
     machine = replace(nodes.machine, disk_bytes=room_for(output.folder, checkpoint_bytes(checkpoints)))
     request = PlanRequest(source=inputs.source, job=job, machine=machine, overrides=overrides, loop=Loop(), data=stored)
-    request = as_saved(request, saved) if saved else request
+    request = as_saved(request, asked.saved) if asked.saved else request
     plan = plan_run(request, log)
     request = replace(request, machine=nodes.keep_only(plan.devices, request.machine))
     # Last, since it is the one slow download. The weights may go to the same disk.
@@ -192,7 +174,7 @@ def _train(
         snapshots=str(snapshots),
         result=str(result),
         checkpoints=str(checkpoints),
-        stop_after=stop_after,
+        stop_after=asked.stop_after,
     )
     prepared = Prepared(
         model=model.name,
@@ -205,8 +187,8 @@ def _train(
         folder=output.folder,
     )
     with output.resumable(origin):
-        listen(prepared)
-        run = train_to_the_end(config, prepared, request, output, nodes, listen)
+        asked.listen(prepared)
+        run = train_to_the_end(config, prepared, request, output, nodes, asked.listen)
         output.publish(result, run, origin)
     return run
 
@@ -222,7 +204,7 @@ def train(
 ) -> Run:
     """Fine-tune `model`, a hub id or a folder, on `data`, and save the result in `out`.
 
-    `options` are the devices and the overrides, such as `devices="0,2"` or `recompute="all"`; `plan` pins everything.
+    `options` are the devices and the overrides, such as `devices="0,2"` or `recompute="all"`; `plan` fixes them all.
     Workers are processes of their own, so this works from a notebook and needs no `__main__` guard.
     Raises `InputError` for what cannot be used as given, and `RunError` if training fails.
     """

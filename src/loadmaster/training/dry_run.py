@@ -26,7 +26,7 @@ _OPEN, _CLOSE = "⟦", "⟧"
 
 
 def print_examples(model: str, data: str, job: Job) -> None:
-    """All of the data is read and checked, as it is for a run."""
+    """Print the first examples, once all of the data has been read and checked as it is for a run."""
     console = PlainConsole(soft_wrap=True)
     source, job = open_job(model, job)
     source.auto_class(media=True)
@@ -50,7 +50,7 @@ def print_examples(model: str, data: str, job: Job) -> None:
 
 def _sequence(examples: Examples, index: int, title: str, tokenizer: Any, encoder_decoder: bool) -> Text:
     (inputs, labels), call = examples[index], examples.call(index)
-    tokens = len(inputs) + len(labels) * encoder_decoder
+    tokens = len(inputs) + (len(labels) if encoder_decoder else 0)
     text = Text(f"\n{title}: {count(tokens, 'token')}, {examples.labelled[index]:,} trained\n", "bold")
     lines = [Text(visible(f"{each.kind}: {each.path or 'embedded'}")) for each in call.attachments]
     if not encoder_decoder:
@@ -76,7 +76,7 @@ def _marked(tokenizer: Any, ids: Ids, trained: list[bool]) -> Text:
 
 
 def _decoded(tokenizer: Any, ids: list[int], before: list[int]) -> str:
-    """With the token before it, since a tokenizer drops the space that opens a text."""
+    """Decode `ids` after the token before them, since a tokenizer drops the space that opens a text."""
 
     def decode(some: list[int]) -> str:
         return tokenizer.decode(some, clean_up_tokenization_spaces=False)

@@ -15,7 +15,7 @@ from loadmaster.tasks.task import TextMetrics
 from loadmaster.training.events import Evaluation
 
 _EXAMPLES_DIVIDED_AT_ONCE = 512
-_PASSES_AT_ONCE = 16  # Enough to keep a pipeline busy.
+_MICRO_BATCHES_AT_ONCE = 16  # Enough to keep a pipeline busy.
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Evaluator:
     engine: Engine
     feed: Feed
     text_metrics: TextMetrics | None
-    after_pass: Callable[[], None]
+    after_micro_batch: Callable[[], None]
 
     @torch.no_grad()
     def evaluate(self, step: int, between: Callable[[], None]) -> Evaluation:
@@ -35,14 +35,14 @@ class Evaluator:
         for start in range(0, len(examples), _EXAMPLES_DIVIDED_AT_ONCE):
             between()
             groups, counted = self.feed.turns(np.arange(start, min(start + _EXAMPLES_DIVIDED_AT_ONCE, len(examples))))
-            for first in range(0, len(groups), _PASSES_AT_ONCE):
-                batches = [self.feed.collate(group) for group in groups[first : first + _PASSES_AT_ONCE]]
+            for first in range(0, len(groups), _MICRO_BATCHES_AT_ONCE):
+                batches = [self.feed.collate(group) for group in groups[first : first + _MICRO_BATCHES_AT_ONCE]]
                 for place, (batch, metrics) in enumerate(zip(batches, engine.score(batches), strict=True), first):
                     ids = self._generate(batch) if text_metrics else []
                     if place < counted:
                         sums |= {name: sums.get(name, 0) + each.double() for name, each in metrics.items()}
                         generated |= zip(groups[place].tolist(), ids, strict=False)
-                    self.after_pass()
+                    self.after_micro_batch()
         engine.model.train()
         scores: dict[str, float] = {}
         for their_sums, their_ids in gather(({name: each.item() for name, each in sums.items()}, generated)):

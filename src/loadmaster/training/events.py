@@ -1,4 +1,4 @@
-"""What the parent and its workers tell each other: a config in one file, and events as lines of JSON."""
+"""What the driver and its workers send each other: a config in one file, and events as lines of JSON."""
 
 import json
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from loadmaster.data.store import StoredSplit
 from loadmaster.data.summary import DataSummary
 
 WORKER_CONFIG = "worker.json"
+_EVENTS_FILE = "events.jsonl"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,10 +32,7 @@ class WorkerConfig:
     checkpoints: str
     resume: str | None = None  # The checkpoint to go on from.
     stop_after: int | None = None  # The step after which to stop, as on a signal.
-    store: str = ""  # Where the ranks meet: a file, or with several nodes HOST:PORT/PREFIX.
-
-
-_FILE = "events.jsonl"
+    store: str = ""  # The ranks' rendezvous: a file, or with several nodes HOST:PORT/PREFIX.
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class Activity:
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    """Every check has passed, and the workers are about to start."""
+    """A run that has passed every check, and whose workers are about to start."""
 
     model: str
     job: Job
@@ -66,7 +64,7 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Replanned:
-    """The run goes on with another plan, which gets round a failure."""
+    """A change to another plan, which gets round a failure."""
 
     problem: str
     change: str
@@ -132,18 +130,18 @@ def decode(kind: str, fields: dict[str, Any]) -> WorkerEvent:
 
 
 def send(folder: Path, event: WorkerEvent) -> None:
-    with (folder / _FILE).open("a") as file:
+    with (folder / _EVENTS_FILE).open("a") as file:
         file.write(json.dumps(encode(event)) + "\n")
 
 
-class Inbox:
+class EventReader:
     def __init__(self, folder: Path) -> None:
-        self._path = folder / _FILE
+        self._path = folder / _EVENTS_FILE
         self._path.write_bytes(b"")
         self._read_bytes = 0
 
-    def take(self) -> list[WorkerEvent]:
-        """The whole lines that have come since the last call."""
+    def read_new(self) -> list[WorkerEvent]:
+        """Read the events whose lines have become whole since the last call."""
         with self._path.open("rb") as file:
             file.seek(self._read_bytes)
             lines = [line for line in file if line.endswith(b"\n")]

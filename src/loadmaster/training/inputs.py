@@ -15,13 +15,7 @@ from loadmaster.data.preparation import PreparedData
 from loadmaster.models.vocabulary import untrained_tokens
 from loadmaster.planner.request import open_job
 from loadmaster.tasks import prepare_data
-from loadmaster.training.resumption import (
-    Identity,
-    Origin,
-    differences,
-    identify,
-    identify_weights,
-)
+from loadmaster.training.resumption import Identity, Origin, differences, identify, identify_weights
 
 
 @dataclass(frozen=True)
@@ -35,7 +29,7 @@ class Inputs:
 
 
 class AnotherJobError(Exception):
-    """The inputs are not those of the earlier run. Its arguments are the differences."""
+    """Inputs that are not those of the earlier run. Its arguments are the differences."""
 
 
 def read_inputs(name: str, data: str, given: Job, scratch: Path, log: Log, earlier: Origin | None) -> Inputs:

@@ -49,10 +49,10 @@ class TrainingLoop:
     progress: Progress = field(default_factory=Progress)
     _checkpointed_step: int = 0
     _checkpoint_due: float = 0.0
-    _skipping: set[str] = field(default_factory=set)  # Kinds of save whose last try failed, which is told once.
+    _skipping: set[str] = field(default_factory=set)  # Kinds of save whose last try failed, which is logged once.
 
     def run(self) -> bool:
-        """Whether it came to the end. Asked to stop, it saves a checkpoint first."""
+        """Train, and say whether the run came to its end. Asked to stop, it saves a checkpoint first."""
         if resume := self.config.resume:
             self.emit(Activity("reading the checkpoint", on_disk=True))
             self.checkpoints.load(Path(resume))
@@ -103,7 +103,7 @@ class TrainingLoop:
             step, share = following, following_share
 
     def _after(self, step: StepExamples | None) -> None:
-        """None is before the first."""
+        """Stop, save or evaluate, as is due after `step`. None stands for the time before the first."""
         job, number = self.config.job, self.progress.step
         last = number == self.config.steps
         numbered = bool(step and job.save_every and number % job.save_every == 0)
@@ -158,7 +158,7 @@ class TrainingLoop:
         return self.checkpoints.weight_bytes() + tokenizer + _SMALL_FILES_BYTES
 
     def _result_bytes(self) -> int:
-        """Count the room that saving takes. The parts of a sharded model meet in files."""
+        """Count the room that saving takes. The parts of a sharded model go through files."""
         return self._model_bytes() * (1 if self.config.plan.parallel.holds_whole_model else 2)
 
     def _note_skipped(self, kind: str, failure: str | None) -> None:
@@ -176,8 +176,8 @@ class TrainingLoop:
         return self.stepper.step(share, step.number)
 
     def _settled(self, outcome: Outcome, share: Share, step: StepExamples) -> Outcome:
-        """A gradient that overflows fp16 lowers the loss scale, and the step runs again: no example is skipped."""
-        for _ in range(_MAX_RETRIES * self._scales_loss):
+        """Repeat a step with a lower loss scale while its gradient overflows fp16, so that no example is skipped."""
+        for _ in range(_MAX_RETRIES if self._scales_loss else 0):
             if outcome.grad_norm.isfinite() or not outcome.loss.isfinite():
                 break
             outcome = self._attempt(share, step)
@@ -230,5 +230,5 @@ class TrainingLoop:
 
 
 def _dropout_seed(seed: int, step: int, rank: int) -> int:
-    """Ranks draw different masks, and a step's masks do not depend on what ran before it."""
+    """Derive a seed by which ranks draw different masks, and a step's do not depend on what ran before it."""
     return int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])

@@ -10,7 +10,7 @@ from loadmaster.training.compat import start_recording_allocations, stop_recordi
 
 
 class PeakMeter:
-    """CUDA keeps this figure itself. On the CPU it is the loaded model plus what is allocated from then on."""
+    """A meter of peak memory. CUDA keeps its own; on the CPU it is the loaded model plus what is allocated since."""
 
     def __init__(self, held_bytes: int, device: torch.device) -> None:
         self._device = device
@@ -19,14 +19,14 @@ class PeakMeter:
             start_recording_allocations()
 
     def tally(self) -> None:
-        """Fold in what has been recorded. Call it after each pass, so that the record stays small."""
+        """Fold in what has been recorded. Call it after each micro-batch, so that the record stays small."""
         if self._device.type == "cpu":
             self.finish()
             start_recording_allocations()
 
     @contextlib.contextmanager
     def transient(self) -> Iterator[None]:
-        """Around work that keeps nothing, such as saving. gloo's threads free some of what it sends, unseen."""
+        """Measure work that keeps nothing, such as saving. gloo's threads free some of what it sends, unseen."""
         self.tally()
         held_bytes = self._held_bytes
         yield

@@ -1,4 +1,4 @@
-"""The nodes of a run. The first prepares, plans and publishes; the others start their workers when it says so."""
+"""The nodes of a run. The main one prepares, plans and publishes; the others start their workers at its word."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -40,7 +40,7 @@ class SingleNode:
         return str(scratch / f"rendezvous-{attempt}")
 
     def work(self, scratch: Path, logs: Path, environment: Mapping[str, str], poll: Callable[[], None]) -> None:
-        """Run this node's workers, on the assignment in `scratch`."""
+        """Run this node's workers, on the worker config in `scratch`."""
         plan = read_dataclass(WorkerConfig, scratch / WORKER_CONFIG).plan
         if ranks := [rank for rank in range(plan.processes) if plan.devices[rank].node == self.node]:
             run_workers(
@@ -57,22 +57,22 @@ class MultiNode(SingleNode):
         self._network, self._attempt = cluster.network(), 0
         flags = {flag(name): value for name, value in asdict(job).items()}
         nodes = cluster.exchange({"machine": asdict(own), "job": flags})
-        for node, told in enumerate(nodes):
-            if changed := differences(nodes[0]["job"], told["job"]):
+        for node, report in enumerate(nodes):
+            if changed := differences(nodes[0]["job"], report["job"]):
                 raise InputError(
                     f"node {node} has another job than node 0: {'; '.join(changed)}.", "run one command on all."
                 )
         devices = tuple(
             from_json(Device, each | {"node": node})
-            for node, told in enumerate(nodes)
-            for each in told["machine"]["devices"]
+            for node, report in enumerate(nodes)
+            for each in report["machine"]["devices"]
         )
         if len({device.kind for device in devices}) > 1:
             without = next(device.node for device in devices if not device.is_gpu)
             raise InputError(
                 f"node {without} has no usable GPU, but others do.", "check nvidia-smi there, or leave it out."
             )
-        host_bytes = min(told["machine"]["host_bytes"] for told in nodes)
+        host_bytes = min(report["machine"]["host_bytes"] for report in nodes)
         super().__init__(replace(own, devices=devices, host_bytes=host_bytes), log)
 
     def store(self, scratch: Path, attempt: int) -> str:
@@ -83,25 +83,25 @@ class MultiNode(SingleNode):
         self._cluster.exchange({"work": [str(scratch), str(logs), dict(environment)]})
         self._work(scratch, logs, environment, poll)
 
-    def lead(self, run_training: Callable[[], Run]) -> Run:
+    def run_as_main(self, run_training: Callable[[], Run]) -> Run:
         try:
             run = run_training()
         except (Exception, KeyboardInterrupt) as error:
             with contextlib.suppress(RunError):
-                self._cluster.exchange({"error": as_plain(_told(error))})
+                self._cluster.exchange({"error": as_plain(_as_our_error(error))})
             raise
         self._cluster.exchange({"run": [run.to_json(), str(run.out)]})
         return run
 
-    def follow(self) -> Run:
+    def run_as_worker(self) -> Run:
         self._log(f"this is node {self.node}. Node 0 prepares the data, and shows the progress.")
-        while "run" not in (order := self._cluster.exchange(None)[0]):
-            if "error" in order:
-                raise from_plain(*order["error"])
-            scratch, logs, environment = order["work"]
+        while "run" not in (message := self._cluster.exchange(None)[0]):
+            if "error" in message:
+                raise from_plain(*message["error"])
+            scratch, logs, environment = message["work"]
             with contextlib.suppress(LoadmasterError, KeyboardInterrupt):  # The first node has heard, and decides.
                 self._work(Path(scratch), Path(logs), environment, lambda: None)
-        text, out = order["run"]
+        text, out = message["run"]
         return Run.from_json(text, Path(out))
 
     def _work(self, scratch: Path, logs: Path, environment: Mapping[str, str], poll: Callable[[], None]) -> None:
@@ -111,37 +111,37 @@ class MultiNode(SingleNode):
             poll()
             self._cluster.listen(alarm=str(self._attempt))
 
-        with self._agreeing():
+        with self._sharing_failure():
             if self.node:
                 _fetch(scratch, self.node)
-        with self._agreeing():
+        with self._sharing_failure():
             super().work(scratch, logs, self._network | dict(environment), listen)
 
     @contextlib.contextmanager
-    def _agreeing(self) -> Iterator[None]:
-        """If any node fails, all raise the cause, and not what followed from it."""
+    def _sharing_failure(self) -> Iterator[None]:
+        """Raise on every node if any fails: the cause, and not what followed from it."""
         own: BaseException | None = None
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
             own = error
             self._cluster.raise_alarm(str(self._attempt))
-        outcomes: list[Any] = self._cluster.exchange(own and as_plain(_told(own)))
+        outcomes: list[Any] = self._cluster.exchange(own and as_plain(_as_our_error(own)))
         errors = sorted((from_plain(*each) for each in outcomes if each), key=lambda each: type(each) is LostPeerError)
         if errors:
             raise own if own and not isinstance(own, LoadmasterError) else errors[0]
 
 
-def _told(error: BaseException) -> LoadmasterError:
+def _as_our_error(error: BaseException) -> LoadmasterError:
     if isinstance(error, KeyboardInterrupt):
         return StoppedError("training was stopped by Ctrl-C on a node.", "run the same command again.")
-    return (
-        error if isinstance(error, LoadmasterError) else RunError(f"a node failed: {error!r}", "see what it printed.")
-    )
+    if isinstance(error, LoadmasterError):
+        return error
+    return RunError(f"a node failed: {error!r}", "see what it printed.")
 
 
 def _fetch(scratch: Path, node: int) -> None:
-    """Into this node's own cache."""
+    """Download the model and the adapter into this node's own cache."""
     try:
         config = read_dataclass(WorkerConfig, scratch / WORKER_CONFIG)
     except FileNotFoundError:

@@ -55,10 +55,8 @@ def plan_run(request: PlanRequest, log: Log) -> Plan:
             "Those that have no room are skipped, and a run that stops without a checkpoint starts again."
         )
         return plan
-    pinned = (
-        overrides.layout and overrides.recompute is not None and (overrides.micro_batch or overrides.micro_batch_tokens)
-    )
-    if pinned and plan.shortage != "disk":
+    sized = overrides.micro_batch or overrides.micro_batch_tokens
+    if overrides.layout and overrides.recompute is not None and sized and plan.shortage != "disk":
         log(f"{plan.why} Overrides fix everything, so it is tried all the same.")
         return plan
     raise _refusal(plan, plan.why)
@@ -107,7 +105,7 @@ def _refusal(plan: Plan, problem: str) -> NoFitError:
 
 
 def _again(request: PlanRequest, precision: str) -> PlanRequest:
-    """The same question in a given precision, for the devices that have it. The disk was judged at the start."""
+    """Repeat the request in a given precision, for the devices that have it. The disk was judged at the start."""
     devices = tuple(
         each
         for each in request.machine.devices
@@ -118,7 +116,7 @@ def _again(request: PlanRequest, precision: str) -> PlanRequest:
 
 
 def smaller_plan(request: PlanRequest, failed: Plan) -> Plan | None:
-    """After `failed` ran out of memory. The precision stays, and so do the overrides. None if nothing needs less."""
+    """Plan again after `failed` ran out of memory, with its precision and overrides. None if nothing needs less."""
     overrides = request.overrides
     needed = max(device.peak_total_bytes / max(device.free_bytes, 1) for device in failed.devices)
     if not needed:  # It could not be traced.
@@ -147,11 +145,10 @@ def replay(saved: Plan, hardware: Hardware, overrides: Overrides) -> tuple[Hardw
             "--plan fixes everything, but other overrides are given too.", "give the plan or the overrides."
         )
     own = [device for device in saved.devices if device.node == saved.devices[0].node]
-    count = len(own)
     if hardware.devices is None and not saved.devices[0].is_gpu:
         first = saved.devices[0]
         budget = f":{first.free_bytes / 1024}KiB" if first.free_bytes == first.capacity_bytes else ""
-        hardware = replace(hardware, devices=(f"{count}xcpu{budget}",))
+        hardware = replace(hardware, devices=(f"{len(own)}xcpu{budget}",))
     elif hardware.devices is None:
         hardware = replace(hardware, devices=tuple(str(device.index) for device in own))
     return hardware, Overrides(

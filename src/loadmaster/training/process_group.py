@@ -25,7 +25,7 @@ _TEST_ELEMENTS = 2**18
 
 
 def join(plan: Plan, rank: int, store: str) -> torch.device:
-    """Returns this rank's device. On one machine the ranks meet through a file, so that no port is opened for it."""
+    """Join the process group, and return this rank's device. On one machine the rendezvous is a file, not a port."""
     on_gpu = plan.devices[rank].is_gpu
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
@@ -66,7 +66,7 @@ def _open_store(store: str, ranks: int) -> dist.Store:
 
 
 def check_links(plan: Plan, rank: int, device: torch.device) -> None:
-    """Broken peer-to-peer copies raise no error: they hang, or arrive as zeros."""
+    """Test the links, since broken peer-to-peer copies raise no error: they hang, or arrive as zeros."""
     if plan.parallel.device_mapped and device.type == "cuda":
         with deadline(_TEST_SECONDS, _broken("a copy between two GPUs did not arrive")):
             _check_copies(plan)
@@ -90,7 +90,7 @@ def _check_copies(plan: Plan) -> None:
 
 def _check_collectives(plan: Plan, rank: int, device: torch.device) -> None:
     def arrived(start: Callable[[], list[Any]], result: torch.Tensor) -> torch.Tensor:
-        """NCCL connects while a call is being started, and copies afterwards. Only the copy tests the links."""
+        """Wait for a collective. NCCL connects while a call starts, and only the copy after that tests the links."""
         with deadline(_START_SECONDS, unstarted):
             works = start()
             gather(None)

@@ -5,7 +5,6 @@ import os
 import time
 from datetime import timedelta
 from importlib.util import find_spec
-from types import TracebackType
 
 from rich.progress import BarColumn, Progress, TextColumn
 
@@ -23,7 +22,7 @@ _PLAIN_LINE_SECONDS = 10
 
 class _Console(PlainConsole):
     def on_broken_pipe(self) -> None:
-        """Ctrl-C also ends a `tee`, and the run must live to save its checkpoint."""
+        """Go quiet, since Ctrl-C also ends a `tee` and the run must live to save its checkpoint."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
@@ -48,7 +47,7 @@ class ProgressView:
     def __enter__(self) -> "ProgressView":
         return self
 
-    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         if self._animated:
             self._bar.stop()
 
@@ -68,8 +67,7 @@ class ProgressView:
                 self._bar.update(self._task, description="loading")
                 self._bar.start()  # Only now, since downloads draw bars of their own.
             case Replanned():
-                self.say(f"note: {event.problem}", f"Going on with {event.change}.")
-                self.say(*plan_lines(event.plan))
+                self.say(f"note: {event.problem}", f"Going on with {event.change}.", *plan_lines(event.plan))
             case Activity():
                 self._bar.update(self._task, description=event.name)
             case Loaded():
@@ -155,9 +153,9 @@ def data_lines(summary: DataSummary, job: Job) -> list[str]:
 
 
 def plan_lines(plan: Plan) -> list[str]:
-    cards = f" (GPU {','.join(str(device.index) for device in plan.devices)})" * (plan.devices[0].is_gpu)
+    gpus = f" (GPU {','.join(str(device.index) for device in plan.devices)})" if plan.devices[0].is_gpu else ""
     lines = [
-        f"plan   {plan.name} on {wording.machine(plan)}{cards}, {plan.precision}, "
+        f"plan   {plan.name} on {wording.machine(plan)}{gpus}, {plan.precision}, "
         f"up to {plan.micro_batch_tokens:,} tokens a micro-batch, gradient checkpointing: {wording.recomputed(plan)}"
     ]
     if (fullest := wording.fullest(plan)).peak_total_bytes:

@@ -87,27 +87,21 @@ def train_rank(folder: Path, rank: int) -> None:
     trainable = sum({name: count for each in gather(sizes) for name, count in each.items()}.values())
     meter = PeakMeter(engine.weights.held_bytes(), device)
 
-    def after_pass() -> None:
+    def after_micro_batch() -> None:
         meter.tally()
         tick()
 
     text_metrics = find_task(job).text_metrics(engine.model, job, config.tokenizer, config.summary)
-    evaluator = (
-        Evaluator(engine, engine.feed(Examples(config.held_out)), text_metrics, after_pass) if config.held_out else None
-    )
-    stepper = Stepper(engine, config.steps, after_pass)
+    held_out = engine.feed(Examples(config.held_out)) if config.held_out else None
+    evaluator = None if held_out is None else Evaluator(engine, held_out, text_metrics, after_micro_batch)
+    stepper = Stepper(engine, config.steps, after_micro_batch)
     checkpoints = Checkpoints(Path(config.checkpoints), engine, stepper.update.optimizer)
     feed = engine.feed(Examples(config.train))
     saving = meter.transient()(save)
     loop = TrainingLoop(config, rank, feed, stepper, evaluator, checkpoints, meter, saving, emit)
     signal.signal(signal.SIGTERM, lambda *_: setattr(loop, "stop_asked", True))
-    emit(
-        Loaded(
-            trainable_parameters=trainable,
-            packed=engine.batching.packed,
-            chunked=CHUNKED_LOSS in engine.objective.optimizations,
-        )
-    )
+    chunked = CHUNKED_LOSS in engine.objective.optimizations
+    emit(Loaded(trainable_parameters=trainable, packed=engine.batching.packed, chunked=chunked))
     if loop.run():
         peaks = gather(meter.finish())
         if plan.parallel.device_mapped:  # CPU workers are one process then, and each reports all of it.

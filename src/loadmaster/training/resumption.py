@@ -72,9 +72,9 @@ def identify_weights(job: Job, model: Pinned) -> Identity:
 
 
 def differences(saved: Identity, given: Identity) -> list[str]:
-    """A flag that the saved run did not know yet is no difference."""
+    """Describe how `given` differs from `saved`. A flag that the saved run did not know yet is no difference."""
 
-    def told(name: str) -> str:
+    def describe(name: str) -> str:
         was, now = saved[name], given[name]
         if name.startswith("--"):
             return f"{name} was {excerpt(was)} and is now {excerpt(now)}"
@@ -84,7 +84,7 @@ def differences(saved: Identity, given: Identity) -> list[str]:
             return f"{name} {change if counts[0] != counts[1] else 'has other contents, or is tokenized otherwise'}"
         return f"{name} is another one"
 
-    return [told(name) for name in given if name in saved and saved[name] != given[name]]
+    return [describe(name) for name in given if name in saved and saved[name] != given[name]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,7 +186,7 @@ def discard(checkpoint: Path) -> None:
 
 @dataclass
 class Progress:
-    """With the weights and the optimizer, all that a run is. Data order, schedule and masks follow from `step`."""
+    """A run's state besides weights and optimizer. Data order, schedule and masks follow from `step`."""
 
     step: int = 0
     best_loss: float | None = None
@@ -248,14 +248,13 @@ def latest_checkpoint(folder: Path, overwrite: bool, log: Log) -> tuple[Path | N
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """The oldest first. A checkpoint gets its name only when it is whole."""
+    """List the checkpoints, the oldest first. A checkpoint gets its name only when it is whole."""
     numbered = {path.name.removeprefix(STEP_PREFIX): path for path in folder.glob(f"{STEP_PREFIX}*")}
     return [numbered[step] for step in sorted(filter(str.isdecimal, numbered), key=int)]
 
 
-def checkpoint_bytes(*folders: Path) -> int:
-    found = (checkpoint for folder in folders for checkpoint in checkpoints_in(folder))
-    return sum(path.stat().st_size for checkpoint in found for path in checkpoint.iterdir())
+def checkpoint_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for checkpoint in checkpoints_in(folder) for path in checkpoint.iterdir())
 
 
 class DamagedError(InputError):

@@ -67,10 +67,10 @@ def holds_our_metrics(path: Path) -> bool:
 
 
 class MetricsRecorder:
-    """Listens to a run, and writes a line of metrics for each step."""
+    """A listener that writes a line of metrics for each step."""
 
     def __init__(self, prepared: Prepared, live: Path, history: Sequence[Event]) -> None:
-        """`history` is that of the checkpoint that the run goes on from."""
+        """Start the file anew, with the `history` of the checkpoint that the run goes on from."""
         self.finished: Finished | None = None
         self._prepared = prepared
         self._path = live / METRICS_FILE

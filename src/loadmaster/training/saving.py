@@ -23,7 +23,7 @@ _CAST_ELEMENTS = 2**22
 
 
 def save_from(engine: Engine, tokenizer: Path, destination: Path, scratch: Path) -> None:
-    """Every rank calls it. Parts meet in files that are then mapped, so no memory ever holds the whole model."""
+    """Save the model, with all ranks. Parts go to files that are then mapped, so no memory ever holds all of it."""
     first, model = engine.context.rank == 0, engine.model
     dtype = ResultFormat.of(model).dtype
     if engine.parallel.holds_whole_model and not dtype:
@@ -60,7 +60,7 @@ def _on_host(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _first_names(model: Any) -> dict[str, str]:
-    """For each name of a weight, the one that `named_parameters` gives it. A tied weight has several."""
+    """Map each name of a weight to the one that `named_parameters` gives it. A tied weight has several."""
     names = {id(weight): name for name, weight in model.named_parameters()}
     return {alias: names[id(weight)] for alias, weight in model.named_parameters(remove_duplicate=False)}
 
@@ -97,7 +97,7 @@ def save_model(model: Any, tokenizer: Path, destination: Path, state: dict[str, 
 
 @contextlib.contextmanager
 def _without_generation_settings(model: Any) -> Iterator[None]:
-    """transformers refuses to save some settings that it loads, such as a temperature without sampling."""
+    """Hide the settings, since transformers refuses to save some that it loads, such as a temperature alone."""
     settings, model.generation_config = model.generation_config, GenerationConfig()
     try:
         yield
@@ -106,7 +106,7 @@ def _without_generation_settings(model: Any) -> Iterator[None]:
 
 
 def flush_folder(folder: Path) -> None:
-    """A rename can reach the disk before the data does."""
+    """Wait until a folder's files are on the disk, since a rename can reach it before the data does."""
     for path in (*folder.rglob("*"), folder):
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases. They run in the parent, and only when asked for."""
+"""TensorBoard and Weights & Biases. They run in the driver, and only when asked for."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -60,8 +60,8 @@ class Trackers(ExitStack):
             case Prepared():
                 self._logs = [self.enter_context(_TRACKERS[name](event)) for name in self._names]
             case Step():
-                metrics = asdict(event) | {"step": None, "tokens_per_second": event.tokens / event.seconds}
-                self._log(event.step, {name: value for name, value in metrics.items() if value is not None})
+                metrics = {name: value for name, value in asdict(event).items() if name != "step"}
+                self._log(event.step, metrics | {"tokens_per_second": event.tokens / event.seconds})
             case Evaluation():
                 self._log(event.step, event.metrics())
             case Finished():

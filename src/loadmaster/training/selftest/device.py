@@ -1,4 +1,4 @@
-"""One device's part of a selftest, in a worker: its links, its rates, and each kernel against the plain path."""
+"""One device's part of a selftest, in a worker: its links, its rates, and each kernel against plain PyTorch."""
 
 import copy
 import json
@@ -30,8 +30,8 @@ from loadmaster.tasks import sft
 from loadmaster.tasks.objective import Objective
 from loadmaster.training.process_group import check_links, join
 from loadmaster.training.selftest.models import ModelSize, build_model
+from loadmaster.training.selftest.results import PLAN_FILE
 
-PLAN_FILE = "plan.json"
 _KERNEL_MODEL = ModelSize(width=256, blocks=2, vocabulary=512, length=0)
 _LENGTHS = (150, 3, 41)
 _MIN_TIMED_SECONDS = 0.02  # Work grows until it takes this long, so that launching it does not count.
@@ -56,7 +56,7 @@ def try_device(folder: Path, rank: int) -> None:
 
 
 def _overhead(plan: Plan, rank: int, device: torch.device) -> dict[str, int]:
-    """What this process holds besides tensors: of host RAM that is not a file's, and of its GPU."""
+    """Measure what this process holds besides tensors: of host RAM that is not a file's, and of its GPU."""
     memory = psutil.Process().memory_info()
     found = {"host_bytes": memory.rss - memory.shared}
     if device.type == "cuda":
@@ -66,7 +66,7 @@ def _overhead(plan: Plan, rank: int, device: torch.device) -> dict[str, int]:
 
 
 def _rates(plan: Plan, device: torch.device) -> dict[str, float]:
-    """What the best products, copies and all-reduces reach, in TFLOP/s and GB/s."""
+    """Measure what the best products, copies and all-reduces reach, in TFLOP/s and GB/s."""
 
     def products(dtype: torch.dtype) -> float:
         def at(side: int) -> tuple[Callable[[], object], float]:
@@ -98,7 +98,7 @@ def _rates(plan: Plan, device: torch.device) -> dict[str, float]:
 def _best_rate(
     at: Callable[[int], tuple[Callable[[], object], float]], size: int, max_size: int, device: torch.device
 ) -> float:
-    """`at` gives a piece of work of some size, and its amount. All ranks work at once, as they do in training."""
+    """Time ever larger work, on all ranks at once as in training. `at` gives work of some size, and its amount."""
 
     def seconds(run: Callable[[], object]) -> float:
         tick()
@@ -131,11 +131,8 @@ def _kernels(plan: Plan, rank: int, device: torch.device) -> dict[str, str | Non
     expected = _loss_and_gradient(Objective(plain, sft.TASK, (), precision, device))
 
     def whole_step() -> None:
-        require_close(
-            _loss_and_gradient(Objective(model, sft.TASK, OPTIMIZATIONS, precision, device)),
-            expected,
-            precision.compute,
-        )
+        found = _loss_and_gradient(Objective(model, sft.TASK, OPTIMIZATIONS, precision, device))
+        require_close(found, expected, precision.compute)
 
     checks.passes("a packed step with the chunked loss", whole_step)
     if rank == 0 and plan.devices[rank].has_bf16 and not compiler_is_off():

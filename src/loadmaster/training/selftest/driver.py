@@ -14,7 +14,7 @@ from typing import Any
 from unittest import mock
 
 from loadmaster.config.devices import Device, Machine, size
-from loadmaster.config.errors import InputError, LoadmasterError, RunError
+from loadmaster.config.errors import InputError, LoadmasterError, Log, RunError
 from loadmaster.config.job import Job
 from loadmaster.config.plan import Overrides
 from loadmaster.hardware import compatibility, discovery, torch_build
@@ -29,19 +29,19 @@ from loadmaster.launch.heartbeat import Watchdog
 from loadmaster.launch.supervisor import run_workers
 from loadmaster.planner.cost.speed import MEMORY_EFFICIENCY, PRODUCT_EFFICIENCY
 from loadmaster.planner.defaults import default_plan
-from loadmaster.training.selftest.device import PLAN_FILE, result_file
-from loadmaster.training.selftest.results import FAIL, PASS, SKIP, WARN, Result, Selftest
+from loadmaster.training.selftest.device import result_file
+from loadmaster.training.selftest.results import FAIL, PASS, PLAN_FILE, SKIP, WARN, Result, Selftest
 from loadmaster.training.selftest.runs import Runs
 
 _PACKAGES = ("loadmaster", "torch", "transformers", "peft", "accelerate", "bitsandbytes", "triton")
 
 
 def run_selftest(hardware: Hardware, listen: Callable[[Result], None] = lambda _: None) -> Selftest:
-    """`listen` hears each result as it comes."""
+    """Run every check, and pass each result to `listen` as it comes."""
     started, results = time.monotonic(), []
-    machine = None
+    machine, notes = None, list[str]()
     try:
-        hardware, machine, notes = _find(hardware)
+        hardware, machine = _find(hardware, notes.append)
         found = _results(hardware, machine, notes)
     except RunError as error:
         found = iter([Result.failed("machine", "driver", error)])
@@ -55,23 +55,19 @@ def run_selftest(hardware: Hardware, listen: Callable[[Result], None] = lambda _
     return Selftest(versions=_versions(), devices=devices, results=results, seconds=time.monotonic() - started)
 
 
-def _find(hardware: Hardware) -> tuple[Hardware, Machine, list[str]]:
-    """The machine with the catalogue's rates, and the hardware that names just its devices."""
-    notes: list[str] = []
-    machine = select_machine(
-        hardware, lambda: usable_gpus(os.environ, notes.append, named=bool(hardware.devices)), notes.append
-    )
+def _find(hardware: Hardware, log: Log) -> tuple[Hardware, Machine]:
+    """Return the hardware that names just the machine's devices, and the machine with the catalogue's rates."""
+    machine = select_machine(hardware, lambda: usable_gpus(os.environ, log, named=bool(hardware.devices)), log)
     if machine.described:
         raise InputError(
             "--devices describes a machine, but a selftest proves this one.",
             "give local GPUs as --devices 0,2 or CPU workers as --devices 2xcpu, or leave it out.",
         )
     if machine.devices[0].is_gpu:
-        return replace(hardware, devices=tuple(str(device.index) for device in machine.devices)), machine, notes
+        return replace(hardware, devices=tuple(str(device.index) for device in machine.devices)), machine
     if hardware.devices:
-        return hardware, machine, notes
-    hardware, machine, _ = _find(replace(hardware, devices=(f"{min(cores(), 2)}xcpu",)))
-    return hardware, machine, notes
+        return hardware, machine
+    return _find(replace(hardware, devices=(f"{min(cores(), 2)}xcpu",)), log)
 
 
 def _results(hardware: Hardware, machine: Machine, notes: list[str]) -> Iterator[Result]:
@@ -106,7 +102,7 @@ _SLOW = 0.5  # Of what the catalogue leads one to expect.
 
 
 def check_stack(gpus: Sequence[Device]) -> Iterator[Result]:
-    """Hold the driver and the GPUs' architectures against the installed torch."""
+    """Check the driver and the GPUs' architectures against the installed torch."""
     survey, build = discovery.survey(), torch_build.installed_torch()
     if not gpus:
         yield from (Result("machine", name, SKIP, "no GPU is used") for name in ("driver", "architecture"))
@@ -130,12 +126,12 @@ def try_devices(machine: Machine, folder: Path) -> tuple[list[Result], Found]:
         except StoppedError:
             raise
         except LoadmasterError as error:
-            if (way := find_workaround(error, os.environ)) is None:
+            if (workaround := find_workaround(error, os.environ)) is None:
                 name = "links" if isinstance(error, BrokenLinkError) else "workers"
                 return [*results, Result.failed("machine", name, error)], []
-            fix = f"`train` goes on {way.text}. To mend it, {error.fix}"
-            results.append(Result("machine", way.name, WARN, error.problem, fix))
-            os.environ |= way.variables
+            fix = f"`train` goes on {workaround.text}. To mend it, {error.fix}"
+            results.append(Result("machine", workaround.name, WARN, error.problem, fix))
+            os.environ |= workaround.variables
         else:
             devices = machine.devices
             return [*results, *_rates(machine, found), *_overhead(devices, found), *_kernels(devices, found)], found
@@ -146,14 +142,14 @@ def _run(devices: Sequence[Device], folder: Path) -> Found:
     (folder / PLAN_FILE).write_text(json.dumps(default_plan(Job(max_length=2), devices, Overrides()).to_dict()))
     poll = functools.partial(Watchdog(folder, devices, lambda _: None).poll, 0, on_disk=False)
     try:
-        run_workers("loadmaster.training.selftest.worker", devices, folder, folder / "kept", poll, {})
+        run_workers("loadmaster.training.worker", devices, folder, folder / "kept", poll, {})
     except RunError as error:
         raise quoting_log(error, folder / "kept") from None
     return [json.loads(result_file(folder, rank).read_bytes()) for rank in range(len(devices))]
 
 
 def _rates(machine: Machine, found: Found) -> Iterator[Result]:
-    """Compare them with the catalogue's, and save them for the planner. Of like GPUs, the slowest sound one counts."""
+    """Compare the rates with the catalogue's, and save them for plans. Of like GPUs, the slowest sound one counts."""
     devices = machine.devices
     factors: dict[str, dict[str, float]] = {}
     for device, each in zip(devices, found, strict=True):
@@ -177,7 +173,7 @@ def _rates(machine: Machine, found: Found) -> Iterator[Result]:
             "links",
             WARN if slow else PASS,
             f"sums and copies arrive whole; all-reduce at {reached:.3g} GB/s, where {expected:.3g} was expected",
-            "see `nvidia-smi topo -m` for a slow path between two GPUs." * slow,
+            "see `nvidia-smi topo -m` for a slow link between two GPUs." if slow else "",
             {"link_gbps": reached, "expected_gbps": expected},
         )
     try:
@@ -187,19 +183,17 @@ def _rates(machine: Machine, found: Found) -> Iterator[Result]:
 
 
 def _overhead(devices: Sequence[Device], found: Found) -> Iterator[Result]:
-    """Hold what a worker takes besides its tensors against what plans allow for it."""
-    on_gpu = CONTEXT_BYTES + communicator_bytes(devices[0]) * (len(devices) > 1)
+    """Check what a worker takes besides its tensors against what plans allow for it."""
+    on_gpu = CONTEXT_BYTES + (communicator_bytes(devices[0]) if len(devices) > 1 else 0)
     for name, key, allowed, fix in (
         ("context and NCCL", "gpu_bytes", on_gpu, "keep the difference free with --reserve."),
         ("a worker's own RAM", "host_bytes", devices[0].backend.process_bytes, "leave the difference spare."),
     ):
         if key in found[0]["overhead"]:
             real = max(each["overhead"][key] for each in found)
-            detail, figures = (
-                f"{size(real)}, where plans allow {size(allowed)}",
-                {"bytes": real, "allowed_bytes": allowed},
-            )
-            yield Result("prediction", name, PASS if real <= allowed else WARN, detail, fix * (real > allowed), figures)
+            status, advice = (PASS, "") if real <= allowed else (WARN, fix)
+            detail = f"{size(real)}, where plans allow {size(allowed)}"
+            yield Result("prediction", name, status, detail, advice, {"bytes": real, "allowed_bytes": allowed})
 
 
 def _kernels(devices: Sequence[Device], found: Found) -> Iterator[Result]:
@@ -208,7 +202,7 @@ def _kernels(devices: Sequence[Device], found: Found) -> Iterator[Result]:
         failures = [f"on {device}, {reason}" for device, reason in outcomes.items() if reason]
         name = name.removeprefix("the ")
         if not failures:
-            yield Result("kernel", name, PASS, "equals the plain path")
+            yield Result("kernel", name, PASS, "equals plain PyTorch")
         elif name.startswith("compiled") and name != "compiled step":  # Most often, there is no C compiler.
             yield Result("kernel", name, WARN, failures[0], "`train` goes on without it, a little slower.")
         else:

@@ -24,7 +24,7 @@ class ModelSize(NamedTuple):
 
 
 def build_model(size: ModelSize, dtype: torch.dtype = torch.float32) -> Any:
-    """A Llama with grouped heads and a tied head, the same each time."""
+    """Build a Llama with grouped heads and a tied head, the same each time."""
     heads = size.width // _HEAD_WIDTH
     config = transformers.LlamaConfig(
         vocab_size=size.vocabulary,

@@ -7,6 +7,7 @@ from typing import Any
 from loadmaster.config.errors import LoadmasterError
 from loadmaster.report.wording import count
 
+PLAN_FILE = "selftest-plan.json"  # A worker that finds it in its folder tests its device, and trains nothing.
 PASS, WARN, FAIL, SKIP = "pass", "warn", "fail", "skip"
 
 
@@ -45,7 +46,7 @@ _GROUP_WIDTH, _NAME_WIDTH = 11, 37
 def row(result: Result) -> str:
     status = result.status.upper() if result.status == FAIL else result.status
     line = f"{status}  {result.group:<{_GROUP_WIDTH}}{result.name:<{_NAME_WIDTH}} {result.detail}"
-    return line + f"\n      fix: {result.fix}" * bool(result.fix)
+    return f"{line}\n      fix: {result.fix}" if result.fix else line
 
 
 def summary(selftest: Selftest) -> str:

@@ -54,7 +54,7 @@ class Runs:
         self._batch_size = max(8, 2 * len(devices))
 
     def against_one_device(self) -> Iterator[Result]:
-        """In fp32, with all weights trained. One device is itself held against a plain loop on the CPU."""
+        """Compare each layout with one device, and that with a plain loop on the CPU: in fp32, on all weights."""
         shape = _EQUAL_MODEL._replace(blocks=max(_EQUAL_MODEL.blocks, min(len(self._devices), 16)))
         self._model, self._data, ids = write_job(self._folder / "equal", shape, _STEPS * self._batch_size)
         self._job = Job(
@@ -70,7 +70,7 @@ class Runs:
         self._reference, self._against = _plain_loop(shape, ids), "a plain loop on the CPU"
         several = len(self._devices) > 1
         for overrides in [*(Overrides(layout=name) for name in LAYOUTS), Overrides(layout="zero3", offload=True)]:
-            name = f"{overrides.layout}{' + offload' * bool(overrides.offload)}"
+            name = f"{overrides.layout} + offload" if overrides.offload else str(overrides.layout)
             if several or not overrides.preset.uses or overrides.offload:
                 yield self._compared("layout", name, overrides)
             else:
@@ -80,13 +80,14 @@ class Runs:
         yield self._compared("checkpoint", name, Overrides(layout=resumed), stopped_under=Overrides(layout=stopped))
 
     def against_predictions(self, fp32_tflops: float) -> Iterator[Result]:
-        """LoRA in the devices' own precision, laid out as the planner likes."""
+        """Compare a LoRA run with its plan, in the devices' own precision and the planner's layout."""
         shape = _TIMED_MODELS[fp32_tflops >= _FAST_TFLOPS]
         dtype = PRECISIONS[native_precision("auto", self._devices)].compute
         self._model, self._data, _ = write_job(self._folder / "timed", shape, self._batch_size, dtype)
         self._job = Job(batch_size=self._batch_size, steps=_TIMED_STEPS)
+        steps: list[Step] = []
         try:
-            run, steps = self._train(Overrides(), self._folder / "out")
+            run = self._train(Overrides(), self._folder / "out", steps)
         except StoppedError:
             raise
         except LoadmasterError as error:
@@ -111,7 +112,7 @@ class Runs:
             if stopped_under:
                 with contextlib.suppress(StoppedError):
                     self._train(stopped_under, out, steps, _STOP_AFTER)
-            run, _ = self._train(overrides, out, steps)
+            run = self._train(overrides, out, steps)
         except StoppedError:
             raise
         except LoadmasterError as error:
@@ -136,24 +137,19 @@ class Runs:
         )
         return (ours / theirs - 1).abs().max().item(), (apart / changed).item()
 
-    def _train(
-        self, overrides: Overrides, out: Path, steps: list[Step] | None = None, stop_after: int | None = None
-    ) -> tuple[Run, list[Step]]:
-        heard = [] if steps is None else steps
-
+    def _train(self, overrides: Overrides, out: Path, steps: list[Step], stop_after: int | None = None) -> Run:
         def listen(event: Event) -> None:
             if isinstance(event, Step):
-                heard.append(event)
+                steps.append(event)
 
         try:
-            run = run_training(
+            return run_training(
                 str(self._model), str(self._data), self._job, self._hardware, overrides, out, listen, None, stop_after
             )
         except NoFitError as error:  # Its advice is about a job, which here is not the user's to change.
             raise RunError(error.problem, "free more memory on the devices, and run it again.") from None
         except LoadmasterError as error:
             raise quoting_log(error, out / LOGS) from None
-        return run, heard
 
 
 def _plain_loop(shape: ModelSize, ids: torch.Tensor) -> _Trained:
@@ -170,12 +166,12 @@ def _plain_loop(shape: ModelSize, ids: torch.Tensor) -> _Trained:
 
 
 def _peak(run: Run) -> Result:
-    """Of the device that was most underestimated."""
+    """Compare the real and the predicted peak, on the device that was most underestimated."""
     pairs = zip(run.devices, run.plan.devices, strict=True)
     real, predicted = max(
         ((used.peak_bytes, planned.peak_allocated_bytes) for used, planned in pairs), key=lambda each: each[0] - each[1]
     )
-    allowed = predicted * (1 + MARGIN) + _WORKSPACE_BYTES * (run.plan.devices[0].is_gpu)
+    allowed = predicted * (1 + MARGIN) + (_WORKSPACE_BYTES if run.plan.devices[0].is_gpu else 0)
     status = FAIL if real > allowed else WARN if predicted > real * _OVERESTIMATE else PASS
     fixes = {FAIL: f"keep room with --reserve, and {_REPORT}", WARN: _REPORT}
     figures = f"{size(real)}, predicted {size(predicted)} ({predicted / real - 1:+.1%})"
