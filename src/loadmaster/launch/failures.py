@@ -56,8 +56,8 @@ class StoppedError(RunError):
     """A stop by a signal."""
 
 
-_OWN_KINDS: list[type[LoadmasterError]] = [kind for kind in RunError.__subclasses__() if kind.__module__ == __name__]
-KINDS: dict[str, type[LoadmasterError]] = {kind.__name__: kind for kind in (InputError, RunError, *_OWN_KINDS)}
+KINDS: dict[str, type[LoadmasterError]] = {"InputError": InputError, "RunError": RunError}
+KINDS |= {kind.__name__: kind for kind in RunError.__subclasses__() if kind.__module__ == __name__}
 
 
 def as_plain(error: LoadmasterError) -> list[str]:
