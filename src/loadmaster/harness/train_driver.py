@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import socket
+import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
@@ -22,7 +23,7 @@ from loadmaster.hardware import discovery, torch_build
 from loadmaster.hardware.overhead import CONTEXT_BYTES
 from loadmaster.hardware.selection import Hardware
 from loadmaster.harness.failures import HaltedError
-from loadmaster.launch import claims
+from loadmaster.launch import claims, supervisor
 from loadmaster.launch.failures import StoppedError, quoting_log
 from loadmaster.planner import request as planner_request
 from loadmaster.rehearsal.cuda.gpus import VirtualGpus
@@ -34,6 +35,12 @@ from loadmaster.rehearsal.sandbox import Skipped
 from loadmaster.training import driver, inputs, nodes, publishing, resumption
 from loadmaster.training.events import as_notices
 from loadmaster.training.selftest import driver as selftest_driver
+
+
+class _WorkerProcess(subprocess.Popen[bytes]):
+    """A process that really starts, though the sandbox replaces a script's commands. A worker confines itself."""
+
+    __init__ = subprocess.Popen.__init__
 
 
 def rehearse_train(
@@ -73,7 +80,8 @@ def rehearse_train(
         # A worker reports its failure once the overlay is gone, so it is given the place where the folder really is.
         scratch = Path(overlay.for_reading(scratch))
         try:
-            real("loadmaster.harness.worker", devices, scratch, logs, poll, {**environment, **added}, ranks, *rest)
+            with mock.patch.object(supervisor, "Popen", _WorkerProcess):
+                real("loadmaster.harness.worker", devices, scratch, logs, poll, {**environment, **added}, ranks, *rest)
         except StoppedError:
             raise HaltedError from None  # The run must not offer to resume: its checkpoint goes with the rehearsal.
         except RunError as error:

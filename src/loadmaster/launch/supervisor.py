@@ -4,12 +4,12 @@ import contextlib
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from subprocess import Popen, TimeoutExpired
 from typing import Any
 
 from loadmaster.config.devices import Device
@@ -31,7 +31,7 @@ class Supervisor(contextlib.ExitStack):
     ) -> None:
         """Take over the `signals`. On exit the processes get `ending`, and a few seconds later they are killed."""
         super().__init__()
-        self.processes: list[subprocess.Popen[bytes]] = []
+        self.processes: list[Popen[bytes]] = []
         for number in signals if threading.current_thread() is threading.main_thread() else ():
             before = signal.getsignal(number)
             if number != signal.SIGHUP or before != signal.SIG_IGN:  # Under nohup, a hang-up stays ignored.
@@ -39,10 +39,10 @@ class Supervisor(contextlib.ExitStack):
                 self.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
         self.callback(self._end, ending)
 
-    def start(self, arguments: Sequence[str], variables: Mapping[str, str], **options: Any) -> subprocess.Popen[bytes]:
+    def start(self, arguments: Sequence[str], variables: Mapping[str, str], **options: Any) -> Popen[bytes]:
         """Start Python with these arguments. In a session of its own, it hears a terminal's Ctrl-C only from here."""
         environment = {**os.environ, **variables, PARENT_PID: str(os.getpid())}
-        process = subprocess.Popen([sys.executable, *arguments], env=environment, start_new_session=True, **options)
+        process = Popen([sys.executable, *arguments], env=environment, start_new_session=True, **options)
         self.processes.append(process)
         return process
 
@@ -53,7 +53,7 @@ class Supervisor(contextlib.ExitStack):
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, number)
             for process in running:
-                with contextlib.suppress(subprocess.TimeoutExpired):
+                with contextlib.suppress(TimeoutExpired):
                     process.wait(max(0, until - time.monotonic()))
 
 
