@@ -51,25 +51,23 @@ def load_adapter(
     from peft import PeftConfig
 
     path, was_training = locate(os.fspath(adapter)), model.training
-    name, trainable = adapter_name, is_trainable
     found = inner_adapters(path)
     for each in found.values():
         check_adapter(each)
     first = "default" if "default" in found else next(iter(found))
     if base_of(model) is model:
+        name = adapter_name or first
         with _grown_for(model, found[first]):
-            model = _wrap(model, found[first], name or first, trainable is not False)
-        name = name or first
+            model = _wrap(model, found[first], name, is_trainable is not False)
     else:
         keep_adapters_home(model)
-        chosen = name or _name_for(model, found[first], first, PeftConfig.from_pretrained(found[first]))
-        is_active = name is None or chosen in model.active_adapters
-        model.load_adapter(found[first], chosen, is_trainable=is_active if trainable is None else trainable)
-        if is_active and chosen not in model.active_adapters:
-            model.set_adapter(chosen)
-        if trainable is False:
-            model.set_requires_grad(chosen, False)
-        name = chosen
+        name = adapter_name or _name_for(model, found[first], first, PeftConfig.from_pretrained(found[first]))
+        is_active = adapter_name is None or name in model.active_adapters
+        model.load_adapter(found[first], name, is_trainable=is_active if is_trainable is None else is_trainable)
+        if is_active and name not in model.active_adapters:
+            model.set_adapter(name)
+        if is_trainable is False:
+            model.set_requires_grad(name, False)
     vars(model).setdefault("loadmaster_adapters", {})[name] = found.pop(first)
     for other, folder in found.items():
         model.load_adapter(folder, other)

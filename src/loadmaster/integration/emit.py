@@ -16,7 +16,6 @@ from loadmaster.config.plan import Plan
 from loadmaster.hardware.visibility import is_mig
 from loadmaster.planner.cost import deepspeed
 
-_MARK = "# Written by loadmaster plan."
 _LAUNCHER = "launch.sh"
 _RECORD = ".loadmaster-emitted.json"
 _ALWAYS = (_LAUNCHER, "accelerate.yaml", "settings.json")
@@ -93,14 +92,18 @@ def _autocast(plan: Plan) -> str:
 
 def _launcher(plan: Plan) -> str:
     first_node = [device for device in plan.devices if device.node == plan.devices[0].node]
-    lines = ["#!/usr/bin/env bash", f"{_MARK} Usage: launch.sh SCRIPT [ARGS...]", "set -euo pipefail"]
+    lines = [
+        "#!/usr/bin/env bash",
+        "# Written by loadmaster plan. Usage: launch.sh SCRIPT [ARGS...]",
+        "set -euo pipefail",
+    ]
     if first_node[0].is_gpu:
         lines += _gpu_selection(first_node)
     elif not _on_deepspeed(plan):
         lines += ["export ACCELERATE_USE_CPU=true"]
-    meeting = ' --machine_rank "$NODE_RANK" --main_process_ip "$MASTER_ADDR"' if _nodes(plan) > 1 else ""
+    rendezvous = ' --machine_rank "$NODE_RANK" --main_process_ip "$MASTER_ADDR"' if _nodes(plan) > 1 else ""
     port = ' --main_process_port "${MASTER_PORT:-29500}"' if plan.processes > 1 else ""
-    lines += [f'exec accelerate launch --config_file "$(dirname "$0")/accelerate.yaml"{meeting}{port} "$@"']
+    lines += [f'exec accelerate launch --config_file "$(dirname "$0")/accelerate.yaml"{rendezvous}{port} "$@"']
     return "\n".join(lines) + "\n"
 
 
@@ -181,16 +184,15 @@ def _deepspeed(plan: Plan) -> dict[str, Any]:
             "stage3_gather_16bit_weights_on_model_save": True,
         }
     if plan.offload:
-        moved = ["offload_optimizer", "offload_param"][: 1 + (plan.parallel.reshard_after_forward)]
+        moved = ["offload_optimizer", "offload_param"] if plan.parallel.reshard_after_forward else ["offload_optimizer"]
         zero |= {name: {"device": "cpu", "pin_memory": True} for name in moved}
-    reduced = plan.loop.reduce_dtype or plan.precision[:4]
     return {
         "train_micro_batch_size_per_gpu": plan.micro_batch,
         "gradient_accumulation_steps": plan.passes,
         "gradient_clipping": plan.job["max_grad_norm"],
         "bf16": {"enabled": _autocast(plan) == "bf16"},
         "fp16": {"enabled": _autocast(plan) == "fp16"},
-        "communication_data_type": reduced,
+        "communication_data_type": plan.loop.reduce_dtype or plan.precision[:4],
         "zero_allow_untested_optimizer": True,
         "zero_optimization": zero,
     }

@@ -68,7 +68,7 @@ def _zero_stage(environment: Mapping[str, str]) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cards:
+class OwnGpus:
     machine: Machine  # A rank's own GPU comes first.
     ordinals: dict[int, int]  # CUDA's number for each of nvidia-smi's.
     # For a rank with a group: the room on the smallest GPU of all. DDP needs the same cuts on every rank, and
@@ -76,31 +76,31 @@ class Cards:
     common_bytes: int | None = None
 
 
-def find_cards(
+def find_own_gpus(
     launcher: Launcher, hardware: Hardware, max_memory: Mapping[int | str, int], named: Collection[int]
-) -> Cards:
+) -> OwnGpus:
     """Find this process's GPUs, and the room on each.
 
     `max_memory` and `named`, the GPUs of a written device map, go by CUDA's numbers. What they leave out is not used.
     """
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if not count and not hardware.devices and (gpus := usable_gpus(os.environ, lambda _: None, named=True)):
-        _require_usable(gpus)  # torch sees none of them.
-    known = {str(card.uuid): card for card in visible_gpus({})} if count else {}
+    if not count and not hardware.devices and (unseen := usable_gpus(os.environ, lambda _: None, named=True)):
+        _require_usable(unseen)  # torch sees none of them.
+    known = {str(gpu.uuid): gpu for gpu in visible_gpus({})} if count else {}
     visible = _visible(count, known)
-    ordinals = {card.index: ordinal for ordinal, card in enumerate(visible)}
-    every = tuple(str(card.index) for card in visible) or None
+    ordinals = {gpu.index: ordinal for ordinal, gpu in enumerate(visible)}
+    every = tuple(str(gpu.index) for gpu in visible) or None
     machine = select_machine(replace(hardware, devices=hardware.devices or every), lambda: visible, lambda _: None)
     if not machine.devices[0].is_gpu:
         _check_named(named, [], launcher)
-        return Cards(machine=machine, ordinals={card.index: card.index for card in machine.devices})
+        return OwnGpus(machine=machine, ordinals={gpu.index: gpu.index for gpu in machine.devices})
     if machine.described:
-        ordinals = {card.index: card.index for card in machine.devices}
+        ordinals = {gpu.index: gpu.index for gpu in machine.devices}
         launcher = replace(launcher, local_rank=None)
-    _require_usable([card for card in machine.devices if card.uuid in known])
+    _require_usable([gpu for gpu in machine.devices if gpu.uuid in known])
     # So far each GPU counts as empty, less what is reserved.
-    allowed = {ordinals[card.index]: card for card in machine.devices}
-    allowed = {ordinal: card for ordinal, card in allowed.items() if not max_memory or max_memory.get(ordinal)}
+    allowed = {ordinals[gpu.index]: gpu for gpu in machine.devices}
+    allowed = {ordinal: gpu for ordinal, gpu in allowed.items() if not max_memory or max_memory.get(ordinal)}
     own = list(allowed) if launcher.local_rank is None else _own(launcher, len(visible), list(allowed))
     if not own:
         raise InputError(f"max_memory={max_memory} leaves room on none of the GPUs.", "give some, or leave it out.")
@@ -111,10 +111,10 @@ def find_cards(
         return max(0, min(allowed[ordinal].free_bytes - taken, max_memory.get(ordinal, allowed[ordinal].free_bytes)))
 
     taken = {each: 0 if machine.described else _taken(each, visible[each], known) for each in own}
-    cards = tuple(replace(allowed[each], free_bytes=room(each, taken[each])) for each in own)
+    gpus = tuple(replace(allowed[each], free_bytes=room(each, taken[each])) for each in own)
     grouped = launcher.local_rank is not None and len(own) > 1
-    return Cards(
-        machine=replace(machine, devices=cards),
+    return OwnGpus(
+        machine=replace(machine, devices=gpus),
         ordinals=ordinals,
         common_bytes=min(room(each, 0) for each in allowed) if grouped else None,
     )
@@ -151,11 +151,11 @@ def _visible(count: int, known: dict[str, Device]) -> list[Device]:
     """In CUDA's order. Reading a GPU's properties creates no context on it."""
     named = [entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")][:count]
     indices = list(map(int, named)) if len(named) == count and all(map(str.isdigit, named)) else range(count)
-    cards = []
+    gpus = []
     for ordinal, index in zip(range(count), indices, strict=False):
         facts = torch.cuda.get_device_properties(ordinal)
         uuid, capability = f"GPU-{getattr(facts, 'uuid', ordinal)}", float(f"{facts.major}.{facts.minor}")
-        card = known.get(uuid) or replace(
+        gpu = known.get(uuid) or replace(
             nearest_card(facts.name, capability, facts.total_memory),
             index=index,
             name=facts.name,
@@ -163,24 +163,22 @@ def _visible(count: int, known: dict[str, Device]) -> list[Device]:
             capability=capability,
             capacity_bytes=facts.total_memory,
         )
-        cards.append(replace(card, free_bytes=card.capacity_bytes))
-    return cards
+        gpus.append(replace(gpu, free_bytes=gpu.capacity_bytes))
+    return gpus
 
 
-def _taken(ordinal: int, card: Device, known: dict[str, Device]) -> int:
+def _taken(ordinal: int, gpu: Device, known: dict[str, Device]) -> int:
     """Where NVML does not know the GPU, CUDA is asked, which starts the context that plans count anyway."""
-    free = known[card.uuid].free_bytes if card.uuid in known else torch.cuda.mem_get_info(ordinal)[0] + CONTEXT_BYTES
+    free = known[gpu.uuid].free_bytes if gpu.uuid in known else torch.cuda.mem_get_info(ordinal)[0] + CONTEXT_BYTES
     cached = torch.cuda.memory_reserved(ordinal) - torch.cuda.memory_allocated(ordinal)
-    return max(0, card.capacity_bytes - free - cached)
+    return max(0, gpu.capacity_bytes - free - cached)
 
 
 def _own(launcher: Launcher, visible: int, allowed: list[int]) -> list[int]:
     """A rank's GPU is the one that Trainer and accelerate give it. Its group is every nth from there."""
     assert launcher.local_rank is not None
-    rank, ranks = (
-        launcher.local_rank,
-        launcher.local_ranks or max(min(launcher.ranks, visible), launcher.local_rank + 1),
-    )
+    rank = launcher.local_rank
+    ranks = launcher.local_ranks or max(min(launcher.ranks, visible), rank + 1)
     if launcher.bound or (launcher.by_slurm and visible == 1):
         return sorted(allowed, key=lambda ordinal: ordinal != rank % visible)
     if max(ranks, rank + 1) > visible:

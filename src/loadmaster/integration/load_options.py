@@ -76,7 +76,7 @@ def read_load_options(
     chunked_loss: bool,
     options: dict[str, Any],
     launcher: Launcher,
-    cards: Sequence[Device],
+    devices: Sequence[Device],
 ) -> LoadOptions:
     options, job = dict(options), job or Job()
     upcast = options.pop("upcast", None)
@@ -92,7 +92,7 @@ def read_load_options(
     source = _source(model, options)
     stored = getattr(source.config, "quantization_config", None)
     overflows = overflows_in_fp16(source.auto_class(media=True), source.config)
-    precision = PRECISIONS[native_precision(job.precision, cards, overflows)]
+    precision = PRECISIONS[native_precision(job.precision, devices, overflows)]
     given = options.pop("quantization_config", None)
     if job.method == "full" and (given or stored):
         raise InputError("the job's method is full, but quantized weights cannot be trained.", "use method='qlora'.")
@@ -102,7 +102,7 @@ def read_load_options(
     elif job.precision != "auto" or ours:
         dtype = precision.trainable if job.method == "full" else precision.compute
     else:
-        dtype = _checkpoints_own(source.config, job, precision.compute, cards)
+        dtype = _checkpoints_own(source.config, job, precision.compute, devices)
     options["dtype"] = dtype
     config = copy.deepcopy(source.config)
     if stored and not isinstance(stored, dict):
@@ -159,10 +159,10 @@ def _check_same_format(given: dict[str, Any], stored: dict[str, Any], name: str)
             )
 
 
-def _checkpoints_own(config: Any, job: Job, native: torch.dtype, cards: Sequence[Device]) -> torch.dtype:
+def _checkpoints_own(config: Any, job: Job, native: torch.dtype, devices: Sequence[Device]) -> torch.dtype:
     """As from_pretrained would choose, unless that cannot train here."""
     stored = _as_dtype(config.dtype or torch.float32)
-    emulated = stored == torch.bfloat16 and any(card.capability and card.capability < AMPERE for card in cards)
+    emulated = stored == torch.bfloat16 and any(each.capability and each.capability < AMPERE for each in devices)
     if job.method == "full" and (emulated or stored == torch.float16):  # A gradient scaler refuses fp16 weights.
         return torch.float32
     return native if emulated else stored

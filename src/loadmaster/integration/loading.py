@@ -21,7 +21,7 @@ from loadmaster.integration.arguments import (
     read_device_map,
     read_max_memory,
 )
-from loadmaster.integration.launcher import detect_launcher, find_cards
+from loadmaster.integration.launcher import detect_launcher, find_own_gpus
 from loadmaster.integration.load_options import read_load_options
 from loadmaster.integration.mending import check_placement, settle
 from loadmaster.integration.placement import Decision, LoadRequest, check_sharded, decide
@@ -41,7 +41,7 @@ def device_map(model: PathLike, job: Job | None = None, **options: Any) -> dict[
     `options` are those of `load`, and `devices` may also describe a machine. `mend` makes the cuts safe.
     """
     chunked_loss = options.pop("chunked_loss", False)
-    request = _ask(os.fspath(model), job, chunked_loss, options, returns_logits=True)
+    request = _read_request(os.fspath(model), job, chunked_loss, options, returns_logits=True)
     decision = _decide(request)
     return dict(decision.device_map) if decision else None
 
@@ -54,16 +54,16 @@ def load(model: PathLike, job: Job | None = None, *, chunked_loss: bool = False,
     read. Other `options` are those of `from_pretrained`, `device_map` among them. Before any weights are
     downloaded, it raises `InputError` for one that cannot be honoured, and `LoadmasterError` if the job will not fit.
     """
-    request = _ask(os.fspath(model), job, chunked_loss, options, returns_logits=False)
+    request = _read_request(os.fspath(model), job, chunked_loss, options, returns_logits=False)
     load_options, launcher, log = request.load_options, request.launcher, _logger(request)
-    if request.cards.machine.described:
+    if request.gpus.machine.described:
         raise InputError(
             f"devices={options['devices']!r} describes a machine, but a model loads on this one.",
             "name local GPUs, as in devices='0,2', or run the script with `loadmaster rehearse --devices`.",
         )
     auto_class, name = load_options.source.auto_class(media=True), load_options.source.name
     decision, by_hand = _decide(request), _is_split_by_hand(request)
-    if decision and launcher.local_rank is None and request.cards.machine.devices[0].is_gpu:
+    if decision and launcher.local_rank is None and request.gpus.machine.devices[0].is_gpu:
         torch.cuda.set_device(next(iter(decision.device_map.values())))  # Loading starts a context on the current GPU.
     if decision is None:
         loaded = auto_class.from_pretrained(name, **load_options.options)
@@ -94,12 +94,14 @@ def mend(model: Any) -> Any:
     faults = [finding for finding in check_placement(model) if finding.severity == "error"]
     settle(split_model(model), as_rank=detect_launcher(os.environ).local_rank is not None)
     if faults:
-        say(f"mended: {faults[0].message}" + f" Also {len(faults) - 1} more." * (len(faults) > 1))
+        say(f"mended: {faults[0].message}" + (f" Also {len(faults) - 1} more." if len(faults) > 1 else ""))
     keep_adapters_home(model)
     return model
 
 
-def _ask(model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any], returns_logits: bool) -> LoadRequest:
+def _read_request(
+    model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any], returns_logits: bool
+) -> LoadRequest:
     options = drop_or_refuse(options)
     hardware = Hardware(**{name: options.pop(name) for name in HARDWARE_OPTIONS if name in options})
     overrides = Overrides(**{name: options.pop(name) for name in OVERRIDE_OPTIONS if name in options})
@@ -118,27 +120,27 @@ def _ask(model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any
                 f"device_map names no GPU, but devices={','.join(hardware.devices or ())!r}.", "give one of them."
             )
         hardware = replace(hardware, devices=("cpu",))
-    cards = find_cards(launcher, hardware, max_memory, named)
-    gpus = tuple(card for card in cards.machine.devices if card.is_gpu)
-    if not gpus and len(cards.machine.devices) > 1:
+    own = find_own_gpus(launcher, hardware, max_memory, named)
+    gpus = tuple(device for device in own.machine.devices if device.is_gpu)
+    if not gpus and len(own.machine.devices) > 1:
         raise InputError(
-            f"devices asks for {len(cards.machine.devices)} CPU workers, which a model cannot start for its script.",
+            f"devices asks for {len(own.machine.devices)} CPU workers, which a model cannot start for its script.",
             "give devices='cpu'.",
         )
     check_layout(overrides.layout, launcher, len(gpus), strategy, written)
-    if cards.machine.described:
+    if own.machine.described:
         launcher = replace(launcher, local_rank=None, ranks=1)
     elif launcher.local_rank is not None and gpus:
-        torch.cuda.set_device(cards.ordinals[gpus[0].index])  # Whatever says just "cuda" then means this rank's GPU.
+        torch.cuda.set_device(own.ordinals[gpus[0].index])  # Whatever says just "cuda" then means this rank's GPU.
     if gpus and overrides.layout and not (overrides.preset.sharded or overrides.preset.device_mapped):
-        one = gpus[0] if launcher.local_rank is not None else max(gpus, key=lambda card: card.free_bytes)
-        cards = replace(cards, machine=replace(cards.machine, devices=(one,)), common_bytes=None)
-    load_options = read_load_options(model, job, chunked_loss, options, launcher, cards.machine.devices)
+        one = gpus[0] if launcher.local_rank is not None else max(gpus, key=lambda gpu: gpu.free_bytes)
+        own = replace(own, machine=replace(own.machine, devices=(one,)), common_bytes=None)
+    load_options = read_load_options(model, job, chunked_loss, options, launcher, own.machine.devices)
     request = LoadRequest(
         load_options=load_options,
         overrides=overrides,
         launcher=launcher,
-        cards=cards,
+        gpus=own,
         returns_logits=returns_logits,
         strategy=strategy,
         written=written,
@@ -159,9 +161,9 @@ def _ask(model: str, job: Job | None, chunked_loss: bool, options: dict[str, Any
 
 def _decide(request: LoadRequest) -> Decision | None:
     """Choose the map, or None where an engine places the weights."""
-    launcher, card, written = request.launcher, request.cards.machine.devices[0], request.written
+    launcher, device, written = request.launcher, request.gpus.machine.devices[0], request.written
     log = _logger(request)
-    if not card.is_gpu:
+    if not device.is_gpu:
         return None if launcher.shards_weights and not written else Decision(written or {"": "cpu"})
     if written and _is_split_by_hand(request):
         log("placed as device_map says, so the job, micro_batch and recompute are not checked against the GPUs.")
@@ -172,7 +174,7 @@ def _decide(request: LoadRequest) -> Decision | None:
     if request.strategy:
         done = "shards the model evenly" if launcher.shards_weights else "keeps the whole model on each rank's own GPU"
         log(f"device_map={request.strategy!r}: {launcher.engine} {done}.")
-    return None if launcher.shards_weights and not written else Decision({"": request.cards.ordinals[card.index]})
+    return None if launcher.shards_weights and not written else Decision({"": request.gpus.ordinals[device.index]})
 
 
 def _is_split_by_hand(request: LoadRequest) -> bool:

@@ -53,15 +53,15 @@ def _parted_ties(model: Any) -> Iterator[Finding]:
 
 
 def _unguarded(model: Any) -> Iterator[Finding]:
-    cards = sorted(map(str, cards_of(model)))
-    if len(cards) > 1 and not is_guarded(model):
+    gpus = sorted(map(str, cards_of(model)))
+    if len(gpus) > 1 and not is_guarded(model):
         hooked = any(hasattr(module, "_hf_hook") for module in model.modules())
         what = (
             "only its modules' inputs follow it: what it combines between them, and a trainer's token count, may not"
             if hooked
             else "nothing carries its activations from one to the next"
         )
-        message = f"The model lies on {', '.join(cards)}, and {what}."
+        message = f"The model lies on {', '.join(gpus)}, and {what}."
         yield Finding(code="device-mismatch", severity="warning" if hooked else "error", message=message, fix=_MEND)
 
 
@@ -71,21 +71,21 @@ def settle(model: Any, as_rank: bool) -> None:
     They read nothing else, and only count its entries and its distinct values. Batches go to the current device.
     """
     base = base_of(model)
-    cards = cards_of(base)
-    if len(cards) > 1 and as_rank:
+    gpus = cards_of(base)
+    if len(gpus) > 1 and as_rank:
         # With more, accelerate refuses a model under DDP. With this switch, it gives DDP no device of its own.
         base.hf_device_map = {"": torch.cuda.current_device()}
         os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
-    elif len(cards) == 1 and not as_rank and torch.cuda.device_count() > 1:
+    elif len(gpus) == 1 and not as_rank and torch.cuda.device_count() > 1:
         # Two entries keep accelerate from moving it. Two values keep Trainer from wrapping it in DataParallel,
         # and accelerate from refusing a quantized one on a GPU other than the first.
-        home = next(iter(cards)).index
+        home = next(iter(gpus)).index
         base.hf_device_map = dict.fromkeys(describe(base, apart=[name for name, _ in base.named_children()]), home)
         base.hf_device_map[""] = f"cuda:{home}"
-    elif len(cards) == 1 and (not as_rank or "LOCAL_RANK" in os.environ):  # Else Trainer knows of no rank's GPU.
+    elif len(gpus) == 1 and (not as_rank or "LOCAL_RANK" in os.environ):  # Else Trainer knows of no rank's GPU.
         vars(base).pop("hf_device_map", None)
     entrance = next(base.parameters()).device
-    if entrance.type != "cuda" or (as_rank and torch.cuda.current_device() in {card.index for card in cards}):
+    if entrance.type != "cuda" or (as_rank and torch.cuda.current_device() in {gpu.index for gpu in gpus}):
         return
     torch.cuda.set_device(entrance)
     if entrance.index and not as_rank:

@@ -7,9 +7,7 @@ from pathlib import Path
 from loadmaster.config.devices import size
 from loadmaster.config.plan import Overrides
 from loadmaster.integration.arguments import UNEVEN_STRATEGIES
-from loadmaster.models.quantization import stored_bits
 from loadmaster.planner.partition import EVEN, Partition, Scenario, best_partition, gain_of_a_launch, unevenness
-from loadmaster.planner.profile.config import Script
 
 _WORTH_A_LAUNCH = 1.2  # Times as fast.
 
@@ -17,23 +15,22 @@ _WORTH_A_LAUNCH = 1.2  # Times as fast.
 def report(partition: Partition, overrides: Overrides, alone: bool, even: bool, hub_kernels: bool) -> Iterator[str]:
     scenario = partition.scenarios[0]
     peaks = ", ".join(
-        f"{size(peak)} on GPU {card.index}"
-        for card, peak in zip(partition.cards, partition.peaks(scenario), strict=True)
+        f"{size(peak)} on GPU {gpu.index}" for gpu, peak in zip(partition.gpus, partition.peaks(scenario), strict=True)
     )
     media = f", each with {inputs}" if (inputs := scenario.context.structure.inputs) else ""
     kernels = ", or less where hub kernels load" if hub_kernels else ""
-    yield f"placed for {_pass(scenario)}{media}; expected peak {peaks}{kernels}."
+    yield f"placed for {_describe_job(scenario)}{media}; expected peak {peaks}{kernels}."
     if overrides.recompute is None and scenario.request.overrides.recompute == "all":
         yield "that fits only with gradient checkpointing" + (
             ", so turn it on." if scenario.returns_logits else ", which is now on."
         )
     if not partition.fits(scenario):
         yield f"this may run out of memory: {_shortfall(partition, scenario)}."
-    elif len(partition.cards) > 1 or _bits(scenario):
+    elif len(partition.gpus) > 1 or scenario.bits:
         for other in partition.scenarios[1:]:
             if other.request.job.method == scenario.request.job.method and not partition.fits(other):
                 yield f"if the script {_difference(other)}, it may run out of memory: {_shortfall(partition, other)}."
-    if len(partition.cards) > 1:
+    if len(partition.gpus) > 1:
         if even and (ratio := unevenness(partition, scenario)) > EVEN:
             yield f"the fullest GPU is {ratio:.2f} times as full as the emptiest: {_why_uneven(partition, scenario)}."
         if alone and (gain := gain_of_a_launch(partition, scenario)) >= _WORTH_A_LAUNCH:
@@ -46,7 +43,7 @@ def report(partition: Partition, overrides: Overrides, alone: bool, even: bool, 
 
 def strategy(name: str, partition: Partition, gpu_0: int | None, applied: bool) -> str:
     """Say how a `device_map` such as "auto" was followed."""
-    used = [card.index for card in partition.cards]
+    used = [gpu.index for gpu in partition.gpus]
     if name not in UNEVEN_STRATEGIES:
         done = "the training peaks are balanced, not the weights" if used[1:] else f"it is all on GPU {used[0]}"
     elif not applied:
@@ -63,7 +60,7 @@ def strategy(name: str, partition: Partition, gpu_0: int | None, applied: bool) 
 def refusal(partition: Partition) -> str:
     scenario = partition.scenarios[0]
     return (
-        f"{scenario.request.source.name} will not fit for {_pass(scenario)}: "
+        f"{scenario.request.source.name} will not fit for {_describe_job(scenario)}: "
         f"at best, {_shortfall(partition, scenario)}. "
         "No weights were downloaded."
     )
@@ -77,43 +74,41 @@ def advice(changes: Sequence[str]) -> str:
 
 
 def sharded_refusal(scenario: Scenario, peak_bytes: float, ranks: int) -> tuple[str, str]:
-    card = scenario.request.machine.devices[0]
+    gpu = scenario.request.machine.devices[0]
     return (
-        f"{scenario.request.source.name} will not fit for {_pass(scenario)}: "
+        f"{scenario.request.source.name} will not fit for {_describe_job(scenario)}: "
         f"even sharded over {ranks} and offloaded, "
-        f"it needs {size(peak_bytes)} on {card}, which has {size(card.free_bytes)} free. No weights were downloaded.",
+        f"it needs {size(peak_bytes)} on {gpu}, which has {size(gpu.free_bytes)} free. No weights were downloaded.",
         "use a smaller micro_batch or max_length, or recompute='all'; `loadmaster plan MODEL --stock` says what fits.",
     )
 
 
-def _pass(scenario: Scenario) -> str:
-    bits, job, sized = _bits(scenario), scenario.request.job, scenario.request.overrides
+def _describe_job(scenario: Scenario) -> str:
+    bits, job, sized = scenario.bits, scenario.request.job, scenario.request.overrides
     method = "a full fine-tune" if job.method == "full" else f"LoRA of rank {job.lora_rank}"
-    weights = f"{bits}-bit" if bits else _script(scenario).weights
+    weights = f"{bits}-bit" if bits else scenario.script.weights
     recomputing = "" if sized.recompute in {"none", 0} else " with gradient checkpointing"
     return f"{method} on {weights} weights, {sized.micro_batch} × {job.max_length:,} tokens a micro-batch{recomputing}"
 
 
 def _shortfall(partition: Partition, scenario: Scenario) -> str:
     place = int(partition.fills(scenario).argmax())
-    card = partition.cards[place]
-    return f"{card} needs about {size(partition.needs(scenario)[place])} and has {size(card.free_bytes)} free"
+    gpu = partition.gpus[place]
+    return f"{gpu} needs about {size(partition.needs(scenario)[place])} and has {size(gpu.free_bytes)} free"
 
 
 def _difference(scenario: Scenario) -> str:
-    if _script(scenario).upcast:
+    if scenario.script.upcast:
         return "calls prepare_model_for_kbit_training"
-    return "uses autocast" if _script(scenario).autocast else "uses no autocast"
+    return "uses autocast" if scenario.script.autocast else "uses no autocast"
 
 
 def _why_uneven(partition: Partition, scenario: Scenario) -> str:
     place = int(partition.fills(scenario).argmax())
     holding, chain, structure = partition.holdings(scenario)[place], scenario.chain, scenario.context.structure
     units, head = holding.units or (), len(structure.names) - 1
-    if (
-        partition.fills(scenario).max()
-        > best_partition([scenario], partition.cards, keep_order=True).fills(scenario).max()
-    ):
+    evenest = best_partition([scenario], partition.gpus, keep_order=True)
+    if partition.fills(scenario).max() > evenest.fills(scenario).max():
         said = "upcast=False" if scenario.may_upcast else "the job's method and precision"
         return f"it leaves room for what the script may do and has not said; stating {said} would even it out"
     if len(units) > (chain.pinned if place == 0 else 1):
@@ -121,16 +116,5 @@ def _why_uneven(partition: Partition, scenario: Scenario) -> str:
     if head not in units:
         return f"it holds only {structure.names[units[0]]}, which cannot be divided"
     piece = "the head, its logits and the embedding that is tied to it" if place == 0 else "the head and its logits"
-    relief = (
-        "" if _script(scenario).chunked_loss or scenario.returns_logits else "; chunked_loss=True would shrink them"
-    )
+    relief = "" if scenario.script.chunked_loss or scenario.returns_logits else "; chunked_loss=True would shrink them"
     return f"it holds only {piece}, which cannot be divided{relief}"
-
-
-def _bits(scenario: Scenario) -> int | None:
-    return stored_bits(getattr(scenario.request.source.config, "quantization_config", None) or {})
-
-
-def _script(scenario: Scenario) -> Script:
-    assert scenario.request.script is not None
-    return scenario.request.script

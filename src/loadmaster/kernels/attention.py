@@ -71,9 +71,8 @@ def attend_varlen(query: Tensor, key: Tensor, value: Tensor, documents: Document
     states = _by_token(query, key, value)
     if len(set(lengths)) == 1 and lengths[0] % _ROUND_LENGTH == 0:
         return _attend_batch(states, len(lengths), scale)[None]
-    return varlen_flash_attention(*states, offsets=documents.offsets(query.device), longest=max(lengths), scale=scale)[
-        None
-    ]
+    offsets = documents.offsets(query.device)
+    return varlen_flash_attention(*states, offsets=offsets, longest=max(lengths), scale=scale)[None]
 
 
 def _by_token(*states: Tensor) -> list[Tensor]:

@@ -39,12 +39,8 @@ class Fusible:
     def __call__(self, *tensors: Tensor, **settings: Any) -> tuple[Tensor, ...]:
         tensors = tuple(each.detach() for each in tensors)
         checks, device = _checks, tensors[0].device
-        if (
-            checks is None
-            or checks.outcomes.get(self._name)
-            or len(tensors[0]) < 2
-            or device.type != checks.device.type
-        ):
+        too_short = len(tensors[0]) < 2
+        if checks is None or checks.outcomes.get(self._name) or too_short or device.type != checks.device.type:
             return self._plain(*tensors, **settings)
         results: list[Tensor] = []
         # Compiled code is guarded on both modes, and would be compiled again for the backward pass.

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,7 +76,7 @@ def _match(module: nn.Module, compute: torch.dtype) -> FeedForward | None:
     if len(children) != 4:
         return None
     double = copy.copy(module)
-    vars(double).update({name: functools.partial(_called, name) for name in children})
+    vars(double).update({name: lambda operand, name=name: _Term(name, (operand,)) for name in children})
     formulas = set()
     for double.training in (True, False):
         try:
@@ -93,10 +92,6 @@ def _match(module: nn.Module, compute: torch.dtype) -> FeedForward | None:
                         if linear and (activation := _activation_of(children.get(act))):
                             return FeedForward(module, gate, up, down, activation, compute)
     return None
-
-
-def _called(name: str, operand: _Term) -> _Term:
-    return _Term(name, (operand,))
 
 
 def _activation_of(module: Any) -> str | None:

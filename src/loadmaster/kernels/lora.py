@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -130,8 +131,9 @@ def check_adapters(quantized: bool, precision: Precision, device: torch.device) 
     base.bias = nn.Parameter(bias, requires_grad=False)
 
     def fast(rows: Tensor, lora_A: Tensor, lora_B: Tensor) -> Tensor:
+        layers = SimpleNamespace(weight=lora_A), SimpleNamespace(weight=lora_B)
         with precision.autocast(device):
-            return FusedLora(base, _Holder(lora_A), _Holder(lora_B), scale, None, compute)(rows)
+            return FusedLora(base, *layers, scale, None, compute)(rows)
 
     def plain(rows: Tensor, lora_A: Tensor, lora_B: Tensor) -> Tensor:
         with precision.autocast(device):
@@ -141,11 +143,6 @@ def check_adapters(quantized: bool, precision: Precision, device: torch.device) 
         sample(*shape, dtype=precision.trainable, device=device) / 4 for shape in ((rank, inputs), (outputs, rank))
     ]
     require_same(fast, plain, [sample(2, 67, inputs, dtype=compute, device=device, seed=1), *factors], compute)
-
-
-@dataclass(frozen=True)
-class _Holder:
-    weight: Tensor
 
 
 def _is_plain(layer: Any, compute: torch.dtype) -> bool:

@@ -66,12 +66,10 @@ def check(norms: list[Norm], target: KernelTarget, device: torch.device) -> None
 
 
 def _could_be_norm(module: Any) -> bool:
-    return (
-        next(module.children(), None) is None
-        and [(name, each.ndim) for name, each in (*module.named_parameters(), *module.named_buffers())]
-        == [("weight", 1)]
-        and len(inspect.signature(type(module).forward).parameters) == 2
-    )
+    if next(module.children(), None) is not None:
+        return False
+    tensors = [(name, each.ndim) for name, each in (*module.named_parameters(), *module.named_buffers())]
+    return tensors == [("weight", 1)] and len(inspect.signature(type(module).forward).parameters) == 2
 
 
 def _kind(module: Any) -> tuple[Any, ...]:

@@ -15,20 +15,17 @@ from loadmaster.config.precision import Precision
 _DEFAULT_WARMUP_SHARE = 0.03
 
 
-def _bitsandbytes(name: str) -> Callable[..., torch.optim.Optimizer]:
-    def build(groups: Any, lr: float) -> torch.optim.Optimizer:
-        import bitsandbytes
+def _bitsandbytes(name: str, groups: Any, lr: float) -> torch.optim.Optimizer:
+    import bitsandbytes
 
-        return getattr(bitsandbytes.optim, name)(groups, lr=lr)
-
-    return build
+    return getattr(bitsandbytes.optim, name)(groups, lr=lr)
 
 
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": lambda groups, lr: torch.optim.AdamW(groups, lr=lr, fused=True),
     "adamw-foreach": lambda groups, lr: torch.optim.AdamW(groups, lr=lr, foreach=True),
-    "adamw-8bit": _bitsandbytes("AdamW8bit"),
-    "paged-adamw": _bitsandbytes("PagedAdamW32bit"),
+    "adamw-8bit": lambda groups, lr: _bitsandbytes("AdamW8bit", groups, lr),
+    "paged-adamw": lambda groups, lr: _bitsandbytes("PagedAdamW32bit", groups, lr),
     "adafactor": lambda groups, lr: Adafactor(groups, lr=lr, scale_parameter=False, relative_step=False),
 }
 
@@ -72,7 +69,7 @@ class LossScale:
         return loss_scale * self.factor
 
     def follow(self, finite: bool) -> None:
-        self.good_steps = (self.good_steps + 1) * finite % _STEPS_TO_DOUBLE
+        self.good_steps = (self.good_steps + 1) % _STEPS_TO_DOUBLE if finite else 0
         if not self.good_steps:
             self.factor *= 2 if finite else 0.5
 

@@ -1,7 +1,7 @@
 """The optimizations that a plan names, and applying them to a model."""
 
-import functools
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -32,9 +32,7 @@ def apply_kernels(model: Any, names: Collection[str], target: KernelTarget, chec
     applied = []
     for name, kernel in KERNELS.items():
         layers = kernel.find(model, target) if name in names else None
-        if layers and (
-            not checks or checks.passes(name, functools.partial(kernel.check, layers, target, checks.device))
-        ):
+        if layers and (not checks or checks.passes(name, partial(kernel.check, layers, target, checks.device))):
             kernel.apply(layers, target)
             applied.append(name)
     return applied
@@ -47,15 +45,19 @@ def packed_kernel(
     kernel = attention_kernel(target.capability, target.precision.compute)
     if kernel == "stock" or not {PACKING, PACKED_ATTENTION} <= set(names) or attention_name(model.config) != "sdpa":
         return "stock"
-    check = functools.partial(check_attention, kernel, model.config, target.precision.compute)
+    check = partial(check_attention, kernel, model.config, target.precision.compute)
     return kernel if not checks or checks.passes(PACKED_ATTENTION, lambda: check(checks.device)) else "stock"
+
+
+def checkpointed_blocks(recompute: str | int, blocks: int) -> int:
+    """Count the blocks that a value of --recompute runs again."""
+    return {"none": 0, "all": blocks}[recompute] if isinstance(recompute, str) else min(recompute, blocks)
 
 
 def apply_checkpointing(blocks: list[nn.Module], recompute: str | int) -> None:
     """Checkpoint the first blocks, since they run again when the later ones' activations are gone."""
-    count = {"none": 0, "all": len(blocks)}[recompute] if isinstance(recompute, str) else recompute
     for place, block in enumerate(blocks):
         vars(block).pop("forward", None)
-        if place < count:
+        if place < checkpointed_blocks(recompute, len(blocks)):
             # The re-entrant kind marks parameters ready twice under DDP, and loses a router's gradient.
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)

@@ -148,9 +148,8 @@ def drop_layers_inside(model: nn.Module) -> None:
     """
     for name, stack in find_stacks(model).items():
         owner: Any = model.get_submodule(name.rpartition(".")[0])
-        if not (chance := vars(owner).get("layerdrop")) and (
-            chance := getattr(vars(owner).get("config"), "layerdrop", 0)
-        ):
+        chance = vars(owner).get("layerdrop")
+        if not chance and (chance := getattr(vars(owner).get("config"), "layerdrop", 0)):
             owner.config = copy.copy(owner.config)  # The one that is saved keeps its setting.
             owner.config.layerdrop = 0.0
         if chance:

@@ -47,11 +47,10 @@ class FullySharded(Transform):
         cast_trainable(model, precision.trainable)  # A group's gradients share one buffer.
         # Scalars have no rows to divide.
         own = {id(each) for name, each in base_of(model).named_parameters() if each.ndim and name.startswith(self._own)}
+        offload_policy = CPUOffloadPolicy(context.device.type == "cuda") if self._parallel.offload else OffloadPolicy()
         options: dict[str, Any] = {
             "mesh": self.mesh.submesh("replicate", "shard"),
-            "offload_policy": CPUOffloadPolicy(context.device.type == "cuda")
-            if self._parallel.offload
-            else OffloadPolicy(),
+            "offload_policy": offload_policy,
             "ignored_params": {each for each in model.parameters() if id(each) not in own},
         }
         self._trains = any(each.requires_grad for each in model.parameters() if id(each) in own)

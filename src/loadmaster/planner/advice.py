@@ -18,10 +18,10 @@ from loadmaster.models.quantization import check_stored_format
 from loadmaster.planner.planner import Planner, PlanRequest
 from loadmaster.planner.search import CLEARLY_FASTER
 
-_CARDS_A_NODE = 8
-_MAX_CARDS = 1024
-_SHORTEST = 64
-_LARGEST_CARD = "B200"
+_GPUS_A_NODE = 8
+_MAX_GPUS = 1024
+MIN_LENGTH = 64
+_LARGEST_GPU = "B200"
 
 
 def plan_with_advice(request: PlanRequest) -> Plan:
@@ -40,7 +40,7 @@ def plan_with_advice(request: PlanRequest) -> Plan:
 class _Change(NamedTuple):
     text: str
     request: PlanRequest  # With the change made.
-    plan: Plan  # For that question, and it fits.
+    plan: Plan  # For that request, and it fits.
 
 
 def _alone(request: PlanRequest) -> list[str]:
@@ -59,7 +59,7 @@ def _together(request: PlanRequest) -> list[str]:
             if machine.host_assumed:
                 host_bytes = usual_host_bytes([each for each in change.request.machine.devices if not each.node])
             limited = _on(change.request, host_bytes=host_bytes, disk_bytes=machine.disk_bytes)
-            for whole in itertools.chain(_tried("", limited), _more_room(limited)):
+            for whole in _tried("", limited) or _more_room(limited):
                 return [f"{' and '.join(filter(None, (*texts, change.text, whole.text)))} fits with {whole.plan.name}"]
     return []
 
@@ -73,8 +73,8 @@ def _relaxations(request: PlanRequest) -> Iterator[tuple[list[str], PlanRequest]
         with contextlib.suppress(LoadmasterError):  # The model may take no adapter.
             Planner(adapted := _with_job(request, method="qlora"))
             yield [*texts, "--method qlora"], adapted
-    largest = _described(request, described_card(_LARGEST_CARD), _CARDS_A_NODE)
-    yield [*texts, f"nodes of {_CARDS_A_NODE} × {_LARGEST_CARD}"], largest
+    largest = _described(request, described_card(_LARGEST_GPU), _GPUS_A_NODE)
+    yield [*texts, f"nodes of {_GPUS_A_NODE} × {_LARGEST_GPU}"], largest
 
 
 def _changes(request: PlanRequest) -> Iterator[_Change]:
@@ -82,14 +82,15 @@ def _changes(request: PlanRequest) -> Iterator[_Change]:
         yield from _tried("leaving the overrides out", replace(request, overrides=Overrides()))
     yield from _methods(request)
     yield from _shorter(request)
-    yield from _more_cards(request) if request.machine.devices[0].is_gpu else _larger_workers(request)
+    yield from _more_gpus(request) if request.machine.devices[0].is_gpu else _larger_workers(request)
 
 
-def _tried(text: str, request: PlanRequest) -> Iterator[_Change]:
-    """Plan it as the command would. A quick estimate comes first, since most that are tried do not fit."""
+def _tried(text: str, request: PlanRequest) -> list[_Change]:
+    """Return the change if it fits, planned as the command would. A quick estimate comes first, since most do not."""
     with contextlib.suppress(LoadmasterError):
         if (planner := Planner(request)).estimates()[0].fits and (plan := planner.plan()).fits:
-            yield _Change(text, request, plan)
+            return [_Change(text, request, plan)]
+    return []
 
 
 def _on(request: PlanRequest, **changes: Any) -> PlanRequest:
@@ -101,7 +102,7 @@ def _with_job(request: PlanRequest, **changes: Any) -> PlanRequest:
     return replace(request, job=resolve_lora(job, request.source))
 
 
-def _more_room(request: PlanRequest) -> Iterator[_Change]:
+def _more_room(request: PlanRequest) -> list[_Change]:
     """The least host RAM and disk, in whole GiB, with which the devices are enough."""
     machine = request.machine
     for roomy in _tried("", _on(request, host_bytes=None, disk_bytes=None)):
@@ -115,9 +116,9 @@ def _more_room(request: PlanRequest) -> Iterator[_Change]:
             if machine.disk_bytes is not None and plan.disk_bytes > machine.disk_bytes:
                 needed["disk_bytes"] = disk_gib * GIB
                 texts.append(f"an --out with {disk_gib} GiB free, in place of {size(machine.disk_bytes)},")
-            for change in _tried(" and ".join(texts), _on(request, **needed)) if needed else ():
-                yield change
-                return
+            if needed and (found := _tried(" and ".join(texts), _on(request, **needed))):
+                return found
+    return []
 
 
 def _methods(request: PlanRequest) -> Iterator[_Change]:
@@ -133,6 +134,11 @@ def _methods(request: PlanRequest) -> Iterator[_Change]:
                     return
 
 
+def shorter_lengths(length: int) -> list[int]:
+    """List the powers of two below `length` that are worth advising, from the shortest."""
+    return [1 << power for power in range(length.bit_length()) if MIN_LENGTH <= 1 << power < length]
+
+
 def _shorter(request: PlanRequest) -> Iterator[_Change]:
     """Judged as if every example were of that length."""
 
@@ -141,8 +147,7 @@ def _shorter(request: PlanRequest) -> Iterator[_Change]:
         for change in _tried(f"--max-length {length}", shorter):
             yield change._replace(text=change.text + _cost_of_cutting(request, length))
 
-    powers = [1 << power for power in range(((request.job.max_length or 1) - 1).bit_length())]
-    lengths = [length for length in powers if length >= _SHORTEST]
+    lengths = shorter_lengths(request.job.max_length or 1)
     # Below some length, an image leaves no room for text. So the shortest may fail where a longer one fits.
     if any(any(at(length)) for length in lengths[:1] + lengths[5:6]):
         yield from itertools.islice(itertools.chain.from_iterable(map(at, reversed(lengths))), 1)
@@ -156,45 +161,44 @@ def _cost_of_cutting(request: PlanRequest, length: int) -> str:
     return f", which loses {lost} of the labelled tokens,"
 
 
-def _more_cards(request: PlanRequest) -> Iterator[_Change]:
+def _more_gpus(request: PlanRequest) -> list[_Change]:
     """On a machine with the same RAM, unless that was only assumed."""
     devices = request.machine.devices
-    card = max(devices, key=lambda device: device.capacity_bytes)
+    gpu = max(devices, key=lambda device: device.capacity_bytes)
     emptied = tuple(replace(each, free_bytes=each.capacity_bytes) for each in devices)
-    if emptied != devices:
-        for change in _tried("freeing the memory that is taken or reserved", _on(request, devices=emptied)):
-            yield change
-            return
-    count, planner = len(devices), Planner(_described(request, card, len(devices)))
-    while (count := count + 1 if count < _CARDS_A_NODE else 2 * count // _CARDS_A_NODE * _CARDS_A_NODE) <= _MAX_CARDS:
-        larger = _described(request, card, count)
-        nodes = f", in {count // _CARDS_A_NODE} nodes," if count > _CARDS_A_NODE else ""
+    freeing = "freeing the memory that is taken or reserved"
+    if emptied != devices and (found := _tried(freeing, _on(request, devices=emptied))):
+        return found
+    count, planner = len(devices), Planner(_described(request, gpu, len(devices)))
+    while (count := count + 1 if count < _GPUS_A_NODE else 2 * count // _GPUS_A_NODE * _GPUS_A_NODE) <= _MAX_GPUS:
+        larger = _described(request, gpu, count)
+        nodes = f", in {count // _GPUS_A_NODE} nodes," if count > _GPUS_A_NODE else ""
         with contextlib.suppress(LoadmasterError):  # An override may not divide so many.
-            if planner.estimates(larger.machine)[0].fits:
-                for change in _tried(f"a machine of {count} × {card.name}{nodes}", larger):
-                    yield change
-                    return
+            text = f"a machine of {count} × {gpu.name}{nodes}"
+            if planner.estimates(larger.machine)[0].fits and (found := _tried(text, larger)):
+                return found
+    return []
 
 
-def _larger_workers(request: PlanRequest) -> Iterator[_Change]:
+def _larger_workers(request: PlanRequest) -> list[_Change]:
     """The least power of two that is enough for each CPU worker, within the machine's RAM."""
     machine, planner = request.machine, Planner(request)
     max_bytes = (machine.host_bytes or 0) // len(machine.devices)
     for power in range(machine.devices[0].capacity_bytes.bit_length(), max_bytes.bit_length()):
         workers = tuple(replace(each, capacity_bytes=1 << power, free_bytes=1 << power) for each in machine.devices)
-        if planner.estimates(replace(machine, devices=workers))[0].fits:
-            for change in _tried(f"{size(1 << power)} for each CPU worker", _on(request, devices=workers)):
-                yield change
-                return
+        text, larger = f"{size(1 << power)} for each CPU worker", _on(request, devices=workers)
+        if planner.estimates(larger.machine)[0].fits and (found := _tried(text, larger)):
+            return found
+    return []
 
 
-def _described(request: PlanRequest, card: Device, count: int) -> PlanRequest:
-    cards = tuple(
-        replace(card, node=place // _CARDS_A_NODE, index=place % _CARDS_A_NODE, free_bytes=card.capacity_bytes)
+def _described(request: PlanRequest, gpu: Device, count: int) -> PlanRequest:
+    gpus = tuple(
+        replace(gpu, node=place // _GPUS_A_NODE, index=place % _GPUS_A_NODE, free_bytes=gpu.capacity_bytes)
         for place in range(count)
     )
     machine = request.machine
     assumed = machine.host_assumed and machine.host_bytes is not None
     return _on(
-        request, devices=cards, host_bytes=usual_host_bytes(cards[:_CARDS_A_NODE]) if assumed else machine.host_bytes
+        request, devices=gpus, host_bytes=usual_host_bytes(gpus[:_GPUS_A_NODE]) if assumed else machine.host_bytes
     )

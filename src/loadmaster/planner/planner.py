@@ -188,9 +188,7 @@ class Planner:
 
     def context(self, machine: Machine | None = None) -> CostContext:
         request = self.request
-        precision = PRECISIONS[self.precision]
-        if request.script:
-            precision = request.script.precision
+        precision = request.script.precision if request.script else PRECISIONS[self.precision]
         loaded = precision.trainable if request.job.method == "full" else precision.compute
         return CostContext(
             self._measures,
@@ -212,27 +210,23 @@ class Planner:
                 f"--micro-batch {overrides.micro_batch} is more than the batch of {workload.batch_size}.",
                 "raise --batch-size.",
             )
-        if pinned := list(filter(None, (overrides.micro_batch_tokens, (overrides.micro_batch or 0) * each))):
-            return [min(pinned)]
-        least, most = self.request.machine.devices[0].backend.micro_batch_tokens
+        if stated := list(filter(None, (overrides.micro_batch_tokens, (overrides.micro_batch or 0) * each))):
+            return [min(stated)]
+        min_tokens, max_tokens = self.request.machine.devices[0].backend.micro_batch_tokens
         if not in_examples:
-            return [least << doublings for doublings in range((most // least).bit_length())]
-        room = min(workload.batch_size, max(1, most // workload.width))
-        counts = (
-            range(1, room + 1)
-            if workload.whole_micro_batches
-            else {1 << doublings for doublings in range(room.bit_length())} | {room}
-        )
+            return [min_tokens << doublings for doublings in range((max_tokens // min_tokens).bit_length())]
+        room = min(workload.batch_size, max(1, max_tokens // workload.width))
+        if workload.whole_micro_batches:
+            return [count * workload.width for count in range(1, room + 1)]
+        counts = {1 << doublings for doublings in range(room.bit_length())} | {room}
         return [count * workload.width for count in sorted(counts)]
 
 
 def _workload(request: PlanRequest) -> Workload:
-    job, source, data = request.job, request.source, request.data
+    job, source, data, whole = request.job, request.source, request.data, request.loop.model.whole_micro_batches
     if data is None:
         assert job.max_length is not None
         length = min(job.max_length, source.position_limit or job.max_length)
-        return Workload.of_full_length(job, length, source.encoder_decoder, request.loop.model.whole_micro_batches)
+        return Workload.of_full_length(job, length, source.encoder_decoder, whole)
     held_out = Examples(data.held_out) if data.held_out else None
-    return Workload.of_examples(
-        job, Examples(data.train), held_out, source.encoder_decoder, request.loop.model.whole_micro_batches
-    )
+    return Workload.of_examples(job, Examples(data.train), held_out, source.encoder_decoder, whole)

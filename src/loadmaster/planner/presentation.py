@@ -32,9 +32,7 @@ def as_plan(estimate: Estimate, context: CostContext, workload: Workload, precis
             if choice.parallel.device_mapped:
                 device_map |= {name: place for unit in holding.units or () for name in structure.modules[unit]}
     tokens = workload.step_tokens
-    if (
-        workload.whole_micro_batches
-    ):  # Its steps are whole micro-batches on every rank, even if that is more than was asked.
+    if workload.whole_micro_batches:  # Every rank runs whole ones, even if that is more than was asked.
         tokens *= estimate.load.passes.sum() * estimate.load.worst_size / workload.batch_size
     machine, excess_bytes = context.machine, estimate.excess_bytes
     disk = disk_use(context, estimate, workload.job, workload.steps)

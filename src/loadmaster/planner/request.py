@@ -96,12 +96,8 @@ def plan(
 def _command(found: Plan, model: str, data: PathLike | None, out: PathLike, *groups: Any) -> str:
     """Write the command that trains as planned, or for a stock loop the one that writes its configs."""
     stock = found.loop.stock
-    words = [
-        "loadmaster",
-        "plan" if stock else "train",
-        model,
-        *([os.fspath(data)] if data else [] if stock else ["DATA"]),
-    ]
+    data_words = [os.fspath(data)] if data else [] if stock else ["DATA"]
+    words = ["loadmaster", "plan" if stock else "train", model, *data_words]
     described = found.devices[0].is_gpu and found.devices[0].uuid is None
     for group in groups:
         for field in dataclasses.fields(group):

@@ -9,6 +9,7 @@ from loadmaster.config.job import Job
 from loadmaster.config.parallelism import LAYOUTS
 from loadmaster.config.plan import Loop, Overrides
 from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.kernels.registry import checkpointed_blocks
 from loadmaster.models.quantization import kept_quantization
 from loadmaster.planner import cost
 from loadmaster.planner.cost.context import Choice, CostContext, Estimate
@@ -55,8 +56,8 @@ def search(
                 tried.add(choice)
                 found, key = _tune(context, choice, overrides, sizes), (choice.parallel.layout, choice.parallel.offload)
                 best[key] = min(best.get(key, found), found, key=merit)
-        pinned = overrides.layout or overrides.pipeline_parallel
-        if pinned and any(each.fits for each in best.values()):  # A pinned layout gets every device, if it can.
+        fixed = overrides.layout or overrides.pipeline_parallel
+        if fixed and any(each.fits for each in best.values()):  # The user's layout gets every device, if it can.
             break
     return list(_ranked(context, list(best.values())))
 
@@ -85,8 +86,8 @@ def _device_sets(context: CostContext) -> Iterator[tuple[Device, ...]]:
     if not devices[0].is_gpu:
         return
     for measure in (lambda device: device.free_bytes >> 30, lambda device: device.rates.half_tflops):
-        for least in sorted(set(map(measure, devices)))[1:]:
-            if len(kept := tuple(device for device in devices if measure(device) >= least)) > 1:
+        for floor in sorted(set(map(measure, devices)))[1:]:
+            if len(kept := tuple(device for device in devices if measure(device) >= floor)) > 1:
                 yield kept
     batch, per_node = context.measures.batch_size, sum(device.node == 0 for device in devices)
     if batch < len(devices) or (context.loop.model.whole_micro_batches and batch % len(devices)):
@@ -104,10 +105,8 @@ def _merit(context: CostContext, estimate: Estimate) -> tuple[bool, bool, float]
 def _changes_the_batch(context: CostContext, choice: Choice) -> bool:
     """A stock loop runs the same number of whole micro-batches on every rank."""
     examples = max(1, choice.tokens // context.measures.width)
-    return (
-        context.loop.model.whole_micro_batches
-        and context.measures.batch_size % (examples * choice.parallel.data_ranks) != 0
-    )
+    uneven = context.measures.batch_size % (examples * choice.parallel.data_ranks) != 0
+    return context.loop.model.whole_micro_batches and uneven
 
 
 def _is_wanted(choice: Choice, overrides: Overrides, constraints: Collection[str]) -> bool:
@@ -134,7 +133,7 @@ def _tune(context: CostContext, choice: Choice, overrides: Overrides, sizes: Seq
         found = min(estimates, key=functools.partial(_merit, context))
         if best is None or (found.fits and (not best.fits or found.seconds < best.seconds * (1 - _WORTHWHILE_GAIN))):
             best = found
-        # A stock loop can need less with one large pass than with several, since FSDP then keeps no whole gradients.
+        # A stock loop can need less with one large micro-batch than with several: FSDP keeps no whole gradients.
         if found.load.passes.max() <= 1 or not (found.fits or context.loop.model.whole_micro_batches):
             break
     assert best is not None
@@ -149,11 +148,7 @@ def _recomputations(context: CostContext, choice: Choice, overrides: Overrides) 
         return cost.estimate(context, replace(choice, recompute=count))
 
     if overrides.recompute is not None:
-        yield estimate(
-            {"none": 0, "all": blocks}[overrides.recompute]
-            if isinstance(overrides.recompute, str)
-            else min(overrides.recompute, blocks)
-        )
+        yield estimate(checkpointed_blocks(overrides.recompute, blocks))
         return
     yield (found := estimate(0))
     if found.fits:

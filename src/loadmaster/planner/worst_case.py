@@ -1,17 +1,15 @@
 """The exact peak of `train` on given data: each rank's heaviest real micro-batches, traced."""
 
-from collections.abc import Sequence
+import copy
 from dataclasses import replace
 from typing import Any
 
 from loadmaster.data.batching.feed import count_steps, order_steps
 from loadmaster.data.store import Indices
 from loadmaster.planner import cost
-from loadmaster.planner.cost.context import CostContext, Estimate, Holding, Load
-from loadmaster.planner.cost.profile import Pass
+from loadmaster.planner.cost.context import CostContext, Estimate, Holding
 from loadmaster.planner.cost.replica import replica_timeline
 from loadmaster.planner.profile.batches import lengths_of
-from loadmaster.planner.profile.config import Lengths
 from loadmaster.planner.profile.profiler import TracedMeasures
 from loadmaster.planner.profile.workload import tokens_run
 
@@ -26,7 +24,7 @@ def sharpen(context: CostContext, measures: TracedMeasures, estimate: Estimate) 
     if examples is None or workload.whole_micro_batches or len(choice.devices) > _MAX_RANKS:
         return estimate
     replicated = choice.parallel.holds_whole_model and not choice.parallel.device_mapped
-    if not replicated and examples.media_sizes.any():  # A pass with no image has other units.
+    if not replicated and examples.media_sizes.any():  # A micro-batch with no image has other units.
         return estimate
     if count_steps(examples.split.examples, workload.job) * workload.batch_size > _MAX_EXAMPLES:
         return estimate
@@ -47,42 +45,29 @@ def sharpen(context: CostContext, measures: TracedMeasures, estimate: Estimate) 
     # The largest image or clip is taken to weigh as much again as the longest text.
     media_bytes = token_bytes * workload.longest.inputs / max(int(examples.media_sizes.max()), 1)
 
-    def weight(group: Indices) -> float:
+    def guess_bytes(group: Indices) -> float:
         """A guess, from a longest example's bytes for a token and for a label, to pick what to trace."""
         labelled = min(examples.labelled[group].sum() * label_bytes, full.forward_peak[-1])
         return float(tokens_run(feed, group) * token_bytes + examples.media_sizes[group].sum() * media_bytes + labelled)
 
-    if not replicated:  # Their ranks meet in every pass, so the heaviest of all is planned for.
-        heaviest = max((group for by_state in groups for each in by_state.values() for group in each), key=weight)
-        fixed: Any = _Exact(measures, lengths_of(examples, heaviest), max_passes)
+    if not replicated:  # Their ranks meet in every micro-batch, so the heaviest of all is planned for.
+        heaviest = max((group for by_state in groups for each in by_state.values() for group in each), key=guess_bytes)
+        lengths = lengths_of(examples, heaviest)
+        fixed: Any = copy.copy(measures)  # The same, but for the largest micro-batch and their most in a step.
+        fixed.load = lambda speeds, tokens: measures.load(speeds, tokens)._replace(max_passes=max_passes)
+        fixed.memory = lambda size, recompute, cast: measures.exactly(lengths, recompute, cast)
         return cost.estimate(replace(context, measures=fixed), choice)
 
     holdings = []
     for device, by_state in zip(choice.devices, groups, strict=True):
         timelines = []
         for (first_step, accumulating), candidates in by_state.items():
-            group = max(candidates, key=weight)
+            group = max(candidates, key=guess_bytes)
             recompute = choice.recompute
             if examples.media_sizes.any() and not examples.media_sizes[group].any():
                 # Its trace lacks the towers' units, so it cannot be blended by block. No recomputation is a bound.
-                recompute *= recompute == context.structure.blocks
+                recompute = recompute if recompute == context.structure.blocks else 0
             one = measures.exactly(lengths_of(examples, group), recompute)
             timelines.append(replica_timeline(context, choice, one, accumulating, estimate.load.worst_size, first_step))
         holdings.append(Holding([device], max(timelines, key=lambda timeline: timeline.peak_bytes)))
     return replace(estimate, holdings=holdings)
-
-
-class _Exact:
-    """Measures whose largest micro-batch, and most micro-batches in a step, are given."""
-
-    def __init__(self, measures: TracedMeasures, examples: Sequence[Lengths], max_passes: int) -> None:
-        self._measures, self._examples, self._max_passes = measures, examples, max_passes
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._measures, name)
-
-    def load(self, speeds: Sequence[float], tokens: int) -> Load:
-        return self._measures.load(speeds, tokens)._replace(max_passes=self._max_passes)
-
-    def memory(self, size: float, recompute: int, cast: bool) -> Pass:
-        return self._measures.exactly(self._examples, recompute, cast)

@@ -190,9 +190,8 @@ class _Probe:
         if not embedded:
             raise ShortcutError("it does not call its input embeddings")
         (gradient,) = torch.autograd.grad(logits[predictions].amax(dim=-1).sum(), embedded[0])
-        return logits.detach(), gradient.flatten(0, 1).nan_to_num(0, 0, 0).any(dim=-1)[
-            -batch.inputs["input_ids"].numel() :
-        ]
+        influences = gradient.flatten(0, 1).nan_to_num(0, 0, 0).any(dim=-1)
+        return logits.detach(), influences[-batch.inputs["input_ids"].numel() :]
 
     def _agree(self, logits: Tensor, plain: Tensor) -> bool:
         return _distance(logits, plain) <= self._tolerance

@@ -1,4 +1,4 @@
-"""Generation under a pipeline: all stages run `generate` together, and each tells the others what its part gave."""
+"""Generation under a pipeline: all stages run `generate` together, and each broadcasts what its part gave."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -13,14 +13,14 @@ from loadmaster.parallel.pipeline.stage import Stage, blank_header, empty_payloa
 
 
 class PipelineGeneration:
-    def __init__(self, stage: Stage, device: torch.device, chain: dist.ProcessGroup) -> None:
-        self._stage, self._device, self._chain = stage, device, chain
-        self._last = chain.size() - 1
+    def __init__(self, stage: Stage, device: torch.device, group: dist.ProcessGroup) -> None:
+        self._stage, self._device, self._group = stage, device, group
+        self._last = group.size() - 1
         names = list(stage.stages)
         runs = {(name.rpartition(".")[0], stage.stages[name]): name for name in names}
         self._run_ends = set(runs.values())  # The last block that a stage has of a stack.
         self._following = dict(zip(names, [*list(stage.stages.values())[1:], self._last], strict=True))
-        self._heard: Any = None
+        self._received: Any = None
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -43,8 +43,8 @@ class PipelineGeneration:
             return self._broadcast(output, owner) if name in self._run_ends else output
         if name.endswith(".0"):
             _advance_cache([*given, *named.values()], given[0])
-        output = self._broadcast(None, owner) if self._heard is None else self._heard
-        self._heard = None if name in self._run_ends else output
+        output = self._broadcast(None, owner) if self._received is None else self._received
+        self._received = None if name in self._run_ends else output
         return output
 
     def encoder_output(self, output: Any) -> Any:
@@ -58,10 +58,10 @@ class PipelineGeneration:
         """The owner's parcel, on every stage."""
         own = owner == self._stage.number
         header = header_of(payload) if own else blank_header()
-        dist.broadcast(header, group=self._chain, group_src=owner)
+        dist.broadcast(header, group=self._group, group_src=owner)
         payload = payload if own else empty_payload(header, self._device)
         for tensor in tensors_of(payload):
-            dist.broadcast(tensor.contiguous(), group=self._chain, group_src=owner)
+            dist.broadcast(tensor.contiguous(), group=self._group, group_src=owner)
         return payload
 
 

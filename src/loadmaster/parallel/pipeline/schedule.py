@@ -30,11 +30,11 @@ class Pipeline(Transform):
             release(weight)
 
     def apply(self, parallel: ParallelModel) -> None:
-        device, chain = self.context.device, self.mesh.group("pipeline")
-        total(torch.zeros(1, device=device), chain)  # NCCL wants every member in a group's first call.
+        device, group = self.context.device, self.mesh.group("pipeline")
+        total(torch.zeros(1, device=device), group)  # NCCL wants every member in a group's first call.
         self._stage = Stage(base_of(parallel.model), self._stages, self._number)
-        self._generation = PipelineGeneration(self._stage, device, chain)
-        parallel.schedule = DynamicShapeStage(self._stage, device, chain).run
+        self._generation = PipelineGeneration(self._stage, device, group)
+        parallel.schedule = DynamicShapeStage(self._stage, device, group).run
 
     def settle(self, trial: Callable[[], object]) -> None:
         with self._stage.noting_reads() as read:
@@ -50,22 +50,21 @@ _HEADER_TAG = 1
 
 
 class DynamicShapeStage(stage_base()):  # type: ignore[misc]
-    def __init__(self, stage: Stage, device: torch.device, chain: dist.ProcessGroup) -> None:
-        super().__init__(nn.Identity(), stage.number, chain.size(), device, chain)
+    def __init__(self, stage: Stage, device: torch.device, group: dist.ProcessGroup) -> None:
+        super().__init__(nn.Identity(), stage.number, group.size(), device, group)
         self._stage = stage
         self._schedules: dict[tuple[int, bool], Any] = {}
         self._received: dict[int, Any] = {}
         self._outputs: dict[int, Any] = {}
         self._grads: dict[int, list[Tensor]] = {}
-        self._announcements: list[Any] = []
+        self._header_sends: list[Any] = []
 
     def run(self, passes: Passes) -> list[Any]:
         """Return each pass's result on the last stage, and nothing on the others."""
         count, training = len(passes.batches), passes.loss_scale is not None
         self._passes, self._order, self._results = passes, list(range(count)), list[Any]()
-        if (
-            training
-        ):  # Other stages idle during the first forward pass and the last backward pass, so those are the smallest.
+        # Other stages idle during the first forward pass and the last backward pass, so those are the smallest.
+        if training:
             rising = sorted(self._order, key=lambda place: _tokens(passes.batches[place]))
             self._order = rising[::2] + rising[1::2][::-1]
         if (count, training) not in self._schedules:
@@ -75,8 +74,8 @@ class DynamicShapeStage(stage_base()):  # type: ignore[misc]
             loss_fn = (lambda _, target: target) if training else None
             self._schedules[count, training] = kind(self, count, loss_fn=loss_fn, scale_grads=False)
         self._schedules[count, training].step(target=torch.arange(count), return_outputs=False)
-        while self._announcements:
-            self._announcements.pop().wait()
+        while self._header_sends:
+            self._header_sends.pop().wait()
         del self._passes
         return self._results
 
@@ -95,8 +94,8 @@ class DynamicShapeStage(stage_base()):  # type: ignore[misc]
         if self.is_last:
             self._results.append(tree_map_only(Tensor, Tensor.detach, output))
         else:
-            announcement = dist.isend(header_of(output), None, self.group, _HEADER_TAG, self.stage_index + 1)
-            self._announcements.append(announcement)
+            send = dist.isend(header_of(output), None, self.group, _HEADER_TAG, self.stage_index + 1)
+            self._header_sends.append(send)
 
     def get_fwd_send_ops(self, place: int) -> list[dist.P2POp]:
         output = self._outputs[place]
@@ -123,9 +122,8 @@ class DynamicShapeStage(stage_base()):  # type: ignore[misc]
         if not self.has_backward:
             return []
         inputs = _differentiable(self._received.pop(place))
-        return self._ops(
-            dist.isend, [torch.zeros_like(each) if each.grad is None else each.grad for each in inputs], -1
-        )
+        grads = [torch.zeros_like(each) if each.grad is None else each.grad for each in inputs]
+        return self._ops(dist.isend, grads, -1)
 
     def _ops(self, operation: Any, tensors: list[Tensor], towards: int) -> list[dist.P2POp]:
         peer = self.stage_index + towards

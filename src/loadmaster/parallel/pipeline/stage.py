@@ -113,14 +113,14 @@ def release(weight: Any) -> None:
 class _Reading(TorchFunctionMode):
     """Tells of the tensors that each operation computes from. Asking for a dtype or a shape is no reading."""
 
-    def __init__(self, log: Callable[[list[Tensor]], object]) -> None:
+    def __init__(self, note: Callable[[list[Tensor]], object]) -> None:
         super().__init__()
-        self._log = log
+        self._note = note
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if any(isinstance(each, torch.Tensor) for each in tree_leaves(result)):
-            self._log([each for each in tree_leaves((args, kwargs)) if isinstance(each, nn.Parameter)])
+            self._note([each for each in tree_leaves((args, kwargs)) if isinstance(each, nn.Parameter)])
         return result
 
 

@@ -127,10 +127,9 @@ class Estimate:
         shared: Counter[int] = Counter()
         for holding in self.holdings:
             for device in holding.devices:
-                shared[device.node] += (
-                    round(self.footprint.total(holding.timeline.peak_bytes)) * device.uses_host_memory
-                )
-        return self.host_apart._replace(devices=max(shared.values()))
+                if device.uses_host_memory:
+                    shared[device.node] += round(self.footprint.total(holding.timeline.peak_bytes))
+        return self.host_apart._replace(devices=max(shared.values(), default=0))
 
     @functools.cached_property
     def excess_bytes(self) -> float:

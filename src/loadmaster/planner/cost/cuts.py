@@ -41,10 +41,14 @@ def even_cuts(costs: Sequence[Array], floors: Sequence[Array] | None = None) -> 
     bounds = best_cuts(costs)
     if bounds is None:
         return None
-    worst = max(cost[at] for cost, at in zip(costs, itertools.pairwise(bounds), strict=True))
+    worst = dearest(costs, bounds)
     return best_cuts(
         np.where(cost <= worst, -floor, np.inf) for cost, floor in zip(costs, floors or costs, strict=True)
     )
+
+
+def dearest(costs: Sequence[Array], bounds: Sequence[int]) -> float:
+    return max(cost[at] for cost, at in zip(costs, itertools.pairwise(bounds), strict=True))
 
 
 def range_sums(values: Array) -> Array:

@@ -30,10 +30,10 @@ def hold(context: CostContext, choice: Choice, one: Pass, load: Load, gathered: 
         live = max(min(MAX_LIVE * itemsize, float(gathered.sum())), float(gathered.max()))
         stepped, gradients, buckets = min(own, SUB_GROUP), 0.0, 0.0
         kept = own * itemsize + bucket * context.reduce_itemsize
-    update = np.array([4 * stepped, float(structure.update_scratch(4 * stepped))])  # fp32 gradients, and scratch.
+    update = np.array([4 * stepped, float(structure.update.scratch(4 * stepped))])  # fp32 gradients, and scratch.
     host_bytes = 0.0
     if choice.parallel.offload:
-        host_weights = weights * (choice.parallel.reshard_after_forward)
+        host_weights = weights if choice.parallel.reshard_after_forward else 0.0
         host_bytes = optimizer + 4 * own + host_weights
         weights, optimizer, gradients, update = weights - host_weights, 0.0, 0.0, update * 0
         kept = min(kept, bucket * context.reduce_itemsize)

@@ -39,9 +39,8 @@ def choices(layout: str, context: CostContext, devices: tuple[Device, ...]) -> I
 
 def estimate(context: CostContext, choice: Choice) -> Estimate:
     if choice.parallel.offload and not choice.devices[0].is_gpu:  # Nothing moves.
-        return replace(
-            estimate(context, replace(choice, parallel=replace(choice.parallel, offload=False))), choice=choice
-        )
+        on_device = replace(choice, parallel=replace(choice.parallel, offload=False))
+        return replace(estimate(context, on_device), choice=choice)
     load, shares = speed.share_out(context, choice)
     one = context.measures.memory(load.worst_size, choice.recompute, cast=True)
     weights = context.structure.weights
@@ -65,7 +64,7 @@ def _hold(context: CostContext, choice: Choice, one: Pass, load: Load, gathered:
     reshards, offload = choice.parallel.reshard_after_forward, choice.parallel.offload
     structure, weights, ranks = context.structure, context.structure.weights, choice.parallel.shard
     slices = np.array([weights.weight_bytes.sum(), weights.trainable_bytes.sum(), weights.state_bytes.sum()]) / ranks
-    scratch = float(structure.update_scratch(weights.trainable_bytes.sum())) / ranks
+    scratch = float(structure.update.scratch(weights.trainable_bytes.sum())) / ranks
     own_weights, own_gradients, optimizer = slices * (not offload)
 
     # What lies outside the blocks is one group, gathered for the whole pass.
@@ -82,13 +81,11 @@ def _hold(context: CostContext, choice: Choice, one: Pass, load: Load, gathered:
     in_flight = blocks.max() * (ranks > 1)  # A gather lands in one buffer, which is kept until the next has landed.
     first = np.arange(len(blocks)) == 0
     forward_weights = own_weights + root + current + np.where(first, root * (ranks > 1), in_flight)
-    prefetches = (np.cumsum(is_block) - is_block > 0) * (reshards)  # The block before it.
+    prefetches = (np.cumsum(is_block) - is_block > 0) * reshards  # The block before it.
     backward_weights = own_weights + root + current + in_flight * prefetches
 
     reduced = weights.trainable * context.reduce_itemsize
-    if (
-        accumulating and not context.loop.model.tuned_fsdp
-    ):  # It reduces only after the last micro-batch, so keeps them whole.
+    if accumulating and not tuned:  # It reduces only after the last micro-batch, so keeps them whole.
         waiting: Array | float = reduced.sum()
         made = waiting
     else:
@@ -151,9 +148,9 @@ def _hold(context: CostContext, choice: Choice, one: Pass, load: Load, gathered:
     resting = Resting(weights=own_weights, optimizer=optimizer, staging=staging)
     evaluation = context.measures.evaluation_bytes(load.worst_size)
     timeline = resting.around(step, evaluation and evaluation + root + 3 * in_flight)
-    return timeline, HostUse(
-        tensors=slices[2] + scratch, pinned=pinned_shards(structure, ranks)
-    ) if offload else HostUse()
+    if not offload:
+        return timeline, HostUse()
+    return timeline, HostUse(tensors=slices[2] + scratch, pinned=pinned_shards(structure, ranks))
 
 
 def _fullest(timeline: Timeline, among: NDArray[np.bool_]) -> Timeline:
@@ -180,29 +177,28 @@ def _seconds(context: CostContext, choice: Choice, load: Load, gathered_bytes: f
         pcie = min(device.rates.pcie_gbps for device in choice.devices) * 1e9 / 2  # GPUs share the host's side.
         gather += float(weights.weight_bytes.sum()) / ranks / pcie
         scatter += slice_bytes / pcie
-        update = slice_bytes * per_node * context.structure.update_moved_share / (_HOST_GBPS * 1e9)
+        update = slice_bytes * per_node * context.structure.update.moved_share / (_HOST_GBPS * 1e9)
 
-    # Ranks meet at every block, so each pass lasts as long as its slowest, and all run as many.
+    # Ranks meet at every block, so each micro-batch lasts as long as its slowest, and all run as many.
     forward, backward = (side.max(axis=1) for side in speed.pass_seconds(context, choice, load.size, cast=True))
     passes = load.passes.max(axis=1)
-    if (
-        context.loop.engine == "fsdp" or choice.parallel.reshard_after_forward
-    ):  # Each block is copied through buffers, from Python.
+    engine, tuned, reshards = context.loop.engine, context.loop.model.tuned_fsdp, choice.parallel.reshard_after_forward
+    if engine == "fsdp" or reshards:  # Each block is copied through buffers, from Python.
         forward = forward + speed.moved_seconds(4 * gathered_bytes, choice.devices[0]) + calls * _HOOK_SECONDS
         backward = backward + speed.moved_seconds(4 * reduced_bytes, choice.devices[0]) + 2 * calls * _HOOK_SECONDS
     # On one GPU, FSDP2 copies each block in when it is needed, on the stream that computes.
-    beside = speed.overlapped if ranks > 1 or context.loop.engine == "deepspeed" else np.add
-    regather = gather * (choice.parallel.reshard_after_forward)
-    if context.loop.engine == "deepspeed" and not choice.parallel.reshard_after_forward:
+    beside = speed.overlapped if ranks > 1 or engine == "deepspeed" else np.add
+    regather = gather if reshards else 0.0
+    if engine == "deepspeed" and not reshards:
         # Its weights stay whole, it all-reduces after every micro-batch, and it gathers once a step.
         changed = gather * float(weights.trainable_bytes.sum() / weights.weight_bytes.sum())
         step = passes * (forward + speed.overlapped(backward, 2 * scatter)) + changed
     else:
         reducing = beside(backward, regather + scatter)
-        holds_back = not context.loop.model.tuned_fsdp and context.loop.engine == "fsdp"
+        holds_back = not tuned and engine == "fsdp"
         earlier = beside(backward, regather) if holds_back else reducing
         first = beside(forward, gather)
-        later = forward if not choice.parallel.reshard_after_forward and context.loop.model.tuned_fsdp else first
+        later = forward if not reshards and tuned else first
         step = first + (passes - 1) * (later + earlier) + reducing
     replicas = len(choice.devices) // ranks
     across = 2 * speed.ring_seconds(reduced_bytes, replicas, machine.bandwidth(choice.devices))

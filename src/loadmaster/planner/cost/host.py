@@ -20,9 +20,8 @@ def with_host(context: CostContext, estimate: Estimate) -> Estimate:
     """Add what the node with most ranks needs."""
     choice, kind = estimate.choice, estimate.choice.devices[0].kind
     ranks = 1 if choice.parallel.device_mapped else max(Counter(device.node for device in choice.devices).values())
-    use = HostUse(
-        processes=BACKENDS["cpu"].process_bytes + ranks * BACKENDS[kind].process_bytes
-    )  # The first is the parent.
+    parent_bytes = BACKENDS["cpu"].process_bytes
+    use = HostUse(processes=parent_bytes + ranks * BACKENDS[kind].process_bytes)
     if kind == "cuda":  # A CPU worker's tensors are its device's.
         tensors = (_own_tensors if context.loop.model.streams_weights else _stock_tensors)(context, estimate, ranks)
         use = use._replace(tensors=tensors, pinned=ranks * estimate.offloaded.pinned)
@@ -44,7 +43,7 @@ def _own_tensors(context: CostContext, estimate: Estimate, ranks: int) -> float:
     shard = max(
         (each.shard_bytes(1 if choice.parallel.staged else choice.parallel.shard) for each in trained), default=0
     )
-    loading = max(each.size_bytes for each in structure.parameters) * context.converts
+    loading = max(each.size_bytes for each in structure.parameters) if context.converts else 0
     saving: float = whole
     if structure.result_is_cast:  # From fp32 to 16 bits.
         saving = whole / 2
@@ -59,19 +58,15 @@ def _stock_tensors(context: CostContext, estimate: Estimate, ranks: int) -> floa
     """A stock script loads the whole model into host RAM, and gathers it there to save."""
     structure, choice = context.structure, estimate.choice
     weights, quantized = float(structure.weights.weight_bytes.sum()), structure.quantized
-    copies: int
     if choice.parallel.sharded and context.loop.engine == "fsdp":
         copies = ranks if quantized else 1  # Only unquantized weights are read once and broadcast.
-    elif (
-        quantized or choice.parallel.reshard_after_forward or choice.parallel.device_mapped
-    ):  # These go straight to the GPUs.
-        copies = 0
+    elif quantized or choice.parallel.reshard_after_forward or choice.parallel.device_mapped:
+        copies = 0  # These go straight to the GPUs.
     else:
-        copies = ranks * context.converts
+        copies = ranks if context.converts else 0
     # Under sharding, the emitted settings gather the optimizer's state with the weights.
-    saving = float(
-        structure.weights.trainable_bytes.sum() + structure.weights.state_bytes.sum() * choice.parallel.sharded
-    )
+    state_bytes = structure.weights.state_bytes.sum() if choice.parallel.sharded else 0.0
+    saving = float(structure.weights.trainable_bytes.sum() + state_bytes)
     return max(copies * weights, ranks * estimate.offloaded.tensors + saving)
 
 

@@ -45,7 +45,7 @@ class Stages:
         self._top = np.maximum(
             forward_peaks(one.kept, one.forward_peak), self._kept + backward_peaks(change, backward_peak)
         )
-        self._scratch = structure.update_scratch(np.maximum(self.gradients, 0))
+        self._scratch = structure.update.scratch(np.maximum(self.gradients, 0))
         # What arrives is kept beside its copy, and what leaves until its gradient is back. So is an encoder's output.
         crossing = np.concatenate([[0.0], one.output[:-1], [0.0]]) * (1 + structure.batching.encoder_decoder)
         self._crossing = 2 * crossing[:, None] + crossing[None, :]
@@ -83,7 +83,9 @@ class Stages:
             moments("backward", activations=top - logits, logits=logits, **held),
             moments("optimizer", **held | {"optimizer": held["optimizer"] + self._scratch[at]}),
         ]
-        resting = Resting(weights=held["weights"], optimizer=held["optimizer"], staging=0, paged=self._structure.paged)
+        resting = Resting(
+            weights=held["weights"], optimizer=held["optimizer"], staging=0, paged=self._structure.update.paged
+        )
         return resting.around(step, evaluation_bytes)
 
 

@@ -46,6 +46,21 @@ class Parameters(NamedTuple):
         return -(-self.rows // ranks) * self.size_bytes // self.rows
 
 
+class UpdateCost(NamedTuple):
+    """What an optimizer step needs beside its state."""
+
+    largest_bytes: float  # Of a trainable tensor.
+    scratch_bytes: float  # For that tensor.
+    scratch_share: float  # Of the other trainable bytes.
+    moved_share: float  # Memory traffic, for each trainable byte.
+    paged: bool  # The optimizer's state lies outside torch's allocator.
+
+    def scratch(self, trainable_bytes: Array | float) -> Array:
+        largest = np.minimum(self.largest_bytes, trainable_bytes)
+        scale = self.scratch_bytes / max(self.largest_bytes, 1)
+        return largest * scale + (trainable_bytes - largest) * self.scratch_share
+
+
 @dataclass(frozen=True, kw_only=True)
 class Structure:
     names: list[str]
@@ -60,11 +75,7 @@ class Structure:
     result_bytes: float  # Of the saved model or adapter.
     result_is_cast: bool  # To a narrower dtype, one weight at a time.
     quantized: bool
-    update_scratch_bytes: float  # For the largest trainable tensor.
-    update_scratch_share: float  # Of the other trainable bytes.
-    update_moved_share: float  # Memory traffic of an optimizer step, for each trainable byte.
-    largest_trainable_bytes: float
-    paged: bool  # The optimizer's state lies outside torch's allocator.
+    update: UpdateCost
     batching: Batching
     optimizations: tuple[str, ...]  # Those that it was traced with.
     unquantized_bytes: int  # In a 4-bit model, of the weights in blocks that bitsandbytes leaves as they are.
@@ -80,11 +91,6 @@ class Structure:
     @property
     def is_adapted(self) -> bool:
         return bool(self.weights.frozen_bytes.sum() > self.weights.trainable_bytes.sum())
-
-    def update_scratch(self, trainable_bytes: Array | float) -> Array:
-        largest = np.minimum(self.largest_trainable_bytes, trainable_bytes)
-        scale = self.update_scratch_bytes / max(self.largest_trainable_bytes, 1)
-        return largest * scale + (trainable_bytes - largest) * self.update_scratch_share
 
 
 class Pass(NamedTuple):

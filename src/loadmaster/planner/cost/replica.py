@@ -64,13 +64,13 @@ def replica_timeline(
         "optimizer",
         weights=weights,
         gradients=gradients if context.loop.model.gradients_in_buckets else gradients + buckets,
-        optimizer=optimizer + structure.update_scratch(gradients),
+        optimizer=optimizer + structure.update.scratch(gradients),
     )
     resting = Resting(
         weights=weights,
         optimizer=optimizer,
         gradients=buckets,
         staging=structure.staging_bytes,
-        paged=structure.paged,
+        paged=structure.update.paged,
     )
     return resting.around([*step, update], context.measures.evaluation_bytes(size))

@@ -33,7 +33,7 @@ def moved_seconds(moved_bytes: Array | float, device: Device) -> Array:
 
 def update_seconds(context: CostContext, trainable_bytes: float, devices: Sequence[Device]) -> float:
     slowest = min(devices, key=lambda device: device.rates.memory_gbps)
-    return float(moved_seconds(trainable_bytes * context.structure.update_moved_share, slowest))
+    return float(moved_seconds(trainable_bytes * context.structure.update.moved_share, slowest))
 
 
 def ring_seconds(size_bytes: float, members: int, bandwidth: float, calls: int = 1) -> float:

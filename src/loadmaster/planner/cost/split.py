@@ -34,10 +34,8 @@ class Chain:
         self._buckets = choice.parallel.ddp  # A stock loop holds its gradients again in those.
         self._head = len(one.kept) - 1
         # Under autocast, accelerate then makes an fp32 copy of them too.
-        copies = (3 if context.compute_itemsize != context.trainable_itemsize else 1) * (
-            returns_logits and self._head not in tied
-        )
-        self._returned = float(one.output[-1]) * copies
+        copies = 3 if context.compute_itemsize != context.trainable_itemsize else 1
+        self._returned = float(one.output[-1]) * copies if returns_logits and self._head not in tied else 0.0
 
         # A cache dies while the head runs, but frees room on the devices of its blocks.
         self._waiting = one.kept - one.dropped
@@ -79,17 +77,13 @@ class Chain:
         if first == 0 and self._returned:
             step += [moments("forward", activations=kept.sum(), logits=self._returned, gradients=earlier, **held)]
         undoing = pass_of("backward", backward, earlier + after(self._made[units]))
+        updating = optimizer + structure.update.scratch(gradients)
         step += [
             Timeline(undoing.phases, undoing.table[:, ::-1]),
-            moments(
-                "optimizer",
-                weights=weights,
-                gradients=gradients,
-                optimizer=optimizer + structure.update_scratch(gradients),
-            ),
+            moments("optimizer", weights=weights, gradients=gradients, optimizer=updating),
         ]
-        resting = Resting(**held, staging=structure.staging_bytes, paged=structure.paged)
-        return resting.around(step, self._evaluation_bytes * float(self._evaluated_share(end - first)))
+        resting = Resting(**held, staging=structure.staging_bytes, paged=structure.update.paged)
+        return resting.around(step, self._evaluation_bytes * ((end - first) / len(self.order)))
 
     def _later_peaks(self) -> Array:
         """The peak of `timeline` for every range past the pinned units at once."""
@@ -100,26 +94,20 @@ class Chain:
         backward = range_sums(self._waiting[order])
         backward += backward_peaks((one.change + self._made)[order], self._backward_peak[order])
         passing = crossing[:, None] + np.maximum(forward, backward + crossing[None, :]) + gradients * self._accumulating
-        updating = gradients + self._structure.update_scratch(np.maximum(gradients, 0))
-        evaluating = self._evaluation_bytes * self._evaluated_share(range_sums(np.ones(len(order))))
+        updating = gradients + self._structure.update.scratch(np.maximum(gradients, 0))
+        evaluating = self._evaluation_bytes * (range_sums(np.ones(len(order))) / len(order))
         resting = np.maximum(evaluating, self._structure.staging_bytes)
         return weights + optimizer + np.maximum(np.maximum(passing, updating), resting)
 
     def _held(self) -> tuple[Array, Array, Array]:
         weights = self._structure.weights
-        return (
-            weights.weight_bytes + weights.trainable_bytes * self._buckets,
-            weights.trainable_bytes,
-            weights.state_bytes,
-        )
+        buckets = weights.trainable_bytes if self._buckets else 0.0
+        return weights.weight_bytes + buckets, weights.trainable_bytes, weights.state_bytes
 
     def _crossing(self) -> Array:
         """At each bound: what arrives going forward, and as much again as its gradient."""
         senders = [0 if unit == self._head else unit for unit in self.order]  # A pinned head's logits stay home.
         return np.concatenate([[0.0], self._one.output[senders][:-1], [0.0]])
-
-    def _evaluated_share(self, units: Array | int) -> Array | float:
-        return units / len(self.order)
 
 
 def choices(layout: str, context: CostContext, devices: tuple[Device, ...]) -> Iterator[Choice]:

@@ -108,13 +108,10 @@ def _loaded(samples: frozenset[Sample]) -> dict[Sample, tuple[Ids, Tensors]]:
     return {sample: (split[sample.number][0], split.media([sample.number])[0]) for sample, split in splits.items()}
 
 
-def _pixels(tensors: Tensors) -> list[torch.Tensor]:
-    return [each for each in tensors.values() if each.is_floating_point()]
-
-
 def _samples_for(examples: Sequence[Lengths]) -> dict[Sample, tuple[Ids, Tensors]]:
     loaded = _loaded(_samples(examples))
-    if len({tuple(each.shape[1:] for each in _pixels(tensors)) for _, tensors in loaded.values()}) > 1:
+    pixels = ([each for each in tensors.values() if each.is_floating_point()] for _, tensors in loaded.values())
+    if len({tuple(each.shape[1:] for each in tensors) for tensors in pixels}) > 1:
         # Models tell padding from tiles by value, which a trace lacks. All as large as the largest is a bound.
         loaded = dict.fromkeys(loaded, max(loaded.values(), key=lambda each: elements(each[1])))
     return loaded

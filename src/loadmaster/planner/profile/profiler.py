@@ -27,9 +27,9 @@ from loadmaster.tracing.shape_only import ShapeOnly
 
 
 class Profiler:
-    def __init__(self, trace_config: TraceConfig) -> None:
-        self._trace_config = trace_config
-        self._fingerprint = trace_config.fingerprint()
+    def __init__(self, config: TraceConfig) -> None:
+        self._config = config
+        self._fingerprint = config.fingerprint()
         self._execute = ShapeOnly()
         self._tracers: dict[bool, Tracer] = {}
         self._passes: dict[Any, Pass] = {}
@@ -50,7 +50,7 @@ class Profiler:
 
     def one_pass(self, examples: Sequence[Lengths], kind: str, cast: bool) -> Pass:
         # Casting an adapter changes next to nothing, so it shares the plain trace.
-        cast = cast and self._trace_config.job.method == "full" and PRECISIONS[self._trace_config.precision].mixed
+        cast = cast and self._config.job.method == "full" and PRECISIONS[self._config.precision].mixed
         key = (tuple(examples), kind, cast)
         if key not in self._passes:
             columns = self._cached(key, lambda: self._tracer(cast).trace(examples, kind))
@@ -59,12 +59,12 @@ class Profiler:
 
     def why_not_staged(self, stages: Mapping[str, int], count: int) -> str | None:
         """Say why a pipeline with these cuts would change the gradients, if it would."""
-        spec = self._trace_config.spec(PRECISIONS["fp32"])
+        spec = self._config.spec(PRECISIONS["fp32"])
         return self._cached(("stages", stages, count), lambda: why_not_staged(spec, stages, count))
 
     def _tracer(self, cast: bool) -> Tracer:
         if cast not in self._tracers:
-            self._tracers[cast] = Tracer(self._trace_config, cast, self._execute)
+            self._tracers[cast] = Tracer(self._config, cast, self._execute)
         return self._tracers[cast]
 
     def _cached(self, key: Any, compute: Callable[[], Any]) -> Any:

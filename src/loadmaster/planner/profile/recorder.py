@@ -75,15 +75,11 @@ class Recorder(Ledger):
         kept[-1] -= sum(
             stand_in.dropped_at_end for unit, stand_in in zip(self.units, units, strict=True) if unit is not stand_in
         )
-        fields = (
-            "forward.peak",
-            "backward.change",
-            "backward.peak",
-            "backward.fresh_peak",
-            "backward.gradients",
-            "output",
-        )
-        columns = [(*attrgetter(*fields)(each), max(each.forward.largest, each.backward.largest)) for each in units]
+        fields = attrgetter("forward.peak", "backward.change", "backward.peak", "backward.fresh_peak")
+        columns = [
+            (*fields(each), each.backward.gradients, each.output, max(each.forward.largest, each.backward.largest))
+            for each in units
+        ]
         work = (np.array([getattr(unit, side).work for unit in units]).T for side in ("forward", "backward"))
         dropped = np.array([unit.dropped_at_end for unit in units], dtype=np.float64)
         return Pass(*[kept, *np.array(columns, dtype=np.float64).T, *work, dropped])

@@ -108,25 +108,23 @@ class ShapeOnlyModel:
     result: ResultSize
 
 
-def build_shape_only(trace_config: TraceConfig, precision: Precision, keep_all: bool) -> ShapeOnlyModel:
-    job, spec = trace_config.job, trace_config.spec(precision)
-    options = {"attn_implementation": trace_config.attention} if trace_config.attention in {"sdpa", "eager"} else {}
+def build_shape_only(config: TraceConfig, precision: Precision, keep_all: bool) -> ShapeOnlyModel:
+    job, spec = config.job, config.spec(precision)
+    options = {"attn_implementation": config.attention} if config.attention in {"sdpa", "eager"} else {}
     model = spec.on_meta(**options)
-    if trace_config.attention and not options:
+    if config.attention and not options:
         set_attention(model.config, flash_stand_in())
-    rows = trace_config.token_rows
+    rows = config.token_rows
     with torch.device("meta"):
         copied_bytes = grow(model, rows.needed)
-    result = (
-        _size_of_model(model, full_format(trace_config.source, job, precision).dtype) if job.method == "full" else None
-    )
+    result = _size_of_model(model, full_format(config.source, job, precision).dtype) if job.method == "full" else None
     slots = thin_out(model, keep_all)
-    stored = kept_quantization(trace_config.source)
+    stored = kept_quantization(config.source)
     quantized = job.method == "qlora" or bool(stored_bits(stored))
-    staging_bytes = dequantizing_bytes(model) if is_dequantized(trace_config.source) else 0
+    staging_bytes = dequantizing_bytes(model) if is_dequantized(config.source) else 0
     staging_bytes += _quantize(model, precision.compute, stored) if quantized else 0
     # A stock QLoRA script calls prepare_model_for_kbit_training, which upcasts all that is not quantized.
-    upcast = quantized and (trace_config.script.upcast if trace_config.script else trace_config.stock)
+    upcast = quantized and (config.script.upcast if config.script else config.stock)
     _fill_shape_only(model, [""] if upcast else kept_in_fp32(model, spec.dtype))
     owners = _owners(model, slots)
     if result is None:

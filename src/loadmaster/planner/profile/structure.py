@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from loadmaster.config.job import Job
 from loadmaster.config.precision import Precision
 from loadmaster.data.batching.feed import Batching
 from loadmaster.kernels.optimizer import Update
-from loadmaster.planner.cost.profile import Parameters, Structure, Tie, Weights
+from loadmaster.planner.cost.profile import Parameters, Structure, Tie, UpdateCost, Weights
 from loadmaster.planner.profile.batches import Media
 from loadmaster.planner.profile.recorder import Recorder
 from loadmaster.planner.profile.shape_only import ShapeOnlyModel
@@ -28,19 +28,9 @@ _STATE_BYTES = {
 }
 
 
-@dataclass(frozen=True)
-class UpdateTrace:
-    state_bytes: dict[Tensor, int]
-    largest_bytes: int
-    scratch_bytes: float
-    scratch_share: float
-    moved_share: float
-    paged: bool
-
-
 def trace_update(
     parameters: list[nn.Parameter], job: Job, precision: Precision, execute: Execute, block_bytes: int
-) -> UpdateTrace:
+) -> tuple[dict[Tensor, int], UpdateCost]:
     """A step of all weights and one of the largest alone show whether scratch space grows with the model."""
     traced = replace(job, optimizer="adamw") if job.optimizer in _STATE_BYTES else job
 
@@ -66,8 +56,7 @@ def trace_update(
             for each in parameters
         }
     total = sum(each.nbytes for each in parameters)
-    return UpdateTrace(
-        state_bytes,
+    return state_bytes, UpdateCost(
         largest.nbytes,
         scratch_bytes=alone,
         scratch_share=max(together - alone, 0) / max(total - largest.nbytes, 1),
@@ -77,19 +66,20 @@ def trace_update(
 
 
 def describe(
-    shape_only_model: ShapeOnlyModel,
+    built: ShapeOnlyModel,
     recorder: Recorder,
-    update: UpdateTrace,
+    state_bytes: dict[Tensor, int],
+    update: UpdateCost,
     batching: Batching,
     optimizations: tuple[str, ...],
     chunk_rows: int,
     media: Media,
 ) -> Structure:
-    units, slots = recorder.units, shape_only_model.slots
+    units, slots = recorder.units, built.slots
 
     def sizes(tensors: Iterable[Tensor]) -> list[int]:
         rows = [
-            (0, each.numel(), recorder.rounded(each.nbytes), update.state_bytes[each])
+            (0, each.numel(), recorder.rounded(each.nbytes), state_bytes[each])
             if each.requires_grad
             else (recorder.rounded(each.nbytes), 0, 0, 0)
             for each in tensors
@@ -111,49 +101,39 @@ def describe(
         modules[places.get(slot, 0)].append(slot.name)
     ties = []
     counted = {tensor for tensors in in_blocks.values() for tensor in tensors}
-    for tensor in _tensors(shape_only_model.model):
+    for tensor in _tensors(built.model):
         if tensor not in counted:
             using = users([tensor])
             table[using[0]] += sizes([tensor])
             if len(using) > 1 and isinstance(tensor, nn.Parameter):
                 ties.append(Tie(using, Weights(*np.array(sizes([tensor]), dtype=np.float64))))
-    for name, tensors in shape_only_model.owners.items():
+    for name, tensors in built.owners.items():
         modules[users(tensors)[0]].append(name)
     everything = [each for slot in slots for each in in_blocks[slot.stands_in]]
-    everything += [each for each in _tensors(shape_only_model.model) if each not in counted]
+    experts = [each for each in everything if each.ndim > 2 and not each.requires_grad]
+    everything += [each for each in _tensors(built.model) if each not in counted]
     kinds = Counter(
         (each.nbytes, len(each), each.requires_grad)
         for each in everything
         if isinstance(each, nn.Parameter) and each.ndim and each.numel()
     )
-    order = {slot: place for place, slot in enumerate(slots)}
+    order, weights = {slot: place for place, slot in enumerate(slots)}, Weights(*table.T)
     return Structure(
         names=[_name(place, units) for place in range(len(units))],
         modules=modules,
         is_block=np.array([unit.slot is not None for unit in units]),
         block_order=np.array([order[unit.slot] if unit.slot else len(slots) for unit in units]),
-        weights=Weights(*table.T),
+        weights=weights,
         ties=ties,
         parameters=[Parameters(number, *kind) for kind, number in kinds.items()],
-        staging_bytes=shape_only_model.staging_bytes,
-        result_bytes=shape_only_model.result.fixed_bytes
-        + shape_only_model.result.copies * Weights(*table.T).trainable_bytes.sum(),
-        result_is_cast=shape_only_model.result.narrowed,
-        quantized=shape_only_model.quantized,
-        update_scratch_bytes=update.scratch_bytes,
-        update_scratch_share=update.scratch_share,
-        update_moved_share=update.moved_share,
-        largest_trainable_bytes=update.largest_bytes,
-        paged=update.paged,
+        staging_bytes=built.staging_bytes,
+        result_bytes=built.result.fixed_bytes + built.result.copies * weights.trainable_bytes.sum(),
+        result_is_cast=built.result.narrowed,
+        quantized=built.quantized,
+        update=update,
         batching=batching,
         optimizations=optimizations,
-        unquantized_bytes=shape_only_model.quantized
-        * sum(
-            each.nbytes
-            for slot in slots
-            for each in in_blocks[slot.stands_in]
-            if each.ndim > 2 and not each.requires_grad
-        ),
+        unquantized_bytes=sum(each.nbytes for each in experts) if built.quantized else 0,
         chunk_rows=chunk_rows,
         block_classes=sorted({type(block).__name__ for block in in_blocks}),
         inputs=media.description,

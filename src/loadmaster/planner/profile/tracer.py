@@ -51,30 +51,30 @@ class TraceError(LoadmasterError):
 class Tracer:
     """With `cast`, trainable weights are in the compute dtype, as sharding gathers them."""
 
-    def __init__(self, trace_config: TraceConfig, cast: bool, execute: ShapeOnly) -> None:
-        self._trace_config, self._execute = trace_config, execute
-        precision = PRECISIONS[trace_config.precision]
+    def __init__(self, config: TraceConfig, cast: bool, execute: ShapeOnly) -> None:
+        self._config, self._execute = config, execute
+        precision = PRECISIONS[config.precision]
         self._precision = Precision(precision.compute, precision.compute) if cast else precision
-        self._widens = cast and not trace_config.stock  # A stock loop then computes everything in that dtype.
-        if script := trace_config.script:  # peft keeps adapters in fp32.
+        self._widens = cast and not config.stock  # A stock loop then computes everything in that dtype.
+        if script := config.script:  # peft keeps adapters in fp32.
             weights = getattr(torch, script.weights)
-            self._precision = Precision(weights if trace_config.job.method == "full" else torch.float32, weights)
-        self._block_bytes = 1 if trace_config.capability is None else CUDA_BLOCK_BYTES
+            self._precision = Precision(weights if config.job.method == "full" else torch.float32, weights)
+        self._block_bytes = 1 if config.capability is None else CUDA_BLOCK_BYTES
         self._attempts = self._ways()
         self._next_way()
 
     def structure(self, examples: Sequence[Lengths]) -> tuple[Structure, Pass]:
         """The model's units and weights, and the pass that showed them."""
-        recorder = self._record(examples, "train")
-        trace_config = self._trace_config
-        blocks = [slot.stands_in for slot in self._shape_only_model.slots]
+        recorder, config = self._record(examples, "train"), self._config
+        blocks = [slot.stands_in for slot in self._built.slots]
         batching = self._objective.batching(blocks, pad_id=0, max_tokens=1)
         with isolated():
-            update = trace_update(self._trainable, trace_config.job, self._precision, self._execute, self._block_bytes)
-        rows = chunk_rows(trace_config.source.vocabulary or 1, trace_config.device_kind)
-        return describe(
-            self._shape_only_model, recorder, update, batching, self._optimizations, rows, self._media
-        ), recorder.result()
+            state_bytes, update = trace_update(
+                self._trainable, config.job, self._precision, self._execute, self._block_bytes
+            )
+        rows = chunk_rows(config.source.vocabulary or 1, config.device_kind)
+        found = describe(self._built, recorder, state_bytes, update, batching, self._optimizations, rows, self._media)
+        return found, recorder.result()
 
     def trace(self, examples: Sequence[Lengths], kind: str) -> Pass:
         """`kind` is train, recompute or evaluate."""
@@ -93,7 +93,7 @@ class Tracer:
 
     def _ways(self) -> Iterator[tuple[bool, set[str], bool]]:
         """Yield whether all blocks run, the optimizations, and whether a guessed image comes along, fastest first."""
-        config = self._trace_config
+        config = self._config
         allowed = set() if config.stock else set(config.optimizations) - {COMPILE, *(config.refused or ())}
         left_out = ((), (PACKING,), (CHUNKED_LOSS,), (PACKING, CHUNKED_LOSS))
         for keep_all in (False, True):
@@ -102,11 +102,11 @@ class Tracer:
             yield False, allowed, False
 
     def _next_way(self, error: Exception | None = None) -> None:
-        config = self._trace_config
+        config = self._config
         for keep_all, names, with_media in self._attempts:
             with isolated():
-                self._shape_only_model = build_shape_only(config, self._precision, keep_all)
-                model = self._shape_only_model.model
+                self._built = build_shape_only(config, self._precision, keep_all)
+                model = self._built.model
                 with Ledger(self._execute), self._precision.autocast(_CPU):
                     guessed = config.media and not config.processed
                     self._media = find_media(base_of(model), self._precision.compute) if guessed else Media()
@@ -135,25 +135,25 @@ class Tracer:
 
     def _could_pack(self, model: Any) -> bool:
         """Say whether rows can be packed. With no tiny copy to show a leak, a state-space block's convolution does."""
-        config = self._trace_config
+        config = self._config
         leaks = config.refused is None and any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
         return not (leaks or model.config.is_encoder_decoder or self._media.description or config.processed)
 
     def _run(self, examples: Sequence[Lengths], kind: str) -> Recorder:
-        model = self._shape_only_model.model
+        model = self._built.model
         apply_checkpointing(find_blocks(model), "all" if kind == "recompute" else "none")
         model.train(kind != "evaluate")
         if PACKING in self._optimizations:
             attend_per_document(model.config, self._kernel)
-        if self._trace_config.text_is_given:
+        if self._config.text_is_given:
             examples = [each._replace(inputs=each.inputs + self._media.tokens) for each in examples]
         load_samples(examples)
         with Ledger(self._execute):  # Inputs wait on the host, so they are not booked.
             batch = make_batch(examples, PACKING in self._optimizations, model.config.is_encoder_decoder, self._media)
         recorder = Recorder(self._execute, self._block_bytes)
-        capability = self._trace_config.capability
+        capability = self._config.capability
         like_cuda = contextlib.nullcontext() if capability is None else LikeCuda(capability)
-        with recorder.following(self._shape_only_model.slots, self._trainable), like_cuda:
+        with recorder.following(self._built.slots, self._trainable), like_cuda:
             batch = as_on_device(batch, self._precision.compute)
             if kind == "evaluate":
                 with torch.no_grad():
@@ -168,14 +168,12 @@ class Tracer:
     def _loss(
         self, batch: MicroBatch, loss_scale: torch.Tensor | None, recorder: Recorder | None, use_cache: bool | None
     ) -> Any:
-        model = self._shape_only_model.model
-        if not self._trace_config.stock:
+        model = self._built.model
+        if not self._config.stock:
             return self._objective.metrics(batch) if loss_scale is None else self._objective(batch, loss_scale)
         # Upcast 4-bit models are run under autocast, as Trainer does, whatever the adapter's dtype.
-        precision = (
-            replace(self._precision, trainable=torch.float32) if self._shape_only_model.quantized else self._precision
-        )
-        if script := self._trace_config.script:
+        precision = replace(self._precision, trainable=torch.float32) if self._built.quantized else self._precision
+        if script := self._config.script:
             precision = script.precision
         with precision.autocast(_CPU):
             outputs = model(**batch.inputs, use_cache=use_cache)
@@ -185,14 +183,12 @@ class Tracer:
 
     def _evaluate(self, batch: MicroBatch) -> None:
         """For an encoder-decoder, the last step of generation: every beam's cache at full length."""
-        model = self._shape_only_model.model
+        model = self._built.model
         if not (model.config.is_encoder_decoder and CHUNKED_LOSS in self._optimizations):
             self._loss(batch, None, None, use_cache=model.config.is_encoder_decoder)
             return
         with self._precision.autocast(_CPU):
             deferred = run_without_logits(model, batch.inputs | {"use_cache": True})
-        rows = max(
-            len(batch.inputs["labels"]),
-            min(len(batch.targets), chunk_rows(deferred.vocabulary, self._trace_config.device_kind)),
-        )
+        chunk = chunk_rows(deferred.vocabulary, self._config.device_kind)
+        rows = max(len(batch.inputs["labels"]), min(len(batch.targets), chunk))
         torch.empty(_LOGITS_COPIES, rows, deferred.vocabulary)  # For a token of each beam, or a chunk of the loss.
