@@ -33,7 +33,7 @@ _DEFINING = ("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "rank_pat
 
 
 def keep_adapters_home(model: Any) -> None:
-    """Also for the PeftModel that a script builds around it later, on which Trainer resumes."""
+    """Make `load_adapter` read on the host, also on a PeftModel that the script builds later and Trainer resumes."""
     extend(base_of(model), _watching_for_peft)
     if base_of(model) is not model:
         model.load_adapter = MethodType(_load_at_home, model)
@@ -46,7 +46,7 @@ def load_adapter(
 
     With no `adapter_name` it becomes the active adapter. It is trainable if it is active, unless told otherwise.
     Adapters that were saved with it, in folders of their own, are loaded too.
-    Raises `InputError`, and leaves the model as it was, if the adapter is empty or its keys do not match.
+    Raise `InputError`, and leave the model as it was, if the adapter is empty or its keys do not match.
     """
     from peft import PeftConfig
 
@@ -94,7 +94,7 @@ def _grown_for(model: Any, adapter: str) -> Iterator[None]:
 
 
 def _stop_as_trained(model: Any, adapter: str) -> None:
-    """peft ignores an adapter's generation config, so the model would write on past the end of its turn."""
+    """Add the adapter's stop tokens. peft ignores them, so the model would write on past the end of its turn."""
     with contextlib.suppress(UnreachableError):
         if (stops := stop_ids(fetch(adapter, GENERATION_CONFIG))) and model.can_generate():
             own = as_id_list(model.generation_config.eos_token_id)
@@ -103,7 +103,7 @@ def _stop_as_trained(model: Any, adapter: str) -> None:
 
 
 def _name_for(model: Any, path: str, saved_as: str, config: Any) -> str:
-    """The active adapter's, if that is the script's own and of this shape. Otherwise a new one, so none is lost."""
+    """Choose a name: the active adapter's, if the script's own and of this shape. Else a new one, so none is lost."""
     active, origins = model.active_adapters[0], vars(model).get("loadmaster_adapters", {})
     if again := [name for name, origin in origins.items() if origin == path and name in model.peft_config]:
         return again[0]
@@ -150,7 +150,7 @@ def _watching_for_peft(parent: Any) -> dict[str, Any]:
 def _load_at_home(
     model: Any, model_id: Any, adapter_name: str, is_trainable: bool = False, torch_device: Any = None, **options: Any
 ) -> Any:
-    """`PeftModel.load_adapter`, except that an adapter that does not fit is an error, and changes nothing."""
+    """Run `PeftModel.load_adapter`, except that an adapter that does not fit is an error, and changes nothing."""
     from peft import PeftConfig, get_peft_model_state_dict, set_peft_model_state_dict
 
     def load() -> Any:

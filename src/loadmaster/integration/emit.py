@@ -85,7 +85,7 @@ def _nodes(plan: Plan) -> int:
 
 
 def _autocast(plan: Plan) -> str:
-    """accelerate keeps fp32 shards whenever this is on, so pure bf16 goes without it."""
+    """Choose accelerate's mixed precision. It keeps fp32 shards whenever that is on, so pure bf16 goes without it."""
     mixed = plan.precision.endswith("-mixed") or (plan.precision == "bf16" and _on_deepspeed(plan))
     return plan.precision[:4] if mixed else "no"
 
@@ -199,7 +199,7 @@ def _deepspeed(plan: Plan) -> dict[str, Any]:
 
 
 def _settings(plan: Plan) -> dict[str, Any]:
-    """Keyword arguments that the script itself must pass."""
+    """List the keyword arguments that the script itself must pass."""
     job, dtype = plan.job, _DTYPES[plan.precision]
     masters = job["method"] == "full" and plan.precision.endswith("-mixed") and not _on_deepspeed(plan)
     loading: dict[str, Any] = {"dtype": "float32" if masters else dtype}

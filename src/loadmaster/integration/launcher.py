@@ -55,7 +55,7 @@ def detect_launcher(environment: Mapping[str, str], will_shard: bool = False) ->
 
 
 def _zero_stage(environment: Mapping[str, str]) -> int:
-    """From TrainingArguments, if they exist already, or else from what `accelerate launch` passed on."""
+    """Read the ZeRO stage from TrainingArguments, if they exist yet, or else from what `accelerate launch` set."""
     config = deepspeed_config()
     if config is None and environment.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
         path = Path(environment.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", ""))
@@ -148,7 +148,7 @@ def _require_usable(gpus: list[Device]) -> None:
 
 
 def _visible(count: int, known: dict[str, Device]) -> list[Device]:
-    """In CUDA's order. Reading a GPU's properties creates no context on it."""
+    """List the visible GPUs in CUDA's order. Reading a GPU's properties creates no context on it."""
     named = [entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")][:count]
     indices = list(map(int, named)) if len(named) == count and all(map(str.isdigit, named)) else range(count)
     gpus = []
@@ -168,14 +168,14 @@ def _visible(count: int, known: dict[str, Device]) -> list[Device]:
 
 
 def _taken(ordinal: int, gpu: Device, known: dict[str, Device]) -> int:
-    """Where NVML does not know the GPU, CUDA is asked, which starts the context that plans count anyway."""
+    """Count the bytes in use. Where NVML does not know the GPU, ask CUDA: plans count the context that it starts."""
     free = known[gpu.uuid].free_bytes if gpu.uuid in known else torch.cuda.mem_get_info(ordinal)[0] + CONTEXT_BYTES
     cached = torch.cuda.memory_reserved(ordinal) - torch.cuda.memory_allocated(ordinal)
     return max(0, gpu.capacity_bytes - free - cached)
 
 
 def _own(launcher: Launcher, visible: int, allowed: list[int]) -> list[int]:
-    """A rank's GPU is the one that Trainer and accelerate give it. Its group is every nth from there."""
+    """List a rank's GPUs: the one that Trainer and accelerate give it, and every nth from there."""
     assert launcher.local_rank is not None
     rank = launcher.local_rank
     ranks = launcher.local_ranks or max(min(launcher.ranks, visible), rank + 1)

@@ -54,7 +54,7 @@ class LoadOptions:
         return allowed and self.options.get("use_kernels") is not False
 
     def scenarios(self) -> list[tuple[Job, Script]]:
-        """The ways in which such a script may go on, the likeliest first."""
+        """List the ways in which such a script may go on, the likeliest first."""
         autocast = _name(self.autocast) if self.autocast else None
         if self.job.precision != "auto":
             autocasts = [autocast]
@@ -130,7 +130,7 @@ def read_load_options(
 
 
 def _source(model: str, options: dict[str, Any]) -> ModelSource:
-    """With the config that from_pretrained will use, given these options."""
+    """Open the model with the config that from_pretrained will use, given these options."""
     trusted, config = bool(options["trust_remote_code"]), options.get("config")
     where = {name: options[name] for name in HUB_ARGUMENTS & options.keys()}
     rest = {name: value for name, value in options.items() if name not in FORWARDED_ARGUMENTS}
@@ -160,7 +160,7 @@ def _check_same_format(given: dict[str, Any], stored: dict[str, Any], name: str)
 
 
 def _checkpoints_own(config: Any, job: Job, native: torch.dtype, devices: Sequence[Device]) -> torch.dtype:
-    """As from_pretrained would choose, unless that cannot train here."""
+    """Choose the dtype as from_pretrained would, unless that cannot train here."""
     stored = _as_dtype(config.dtype or torch.float32)
     emulated = stored == torch.bfloat16 and any(each.capability and each.capability < AMPERE for each in devices)
     if job.method == "full" and (emulated or stored == torch.float16):  # A gradient scaler refuses fp16 weights.

@@ -41,7 +41,7 @@ def _cut_blocks(model: Any) -> Iterator[Finding]:
 
 
 def _parted_ties(model: Any) -> Iterator[Finding]:
-    """The map that was asked for shows them; the weight itself can only be in one place."""
+    """Find tied weights that the map puts apart. Only the map shows them, since a weight lies in one place."""
     asked = getattr(model, "hf_device_map", None) or {}
     homes: dict[torch.Tensor, tuple[str, Any]] = {}
     for name, weight in model.named_parameters(remove_duplicate=False) if not is_guarded(model) else ():

@@ -1,4 +1,4 @@
-"""From a call's wishes and this process's GPUs to a device map, or to a refusal that says what would fit."""
+"""Choosing a device map for the options of `load` and this process's GPUs, or saying what would fit."""
 
 import contextlib
 import itertools
@@ -87,7 +87,7 @@ def decide(request: LoadRequest, log: Log) -> Decision:
 
 
 def _is_overstated(request: LoadRequest) -> bool:
-    """Whether the trace holds so much more than the real model that it is no ground to refuse."""
+    """Say whether the trace holds so much more than the real model that it is no ground to refuse."""
     load_options = request.load_options
     if getattr(load_options.source.config, "quantization_config", None) and not load_options.bits:
         return True  # FP8 and the like are planned at full width.
@@ -104,7 +104,7 @@ def _is_overstated(request: LoadRequest) -> bool:
 
 
 def check_sharded(request: LoadRequest, offload: bool = True) -> None:
-    """An engine's settings are not ours to see, so this refuses only what would not fit at their most frugal."""
+    """Refuse only what would not fit under the engine's most frugal settings, since its real ones are unknown here."""
     with contextlib.suppress(TraceError):
         *_, size = _sizes(request)
         scenario, ranks = _scenarios(request, *size)[0], request.launcher.ranks
@@ -154,7 +154,7 @@ def _scenarios(request: LoadRequest, length: int, micro_batch: int, recompute: s
 
 
 def _best(request: LoadRequest) -> Partition:
-    """The first that fits, or else the most modest. A rank takes a group only if it must."""
+    """Find the first partition that fits, or else the most modest. A rank takes a group only if it must."""
     real, common = request.gpus.machine.devices, request.gpus.common_bytes
     gpus = [replace(gpu, free_bytes=common or gpu.free_bytes) for gpu in real]
     is_rank = request.launcher.local_rank is not None
@@ -169,7 +169,7 @@ def _best(request: LoadRequest) -> Partition:
 
 
 def _advice(request: LoadRequest, refused: Partition) -> Iterator[str]:
-    """The smallest changes that would fit, each tried by itself."""
+    """Yield the smallest changes that would fit, each tried by itself."""
     load_options, overrides, size = request.load_options, request.overrides, refused.scenarios[0].request.overrides
     length = refused.scenarios[0].context.measures.width
 
@@ -215,7 +215,7 @@ def _advice(request: LoadRequest, refused: Partition) -> Iterator[str]:
 
 
 def _by_weights(request: LoadRequest) -> dict[str, int]:
-    """Blocks in proportion to each GPU's room, and all else on the first."""
+    """Place blocks in proportion to each GPU's room, and all else on the first."""
     gpus = request.gpus.machine.devices[: 1 if request.launcher.local_rank is not None else None]
     model = build_on_meta(request.load_options.source, request.load_options.dtype, media=True)
     blocks = {f"{name}.{at}": block for name, stack in find_stacks(model).items() for at, block in enumerate(stack)}

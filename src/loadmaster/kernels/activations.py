@@ -33,7 +33,7 @@ def _product(gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor]:
 
 
 def _gradients(gradient: Tensor, gate: Tensor, up: Tensor, activation: str, with_product: bool) -> tuple[Tensor, ...]:
-    """In this order, no more is held at once than the results."""
+    """Compute both gradients, and perhaps the product, in an order that holds no more at once than the results."""
     grad_gate = ACTIVATIONS[activation].grad(gradient * up, gate)
     activated = ACTIVATIONS[activation].value(gate)
     product = (activated * up,) if with_product else ()

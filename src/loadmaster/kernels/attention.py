@@ -40,7 +40,7 @@ class Documents:
     _offsets: dict[torch.device, Tensor] = field(default_factory=dict, kw_only=True)
 
     def offsets(self, device: torch.device) -> Tensor:
-        """Where each document starts, and the last ends. A copy from pinned memory does not wait for the device."""
+        """Return the documents' bounds. A copy from pinned memory does not wait for the device."""
         if device not in self._offsets:
             starts = list(itertools.accumulate(self.lengths, initial=0))
             on_host = torch.tensor(starts, dtype=torch.int32, pin_memory=device.type == "cuda")
@@ -56,17 +56,17 @@ def attention_kernel(capability: float | None, compute: torch.dtype) -> Attentio
 
 
 def avoid_cudnn_attention() -> None:
-    """torch prefers it on Hopper, but it builds a kernel for each new shape, and nearly every micro-batch has one."""
+    """Turn off cuDNN's attention, torch's choice on Hopper: it builds a kernel for each micro-batch's new shape."""
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def flash_takes(key_width: int, value_width: int) -> bool:
-    """Between 192 and 256, its backward pass needs more shared memory than consumer GPUs have."""
+    """Say whether flash attention takes these widths. Between 192 and 256, consumer GPUs lack the shared memory."""
     return key_width == value_width and key_width % 8 == 0 and (key_width <= 192 or key_width == 256)
 
 
 def attend_varlen(query: Tensor, key: Tensor, value: Tensor, documents: Documents, scale: float | None) -> Tensor:
-    """One call for the row."""
+    """Attend over the whole row in one call."""
     lengths = documents.lengths
     states = _by_token(query, key, value)
     if len(set(lengths)) == 1 and lengths[0] % _ROUND_LENGTH == 0:
@@ -76,12 +76,12 @@ def attend_varlen(query: Tensor, key: Tensor, value: Tensor, documents: Document
 
 
 def _by_token(*states: Tensor) -> list[Tensor]:
-    """[tokens, heads, width]. That is how projections leave them, so nothing is copied."""
+    """View as [tokens, heads, width]. That is how projections leave them, so nothing is copied."""
     return [each.squeeze(0).transpose(0, 1).contiguous() for each in states]
 
 
 def _attend_batch(states: list[Tensor], count: int, scale: float | None) -> Tensor:
-    """Documents that were all cut to one round length. Their shapes recur, so torch may choose cuDNN."""
+    """Attend over documents that were all cut to one round length. Their shapes recur, so torch may choose cuDNN."""
     query, key, value = (each.unflatten(0, (count, -1)).transpose(1, 2) for each in states)
     with sdpa_kernel(_ALL_BACKENDS):
         outputs = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
@@ -91,7 +91,7 @@ def _attend_batch(states: list[Tensor], count: int, scale: float | None) -> Tens
 def attend_ungrouped(
     query: Tensor, key: Tensor, value: Tensor, documents: Documents, scale: float | None, dropout: float = 0.0
 ) -> Tensor:
-    """Without flash attention, torch gives grouped heads to a kernel that keeps tokens × tokens weights."""
+    """Attend by document with key heads repeated. Without flash, grouped heads would keep tokens × tokens weights."""
     if (group := query.shape[1] // key.shape[1]) > 1:
         key, value = (each.repeat_interleave(group, dim=1) for each in (key, value))
     pieces = zip(*(each.split(documents.lengths, dim=2) for each in (query, key, value)), strict=True)
@@ -103,7 +103,7 @@ def attend_ungrouped(
 
 
 def check_attention(kernel: AttentionKernel, config: Any, dtype: torch.dtype, device: torch.device) -> None:
-    """With heads like the model's, against softmax written out in fp32. One document is longer than a kernel's tile."""
+    """Check the kernel against fp32 softmax, with heads like the model's and one document longer than a tile."""
     heads, key_heads, width = head_shape(config)
     width = width if flash_takes(width, width) else 64
     scale = 0.7 * width**-0.5  # Not the default, so that one which is ignored shows.
@@ -139,14 +139,14 @@ _documents: ContextVar[tuple[int, ...]] = ContextVar("documents")
 
 @dataclass(frozen=True)
 class _DocumentMasks(Documents):
-    """Passes through the model in place of a mask, so a recomputed block still has it."""
+    """What passes through the model in place of a mask, so a recomputed block still has it."""
 
     masks: list[Tensor | None]
 
 
 @contextlib.contextmanager
 def documents_of(lengths: tuple[int, ...]) -> Iterator[None]:
-    """The lengths of the documents in the row that the model is about to see."""
+    """Set the lengths of the documents in the row that the model is about to see."""
     token = _documents.set(lengths)
     try:
         yield
@@ -155,7 +155,7 @@ def documents_of(lengths: tuple[int, ...]) -> Iterator[None]:
 
 
 def attend_per_document(config: Any, kernel: AttentionKernel = "stock") -> None:
-    """Switch a model to packed rows. Raises ShortcutError if its attention is of another kind."""
+    """Switch a model to packed rows. Raise ShortcutError if its attention is of another kind."""
     stock = attention_name(config)
     if stock.startswith(tuple(_PER_DOCUMENT.values())):
         return
@@ -203,7 +203,7 @@ def _attend(
 def _attend_causally(
     kernel: AttentionKernel, states: tuple[Tensor, ...], row: Documents, options: dict[str, Any]
 ) -> Tensor | None:
-    """None for what the kernel does not take. Autocast knows none of them, so its cast is made here."""
+    """Run the kernel, or return None for what it does not take. Autocast does not know it, so the cast is here."""
     kind, scale, dropout = states[0].device.type, options.get("scaling"), options.get("dropout", 0.0)
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states[0].dtype
     widths = states[1].shape[-1], states[2].shape[-1]
@@ -216,7 +216,7 @@ def _attend_causally(
 
 
 def _is_plainly_causal(layer: torch.nn.Module, row: _DocumentMasks, options: dict[str, Any]) -> bool:
-    """As transformers' sdpa decides it. A sliding window has a mask only where a document is longer."""
+    """Decide it as transformers' sdpa does. A sliding window has a mask only where a document is longer."""
     causal = getattr(layer, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     unbiased = all(options.get(name) is None for name in ("position_bias", "softcap"))
     return bool(causal) and unbiased and all(mask is None for mask in row.masks)

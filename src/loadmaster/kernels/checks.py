@@ -31,7 +31,7 @@ class KernelTarget(NamedTuple):
 
 @dataclass
 class Checks:
-    """Runs checks, and keeps why each failed, or None if it passed. `log` hears of each name's first failure."""
+    """The checks so far, with why each failed, or None if it passed. `log` hears of each name's first failure."""
 
     device: torch.device
     log: Log = lambda _: None
@@ -57,14 +57,14 @@ class Checks:
 def sample(
     *shape: int, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu", seed: int = 0
 ) -> Tensor:
-    """Normal numbers that leave the run's random state alone."""
+    """Draw normal numbers, leaving the run's random state alone."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(device, dtype)
 
 
 def require_same(
     fast: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: Sequence[Tensor], dtype: torch.dtype
 ) -> None:
-    """Raises unless the values, and the gradients of all inputs, agree to the rounding of `dtype`."""
+    """Raise unless the values, and the gradients of all inputs, agree to the rounding of `dtype`."""
 
     def results(function: Callable[..., Tensor]) -> list[Tensor]:
         leaves = [each.detach().requires_grad_() for each in inputs]

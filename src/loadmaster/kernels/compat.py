@@ -21,35 +21,35 @@ def attention_name(config: Any) -> str:
 
 
 def set_attention(config: Any, name: str) -> None:
-    """Unlike `set_attn_implementation`, this leaves a vision or audio tower alone."""
+    """Set the text model's attention. Unlike `set_attn_implementation`, this leaves a vision or audio tower alone."""
     config.get_text_config()._attn_implementation = name
 
 
 def eager_attention(layer: torch.nn.Module) -> Callable[..., Any]:
-    """Each modeling file defines its own, with its soft cap or sinks, and does not register it."""
+    """Find a layer's eager attention. Each modeling file has its own, with its soft cap or sinks, unregistered."""
     return sys.modules[type(layer).__module__].eager_attention_forward
 
 
 def longest_exact_row(config: Any) -> int | None:
-    """Llama 4 scales queries by their place in the row, not by `position_ids`, from this length on."""
+    """Return the length past which Llama 4 scales queries by their place in the row, not by `position_ids`."""
     text = config.get_text_config()
     return int(text.floor_scale) - 1 if getattr(text, "attn_temperature_tuning", False) else None
 
 
 def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """`F.linear` in full fp32 through oneDNN, on ordinary tensors. It has no gradient of its own."""
+    """Compute `F.linear` in full fp32 through oneDNN, on ordinary tensors. It has no gradient of its own."""
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 def varlen_flash_attention(*states: torch.Tensor, offsets: torch.Tensor, longest: int, scale: float | None) -> Any:
-    """The operator behind `varlen_attn`, whose own arguments for grouped heads differ between releases."""
+    """Call the operator behind `varlen_attn`, whose own arguments for grouped heads differ between releases."""
     return torch.ops.aten._flash_attention_forward(
         *states, offsets, offsets, longest, longest, 0.0, True, False, scale=scale
     )[0]
 
 
 def head_shape(config: Any) -> tuple[int, int, int]:
-    """Query heads, key heads and their width, as far as the config tells: some vary by layer, or give nothing."""
+    """Read query heads, key heads and their width, as far as the config tells: some vary by layer, or give nothing."""
     text = config.get_text_config()
 
     def number(name: str, default: int) -> int:
@@ -65,7 +65,7 @@ def head_shape(config: Any) -> tuple[int, int, int]:
 
 
 def _forward_name(module: torch.nn.Module) -> str:
-    """accelerate's hook takes the place of `forward`, and calls the one that it keeps."""
+    """Name the real `forward`. accelerate's hook takes its place, and calls the one that it keeps."""
     return "_old_forward" if "_hf_hook" in vars(module) else "forward"
 
 
@@ -78,14 +78,14 @@ def set_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> None:
 
 
 def rotary_function(kind: type[torch.nn.Module]) -> Callable[..., Any] | None:
-    """Each modeling file defines its own, which its attention calls by a global name."""
+    """Find the rotary function that an attention class calls by a global name. Each modeling file has its own."""
     forward = inspect.unwrap(kind.forward)
     uses_it = isinstance(forward, types.FunctionType) and _ROTARY in forward.__code__.co_names
     return forward.__globals__.get(_ROTARY) if uses_it else None
 
 
 def use_rotary_function(layer: torch.nn.Module, function: Callable[..., Any]) -> None:
-    """For this layer alone: it gets a copy of its class's `forward` that sees other globals."""
+    """Make this layer alone call `function`, through a copy of its class's `forward` that sees other globals."""
 
     def rebound(outer: Any) -> Any:
         if (inner := getattr(outer, "__wrapped__", None)) is None:
@@ -104,12 +104,12 @@ def use_rotary_function(layer: torch.nn.Module, function: Callable[..., Any]) ->
 
 
 def compiler_is_off() -> bool:
-    """By either of torch's switches. It would then run a function as written, with every temporary."""
+    """Say whether a switch of torch's turns compiling off. A function then runs as written, with every temporary."""
     return torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
 
 
 def compile_for_any_rows(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Widths are fixed, which keeps the indexing cheap. No worker processes are started and nothing is timed."""
+    """Compile with fixed widths, which keeps indexing cheap. No worker processes are started and nothing is timed."""
     options: dict[str, Any] = {"compile_threads": 1, "triton.autotune_pointwise": False}
     compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
@@ -122,12 +122,12 @@ def compile_for_any_rows(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_4bit(layer: torch.nn.Module) -> bool:
-    """bitsandbytes' layer or the planner's stand-in. By name, since importing bitsandbytes starts CUDA."""
+    """Say whether it is bitsandbytes' layer or the planner's stand-in, by name: importing bitsandbytes starts CUDA."""
     return type(layer).__name__ == "Linear4bit"
 
 
 def dequantized(layer: Any, packed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Straight to `dtype`, as the layer's own product has it, and not by way of the checkpoint's dtype."""
+    """Dequantize straight to `dtype`, as the layer's own product does, and not by way of the checkpoint's dtype."""
     if not type(layer).__module__.startswith("bitsandbytes"):
         return layer.dequantized()
     from bitsandbytes.functional import dequantize_4bit

@@ -20,13 +20,13 @@ _checks: Checks | None = None  # Of the process, as torch.compile's own caches a
 
 
 def start_compiling(checks: Checks | None) -> None:
-    """From now on, each kernel is compiled and checked when it first meets a new width or dtype. None stops it."""
+    """Compile and check each kernel from now on, when it first meets a new width or dtype. None stops it."""
     global _checks
     _checks = checks
 
 
 class Fusible:
-    """`plain` takes tensors with one number of rows, then settings, and changes no input.
+    """A kernel that may be compiled. `plain` takes tensors of one number of rows, then settings, and changes none.
 
     `source` is what is compiled, where the compiler is better served by another way to write it.
     """
@@ -62,5 +62,5 @@ class Fusible:
 
 
 def _ordinary(like: Tensor, seed: int) -> Tensor:
-    """Real values may be all zero, which proves nothing, or an fp16 overflow, which is no fault of the kernel."""
+    """Draw values for a check. Real ones may be all zero, or an fp16 overflow that is no fault of the kernel."""
     return sample(*like.shape, dtype=like.dtype, device=like.device, seed=seed) if like.is_floating_point() else like

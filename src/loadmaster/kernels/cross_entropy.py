@@ -29,7 +29,7 @@ class DeferredLogits:
 
 
 def run_without_logits(model: Any, inputs: dict[str, Any]) -> DeferredLogits:
-    """Raises ShortcutError for a model whose loss is not a plain cross-entropy of its head's output."""
+    """Run the model but defer its head. Raise ShortcutError unless its loss is a plain cross-entropy of the logits."""
     head = model.get_output_embeddings()
     if not isinstance(head, nn.Module):
         raise ShortcutError("the model has no output head")
@@ -117,7 +117,7 @@ def chunk_rows(vocabulary: int, device_kind: str) -> int:
 def summed_cross_entropy(
     deferred: DeferredLogits, positions: Tensor, targets: Tensor, rows: int, loss_scale: Tensor | None
 ) -> Tensor:
-    """`loss_scale` is the gradient that the sum will receive, or None when evaluating.
+    """Sum the loss by chunks. `loss_scale` is the gradient that the sum will receive, or None when evaluating.
 
     Each chunk's gradient is taken at once, so its logits are neither kept nor computed twice. Knowing the
     scale now keeps that gradient at the size it has in a plain loop, which fp16 depends on.
@@ -151,7 +151,7 @@ def _grads_in_fp32(logits: Tensor, labels: Tensor, scales: Tensor) -> tuple[Tens
 
 
 def _sliced_grads(logits: Tensor, labels: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed loss and its gradient. The fp32 copies are of a slice, so they hold little beside the results."""
+    """Compute the summed loss and its gradient. The fp32 copies are of a slice, so they add little to the results."""
     if logits.dtype == torch.float32:
         return _grads_in_fp32(logits, labels, scales)
     grads, losses = torch.empty_like(logits), []
@@ -165,7 +165,7 @@ def _sliced_grads(logits: Tensor, labels: Tensor, scales: Tensor) -> tuple[Tenso
 
 
 def _whole_grads(logits: Tensor, labels: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """The same, with nothing in fp32 that a compiler would have to store."""
+    """Compute what `_sliced_grads` does, with nothing in fp32 that a compiler would have to store."""
     totals = logits.float().logsumexp(dim=1, keepdim=True)
     one_hot = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
     grads = ((logits.float() - totals).exp() - one_hot.float()) * scales
@@ -184,7 +184,7 @@ def _chunk_gradients(
 
 
 class _Differentiated(torch.autograd.Function):
-    """Joins a value whose gradients are already known to the graph of its inputs."""
+    """A value whose gradients are already known, joined to the graph of its inputs."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, loss_scale: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:

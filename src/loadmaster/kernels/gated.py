@@ -62,7 +62,7 @@ def check(layers: list[FeedForward], target: KernelTarget, device: torch.device)
 
 @dataclass(frozen=True)
 class _Term:
-    """Stands for a tensor. Anything but a child's call or a product raises, so a clamp or a scale is never missed."""
+    """A symbolic tensor. Anything but a child's call or a product raises, so a clamp or a scale is never missed."""
 
     operation: str
     operands: tuple["_Term", ...] = ()

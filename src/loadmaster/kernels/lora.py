@@ -35,7 +35,7 @@ class FusedLora:
         return outputs.to(inputs.dtype) if is_4bit(self.base) else outputs  # As bitsandbytes answers.
 
     def of_gated(self, gate: Tensor, up: Tensor, activation: str) -> Tensor:
-        """Of the rows `activation(gate) * up`, which are not kept: the backward pass works them out again."""
+        """Apply the layer to `activation(gate) * up`, which is not kept: the backward pass works it out again."""
         if self.dropout:
             return self(Gated.apply(gate, up, activation))
         return self._apply(gated_product(gate, up, activation=activation)[0], activation, gate, up)
@@ -52,7 +52,7 @@ class FusedLora:
 
 
 class _LoraFunction(torch.autograd.Function):
-    """Its value is the adapter's term and the bias. Its gradient is the whole layer's.
+    """The adapter's term and the bias, with the gradient of the whole layer.
 
     With an activation, `first` and `second` are the gate and its values. Without, they are the rows and, if there
     is dropout, what it leaves of them.
@@ -97,7 +97,7 @@ class _LoraFunction(torch.autograd.Function):
 
 
 def find(model: nn.Module, target: KernelTarget) -> list[Any]:
-    """Outside blocks they are left alone, since hooks on the frozen layer may move its inputs between devices."""
+    """List the plain LoRA layers in blocks. Elsewhere, hooks on the frozen layer may move inputs between devices."""
     layers = (each for block in target.blocks for each in block.modules() if isinstance(each, lora.LoraLayer))
     return [layer for layer in layers if _is_plain(layer, target.precision.compute)]
 
@@ -120,7 +120,7 @@ def check(layers: list[Any], target: KernelTarget, device: torch.device) -> None
 
 
 def check_adapters(quantized: bool, precision: Precision, device: torch.device) -> None:
-    """On a layer of its own, since the model's may be sharded."""
+    """Check the kernel on a layer of its own, since the model's may be sharded."""
     inputs, outputs, rank, scale, compute = 128, 192, 8, 1.5, precision.compute
     weight, bias = sample(outputs, inputs, dtype=compute) / 8, sample(outputs, dtype=compute, device=device)
     if quantized:
@@ -163,7 +163,7 @@ def _add_product(base: nn.Module, total: Tensor, rows: Tensor, weight: Tensor) -
 
 
 def _matrix_of(layer: nn.Module, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """[outputs, inputs]. A 4-bit weight is dequantized to `dtype`, and lasts no longer than its product."""
+    """Return [outputs, inputs]. A 4-bit weight is dequantized to `dtype`, and lasts no longer than its product."""
     if is_4bit(layer):
         return dequantized(layer, weight, dtype)
     return weight.T if isinstance(layer, Conv1D) else weight

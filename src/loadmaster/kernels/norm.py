@@ -35,7 +35,7 @@ class Norm:
             return torch.rms_norm(inputs, weight.shape, weight, self.epsilon)
 
     def check(self, dtype: torch.dtype, device: torch.device, scale: float = 1.0) -> None:
-        """With a weight of its own, since the model's may be sharded, or all ones."""
+        """Check the kernel with a weight of its own, since the model's may be sharded, or all ones."""
         width = len(self.module.weight)
         inputs = (sample(2, 3, 5, width, device=device) + 0.5) * scale
         weight = sample(width, dtype=dtype, device=device, seed=1)
@@ -43,7 +43,7 @@ class Norm:
 
 
 def find(model: nn.Module, target: KernelTarget) -> list[Norm]:
-    """Modules of one input and one vector that compute an RMS norm, whatever they are called."""
+    """List the modules of one input and one vector that compute an RMS norm, whatever they are called."""
     known: dict[Any, Norm | None] = {}
     norms = []
     for module in filter(_could_be_norm, model.modules() if target.is_gpu else ()):  # The CPU has no fused kernel.

@@ -12,7 +12,7 @@ from loadmaster.kernels.compat import dequantized, is_4bit, onednn_linear, set_f
 
 
 def blas_is_slow_here() -> bool:
-    """On AMD processors torch's BLAS, MKL, leaves AVX-512 unused; oneDNN does not, and is twice as fast."""
+    """Say whether this is an AMD processor, where MKL leaves AVX-512 unused and oneDNN is twice as fast."""
     processor = torch.cpu.get_capabilities()
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     return bool(has_both and processor.get("avx512_f") and "AMD" in processor.get("cpu_name", ""))
@@ -72,7 +72,7 @@ class _OneDnnLinear(torch.autograd.Function):
 
 
 def _outer_sum(left: Tensor, right: Tensor) -> Tensor:
-    """`left.T @ right`. oneDNN copies its first operand to transpose it, so that is the narrower one."""
+    """Compute `left.T @ right`. oneDNN copies its first operand to transpose it, so that is the narrower one."""
     if left.shape[1] > 8 * right.shape[1]:
         return onednn_linear(right.T, left.T).T
     return onednn_linear(left.T, right.contiguous().T)

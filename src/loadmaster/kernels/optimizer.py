@@ -39,7 +39,7 @@ def build_optimizer(parameters: list[nn.Parameter], job: Job) -> torch.optim.Opt
 
 
 def build_schedule(optimizer: torch.optim.Optimizer, job: Job, steps: int) -> Callable[[int], float]:
-    """The learning rate of a step, counted from 1, by Trainer's schedules.
+    """Build the function from a step, counted from 1, to its learning rate, by Trainer's schedules.
 
     A warm-up starts from 0, so by default a very short run has none.
     """
@@ -75,7 +75,7 @@ class LossScale:
 
 
 class Update:
-    """From gradients to new weights: unscale, clip and step. After an fp16 overflow it only lowers the scale."""
+    """The optimizer step: unscale, clip and step. After an fp16 overflow it only lowers the scale."""
 
     def __init__(
         self, parameters: list[nn.Parameter], job: Job, steps: int, precision: Precision, device: torch.device
@@ -89,7 +89,7 @@ class Update:
         self.scaler = LossScale(_FIRST_SCALE if precision.scales_loss else 1.0)
 
     def apply(self, step: int, measure: Callable[[], Tensor] | None = None) -> tuple[Tensor, float]:
-        """Returns the gradient's norm before clipping, and the learning rate that was used."""
+        """Update the weights. Return the gradient's norm before clipping, and the learning rate that was used."""
         gradients = [each.grad for each in self._parameters if each.grad is not None]
         if self._scales_loss:
             for gradient in gradients:

@@ -14,7 +14,7 @@ from loadmaster.kernels.compiling import Fusible
 
 
 def _rotated(rows: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> tuple[Tensor]:
-    """`rows` is [tokens, heads, width], and the others [tokens, 1, width]. The transpose gives the gradient."""
+    """Rotate [tokens, heads, width] rows by [tokens, 1, width] angles. The transpose gives the gradient."""
     half = rows.shape[-1] // 2
     first, second = sin[..., :half], sin[..., half:]
     first, second, sign = (second, first, 1) if transposed else (first, second, -1)
@@ -40,7 +40,7 @@ class _Rotation(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class Rotary:
-    """Stands in for a model's function, and hands it any call of a form that was not checked."""
+    """A stand-in for a model's function, which still gets any call of a form that was not checked."""
 
     stock: Callable[..., Any]
     promotes: bool  # Given angles in fp32, it answers in fp32.
@@ -67,7 +67,7 @@ class Rotary:
 
 
 def find(model: nn.Module, target: KernelTarget) -> dict[nn.Module, Rotary]:
-    """By the attention layer that calls it."""
+    """Find the rotary functions that the kernel matches, by the attention layer that calls each."""
     modules = [module for block in target.blocks for module in list(block.modules())[1:]]
     stock = {kind: rotary_function(kind) for kind in set(map(type, modules))}
     matched = {kind: rotary for kind, function in stock.items() if function and (rotary := _match(function))}
@@ -85,7 +85,7 @@ def check(layers: dict[nn.Module, Rotary], target: KernelTarget, device: torch.d
 
 
 def _is_usual(query: Any, key: Any, cos: Any, sin: Any) -> bool:
-    """States of [batch, heads, tokens, width], rotated over their whole width by angles that are not learned."""
+    """Say whether states are [batch, heads, tokens, width], rotated over their whole width by fixed angles."""
     return (
         all(isinstance(each, Tensor) for each in (query, key, cos, sin))
         and query.ndim == key.ndim == cos.ndim + 1 == 4

@@ -36,7 +36,7 @@ class ModelSpec:
         return instantiate_on_meta(self.source, self.model_class, self.dtype, **options)
 
     def tiny(self, device: torch.device) -> Any:
-        """Build a narrow copy of the base model with random weights. Raises `TinyModelError` if there is none."""
+        """Build a narrow copy of the base model with random weights. Raise `TinyModelError` if there is none."""
         return build_tiny_model(self.source, self.model_class, device)
 
     def pretrained(self, from_pretrained: Callable[..., Any], log: Log) -> Any:

@@ -84,7 +84,7 @@ class TinyModelError(LoadmasterError):
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """The caller's random state and logs stay as they were, and its grad mode does not matter."""
+    """Leave the caller's random state and logs as they were, and turn gradients on whatever its mode."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -101,7 +101,7 @@ def isolated() -> Iterator[None]:
 
 
 def build_tiny_model(source: ModelSource, auto_class: Any, device: torch.device) -> Any:
-    """In fp32, with nothing random in its pass. Call it in `isolated`."""
+    """Build a narrow random copy in fp32, with nothing random in its forward pass. Call it in `isolated`."""
     failure = ""
     # Some rotary settings list a number for each of a head's dimensions, and only the second way keeps those.
     for head_width in (16, None):

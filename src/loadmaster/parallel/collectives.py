@@ -12,7 +12,7 @@ _BUCKET_BYTES = 2**22
 
 
 def gather[T](value: T) -> list[T]:
-    """Every rank's value, on every rank."""
+    """Return every rank's value, on every rank."""
     if not dist.is_initialized():
         return [value]
     values = [value] * dist.get_world_size()
@@ -21,7 +21,7 @@ def gather[T](value: T) -> list[T]:
 
 
 def any_rank(flags: Sequence[bool]) -> list[bool]:
-    """For each flag, whether some rank has it set."""
+    """Say, for each flag, whether some rank has it set."""
     counts = torch.tensor(flags, dtype=torch.int32)
     if dist.is_initialized() and len(flags):
         total(counts)
@@ -35,7 +35,7 @@ def total(value: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
 
 
 def sum_gradients(weights: Sequence[Tensor], group: dist.ProcessGroup | None) -> None:
-    """Small ones travel together. A missing gradient counts as zero."""
+    """Sum the weights' gradients over the group. Small ones travel together, and a missing one counts as zero."""
     buckets: list[list[Tensor]] = []
     filled = 0
     for weight in weights:

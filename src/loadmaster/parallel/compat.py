@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 @contextlib.contextmanager
 def after_each_weight(take: Callable[[Any, str], None]) -> Iterator[None]:
-    """`from_pretrained` reads one weight at a time, and calls `take(model, name)` before it reads the next."""
+    """Make `from_pretrained` read one weight at a time, and call `take(model, name)` before it reads the next."""
     from transformers import core_model_loading, modeling_utils
 
     stock = core_model_loading.set_param_for_module
@@ -33,7 +33,7 @@ def after_each_weight(take: Callable[[Any, str], None]) -> Iterator[None]:
 
 
 def is_tied(model: Any, name: str) -> bool:
-    """Loading compares such weights at its end, to see whether the checkpoint really ties them."""
+    """Say whether a weight is tied. Loading compares those at its end, to see if the checkpoint really ties them."""
     ties = model.all_tied_weights_keys
     return name in ties or name in ties.values()
 
@@ -55,13 +55,13 @@ def before_reduction(module: Any, look: Callable[[nn.Parameter, nn.Parameter], N
 
 
 def laid_out_like(sharded: Any, part: Tensor) -> Tensor:
-    """`DTensor.from_local` would copy an offloaded part to the GPU."""
+    """Wrap `part` as a DTensor like `sharded`. `DTensor.from_local` would copy an offloaded part to the GPU."""
     return type(sharded)(part, sharded._spec, requires_grad=False)
 
 
 @contextlib.contextmanager
 def handed_back(tensor: Any) -> Iterator[None]:
-    """Around a collective on the CPU. gloo's thread holds the tensor a moment longer than the call lasts.
+    """Wait until gloo's thread lets go of the tensor, which it holds a moment longer than the collective lasts.
 
     If it were the last to let go, the memory would be freed late, and unseen by this thread's meter.
     """
@@ -77,7 +77,7 @@ def handed_back(tensor: Any) -> Iterator[None]:
 
 
 def stage_base() -> Any:
-    """What torch's schedules drive. Its public subclass wants one shape for all micro-batches."""
+    """Build the stage class that torch's schedules drive. Its public one wants one shape for all micro-batches."""
     from torch.distributed.pipelining.stage import _PipelineStageBase
 
     class Base(_PipelineStageBase):
@@ -87,7 +87,7 @@ def stage_base() -> Any:
         _prepare_forward_infra = _prepare_backward_infra = _create_grad_recv_info = _nothing_to_prepare
 
         def _get_init_p2p_neighbors_ops(self) -> list[Any]:
-            """The group's communicator exists already, and each new schedule would wait for the GPU here."""
+            """Skip the warm-up: the communicator exists already, and each new schedule would wait for the GPU."""
             return []
 
     return Base

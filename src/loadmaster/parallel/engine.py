@@ -32,7 +32,7 @@ _TRANSFORMS: dict[str, Callable[[Parallelism], bool]] = {
 
 
 class Engine:
-    """Use it in three steps: build it, `load` the model, and `apply` the transforms."""
+    """A rank's parallel model, made in three steps: build it, `load` the model, and `apply` the transforms."""
 
     def __init__(self, context: RankContext) -> None:
         self.context, self.parallel, self.device = context, context.plan.parallel, context.device
@@ -142,7 +142,7 @@ def _all_of(contexts: Iterable[contextlib.AbstractContextManager[object]]) -> It
 
 
 def drop_layers_inside(model: nn.Module) -> None:
-    """Under LayerDrop a model does not call a dropped block, which other ranks would wait at.
+    """Move LayerDrop into the blocks. A model does not call a dropped block, which other ranks would wait at.
 
     So the block is always called, and with the same chance answers with its input.
     """

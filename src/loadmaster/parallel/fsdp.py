@@ -38,7 +38,7 @@ class FullySharded(Transform):
             free_storage(weight)
 
     def _rows(self, weight: Tensor) -> slice:
-        """Those that FSDP2 gives this rank."""
+        """Return the rows that FSDP2 gives this rank."""
         each, place = -(-len(weight) // self._parallel.shard), self.mesh.place["shard"]
         return slice(place * each, (place + 1) * each)
 
@@ -80,7 +80,7 @@ class FullySharded(Transform):
             self._groups[0].register_forward_pre_hook(_needing_gradient, prepend=True, with_kwargs=True)
 
     def _restore(self, weight: nn.Parameter) -> None:
-        """FSDP2 keeps only this rank's rows, so the others need no values."""
+        """Give a weight its storage back, with values only in this rank's rows, since FSDP2 keeps no others."""
         if not is_freed(weight) and weight.numel() > 1 and not weight.requires_grad:
             raise InputError(
                 f"--adapter {self.context.job.adapter} rewrites the base weights as it is added, which a shard cannot.",
@@ -90,7 +90,7 @@ class FullySharded(Transform):
         weight.data[self._rows(weight)] = self._slices.pop(id(weight))
 
     def _complete(self, reached: set[int], shard: nn.Parameter, gathered: nn.Parameter) -> None:
-        """FSDP2 reduces the gradients that a rank has, so all must have the same, whichever experts they used."""
+        """Fill in zero gradients. FSDP2 reduces those that a rank has, so all need the same, whatever experts ran."""
         self._reduced = True
         if gathered.grad is not None:
             reached.add(id(shard))
@@ -142,7 +142,7 @@ def _needing_gradient(block: nn.Module, given: tuple[Any, ...], named: dict[str,
 
 
 def _store_as_floats(weight: Any) -> None:
-    """FSDP2 shards floats only, and bitsandbytes reads 4-bit weights as bytes, whatever dtype holds them.
+    """View a 4-bit weight as fp32. FSDP2 shards only floats, and bitsandbytes reads the bytes whatever the dtype.
 
     On CUDA, a copy of 16-bit floats goes through fp32, which rewrites the bytes that spell a NaN.
     """
@@ -158,7 +158,7 @@ class HostGather:
         return torch.empty(size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
-        """Each rank's part lies in its place already. gloo's own gather would go through a second buffer."""
+        """Broadcast each rank's part from where it lies. gloo's own gather would go through a second buffer."""
         with handed_back(output_tensor):
             for work in [
                 dist.broadcast(part, group=group, group_src=rank, async_op=True)
@@ -170,7 +170,7 @@ class HostGather:
 
 class HostReduction(HostGather):
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any) -> None:  # type: ignore[override]
-        """gloo scatters by reducing a copy of the whole, and this buffer is FSDP2's to spend."""
+        """All-reduce in FSDP2's own buffer, which is there to spend. gloo would scatter from a copy of the whole."""
         with handed_back(input_tensor):
             dist.all_reduce(input_tensor, op, group)
         output_tensor.copy_(input_tensor.chunk(group.size())[group.rank()])

@@ -14,7 +14,7 @@ _PRODUCTS = (nn.Linear, Conv1D, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def widen_outside_products(model: nn.Module) -> None:
-    """Call it after sharding, whose own hooks must gather the weights first."""
+    """Keep all but matrix products in fp32. Call it after sharding, whose own hooks must gather the weights first."""
     for module in model.modules():
         if isinstance(module, nn.Embedding):
             module.register_forward_hook(_widen_output)
@@ -31,7 +31,7 @@ def _widen_output(module: nn.Module, given: Any, output: Any) -> Any:
 
 
 def _show_widened(names: list[str], module: nn.Module, given: Any) -> None:
-    """An instance's own attribute is found before a parameter of the same name."""
+    """Shadow the parameters with fp32 copies. An instance's own attribute is found before a parameter."""
     vars(module).update({name: getattr(module, name).float() for name in names})
 
 

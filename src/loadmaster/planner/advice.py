@@ -49,7 +49,7 @@ def _alone(request: PlanRequest) -> list[str]:
 
 
 def _together(request: PlanRequest) -> list[str]:
-    """No one change is enough, so each is tried on top of ever more others, with the RAM and disk that it needs."""
+    """Try each change on top of ever more others, with the RAM and disk that it needs, when no one is enough."""
     for texts, relaxed in _relaxations(request):
         unlimited = _on(relaxed, host_bytes=None, disk_bytes=None)
         found = itertools.chain(_tried("", unlimited) if texts else (), _changes(unlimited))
@@ -103,7 +103,7 @@ def _with_job(request: PlanRequest, **changes: Any) -> PlanRequest:
 
 
 def _more_room(request: PlanRequest) -> list[_Change]:
-    """The least host RAM and disk, in whole GiB, with which the devices are enough."""
+    """Find the least host RAM and disk, in whole GiB, with which the devices are enough."""
     machine = request.machine
     for roomy in _tried("", _on(request, host_bytes=None, disk_bytes=None)):
         plans = [each for each in (roomy.plan, *roomy.plan.alternatives) if each.fits]
@@ -140,7 +140,7 @@ def shorter_lengths(length: int) -> list[int]:
 
 
 def _shorter(request: PlanRequest) -> Iterator[_Change]:
-    """Judged as if every example were of that length."""
+    """Find the longest --max-length that fits, judged as if every example were of that length."""
 
     def at(length: int) -> Iterator[_Change]:
         shorter = replace(request, job=replace(request.job, max_length=length), data=None)
@@ -162,7 +162,7 @@ def _cost_of_cutting(request: PlanRequest, length: int) -> str:
 
 
 def _more_gpus(request: PlanRequest) -> list[_Change]:
-    """On a machine with the same RAM, unless that was only assumed."""
+    """Find the fewest GPUs that fit, on a machine with the same RAM unless that was only assumed."""
     devices = request.machine.devices
     gpu = max(devices, key=lambda device: device.capacity_bytes)
     emptied = tuple(replace(each, free_bytes=each.capacity_bytes) for each in devices)
@@ -181,7 +181,7 @@ def _more_gpus(request: PlanRequest) -> list[_Change]:
 
 
 def _larger_workers(request: PlanRequest) -> list[_Change]:
-    """The least power of two that is enough for each CPU worker, within the machine's RAM."""
+    """Find the least power of two of bytes that is enough for each CPU worker, within the machine's RAM."""
     machine, planner = request.machine, Planner(request)
     max_bytes = (machine.host_bytes or 0) // len(machine.devices)
     for power in range(machine.devices[0].capacity_bytes.bit_length(), max_bytes.bit_length()):

@@ -78,7 +78,7 @@ class Partition:
         return scenario.chain.holdings(self.gpus, self.bounds)
 
     def needs(self, scenario: Scenario) -> Array:
-        """Bytes on each GPU, with the allocator's slack and the margin."""
+        """Estimate the bytes on each GPU, with the allocator's slack and the margin."""
         return scenario.chain.footprint.needed(self.peaks(scenario))
 
     def peaks(self, scenario: Scenario) -> Array:
@@ -91,18 +91,18 @@ class Partition:
         return bool(self.fills(scenario).max() <= 1)
 
     def could_run(self, scenario: Scenario) -> bool:
-        """If the allocator wastes nothing."""
+        """Say whether it would fit if the allocator wasted nothing."""
         return bool((self.peaks(scenario) + CONTEXT_BYTES <= [gpu.free_bytes for gpu in self.gpus]).all())
 
     def places(self) -> dict[str, int]:
-        """Each module's GPU, by nvidia-smi's number."""
+        """Return each module's GPU, by nvidia-smi's number."""
         modules, order = self.scenarios[0].context.structure.modules, self.scenarios[0].chain.order
         ranges = zip(self.gpus, itertools.pairwise(self.bounds), strict=True)
         return {name: gpu.index for gpu, at in ranges for unit in order[slice(*at)] for name in modules[unit]}
 
 
 def best_partition(scenarios: Sequence[Scenario], gpus: Sequence[Device], keep_order: bool) -> Partition:
-    """By the likeliest scenario alone."""
+    """Find the most even partition for the likeliest scenario alone."""
     chain, best = scenarios[0].chain, None
     for lineup in _lineups(gpus, len(chain.order) - chain.pinned + 1, keep_order):
         bounds = even_cuts(chain.fills(lineup))
@@ -147,7 +147,7 @@ def unevenness(partition: Partition, scenario: Scenario) -> float:
 
 
 def _lineups(gpus: Sequence[Device], max_gpus: int, keep_order: bool) -> Iterator[tuple[Device, ...]]:
-    """All GPUs as they are numbered; then with the largest first or last, and without the smallest."""
+    """Yield all GPUs as they are numbered; then with the largest first or last, and without the smallest."""
     if keep_order:
         yield tuple(gpus[:max_gpus])
         return

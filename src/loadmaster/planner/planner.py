@@ -146,7 +146,7 @@ class Planner:
         return not reason
 
     def _exact(self, estimate: Estimate) -> Estimate:
-        """The same choice, with its own micro-batch traced in place of one between two others."""
+        """Estimate the same choice again, with its own micro-batch traced in place of one between two others."""
         context, choice = self.context(), estimate.choice
         sharpened = sharpen(context, self._measures, estimate)
         if sharpened is not estimate:

@@ -85,7 +85,7 @@ def _figures(estimate: Estimate, holding: Holding, structure: Structure) -> dict
 
 
 def _ranges(names: list[str]) -> str:
-    """Such as "embedding, layers 0-11"."""
+    """Write units as ranges, such as "embedding, layers 0-11"."""
     pieces = []
     named = (name for name in names if name != "between stacks")
     for stack, members in itertools.groupby(named, key=lambda name: name.rpartition(".")[0] or name):

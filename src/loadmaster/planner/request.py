@@ -38,7 +38,7 @@ def find_machine(hardware: Hardware, log: Log) -> Machine:
 
 
 def open_job(model: str, job: Job) -> tuple[ModelSource, Job]:
-    """The model's config, and the job with the defaults that follow from it. Its length waits for the data."""
+    """Read the model's config, and give the job the defaults that follow from it. Its length waits for the data."""
     source = open_source(model, job.trust_remote_code)
     check_stored_format(source, job)
     return source, resolve_lora(job.with_defaults(), source)

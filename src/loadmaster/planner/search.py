@@ -63,7 +63,7 @@ def search(
 
 
 def _ranked(context: CostContext, estimates: list[Estimate]) -> Iterator[Estimate]:
-    """Each is the simplest of those that the fastest of the rest does not clearly beat."""
+    """Yield the estimates by rank: each is the simplest that the fastest of the rest does not clearly beat."""
     left = sorted(estimates, key=functools.partial(_merit, context))
     while left:
         fastest = _merit(context, left[0])
@@ -80,7 +80,7 @@ def _complexity(choice: Choice) -> tuple[bool, int]:
 
 
 def _device_sets(context: CostContext) -> Iterator[tuple[Device, ...]]:
-    """All devices; then without the fullest, the slowest, or those that the batch has no even share for."""
+    """Yield all devices; then without the fullest, the slowest, or those that the batch has no even share for."""
     devices = context.machine.devices
     yield devices
     if not devices[0].is_gpu:
@@ -103,7 +103,7 @@ def _merit(context: CostContext, estimate: Estimate) -> tuple[bool, bool, float]
 
 
 def _changes_the_batch(context: CostContext, choice: Choice) -> bool:
-    """A stock loop runs the same number of whole micro-batches on every rank."""
+    """Say whether a stock loop's batch would change, as every rank runs the same number of whole micro-batches."""
     examples = max(1, choice.tokens // context.measures.width)
     uneven = context.measures.batch_size % (examples * choice.parallel.data_ranks) != 0
     return context.loop.model.whole_micro_batches and uneven
@@ -141,7 +141,7 @@ def _tune(context: CostContext, choice: Choice, overrides: Overrides, sizes: Seq
 
 
 def _recomputations(context: CostContext, choice: Choice, overrides: Overrides) -> Iterator[Estimate]:
-    """Estimates on the way to the fewest recomputed blocks that fit."""
+    """Yield the estimates on the way to the fewest checkpointed blocks that fit."""
     blocks = context.structure.blocks
 
     def estimate(count: int) -> Estimate:

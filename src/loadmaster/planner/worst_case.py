@@ -46,7 +46,7 @@ def sharpen(context: CostContext, measures: TracedMeasures, estimate: Estimate) 
     media_bytes = token_bytes * workload.longest.inputs / max(int(examples.media_sizes.max()), 1)
 
     def guess_bytes(group: Indices) -> float:
-        """A guess, from a longest example's bytes for a token and for a label, to pick what to trace."""
+        """Guess a micro-batch's bytes from a longest example's for a token and a label, to pick what to trace."""
         labelled = min(examples.labelled[group].sum() * label_bytes, full.forward_peak[-1])
         return float(tokens_run(feed, group) * token_bytes + examples.media_sizes[group].sum() * media_bytes + labelled)
 

@@ -75,7 +75,7 @@ def require_causal_in_parts(
 
 
 def _require_causal(model: Any, media: MicroBatch | None, *tests: Callable[[], bool]) -> None:
-    """The first test that can run says whether the model reads ahead. If none can, it is refused."""
+    """Refuse the model if the first test that can run says that it reads ahead, or if none can run."""
     marked = media and "token_type_ids" in media.inputs  # The processor says which tokens are read both ways.
     if model.config.is_encoder_decoder or marked:
         return
@@ -109,7 +109,7 @@ class _Probe:
         self.packed = dummy_batch(model.config, packed=True).to(device)
 
     def logits(self, batch: MicroBatch) -> Tensor:
-        """[labelled, vocabulary], from the model's own head."""
+        """Compute the [labelled, vocabulary] logits with the model's own head."""
         logits = self._model(**batch.inputs, use_cache=False).logits
         return logits.flatten(0, 1)[batch.positions].float()
 
@@ -139,7 +139,7 @@ class _Probe:
 
     @torch.no_grad()
     def _rounding_noise(self, plain: Tensor) -> float:
-        """How far the logits move when each embedding is off by about its last bit."""
+        """Measure how far the logits move when each embedding is off by about its last bit."""
 
         def nudge(module: Any, arguments: Any, output: Tensor) -> Tensor:
             noise = sample(*output.shape, device=output.device) * torch.finfo(self._compute).eps
@@ -149,7 +149,7 @@ class _Probe:
             return _distance(self.logits(self.padded), plain)
 
     def gradient_reaches_ahead(self) -> bool:
-        """Whether the first predictions have a gradient with respect to later tokens."""
+        """Say whether the first predictions have a gradient with respect to later tokens."""
         _, influences = self._influences(self.alone, slice(0, _EARLY))
         if not influences.any():
             raise ShortcutError("no gradient reaches its embeddings")
@@ -157,7 +157,7 @@ class _Probe:
 
     @torch.no_grad()
     def logits_follow_later_tokens(self, logits: Callable[[MicroBatch], Tensor] | None = None) -> bool:
-        """Whether the first predictions change with later tokens. Experts then get other rows, and round otherwise."""
+        """Say whether the first predictions change with later tokens. Experts then get other rows, and round apart."""
         ids = self.alone.inputs["input_ids"].clone()
         ids[:, _EARLY:] += 1
         changed = replace(self.alone, inputs=self.alone.inputs | {"input_ids": ids})
@@ -167,7 +167,7 @@ class _Probe:
         return not self._agree(after, before)
 
     def tiny_copy_reads_ahead(self) -> bool:
-        """The gradient test on a small copy in fp32, for a model that overflows."""
+        """Run the gradient test on a small copy in fp32, for a model that overflows."""
         model, cpu = self._model, torch.device("cpu")
         source = ModelSource(model.name_or_path, model.config, model.is_remote_code())
         with isolated(), torch.autocast("cpu", enabled=False):
@@ -178,7 +178,7 @@ class _Probe:
             return _Probe(tiny_model, PRECISIONS["fp32"], cpu).gradient_reaches_ahead()
 
     def _influences(self, batch: MicroBatch, predictions: slice) -> tuple[Tensor, Tensor]:
-        """The logits of a single row, and for each of its tokens whether some predictions depend on it."""
+        """Return a single row's logits, and for each of its tokens whether some predictions depend on it."""
         embedded: list[Tensor] = []
 
         def watch(module: Any, arguments: Any, output: Tensor) -> Tensor:
@@ -198,6 +198,6 @@ class _Probe:
 
 
 def _distance(logits: Tensor, plain: Tensor) -> float:
-    """Relative to the logits' spread, since a shift of all of them changes nothing."""
+    """Measure the difference relative to the logits' spread, since a shift of all of them changes nothing."""
     difference, spread = ((each - each.mean(dim=-1, keepdim=True)).norm() for each in (logits.float() - plain, plain))
     return (difference / spread.clamp(min=torch.finfo().tiny)).item()

@@ -48,14 +48,14 @@ class PipelineGeneration:
         return output
 
     def encoder_output(self, output: Any) -> Any:
-        """What follows its last block, such as a final norm, lies with the next block."""
+        """Broadcast the encoder's output from the next block's stage, which holds such layers as a final norm."""
         return self._broadcast(output, self._following[self._stage.encoder_blocks[-1]])
 
     def _share_logits(self, model: Any, given: Any, outputs: Any) -> None:
         outputs.logits = self._broadcast(outputs.logits, self._last)
 
     def _broadcast(self, payload: Any, owner: int) -> Any:
-        """The owner's parcel, on every stage."""
+        """Return the owner's payload on every stage."""
         own = owner == self._stage.number
         header = header_of(payload) if own else blank_header()
         dist.broadcast(header, group=self._group, group_src=owner)
@@ -66,7 +66,7 @@ class PipelineGeneration:
 
 
 def _advance_cache(arguments: list[Any], hidden: Tensor) -> None:
-    """A model reads the number of past tokens from its cache's first layer, which another stage fills."""
+    """Lengthen the cache's first layer, which another stage fills. A model counts its past tokens there."""
     for cache in arguments:
         if isinstance(cache, Cache):
             keys = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)

@@ -30,7 +30,7 @@ class _EndOfStage(Exception):
 
 class Stage:
     def __init__(self, model: Any, stages: Mapping[str, int], number: int) -> None:
-        """`stages` gives each block's stage, in the order in which they run. A stage with no block is the head."""
+        """Keep one stage. `stages` gives each block's, in the order in which they run. One with none is the head."""
         self.model, self.stages, self.number = model, stages, number
         self.blocks = {name: model.get_submodule(name) for name in stages}
         self.generation: Any = None  # A `PipelineGeneration`, while it runs the blocks in its own way.
@@ -53,7 +53,7 @@ class Stage:
             self.encoder_blocks = [name for name, block in self.blocks.items() if block in set(encoder.modules())]
 
     def run(self, work: Callable[[], Any], received: Crossing, last: bool) -> Any:
-        """What `work` returns if this is the last stage; else what crosses to the next."""
+        """Run this stage's part. Return what `work` does on the last stage, and else what crosses to the next."""
         self._crossing = tree_map_only(Tensor, torch.clone, received)  # A block may change its input in place.
         self._inside = self._entry is None
         self._exit = None if last else [name for name, stage in self.stages.items() if stage == self.number][-1]
@@ -66,13 +66,13 @@ class Stage:
 
     @contextlib.contextmanager
     def noting_reads(self) -> Iterator[set[str]]:
-        """The names of the weights that this stage's own part of the enclosed passes reads."""
+        """Collect the names of the weights that this stage's own part of the enclosed passes reads."""
         names, read = {id(weight): name for name, weight in self.model.named_parameters()}, set[str]()
         with _Reading(lambda tensors: read.update(names.get(id(each), "") for each in tensors if self._inside)):
             yield read
 
     def release_unread(self, reads: Sequence[set[str]]) -> None:
-        """`reads` are those of all stages. The first keeps what none reads, such as a tower that text never runs."""
+        """Free what this stage does not read, by all stages' `reads`. The first keeps what none does, as a tower."""
         in_blocks = {id(weight) for block in self.blocks.values() for weight in block.parameters()}
         for name, weight in self.model.named_parameters():
             keepers = [number for number, read in enumerate(reads) if name in read] or [0]
@@ -111,7 +111,7 @@ def release(weight: Any) -> None:
 
 
 class _Reading(TorchFunctionMode):
-    """Tells of the tensors that each operation computes from. Asking for a dtype or a shape is no reading."""
+    """A mode that notes the weights that each operation reads. Asking for a dtype or a shape is no reading."""
 
     def __init__(self, note: Callable[[list[Tensor]], object]) -> None:
         super().__init__()
@@ -143,7 +143,7 @@ def blank_header() -> Tensor:
 
 
 def header_of(payload: Any) -> Tensor:
-    """Its nesting and shapes, as a host tensor of fixed size."""
+    """Describe a payload's nesting and shapes, as a host tensor of fixed size."""
     slots = tree_map_only(Tensor, lambda each: _Slot(tuple(each.shape), each.dtype, each.requires_grad), payload)
     text, header = bytearray(pickle.dumps(slots)), blank_header()
     header[: len(text)] = torch.frombuffer(text, dtype=torch.uint8)
@@ -151,7 +151,7 @@ def header_of(payload: Any) -> Tensor:
 
 
 def empty_payload(header: Tensor, device: torch.device) -> Any:
-    """An empty parcel to receive into. Labels come from this run's own ranks."""
+    """Build an empty payload to receive into. Headers come from this run's own ranks."""
     return tree_map_only(
         _Slot,
         lambda slot: torch.empty(slot.shape, dtype=slot.dtype, device=device, requires_grad=slot.requires_grad),

@@ -69,6 +69,6 @@ def _difference(model: Any, stages: Mapping[str, int], count: int) -> str | None
 
 
 def _sharing_weights(model: Any) -> Any:
-    """A copy with gradients of its own, over the same memory."""
+    """Copy the model, with gradients of its own over the same memory."""
     aliases = {id(each): torch.nn.Parameter(each.data, each.requires_grad) for each in model.parameters()}
     return copy.deepcopy(model, aliases)

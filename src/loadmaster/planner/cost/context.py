@@ -41,7 +41,7 @@ class Measures(Protocol):
     def load(self, speeds: Sequence[float], tokens: int) -> Load: ...
 
     def memory(self, size: float, recompute: int, cast: bool) -> Pass:
-        """With `cast`, the weights come in the compute dtype, as sharding gathers them."""
+        """Return a micro-batch's memory. With `cast`, weights come in the compute dtype, as sharding gathers them."""
 
     def work(self, size: float, recompute: int, cast: bool) -> Pass: ...
 
@@ -93,7 +93,7 @@ class CostContext:
 
 @dataclass(frozen=True)
 class Holding:
-    """Devices that hold alike."""
+    """The memory of devices that hold the same part of the model."""
 
     devices: Sequence[Device]
     timeline: Timeline

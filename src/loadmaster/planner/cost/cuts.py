@@ -9,7 +9,7 @@ from loadmaster.planner.cost.profile import Array
 
 
 def best_cuts(costs: Iterable[Array]) -> list[int] | None:
-    """The bounds of the stages, from 0 to the chain's length, or None if every way costs infinity.
+    """Find the bounds of the stages, from 0 to the chain's length, or None if every way costs infinity.
 
     Each stage brings a matrix whose [i, j] is its cost for the units from i up to j. Costs need not grow with
     the range, and stages may be unlike. Every stage gets at least one unit.
@@ -34,7 +34,7 @@ def best_cuts(costs: Iterable[Array]) -> list[int] | None:
 
 
 def even_cuts(costs: Sequence[Array], floors: Sequence[Array] | None = None) -> list[int] | None:
-    """Of the best cuts, those whose cheapest stage is dearest, by `floors` if that is given.
+    """Find, of the best cuts, those whose cheapest stage is dearest, by `floors` if that is given.
 
     When one unit outweighs the rest, many cuts are best, and some would leave a stage nearly empty.
     """
@@ -52,24 +52,24 @@ def dearest(costs: Sequence[Array], bounds: Sequence[int]) -> float:
 
 
 def range_sums(values: Array) -> Array:
-    """[i, j] is the sum from i up to j."""
+    """Return the matrix whose [i, j] is the sum from i up to j."""
     totals = np.concatenate([[0.0], np.cumsum(values)])
     return totals[None, :] - totals[:, None]
 
 
 def range_maxima(values: Array) -> Array:
-    """[i, j] is the largest from i up to j, for values that are not negative."""
+    """Return the matrix whose [i, j] is the largest from i up to j, for values that are not negative."""
     return np.maximum.accumulate(np.triu(np.tile(np.concatenate([[0.0], values]), (len(values) + 1, 1)), 1), axis=1)
 
 
 def forward_peaks(kept: Array, peak: Array) -> Array:
-    """[i, j] is the most that the units from i up to j hold in a forward pass."""
+    """Return the matrix whose [i, j] is the most that the units from i up to j hold in a forward pass."""
     before = np.concatenate([[0.0], np.cumsum(kept)])
     return _maxima(before[:-1] + peak) - before[:, None]
 
 
 def backward_peaks(change: Array, peak: Array) -> Array:
-    """[i, j] is the most that their backward pass adds to what it starts with."""
+    """Return the matrix whose [i, j] is the most that their backward pass adds to what it starts with."""
     undone = np.concatenate([[0.0], np.cumsum(change)])
     return _maxima(peak - undone[1:]) + undone[None, :]
 

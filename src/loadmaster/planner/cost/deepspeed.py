@@ -13,7 +13,7 @@ SUB_GROUP = 1_000_000_000
 
 
 def hold(context: CostContext, choice: Choice, one: Pass, load: Load, gathered: Array) -> tuple[Timeline, HostUse]:
-    """A device's timeline, and its bytes in host memory. Master weights and optimizer state are always fp32."""
+    """Estimate a device's timeline and its bytes in host RAM. Master weights and optimizer state are always fp32."""
     structure, ranks, itemsize = context.structure, choice.parallel.shard, context.compute_itemsize
     trainable = float(structure.weights.trainable.sum())
     own = trainable / ranks

@@ -60,7 +60,7 @@ def estimate(context: CostContext, choice: Choice) -> Estimate:
 
 
 def _hold(context: CostContext, choice: Choice, one: Pass, load: Load, gathered: Array) -> tuple[Timeline, HostUse]:
-    """A device's timeline, and what its rank keeps in host RAM."""
+    """Estimate a device's timeline, and what its rank keeps in host RAM."""
     reshards, offload = choice.parallel.reshard_after_forward, choice.parallel.offload
     structure, weights, ranks = context.structure, context.structure.weights, choice.parallel.shard
     slices = np.array([weights.weight_bytes.sum(), weights.trainable_bytes.sum(), weights.state_bytes.sum()]) / ranks
@@ -158,7 +158,7 @@ def _fullest(timeline: Timeline, among: NDArray[np.bool_]) -> Timeline:
 
 
 def _own_groups(structure: Structure) -> NDArray[np.bool_]:
-    """The blocks that we gather one at a time. An image tower may not run on every rank, so it lies with the rest."""
+    """Mark the blocks that are gathered one at a time: not an image tower's, which may not run on every rank."""
     if structure.batching.encoder_decoder:
         return structure.is_block
     last_stack = np.flatnonzero(~structure.is_block[:-1])[-1]

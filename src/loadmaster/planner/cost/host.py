@@ -36,7 +36,7 @@ def pinned_shards(structure: Structure, ranks: int) -> float:
 
 
 def _own_tensors(context: CostContext, estimate: Estimate, ranks: int) -> float:
-    """Weights are loaded, checkpointed and resumed one tensor at a time."""
+    """Estimate the host RAM of `train`, which loads, checkpoints and resumes one tensor at a time."""
     structure, choice = context.structure, estimate.choice
     trained = [each for each in structure.parameters if each.trainable]
     whole = max((each.size_bytes for each in trained), default=0)
@@ -55,7 +55,7 @@ def _own_tensors(context: CostContext, estimate: Estimate, ranks: int) -> float:
 
 
 def _stock_tensors(context: CostContext, estimate: Estimate, ranks: int) -> float:
-    """A stock script loads the whole model into host RAM, and gathers it there to save."""
+    """Estimate the host RAM of a stock script, which loads the whole model there, and gathers it there to save."""
     structure, choice = context.structure, estimate.choice
     weights, quantized = float(structure.weights.weight_bytes.sum()), structure.quantized
     if choice.parallel.sharded and context.loop.engine == "fsdp":

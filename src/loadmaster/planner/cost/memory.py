@@ -40,7 +40,7 @@ class Resting:
     paged: bool = False
 
     def around(self, step: list[Timeline], evaluation_bytes: float) -> Timeline:
-        """The whole run: loading, the moments of a step, evaluation, saving and resuming."""
+        """Return the whole run: loading, the moments of a step, evaluation, saving and resuming."""
         held = {"optimizer": self.optimizer, "gradients": self.gradients}
         evaluation = [moments("evaluation", weights=self.weights, activations=evaluation_bytes, **held)]
         pieces = [
@@ -62,7 +62,7 @@ def pass_moments(
     weights: tuple[Array | float, Array | float],
     gradients: tuple[Array | float, Array | float],
 ) -> list[Timeline]:
-    """A moment for each unit's forward and backward pass. `weights` and `gradients` are by unit, for each.
+    """List a moment for each unit's forward and backward pass. `weights` and `gradients` are by unit, for each.
 
     With `fresh`, the gradients that a unit makes last to its end.
     """
@@ -80,5 +80,5 @@ def pass_moments(
 
 
 def after(values: Array) -> Array:
-    """For each unit, the sum over those after it: what the backward pass has been through."""
+    """Sum, for each unit, over those after it: what the backward pass has been through."""
     return values.sum() - np.cumsum(values)

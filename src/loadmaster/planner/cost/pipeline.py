@@ -20,7 +20,7 @@ from loadmaster.planner.cost.profile import Array, Pass, Structure
 
 
 class Stages:
-    """Matrices are indexed by [first, end]. A stage holds its own copy of a tied weight that it uses."""
+    """The memory of every possible stage, by [first, end]. A stage holds its own copy of a tied weight it uses."""
 
     def __init__(self, structure: Structure, one: Pass, parallel: Parallelism) -> None:
         self._structure = structure
@@ -66,7 +66,7 @@ class Stages:
         self.exchanged = range_sums(gradients + 2 * blocks * reshards)  # For each micro-batch.
 
     def peaks(self, in_flight: int) -> Array:
-        """With the activations of `in_flight` micro-batches at once."""
+        """Estimate every range's peak, with the activations of `in_flight` micro-batches at once."""
         passing = (in_flight - 1) * self._kept + self._top + in_flight * self._crossing
         held = self._weights + self.gradients + self._optimizer
         return np.maximum(held + np.maximum(passing, self._scratch), self._loading)

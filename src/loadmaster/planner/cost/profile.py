@@ -1,4 +1,4 @@
-"""What tracing learned about a model, for the layouts to cost. Plain numbers, the same for any machine.
+"""What tracing learned about a model, for the cost model. Plain numbers, the same for any machine.
 
 A model is a chain of units: each block, and each stretch between stacks of blocks, such as the embedding
 or the head with its loss. Arrays have one entry a unit, in the order of the forward pass.
@@ -109,5 +109,5 @@ class Pass(NamedTuple):
     dropped: Array  # Of what it kept, what a later unit lets go before the backward pass.
 
     def towards(self, other: "Pass", share: Array | float) -> "Pass":
-        """A share of the way to another pass, by unit if `share` is an array."""
+        """Interpolate a share of the way to another pass, by unit if `share` is an array."""
         return Pass(*(mine + (theirs - mine) * share for mine, theirs in zip(self, other, strict=True)))

@@ -44,7 +44,7 @@ def estimate(context: CostContext, choice: Choice) -> Estimate:
 def replica_timeline(
     context: CostContext, choice: Choice, one: Pass, accumulating: bool, size: float, first_step: bool = False
 ) -> Timeline:
-    """`accumulating` says that an earlier micro-batch of the step has left its gradients."""
+    """Estimate a replica's memory. With `accumulating`, an earlier micro-batch of the step has left its gradients."""
     structure = context.structure
     weights, gradients = float(structure.weights.weight_bytes.sum()), float(structure.weights.trainable_bytes.sum())
     optimizer = float(structure.weights.state_bytes.sum())

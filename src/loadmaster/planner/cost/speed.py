@@ -37,7 +37,7 @@ def update_seconds(context: CostContext, trainable_bytes: float, devices: Sequen
 
 
 def ring_seconds(size_bytes: float, members: int, bandwidth: float, calls: int = 1) -> float:
-    """An all-gather or a reduce-scatter. An all-reduce is one of each."""
+    """Estimate an all-gather or a reduce-scatter. An all-reduce is one of each."""
     return size_bytes * (members - 1) / members / bandwidth + calls * float(np.log2(members)) * _HOP_SECONDS
 
 
@@ -46,7 +46,7 @@ def overlapped(first: Array | float, second: Array | float) -> Array:
 
 
 def pass_seconds(context: CostContext, choice: Choice, size: Array, cast: bool) -> tuple[Array, Array]:
-    """The forward and the backward pass of the whole model, at the sizes of [steps, devices]."""
+    """Estimate the forward and the backward pass of the whole model, at the sizes of [steps, devices]."""
     ends = [max(float(size[size > 0].min()), 1e-3), max(float(size.max()), 1e-3)]
     passes = [context.measures.work(end, choice.recompute, cast) for end in ends]
     forward, backward = np.zeros_like(size), np.zeros_like(size)
@@ -70,7 +70,7 @@ def share_out(context: CostContext, choice: Choice) -> tuple[Load, list[float]]:
 
 
 def _alike(devices: Sequence[Device]) -> dict[Device, list[int]]:
-    """The places of the devices of each speed, by the first of them."""
+    """Group the places of the devices of each speed, by the first of them."""
     places: dict[str, list[int]] = {}
     for place, device in enumerate(devices):
         places.setdefault(device.name, []).append(place)

@@ -16,7 +16,7 @@ from loadmaster.planner.cost.profile import Array
 
 
 class Chain:
-    """Bounds and matrices count places in `order`, where the first `pinned` units stay on the first device.
+    """The memory of every range of places in `order`, whose first `pinned` units stay on the first device.
 
     With `returns_logits`, accelerate's hook copies the logits to the first device after every pass.
     """
@@ -45,7 +45,7 @@ class Chain:
         self._backward_peak = one.backward_peak if self._accumulating else one.fresh_peak
 
     def fills(self, devices: Sequence[Device]) -> list[Array]:
-        """For each device, [i, j] is the share of its free memory that it needs for the places from i up to j."""
+        """Return, by device, the share of its free memory that it needs for the places from i up to j, at [i, j]."""
         later = self._later_peaks()
         first = np.full_like(later, np.inf)
         first[0, self.pinned :] = [self.timeline(0, end).peak_bytes for end in range(self.pinned, len(later))]
@@ -86,7 +86,7 @@ class Chain:
         return resting.around(step, self._evaluation_bytes * ((end - first) / len(self.order)))
 
     def _later_peaks(self) -> Array:
-        """The peak of `timeline` for every range past the pinned units at once."""
+        """Compute the peak of `timeline` for every range past the pinned units at once."""
         one, order = self._one, self.order
         weights, gradients, optimizer = (range_sums(each[order]) for each in self._held())
         crossing = self._crossing()
@@ -105,7 +105,7 @@ class Chain:
         return weights.weight_bytes + buckets, weights.trainable_bytes, weights.state_bytes
 
     def _crossing(self) -> Array:
-        """At each bound: what arrives going forward, and as much again as its gradient."""
+        """Return the bytes that arrive at each bound going forward. As many come back as their gradient."""
         senders = [0 if unit == self._head else unit for unit in self.order]  # A pinned head's logits stay home.
         return np.concatenate([[0.0], self._one.output[senders][:-1], [0.0]])
 

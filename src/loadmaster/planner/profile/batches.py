@@ -56,7 +56,7 @@ def make_batch(examples: Sequence[Lengths], packed: bool, encoder_decoder: bool,
 
 
 def sample_of(examples: Examples, size: float) -> Sample | None:
-    """The example whose media are nearest to `size`, among those that have any."""
+    """Find the example whose media are nearest to `size`, among those that have any."""
     attached = np.flatnonzero(examples.media_sizes)
     if not len(attached):
         return None
@@ -68,7 +68,7 @@ def _sample(examples: Examples, index: int) -> Sample:
 
 
 def lengths_of(examples: Examples, group: Indices) -> list[Lengths]:
-    """Of a real micro-batch."""
+    """Return the lengths of a real micro-batch's examples."""
     return [
         Lengths(
             int(examples.input_lengths[index]),
@@ -81,12 +81,12 @@ def lengths_of(examples: Examples, group: Indices) -> list[Lengths]:
 
 
 def load_samples(examples: Sequence[Lengths]) -> None:
-    """Call it outside a shape-only run, in which a processor could not count an image's tokens."""
+    """Load the examples' media. Call it outside a shape-only run, where a processor cannot count an image's tokens."""
     _loaded(_samples(examples))
 
 
 def as_on_device(batch: MicroBatch, dtype: torch.dtype) -> MicroBatch:
-    """Pixels are large enough to count, unlike ids. The device holds a copy of them through the pass."""
+    """Copy a batch with media, as the device does for the pass. Pixels are large enough to count, unlike ids."""
     if not batch.media:
         return batch
     inputs = {name: each.clone() for name, each in batch.cast(dtype).inputs.items()}
@@ -118,7 +118,7 @@ def _samples_for(examples: Sequence[Lengths]) -> dict[Sample, tuple[Ids, Tensors
 
 
 def find_media(model: Any, dtype: torch.dtype) -> Media:
-    """From the arguments that the model takes and the sizes in its config. Call it in a shape-only run."""
+    """Guess an image or a clip from the model's arguments and its config. Call it in a shape-only run."""
     config, takes = model.config, inspect.signature(model.forward).parameters
     if model.main_input_name == "input_features" and hasattr(config, "num_mel_bins"):
         shape = (config.num_mel_bins, 2 * config.max_source_positions)
@@ -136,7 +136,7 @@ def find_media(model: Any, dtype: torch.dtype) -> Media:
 
 
 def _image_inputs(config: Any, takes: Any, dtype: torch.dtype) -> Iterator[tuple[int, Callable[[int], Any]]]:
-    """The forms in which models take images, to be tried in turn."""
+    """Yield the forms in which models take images, to be tried in turn."""
     vision = getattr(config, "vision_config", None) or config
     side, patch = getattr(vision, "image_size", None), getattr(vision, "patch_size", None)
 

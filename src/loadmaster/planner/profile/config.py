@@ -47,7 +47,7 @@ class Sample(NamedTuple):
 
 
 class Lengths(NamedTuple):
-    """Of one example. A causal model's labels are as long as its inputs."""
+    """The lengths of one example. A causal model's labels are as long as its inputs."""
 
     inputs: int
     labels: int
@@ -105,7 +105,7 @@ class TraceConfig:
         return None
 
     def fingerprint(self) -> str | None:
-        """None if a trace cannot be reused, because remote code may have changed."""
+        """Hash all that changes a trace. Return None for remote code, which may have changed."""
         if self.source.trust_remote_code:
             return None
         job, package = asdict(self.job), Path(__file__).parents[2]

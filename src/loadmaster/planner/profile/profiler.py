@@ -35,7 +35,7 @@ class Profiler:
         self._passes: dict[Any, Pass] = {}
 
     def structure(self, examples: Sequence[Lengths]) -> Structure:
-        """Examples of any length show it, but their images or clips decide which towers run.
+        """Trace the model's structure. Examples of any length show it, but their media decide which towers run.
 
         Giving those that are needed anyway saves a trace.
         """
@@ -68,7 +68,7 @@ class Profiler:
         return self._tracers[cast]
 
     def _cached(self, key: Any, compute: Callable[[], Any]) -> Any:
-        """The value as JSON gives it back, whether it was found or computed."""
+        """Return the value as JSON gives it back, whether it was found or computed."""
         name = hashlib.sha256(json.dumps([self._fingerprint, key]).encode()).hexdigest()[:32]
         path = cache_folder() / "profiles" / f"{name}.json"
         if self._fingerprint:
@@ -85,7 +85,7 @@ class Profiler:
 
 
 class TracedMeasures:
-    """Sizes count examples. `sizes` are those that are traced; others lie on the line between two of them."""
+    """Memory and work by a micro-batch's examples. `sizes` are traced; others lie on the line between two of them."""
 
     def __init__(
         self, profiler: Profiler, workload: Workload, sizes: Sequence[int], max_examples: int | None, beams: int
@@ -100,7 +100,7 @@ class TracedMeasures:
         self._pass = functools.lru_cache(maxsize=256)(self._at_size)
 
     def trace_all(self) -> None:
-        """Whatever a search of any machine may ask for, so that the next one finds it cached."""
+        """Trace whatever a search of any machine may ask for, so that the next one finds it cached."""
         for size, recompute, cast in itertools.product(self.sizes, (0, self.structure.blocks), (False, True)):
             self.memory(size, recompute, cast)
 

@@ -63,12 +63,12 @@ class Recorder(Ledger):
             yield
 
     def turn(self) -> None:
-        """The backward pass starts."""
+        """Start booking to the backward pass."""
         self._backward_unit = len(self.units) - 1
         self._stretch = self.units[-1].backward
 
     def result(self) -> Pass:
-        """With each skipped block given the figures of the one that stands for it."""
+        """Return the pass, with each skipped block given the figures of the one that stands for it."""
         ran = {unit.slot.module: unit for unit in self.units if unit.slot}
         units = [ran[unit.slot.stands_in] if unit.slot else unit for unit in self.units]
         kept = np.array([unit.forward.change for unit in units], dtype=np.float64)
@@ -130,7 +130,7 @@ class Recorder(Ledger):
             self._begin(None)
 
     def _take_gradient(self, parameter: Tensor) -> None:
-        """Gradients are booked apart, since each layout keeps them differently."""
+        """Book a gradient apart, since each layout keeps them differently."""
         assert parameter.grad is not None
         self.settle()
         self._stretch.gradients += self.rounded(parameter.grad.nbytes)

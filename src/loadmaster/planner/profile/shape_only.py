@@ -58,7 +58,7 @@ def thin_out(model: nn.Module, keep_all: bool = False) -> list[Slot]:
 
 
 def _signature(block: nn.Module) -> tuple[Any, ...]:
-    """Its modules' classes, shapes and switches, but not their numbers."""
+    """Describe a block by its modules' classes, shapes and switches, but not their numbers."""
     return tuple(
         (
             type(module),
@@ -70,7 +70,7 @@ def _signature(block: nn.Module) -> tuple[Any, ...]:
 
 
 class _BlockOutput:
-    """Holds a block's output for the skipped blocks after it, and no longer than the model would."""
+    """A block's output, held for the skipped blocks after it, and no longer than the model would."""
 
     def __init__(self) -> None:
         self.output: Any = None
@@ -82,7 +82,7 @@ class _BlockOutput:
 
 
 def _skip(block: nn.Module, latest: _BlockOutput) -> None:
-    """The block keeps its class and attributes, which models look at, but has no weights and does no work."""
+    """Take away a block's weights and its work. It keeps its class and attributes, which models look at."""
     parts = [*block.named_children(), *block.named_parameters(recurse=False), *block.named_buffers(recurse=False)]
     for name, part in parts:
         delattr(block, name)
@@ -91,7 +91,7 @@ def _skip(block: nn.Module, latest: _BlockOutput) -> None:
 
 
 class ResultSize(NamedTuple):
-    """The saved result takes `fixed_bytes`, and `copies` times the bytes of the trained weights."""
+    """The size of the saved result: `fixed_bytes`, and `copies` times the bytes of the trained weights."""
 
     fixed_bytes: int
     copies: int
@@ -150,7 +150,7 @@ def _size_of_model(model: Any, dtype: torch.dtype | None) -> ResultSize:
 
 
 def _quantize(model: Any, compute: torch.dtype, settings: dict[str, Any]) -> int:
-    """Returns the bytes of the largest weight before it is quantized. With no `settings`, they are our own."""
+    """Put in quantized stand-ins, NF4 without `settings`, and return the bytes of the largest weight they replace."""
     left_out = unquantized_modules(model, settings.get("llm_int8_skip_modules"))
     compute = getattr(torch, settings.get("bnb_4bit_compute_dtype") or "", compute)
     nested = settings.get("bnb_4bit_use_double_quant", True)

@@ -31,7 +31,7 @@ _STATE_BYTES = {
 def trace_update(
     parameters: list[nn.Parameter], job: Job, precision: Precision, execute: Execute, block_bytes: int
 ) -> tuple[dict[Tensor, int], UpdateCost]:
-    """A step of all weights and one of the largest alone show whether scratch space grows with the model."""
+    """Trace a step of all weights and one of the largest alone, which show whether scratch grows with the model."""
     traced = replace(job, optimizer="adamw") if job.optimizer in _STATE_BYTES else job
 
     def step(chosen: list[nn.Parameter]) -> tuple[Update, int, float]:

@@ -45,11 +45,11 @@ _LOGITS_COPIES = 2  # Logits and log-probabilities, in fp32.
 
 
 class TraceError(LoadmasterError):
-    """The model runs only with real data."""
+    """The error for a model that runs only with real data."""
 
 
 class Tracer:
-    """With `cast`, trainable weights are in the compute dtype, as sharding gathers them."""
+    """A shape-only model to trace. With `cast`, trainable weights are in the compute dtype, as under sharding."""
 
     def __init__(self, config: TraceConfig, cast: bool, execute: ShapeOnly) -> None:
         self._config, self._execute = config, execute
@@ -64,7 +64,7 @@ class Tracer:
         self._next_way()
 
     def structure(self, examples: Sequence[Lengths]) -> tuple[Structure, Pass]:
-        """The model's units and weights, and the pass that showed them."""
+        """Trace the model's units and weights, and the pass that showed them."""
         recorder, config = self._record(examples, "train"), self._config
         blocks = [slot.stands_in for slot in self._built.slots]
         batching = self._objective.batching(blocks, pad_id=0, max_tokens=1)
@@ -77,7 +77,7 @@ class Tracer:
         return found, recorder.result()
 
     def trace(self, examples: Sequence[Lengths], kind: str) -> Pass:
-        """`kind` is train, recompute or evaluate."""
+        """Trace one micro-batch. `kind` is train, recompute or evaluate."""
         return self._record(examples, kind).result()
 
     def _record(self, examples: Sequence[Lengths], kind: str) -> Recorder:
@@ -182,7 +182,7 @@ class Tracer:
         return outputs.loss
 
     def _evaluate(self, batch: MicroBatch) -> None:
-        """For an encoder-decoder, the last step of generation: every beam's cache at full length."""
+        """Evaluate a batch. For an encoder-decoder, run generation's last step: every beam's cache at full length."""
         model = self._built.model
         if not (model.config.is_encoder_decoder and CHUNKED_LOSS in self._optimizations):
             self._loss(batch, None, None, use_cache=model.config.is_encoder_decoder)

@@ -64,7 +64,7 @@ class Workload:
 
     @property
     def width(self) -> int:
-        """Of the longest example, as a micro-batch's tokens are counted."""
+        """The tokens of the longest example, as a micro-batch's tokens are counted."""
         return max(self.longest.inputs, self.longest.labels)
 
     @property
@@ -129,7 +129,7 @@ class Workload:
         return self.typical.inputs + self.typical.labels * self.encoder_decoder
 
     def _even_load(self, shares: Sequence[float], tokens: int) -> Load:
-        """All examples alike, dealt out so that the last rank finishes as early as it can."""
+        """Deal out examples that are all alike, so that the last rank finishes as early as it can."""
         speeds = np.array(shares) / sum(shares)
         counts = np.floor(self.batch_size * speeds + 1e-9)
         for _ in range(self.batch_size - int(counts.sum())):
@@ -143,7 +143,7 @@ class Workload:
         return Load(passes[None], size[None] * each, worst, int(max_passes))
 
     def _padded_length(self, rows: int) -> float:
-        """The expected longest of so many random examples, over both sides."""
+        """Estimate the expected longest of so many random examples, over both sides."""
         if self.examples is None:
             return self._typical_tokens
         sides = [self.examples.input_lengths, self.examples.label_lengths][: 1 + self.encoder_decoder]
@@ -152,7 +152,7 @@ class Workload:
 
 
 def tokens_run(feed: Feed, group: Indices) -> int:
-    """Of a micro-batch, with its padding."""
+    """Count a micro-batch's tokens, with its padding."""
     widths = feed.widths(group)
     return int(widths.sum() if feed.batching.packed else widths.max(axis=0).sum() * len(group))
 
@@ -163,7 +163,7 @@ def _of_longest_sequences(lengths: NDArray[Any], examples: Examples) -> NDArray[
 
 
 def _longest(examples: Examples) -> Lengths:
-    """Labelled throughout: a micro-batch of shorter examples may well be."""
+    """Return the longest example, as if labelled throughout: a micro-batch of shorter examples may well be."""
     inputs, labels = int(examples.input_lengths.max()), int(examples.label_lengths.max())
     return Lengths(
         inputs,
