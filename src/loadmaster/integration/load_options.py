@@ -54,7 +54,7 @@ class LoadOptions:
         return allowed and self.options.get("use_kernels") is not False
 
     def scenarios(self) -> list[tuple[Job, Script]]:
-        """The ways in which such a script may go on, the likeliest first."""
+        """List the ways in which such a script may go on, the likeliest first."""
         autocast = _name(self.autocast) if self.autocast else None
         if self.job.precision != "auto":
             autocasts = [autocast]
@@ -76,7 +76,7 @@ def read_load_options(
     chunked_loss: bool,
     options: dict[str, Any],
     launcher: Launcher,
-    cards: Sequence[Device],
+    devices: Sequence[Device],
 ) -> LoadOptions:
     options, job = dict(options), job or Job()
     upcast = options.pop("upcast", None)
@@ -92,7 +92,7 @@ def read_load_options(
     source = _source(model, options)
     stored = getattr(source.config, "quantization_config", None)
     overflows = overflows_in_fp16(source.auto_class(media=True), source.config)
-    precision = PRECISIONS[native_precision(job.precision, cards, overflows)]
+    precision = PRECISIONS[native_precision(job.precision, devices, overflows)]
     given = options.pop("quantization_config", None)
     if job.method == "full" and (given or stored):
         raise InputError("the job's method is full, but quantized weights cannot be trained.", "use method='qlora'.")
@@ -102,7 +102,7 @@ def read_load_options(
     elif job.precision != "auto" or ours:
         dtype = precision.trainable if job.method == "full" else precision.compute
     else:
-        dtype = _checkpoints_own(source.config, job, precision.compute, cards)
+        dtype = _checkpoints_own(source.config, job, precision.compute, devices)
     options["dtype"] = dtype
     config = copy.deepcopy(source.config)
     if stored and not isinstance(stored, dict):
@@ -130,7 +130,7 @@ def read_load_options(
 
 
 def _source(model: str, options: dict[str, Any]) -> ModelSource:
-    """With the config that from_pretrained will use, given these options."""
+    """Open the model with the config that from_pretrained will use, given these options."""
     trusted, config = bool(options["trust_remote_code"]), options.get("config")
     where = {name: options[name] for name in HUB_ARGUMENTS & options.keys()}
     rest = {name: value for name, value in options.items() if name not in FORWARDED_ARGUMENTS}
@@ -159,10 +159,10 @@ def _check_same_format(given: dict[str, Any], stored: dict[str, Any], name: str)
             )
 
 
-def _checkpoints_own(config: Any, job: Job, native: torch.dtype, cards: Sequence[Device]) -> torch.dtype:
-    """As from_pretrained would choose, unless that cannot train here."""
+def _checkpoints_own(config: Any, job: Job, native: torch.dtype, devices: Sequence[Device]) -> torch.dtype:
+    """Choose the dtype as from_pretrained would, unless that cannot train here."""
     stored = _as_dtype(config.dtype or torch.float32)
-    emulated = stored == torch.bfloat16 and any(card.capability and card.capability < AMPERE for card in cards)
+    emulated = stored == torch.bfloat16 and any(each.capability and each.capability < AMPERE for each in devices)
     if job.method == "full" and (emulated or stored == torch.float16):  # A gradient scaler refuses fp16 weights.
         return torch.float32
     return native if emulated else stored

@@ -20,13 +20,13 @@ _checks: Checks | None = None  # Of the process, as torch.compile's own caches a
 
 
 def start_compiling(checks: Checks | None) -> None:
-    """From now on, each kernel is compiled and checked when it first meets a new width or dtype. None stops it."""
+    """Compile and check each kernel from now on, when it first meets a new width or dtype. None stops it."""
     global _checks
     _checks = checks
 
 
 class Fusible:
-    """`plain` takes tensors with one number of rows, then settings, and changes no input.
+    """A kernel that may be compiled. `plain` takes tensors of one number of rows, then settings, and changes none.
 
     `source` is what is compiled, where the compiler is better served by another way to write it.
     """
@@ -39,12 +39,8 @@ class Fusible:
     def __call__(self, *tensors: Tensor, **settings: Any) -> tuple[Tensor, ...]:
         tensors = tuple(each.detach() for each in tensors)
         checks, device = _checks, tensors[0].device
-        if (
-            checks is None
-            or checks.outcomes.get(self._name)
-            or len(tensors[0]) < 2
-            or device.type != checks.device.type
-        ):
+        too_short = len(tensors[0]) < 2
+        if checks is None or checks.outcomes.get(self._name) or too_short or device.type != checks.device.type:
             return self._plain(*tensors, **settings)
         results: list[Tensor] = []
         # Compiled code is guarded on both modes, and would be compiled again for the backward pass.
@@ -66,5 +62,5 @@ class Fusible:
 
 
 def _ordinary(like: Tensor, seed: int) -> Tensor:
-    """Real values may be all zero, which proves nothing, or an fp16 overflow, which is no fault of the kernel."""
+    """Draw values for a check. Real ones may be all zero, or an fp16 overflow that is no fault of the kernel."""
     return sample(*like.shape, dtype=like.dtype, device=like.device, seed=seed) if like.is_floating_point() else like

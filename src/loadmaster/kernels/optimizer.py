@@ -15,20 +15,17 @@ from loadmaster.config.precision import Precision
 _DEFAULT_WARMUP_SHARE = 0.03
 
 
-def _bitsandbytes(name: str) -> Callable[..., torch.optim.Optimizer]:
-    def build(groups: Any, lr: float) -> torch.optim.Optimizer:
-        import bitsandbytes
+def _bitsandbytes(name: str, groups: Any, lr: float) -> torch.optim.Optimizer:
+    import bitsandbytes
 
-        return getattr(bitsandbytes.optim, name)(groups, lr=lr)
-
-    return build
+    return getattr(bitsandbytes.optim, name)(groups, lr=lr)
 
 
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": lambda groups, lr: torch.optim.AdamW(groups, lr=lr, fused=True),
     "adamw-foreach": lambda groups, lr: torch.optim.AdamW(groups, lr=lr, foreach=True),
-    "adamw-8bit": _bitsandbytes("AdamW8bit"),
-    "paged-adamw": _bitsandbytes("PagedAdamW32bit"),
+    "adamw-8bit": lambda groups, lr: _bitsandbytes("AdamW8bit", groups, lr),
+    "paged-adamw": lambda groups, lr: _bitsandbytes("PagedAdamW32bit", groups, lr),
     "adafactor": lambda groups, lr: Adafactor(groups, lr=lr, scale_parameter=False, relative_step=False),
 }
 
@@ -42,7 +39,7 @@ def build_optimizer(parameters: list[nn.Parameter], job: Job) -> torch.optim.Opt
 
 
 def build_schedule(optimizer: torch.optim.Optimizer, job: Job, steps: int) -> Callable[[int], float]:
-    """The learning rate of a step, counted from 1, by Trainer's schedules.
+    """Build the function from a step, counted from 1, to its learning rate, by Trainer's schedules.
 
     A warm-up starts from 0, so by default a very short run has none.
     """
@@ -72,13 +69,13 @@ class LossScale:
         return loss_scale * self.factor
 
     def follow(self, finite: bool) -> None:
-        self.good_steps = (self.good_steps + 1) * finite % _STEPS_TO_DOUBLE
+        self.good_steps = (self.good_steps + 1) % _STEPS_TO_DOUBLE if finite else 0
         if not self.good_steps:
             self.factor *= 2 if finite else 0.5
 
 
 class Update:
-    """From gradients to new weights: unscale, clip and step. After an fp16 overflow it only lowers the scale."""
+    """The optimizer step: unscale, clip and step. After an fp16 overflow it only lowers the scale."""
 
     def __init__(
         self, parameters: list[nn.Parameter], job: Job, steps: int, precision: Precision, device: torch.device
@@ -92,7 +89,7 @@ class Update:
         self.scaler = LossScale(_FIRST_SCALE if precision.scales_loss else 1.0)
 
     def apply(self, step: int, measure: Callable[[], Tensor] | None = None) -> tuple[Tensor, float]:
-        """Returns the gradient's norm before clipping, and the learning rate that was used."""
+        """Update the weights. Return the gradient's norm before clipping, and the learning rate that was used."""
         gradients = [each.grad for each in self._parameters if each.grad is not None]
         if self._scales_loss:
             for gradient in gradients:

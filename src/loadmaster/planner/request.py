@@ -38,7 +38,7 @@ def find_machine(hardware: Hardware, log: Log) -> Machine:
 
 
 def open_job(model: str, job: Job) -> tuple[ModelSource, Job]:
-    """The model's config, and the job with the defaults that follow from it. Its length waits for the data."""
+    """Read the model's config, and give the job the defaults that follow from it. Its length waits for the data."""
     source = open_source(model, job.trust_remote_code)
     check_stored_format(source, job)
     return source, resolve_lora(job.with_defaults(), source)
@@ -96,12 +96,8 @@ def plan(
 def _command(found: Plan, model: str, data: PathLike | None, out: PathLike, *groups: Any) -> str:
     """Write the command that trains as planned, or for a stock loop the one that writes its configs."""
     stock = found.loop.stock
-    words = [
-        "loadmaster",
-        "plan" if stock else "train",
-        model,
-        *([os.fspath(data)] if data else [] if stock else ["DATA"]),
-    ]
+    data_words = [os.fspath(data)] if data else [] if stock else ["DATA"]
+    words = ["loadmaster", "plan" if stock else "train", model, *data_words]
     described = found.devices[0].is_gpu and found.devices[0].uuid is None
     for group in groups:
         for field in dataclasses.fields(group):

@@ -9,6 +9,7 @@ from loadmaster.config.job import Job
 from loadmaster.config.parallelism import LAYOUTS
 from loadmaster.config.plan import Loop, Overrides
 from loadmaster.config.pretrained.source import ModelSource
+from loadmaster.kernels.registry import checkpointed_blocks
 from loadmaster.models.quantization import kept_quantization
 from loadmaster.planner import cost
 from loadmaster.planner.cost.context import Choice, CostContext, Estimate
@@ -55,14 +56,14 @@ def search(
                 tried.add(choice)
                 found, key = _tune(context, choice, overrides, sizes), (choice.parallel.layout, choice.parallel.offload)
                 best[key] = min(best.get(key, found), found, key=merit)
-        pinned = overrides.layout or overrides.pipeline_parallel
-        if pinned and any(each.fits for each in best.values()):  # A pinned layout gets every device, if it can.
+        fixed = overrides.layout or overrides.pipeline_parallel
+        if fixed and any(each.fits for each in best.values()):  # The user's layout gets every device, if it can.
             break
     return list(_ranked(context, list(best.values())))
 
 
 def _ranked(context: CostContext, estimates: list[Estimate]) -> Iterator[Estimate]:
-    """Each is the simplest of those that the fastest of the rest does not clearly beat."""
+    """Yield the estimates by rank: each is the simplest that the fastest of the rest does not clearly beat."""
     left = sorted(estimates, key=functools.partial(_merit, context))
     while left:
         fastest = _merit(context, left[0])
@@ -79,14 +80,14 @@ def _complexity(choice: Choice) -> tuple[bool, int]:
 
 
 def _device_sets(context: CostContext) -> Iterator[tuple[Device, ...]]:
-    """All devices; then without the fullest, the slowest, or those that the batch has no even share for."""
+    """Yield all devices; then without the fullest, the slowest, or those that the batch has no even share for."""
     devices = context.machine.devices
     yield devices
     if not devices[0].is_gpu:
         return
     for measure in (lambda device: device.free_bytes >> 30, lambda device: device.rates.half_tflops):
-        for least in sorted(set(map(measure, devices)))[1:]:
-            if len(kept := tuple(device for device in devices if measure(device) >= least)) > 1:
+        for floor in sorted(set(map(measure, devices)))[1:]:
+            if len(kept := tuple(device for device in devices if measure(device) >= floor)) > 1:
                 yield kept
     batch, per_node = context.measures.batch_size, sum(device.node == 0 for device in devices)
     if batch < len(devices) or (context.loop.model.whole_micro_batches and batch % len(devices)):
@@ -102,12 +103,10 @@ def _merit(context: CostContext, estimate: Estimate) -> tuple[bool, bool, float]
 
 
 def _changes_the_batch(context: CostContext, choice: Choice) -> bool:
-    """A stock loop runs the same number of whole micro-batches on every rank."""
+    """Say whether a stock loop's batch would change, as every rank runs the same number of whole micro-batches."""
     examples = max(1, choice.tokens // context.measures.width)
-    return (
-        context.loop.model.whole_micro_batches
-        and context.measures.batch_size % (examples * choice.parallel.data_ranks) != 0
-    )
+    uneven = context.measures.batch_size % (examples * choice.parallel.data_ranks) != 0
+    return context.loop.model.whole_micro_batches and uneven
 
 
 def _is_wanted(choice: Choice, overrides: Overrides, constraints: Collection[str]) -> bool:
@@ -134,7 +133,7 @@ def _tune(context: CostContext, choice: Choice, overrides: Overrides, sizes: Seq
         found = min(estimates, key=functools.partial(_merit, context))
         if best is None or (found.fits and (not best.fits or found.seconds < best.seconds * (1 - _WORTHWHILE_GAIN))):
             best = found
-        # A stock loop can need less with one large pass than with several, since FSDP then keeps no whole gradients.
+        # A stock loop can need less with one large micro-batch than with several: FSDP keeps no whole gradients.
         if found.load.passes.max() <= 1 or not (found.fits or context.loop.model.whole_micro_batches):
             break
     assert best is not None
@@ -142,18 +141,14 @@ def _tune(context: CostContext, choice: Choice, overrides: Overrides, sizes: Seq
 
 
 def _recomputations(context: CostContext, choice: Choice, overrides: Overrides) -> Iterator[Estimate]:
-    """Estimates on the way to the fewest recomputed blocks that fit."""
+    """Yield the estimates on the way to the fewest checkpointed blocks that fit."""
     blocks = context.structure.blocks
 
     def estimate(count: int) -> Estimate:
         return cost.estimate(context, replace(choice, recompute=count))
 
     if overrides.recompute is not None:
-        yield estimate(
-            {"none": 0, "all": blocks}[overrides.recompute]
-            if isinstance(overrides.recompute, str)
-            else min(overrides.recompute, blocks)
-        )
+        yield estimate(checkpointed_blocks(overrides.recompute, blocks))
         return
     yield (found := estimate(0))
     if found.fits:

@@ -20,7 +20,7 @@ from loadmaster.planner.cost.profile import Array, Pass, Structure
 
 
 class Stages:
-    """Matrices are indexed by [first, end]. A stage holds its own copy of a tied weight that it uses."""
+    """The memory of every possible stage, by [first, end]. A stage holds its own copy of a tied weight it uses."""
 
     def __init__(self, structure: Structure, one: Pass, parallel: Parallelism) -> None:
         self._structure = structure
@@ -45,7 +45,7 @@ class Stages:
         self._top = np.maximum(
             forward_peaks(one.kept, one.forward_peak), self._kept + backward_peaks(change, backward_peak)
         )
-        self._scratch = structure.update_scratch(np.maximum(self.gradients, 0))
+        self._scratch = structure.update.scratch(np.maximum(self.gradients, 0))
         # What arrives is kept beside its copy, and what leaves until its gradient is back. So is an encoder's output.
         crossing = np.concatenate([[0.0], one.output[:-1], [0.0]]) * (1 + structure.batching.encoder_decoder)
         self._crossing = 2 * crossing[:, None] + crossing[None, :]
@@ -66,7 +66,7 @@ class Stages:
         self.exchanged = range_sums(gradients + 2 * blocks * reshards)  # For each micro-batch.
 
     def peaks(self, in_flight: int) -> Array:
-        """With the activations of `in_flight` micro-batches at once."""
+        """Estimate every range's peak, with the activations of `in_flight` micro-batches at once."""
         passing = (in_flight - 1) * self._kept + self._top + in_flight * self._crossing
         held = self._weights + self.gradients + self._optimizer
         return np.maximum(held + np.maximum(passing, self._scratch), self._loading)
@@ -83,7 +83,9 @@ class Stages:
             moments("backward", activations=top - logits, logits=logits, **held),
             moments("optimizer", **held | {"optimizer": held["optimizer"] + self._scratch[at]}),
         ]
-        resting = Resting(weights=held["weights"], optimizer=held["optimizer"], staging=0, paged=self._structure.paged)
+        resting = Resting(
+            weights=held["weights"], optimizer=held["optimizer"], staging=0, paged=self._structure.update.paged
+        )
         return resting.around(step, evaluation_bytes)
 
 

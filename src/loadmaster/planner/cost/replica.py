@@ -44,7 +44,7 @@ def estimate(context: CostContext, choice: Choice) -> Estimate:
 def replica_timeline(
     context: CostContext, choice: Choice, one: Pass, accumulating: bool, size: float, first_step: bool = False
 ) -> Timeline:
-    """`accumulating` says that an earlier micro-batch of the step has left its gradients."""
+    """Estimate a replica's memory. With `accumulating`, an earlier micro-batch of the step has left its gradients."""
     structure = context.structure
     weights, gradients = float(structure.weights.weight_bytes.sum()), float(structure.weights.trainable_bytes.sum())
     optimizer = float(structure.weights.state_bytes.sum())
@@ -64,13 +64,13 @@ def replica_timeline(
         "optimizer",
         weights=weights,
         gradients=gradients if context.loop.model.gradients_in_buckets else gradients + buckets,
-        optimizer=optimizer + structure.update_scratch(gradients),
+        optimizer=optimizer + structure.update.scratch(gradients),
     )
     resting = Resting(
         weights=weights,
         optimizer=optimizer,
         gradients=buckets,
         staging=structure.staging_bytes,
-        paged=structure.paged,
+        paged=structure.update.paged,
     )
     return resting.around([*step, update], context.measures.evaluation_bytes(size))

@@ -27,15 +27,15 @@ from loadmaster.tracing.shape_only import ShapeOnly
 
 
 class Profiler:
-    def __init__(self, trace_config: TraceConfig) -> None:
-        self._trace_config = trace_config
-        self._fingerprint = trace_config.fingerprint()
+    def __init__(self, config: TraceConfig) -> None:
+        self._config = config
+        self._fingerprint = config.fingerprint()
         self._execute = ShapeOnly()
         self._tracers: dict[bool, Tracer] = {}
         self._passes: dict[Any, Pass] = {}
 
     def structure(self, examples: Sequence[Lengths]) -> Structure:
-        """Examples of any length show it, but their images or clips decide which towers run.
+        """Trace the model's structure. Examples of any length show it, but their media decide which towers run.
 
         Giving those that are needed anyway saves a trace.
         """
@@ -50,7 +50,7 @@ class Profiler:
 
     def one_pass(self, examples: Sequence[Lengths], kind: str, cast: bool) -> Pass:
         # Casting an adapter changes next to nothing, so it shares the plain trace.
-        cast = cast and self._trace_config.job.method == "full" and PRECISIONS[self._trace_config.precision].mixed
+        cast = cast and self._config.job.method == "full" and PRECISIONS[self._config.precision].mixed
         key = (tuple(examples), kind, cast)
         if key not in self._passes:
             columns = self._cached(key, lambda: self._tracer(cast).trace(examples, kind))
@@ -59,16 +59,16 @@ class Profiler:
 
     def why_not_staged(self, stages: Mapping[str, int], count: int) -> str | None:
         """Say why a pipeline with these cuts would change the gradients, if it would."""
-        spec = self._trace_config.spec(PRECISIONS["fp32"])
+        spec = self._config.spec(PRECISIONS["fp32"])
         return self._cached(("stages", stages, count), lambda: why_not_staged(spec, stages, count))
 
     def _tracer(self, cast: bool) -> Tracer:
         if cast not in self._tracers:
-            self._tracers[cast] = Tracer(self._trace_config, cast, self._execute)
+            self._tracers[cast] = Tracer(self._config, cast, self._execute)
         return self._tracers[cast]
 
     def _cached(self, key: Any, compute: Callable[[], Any]) -> Any:
-        """The value as JSON gives it back, whether it was found or computed."""
+        """Return the value as JSON gives it back, whether it was found or computed."""
         name = hashlib.sha256(json.dumps([self._fingerprint, key]).encode()).hexdigest()[:32]
         path = cache_folder() / "profiles" / f"{name}.json"
         if self._fingerprint:
@@ -85,7 +85,7 @@ class Profiler:
 
 
 class TracedMeasures:
-    """Sizes count examples. `sizes` are those that are traced; others lie on the line between two of them."""
+    """Memory and work by a micro-batch's examples. `sizes` are traced; others lie on the line between two of them."""
 
     def __init__(
         self, profiler: Profiler, workload: Workload, sizes: Sequence[int], max_examples: int | None, beams: int
@@ -100,7 +100,7 @@ class TracedMeasures:
         self._pass = functools.lru_cache(maxsize=256)(self._at_size)
 
     def trace_all(self) -> None:
-        """Whatever a search of any machine may ask for, so that the next one finds it cached."""
+        """Trace whatever a search of any machine may ask for, so that the next one finds it cached."""
         for size, recompute, cast in itertools.product(self.sizes, (0, self.structure.blocks), (False, True)):
             self.memory(size, recompute, cast)
 

@@ -63,27 +63,23 @@ class Recorder(Ledger):
             yield
 
     def turn(self) -> None:
-        """The backward pass starts."""
+        """Start booking to the backward pass."""
         self._backward_unit = len(self.units) - 1
         self._stretch = self.units[-1].backward
 
     def result(self) -> Pass:
-        """With each skipped block given the figures of the one that stands for it."""
+        """Return the pass, with each skipped block given the figures of the one that stands for it."""
         ran = {unit.slot.module: unit for unit in self.units if unit.slot}
         units = [ran[unit.slot.stands_in] if unit.slot else unit for unit in self.units]
         kept = np.array([unit.forward.change for unit in units], dtype=np.float64)
         kept[-1] -= sum(
             stand_in.dropped_at_end for unit, stand_in in zip(self.units, units, strict=True) if unit is not stand_in
         )
-        fields = (
-            "forward.peak",
-            "backward.change",
-            "backward.peak",
-            "backward.fresh_peak",
-            "backward.gradients",
-            "output",
-        )
-        columns = [(*attrgetter(*fields)(each), max(each.forward.largest, each.backward.largest)) for each in units]
+        fields = attrgetter("forward.peak", "backward.change", "backward.peak", "backward.fresh_peak")
+        columns = [
+            (*fields(each), each.backward.gradients, each.output, max(each.forward.largest, each.backward.largest))
+            for each in units
+        ]
         work = (np.array([getattr(unit, side).work for unit in units]).T for side in ("forward", "backward"))
         dropped = np.array([unit.dropped_at_end for unit in units], dtype=np.float64)
         return Pass(*[kept, *np.array(columns, dtype=np.float64).T, *work, dropped])
@@ -134,7 +130,7 @@ class Recorder(Ledger):
             self._begin(None)
 
     def _take_gradient(self, parameter: Tensor) -> None:
-        """Gradients are booked apart, since each layout keeps them differently."""
+        """Book a gradient apart, since each layout keeps them differently."""
         assert parameter.grad is not None
         self.settle()
         self._stretch.gradients += self.rounded(parameter.grad.nbytes)

@@ -58,7 +58,7 @@ def thin_out(model: nn.Module, keep_all: bool = False) -> list[Slot]:
 
 
 def _signature(block: nn.Module) -> tuple[Any, ...]:
-    """Its modules' classes, shapes and switches, but not their numbers."""
+    """Describe a block by its modules' classes, shapes and switches, but not their numbers."""
     return tuple(
         (
             type(module),
@@ -70,7 +70,7 @@ def _signature(block: nn.Module) -> tuple[Any, ...]:
 
 
 class _BlockOutput:
-    """Holds a block's output for the skipped blocks after it, and no longer than the model would."""
+    """A block's output, held for the skipped blocks after it, and no longer than the model would."""
 
     def __init__(self) -> None:
         self.output: Any = None
@@ -82,7 +82,7 @@ class _BlockOutput:
 
 
 def _skip(block: nn.Module, latest: _BlockOutput) -> None:
-    """The block keeps its class and attributes, which models look at, but has no weights and does no work."""
+    """Take away a block's weights and its work. It keeps its class and attributes, which models look at."""
     parts = [*block.named_children(), *block.named_parameters(recurse=False), *block.named_buffers(recurse=False)]
     for name, part in parts:
         delattr(block, name)
@@ -91,7 +91,7 @@ def _skip(block: nn.Module, latest: _BlockOutput) -> None:
 
 
 class ResultSize(NamedTuple):
-    """The saved result takes `fixed_bytes`, and `copies` times the bytes of the trained weights."""
+    """The size of the saved result: `fixed_bytes`, and `copies` times the bytes of the trained weights."""
 
     fixed_bytes: int
     copies: int
@@ -108,25 +108,23 @@ class ShapeOnlyModel:
     result: ResultSize
 
 
-def build_shape_only(trace_config: TraceConfig, precision: Precision, keep_all: bool) -> ShapeOnlyModel:
-    job, spec = trace_config.job, trace_config.spec(precision)
-    options = {"attn_implementation": trace_config.attention} if trace_config.attention in {"sdpa", "eager"} else {}
+def build_shape_only(config: TraceConfig, precision: Precision, keep_all: bool) -> ShapeOnlyModel:
+    job, spec = config.job, config.spec(precision)
+    options = {"attn_implementation": config.attention} if config.attention in {"sdpa", "eager"} else {}
     model = spec.on_meta(**options)
-    if trace_config.attention and not options:
+    if config.attention and not options:
         set_attention(model.config, flash_stand_in())
-    rows = trace_config.token_rows
+    rows = config.token_rows
     with torch.device("meta"):
         copied_bytes = grow(model, rows.needed)
-    result = (
-        _size_of_model(model, full_format(trace_config.source, job, precision).dtype) if job.method == "full" else None
-    )
+    result = _size_of_model(model, full_format(config.source, job, precision).dtype) if job.method == "full" else None
     slots = thin_out(model, keep_all)
-    stored = kept_quantization(trace_config.source)
+    stored = kept_quantization(config.source)
     quantized = job.method == "qlora" or bool(stored_bits(stored))
-    staging_bytes = dequantizing_bytes(model) if is_dequantized(trace_config.source) else 0
+    staging_bytes = dequantizing_bytes(model) if is_dequantized(config.source) else 0
     staging_bytes += _quantize(model, precision.compute, stored) if quantized else 0
     # A stock QLoRA script calls prepare_model_for_kbit_training, which upcasts all that is not quantized.
-    upcast = quantized and (trace_config.script.upcast if trace_config.script else trace_config.stock)
+    upcast = quantized and (config.script.upcast if config.script else config.stock)
     _fill_shape_only(model, [""] if upcast else kept_in_fp32(model, spec.dtype))
     owners = _owners(model, slots)
     if result is None:
@@ -152,7 +150,7 @@ def _size_of_model(model: Any, dtype: torch.dtype | None) -> ResultSize:
 
 
 def _quantize(model: Any, compute: torch.dtype, settings: dict[str, Any]) -> int:
-    """Returns the bytes of the largest weight before it is quantized. With no `settings`, they are our own."""
+    """Put in quantized stand-ins, NF4 without `settings`, and return the bytes of the largest weight they replace."""
     left_out = unquantized_modules(model, settings.get("llm_int8_skip_modules"))
     compute = getattr(torch, settings.get("bnb_4bit_compute_dtype") or "", compute)
     nested = settings.get("bnb_4bit_use_double_quant", True)
