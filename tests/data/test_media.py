@@ -16,7 +16,8 @@ import loadmaster
 from loadmaster import Job
 from loadmaster.config.errors import InputError, RunError
 from loadmaster.config.pretrained.tokenizer import read_tokenizer
-from loadmaster.data.batching.feed import Batching, Feed
+from loadmaster.data.batching.division import Batching
+from loadmaster.data.batching.feed import Feed
 from loadmaster.data.media.attachments import Attachment, decode
 from loadmaster.data.store import Examples
 from loadmaster.planner.request import open_job

@@ -22,7 +22,7 @@ from loadmaster.parallel.device_map.compat import function_modes
 from loadmaster.parallel.device_map.dispatch import head_device, load_split, split_model
 from loadmaster.parallel.device_map.transfer import TransferCache
 from loadmaster.tasks.objective import Objective
-from loadmaster.tasks.probe import check_route
+from loadmaster.tasks.probe import check_packing_and_loss
 from loadmaster.tasks.sft import SupervisedFineTuning
 from tests.support import plain, tiny
 from tests.support.tuned import Case
@@ -50,7 +50,7 @@ def test_our_step_runs_split(name, model_folder, virtual_gpus):
     model = load_split(tiny.auto_class(whole.config), model_folder(name), scattered(whole))
     device, precision = head_device(model), PRECISIONS["fp32"]
     checks = Checks(device)
-    check_route(model, OPTIMIZATIONS, precision, checks)
+    check_packing_and_loss(model, OPTIMIZATIONS, precision, checks)
     packed = PACKING not in checks.failures
     assert CHUNKED_LOSS not in checks.failures and packed == (name not in tiny.NOT_PACKED)
     if packed:

@@ -49,7 +49,7 @@ def test_a_rank_touches_only_its_own_card(environment, visible, card, model_fold
 
 
 def test_a_batch_script_is_no_rank():
-    assert detect_launcher({"SLURM_LOCALID": "0", "SLURM_NTASKS": "4", "ENVIRONMENT": "BATCH"}, None).local_rank is None
+    assert detect_launcher({"SLURM_LOCALID": "0", "SLURM_NTASKS": "4", "ENVIRONMENT": "BATCH"}).local_rank is None
 
 
 @given(st.lists(st.tuples(st.integers(1, 8), st.integers(1, 3)), min_size=1, max_size=4), st.data())
@@ -58,7 +58,7 @@ def test_slurms_tasks_for_each_node(runs, data):
     node = data.draw(st.integers(0, len(counts) - 1))
     text = ",".join(f"{count}(x{repeats})" if repeats > 1 else str(count) for count, repeats in runs)
     environment = {"SLURM_LOCALID": "0", "SLURM_NTASKS": "99", "SLURM_NODEID": str(node), "SLURM_TASKS_PER_NODE": text}
-    assert detect_launcher(environment, None).local_ranks == counts[node]
+    assert detect_launcher(environment).local_ranks == counts[node]
 
 
 def test_ranks_take_groups_when_one_card_is_too_small_and_cut_alike(config_folder, virtual_gpus):

@@ -26,7 +26,7 @@ CPU = torch.device("cpu")
 def refused_by(model):
     """The optimizations that do not hold, once the model is shown to be causal."""
     probe.require_causal(model, PRECISIONS["fp32"], CPU)
-    probe.check_route(model, OPTIMIZATIONS, PRECISIONS["fp32"], checks := Checks(CPU))
+    probe.check_packing_and_loss(model, OPTIMIZATIONS, PRECISIONS["fp32"], checks := Checks(CPU))
     return checks.failures
 
 

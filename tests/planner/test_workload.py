@@ -3,7 +3,7 @@
 import pytest
 
 from loadmaster import Job
-from loadmaster.data.batching.feed import Batching
+from loadmaster.data.batching.division import Batching
 from loadmaster.planner.profile.workload import Workload
 from tests.data.helpers import Prepared
 from tests.support import tiny

@@ -47,7 +47,9 @@ def write_configs(plan: Plan, folder: Path) -> list[Path]:
             f"the plan is {plan.layout}, but accelerate runs FSDP only on GPUs.", "add --engine deepspeed."
         )
     if isinstance(plan.recompute, int):
-        raise InputError(f"--recompute {plan.recompute}: gradient checkpointing is all or nothing.", "pin none or all.")
+        raise InputError(
+            f"--recompute {plan.recompute}: gradient checkpointing is all or nothing.", "give none or all."
+        )
     folder = folder.absolute()
     files = {
         _LAUNCHER: _launcher(plan),

@@ -155,5 +155,6 @@ def _build(auto_class: Any, config: Any, trust_remote_code: bool, device: torch.
         model.to(device)
         if model.main_input_name == "input_ids":
             ids = torch.arange(8, 14, device=device)[None]
-            model(input_ids=ids, labels=ids, use_cache=False)
+            if not hasattr(model(input_ids=ids, labels=ids, use_cache=False), "logits"):
+                raise ValueError("it gives no logits")
     return model.train()

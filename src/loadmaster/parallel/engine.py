@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from loadmaster.config.errors import Log
 from loadmaster.config.parallelism import MESH_AXES, Parallelism
 from loadmaster.data.batching.collation import MicroBatch, dummy_batch
-from loadmaster.data.batching.feed import Batching, Feed, Share
+from loadmaster.data.batching.division import Batching
+from loadmaster.data.batching.feed import Feed, Share
 from loadmaster.data.store import Examples
 from loadmaster.models.builder import ModelSpec
 from loadmaster.models.skeleton import find_stacks

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from loadmaster.config.devices import BACKENDS
 from loadmaster.config.precision import Precision
 from loadmaster.data.batching.collation import MicroBatch
-from loadmaster.data.batching.feed import Batching
+from loadmaster.data.batching.division import Batching
 from loadmaster.kernels.attention import documents_of, padding_known
 from loadmaster.kernels.compat import longest_exact_row
 from loadmaster.kernels.registry import CHUNKED_LOSS, PACKING

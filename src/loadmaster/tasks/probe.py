@@ -26,7 +26,7 @@ _EARLY = 2  # The predictions that no later token may reach.
 _MAX_TOLERANCE = 0.2
 
 
-def check_route(
+def check_packing_and_loss(
     model: Any,
     names: Collection[str],
     precision: Precision,

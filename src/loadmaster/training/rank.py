@@ -37,7 +37,7 @@ from loadmaster.parallel.engine import Engine
 from loadmaster.parallel.mesh import RankContext
 from loadmaster.tasks import find_task, model_spec
 from loadmaster.tasks.objective import Objective
-from loadmaster.tasks.probe import check_route, require_causal, require_causal_in_parts
+from loadmaster.tasks.probe import check_packing_and_loss, require_causal, require_causal_in_parts
 from loadmaster.training.checkpoints import Checkpoints
 from loadmaster.training.evaluation import Evaluator
 from loadmaster.training.events import (
@@ -141,7 +141,7 @@ def optimize(model: Any, spec: ModelSpec, context: RankContext, whole: bool) -> 
     kernel = packed_kernel(model, names, target, checks)
     if whole:
         require_causal(model, context.precision, context.device, context.media)
-        check_route(model, names, context.precision, checks, context.media, kernel)
+        check_packing_and_loss(model, names, context.precision, checks, context.media, kernel)
     probed = whole or _probe_tiny_model(spec, names, checks, context.media)
     if failures := checks.failures:
         reasons = "; ".join(f"{name}, since {reason}" for name, reason in failures.items())
@@ -161,7 +161,7 @@ def _probe_tiny_model(spec: ModelSpec, names: Collection[str], checks: Checks, m
         if media:  # Its vocabulary is smaller.
             media = replace(media, inputs=media.inputs | {"labels": media.inputs["labels"].clamp(max=9)})
         require_causal(model, PRECISIONS["fp32"], checks.device, media)
-        check_route(model, names, PRECISIONS["fp32"], checks, media)
+        check_packing_and_loss(model, names, PRECISIONS["fp32"], checks, media)
     return True
 
 

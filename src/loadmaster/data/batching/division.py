@@ -8,6 +8,7 @@ A division lists, for each rank, its micro-batches, and for each of those the po
 import heapq
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -106,3 +107,18 @@ def _group(widths: NDArray[np.int64], max_tokens: int, max_examples: int, pass_t
         groups.append(range(end - last_size[end], end))
         end -= last_size[end]
     return groups[::-1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batching:
+    """How a model takes its examples, and what they cost it, counted in tokens."""
+
+    packed: bool
+    encoder_decoder: bool
+    pad_id: int
+    max_tokens: int  # In a micro-batch.
+    max_examples: int | None = None
+    longest_row: int | None = None  # Past which a packed row would not be exact.
+    pass_tokens: int  # The fixed cost of a forward pass.
+    label_cost: float  # The head's cost for one label.
+    attention_span: float  # The length at which attention costs as much as the rest of a block.

@@ -10,7 +10,7 @@ import numpy as np
 
 from loadmaster.config.job import Job
 from loadmaster.data.batching.collation import MediaPrefetch, MicroBatch, pack, pad, with_media
-from loadmaster.data.batching.division import divide_packed, divide_padded
+from loadmaster.data.batching.division import Batching, divide_packed, divide_padded
 from loadmaster.data.store import Examples, Indices, StoredSplit, sequences_of
 
 
@@ -38,21 +38,6 @@ def order_steps(bounds: Indices, job: Job) -> Iterator[StepExamples]:
         start = step_in_epoch * job.batch_size
         end = min(start + job.batch_size, examples)
         yield StepExamples(step + 1, epoch + end / examples, sequences_of(bounds, order[start:end]), end == examples)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Batching:
-    """How a model takes its examples, and what they cost it, counted in tokens."""
-
-    packed: bool
-    encoder_decoder: bool
-    pad_id: int
-    max_tokens: int  # In a micro-batch.
-    max_examples: int | None = None
-    longest_row: int | None = None  # Past which a packed row would not be exact.
-    pass_tokens: int  # The fixed cost of a forward pass.
-    label_cost: float  # The head's cost for one label.
-    attention_span: float  # The length at which attention costs as much as the rest of a block.
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import PlainValidator
 
-from loadmaster.data.batching.feed import Batching
+from loadmaster.data.batching.division import Batching
 
 Array = Annotated[NDArray[np.float64], PlainValidator(np.array)]
 

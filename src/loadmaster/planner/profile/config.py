@@ -1,6 +1,5 @@
 """What a profile is a profile of: everything that changes a trace, and nothing else about the machine."""
 
-import contextlib
 import functools
 import hashlib
 import json
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from loadmaster.config.fallback import raise_unless_refusal
 from loadmaster.config.job import Job
 from loadmaster.config.precision import PRECISIONS, Precision
 from loadmaster.config.pretrained.hub import fetch
@@ -19,10 +19,10 @@ from loadmaster.config.pretrained.source import ModelSource
 from loadmaster.kernels.checks import Checks
 from loadmaster.kernels.registry import OPTIMIZATIONS
 from loadmaster.models.builder import ModelSpec
-from loadmaster.models.skeleton import TinyModelError, isolated
+from loadmaster.models.skeleton import isolated
 from loadmaster.models.vocabulary import TokenRows, token_rows
 from loadmaster.tasks import model_spec
-from loadmaster.tasks.probe import check_route
+from loadmaster.tasks.probe import check_packing_and_loss
 
 _TRACED_FIELDS = (
     "task",
@@ -99,10 +99,13 @@ class TraceConfig:
         if not self.source.takes_text_alone:
             return None
         checks, precision = Checks(torch.device("cpu")), PRECISIONS["fp32"]
-        with isolated(), contextlib.suppress(TinyModelError):
-            check_route(self.spec(precision).tiny(checks.device), self.optimizations, precision, checks)
-            return set(checks.failures)
-        return None
+        try:
+            with isolated():
+                check_packing_and_loss(self.spec(precision).tiny(checks.device), self.optimizations, precision, checks)
+        except Exception as error:  # A tiny copy may fail in any way. The workers still try the real model.
+            raise_unless_refusal(error)
+            return None
+        return set(checks.failures)
 
     def fingerprint(self) -> str | None:
         """Hash all that changes a trace. Return None for remote code, which may have changed."""

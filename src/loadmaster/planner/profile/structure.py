@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from loadmaster.config.job import Job
 from loadmaster.config.precision import Precision
-from loadmaster.data.batching.feed import Batching
+from loadmaster.data.batching.division import Batching
 from loadmaster.kernels.optimizer import Update
 from loadmaster.planner.cost.profile import Parameters, Structure, Tie, UpdateCost, Weights
 from loadmaster.planner.profile.batches import Media

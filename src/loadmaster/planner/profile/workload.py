@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadmaster.config.job import Job
-from loadmaster.data.batching.feed import Batching, Feed, count_steps, order_steps
+from loadmaster.data.batching.division import Batching
+from loadmaster.data.batching.feed import Feed, count_steps, order_steps
 from loadmaster.data.store import Examples, Indices, sequences_of
 from loadmaster.planner.cost.context import Load
 from loadmaster.planner.profile.batches import sample_of
