@@ -110,7 +110,7 @@ def test_train_follows_a_saved_plan(run, model_folder, tmp_path):
     ("given", "ours"),
     [
         ("--learning-rate=1e-4", "--lr?"),
-        ("--gradient_checkpointing", "--recompute all?"),
+        ("--gradient_checkpointing", "--recompute? Its value all turns that on."),
         ("--per_device_train_batch_size", "--micro-batch?"),
         ("--gradient-accumulation-steps", "--batch-size? It counts the examples of a whole step"),
         ("--max_length", "--max-length?"),
@@ -138,3 +138,12 @@ def test_it_says_how_long_it_takes_and_what_to_run(run, model_folder, tmp_path):
     status, shown, _ = run(folder, data, *flags)
     assert status == 0 and "Fits: " in shown and " for 6 steps" in shown and "gradient checkpointing: 1 block" in shown
     assert shlex.split(shown.splitlines()[-1]) == ["loadmaster", "train", str(folder), str(data), *flags]
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [("--eval-steps", "after each epoch"), ("--resume-from-checkpoint", "resumes"), ("--run-name", "")],
+)
+def test_a_flag_that_has_no_counterpart_is_not_taken_for_one_that_looks_alike(given, said, run):
+    status, _, errors = run("model", given)
+    assert status == 2 and said in errors and "Did you mean" not in errors

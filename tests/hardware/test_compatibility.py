@@ -156,7 +156,7 @@ def test_unsupported_gpus_are_left_out_unless_named(monkeypatch):
     assert found()[0] == ["cuda:1"] and found()[1].endswith("GPU 0 (V100 SXM2 16GB). It is left out.")
     assert launched() == "1" and ("unsupported-gpu", "warning") in findings()
     assert found("0,1")[0] == ["cuda:0", "cuda:1"]
-    assert f"For --devices 0, run `{CU126}`" in torch_problem([gpu for (gpu,) in survey.cards]).fix
+    assert f"For --devices 0, run `{CU126}`" in torch_problem([gpu for (gpu,) in survey.gpus]).fix
 
 
 @pytest.mark.parametrize(
@@ -211,12 +211,12 @@ def test_mig_instances_are_not_mixed_with_other_gpus(machine):
     assert launched({"CUDA_VISIBLE_DEVICES": "MIG-2,MIG-1"}) == "MIG-2"
     with pytest.raises(InputError, match="cannot train with another GPU"):
         found("0,2")
-    assert [gpu.uuid for gpu in visibility.resolve(discovery.survey().cards, None).devices] == ["MIG-1"]
+    assert [gpu.uuid for gpu in visibility.resolve(discovery.survey().gpus, None).devices] == ["MIG-1"]
 
 
 def test_a_gpu_that_no_wheel_serves(monkeypatch):
     survey = nvml.machine(["V100-16GB"])
-    kepler = replace(survey.cards[0][0], capability=3.7)
-    monkeypatch.setattr(discovery, "survey", lambda: replace(survey, cards=[[kepler]]))
+    kepler = replace(survey.gpus[0][0], capability=3.7)
+    monkeypatch.setattr(discovery, "survey", lambda: replace(survey, gpus=[[kepler]]))
     monkeypatch.setattr(torch_build, "installed_torch", lambda: nvml.CU130)
     assert "TORCH_CUDA_ARCH_LIST='3.7'" in torch_problem([kepler]).fix

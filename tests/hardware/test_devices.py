@@ -5,7 +5,7 @@ import pytest
 
 from loadmaster import InputError, RunError
 from loadmaster.hardware import visibility
-from loadmaster.hardware.catalogue import catalogue, described_card
+from loadmaster.hardware.catalogue import catalogue, described_gpu
 from loadmaster.hardware.discovery import visible_gpus
 from loadmaster.hardware.selection import Hardware, select_machine
 from tests.hardware.conftest import GIB, card
@@ -126,7 +126,7 @@ def test_described_machines(spec, names):
 
 
 def test_every_gpu_is_found_by_its_own_name():
-    assert all(described_card(card.name) == card for card in catalogue())
+    assert all(described_gpu(card.name) == card for card in catalogue())
 
 
 def test_nodes_and_reservations():

@@ -8,7 +8,7 @@ import pytest
 from loadmaster.config.devices import Device
 from loadmaster.config.files import from_json
 from loadmaster.hardware import discovery, host, peers
-from loadmaster.hardware.catalogue import described_card, listed_gpu
+from loadmaster.hardware.catalogue import described_gpu, listed_gpu
 from loadmaster.hardware.selection import Hardware, select_machine
 from tests.hardware.conftest import GIB, card, write
 
@@ -65,7 +65,7 @@ def test_nvml_names_find_their_rows(name, gib, row):
     }.items(),
 )
 def test_short_names(name, row):
-    assert described_card(name).name == row
+    assert described_gpu(name).name == row
 
 
 def test_an_a800_is_an_a100_with_slower_nvlink():
@@ -104,13 +104,13 @@ def test_unified_memory_is_the_hosts(machine, monkeypatch):
     gpus = discovery.visible_gpus({})
     assert [(gpu.unified_memory, gpu.free_bytes // GIB) for gpu in gpus] == [(True, 50), (True, 50), (False, 40)]
     assert gpus[0].uuid == "GPU-54d0709b"
-    assert described_card("GB10").unified_memory and not described_card("GH200").unified_memory
+    assert described_gpu("GB10").unified_memory and not described_gpu("GH200").unified_memory
 
 
 def test_a_device_stored_without_unified_memory_opens():
-    fields = asdict(described_card("T4"))
+    fields = asdict(described_gpu("T4"))
     del fields["unified_memory"]
-    assert from_json(Device, fields) == described_card("T4")
+    assert from_json(Device, fields) == described_gpu("T4")
 
 
 def test_a_mig_instance_whose_parent_is_closed_to_us(machine):

@@ -5,13 +5,13 @@ import pytest
 from loadmaster import InputError, Job
 from loadmaster.config.files import from_json
 from loadmaster.config.plan import Overrides, Plan
-from loadmaster.hardware.catalogue import described_card
+from loadmaster.hardware.catalogue import described_gpu
 from loadmaster.planner.defaults import default_plan
 
 
 def plan(*capabilities, precision="auto", **overrides):
     gpus = tuple(
-        replace(described_card("T4"), index=index, name="card", capability=each, free_bytes=index)
+        replace(described_gpu("T4"), index=index, name="card", capability=each, free_bytes=index)
         for index, each in enumerate(capabilities)
     )
     return default_plan(Job(precision=precision, max_length=100), gpus, Overrides(**overrides))

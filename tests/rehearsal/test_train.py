@@ -75,7 +75,7 @@ def test_each_layout_method_and_precision(layout, method, precision, model, data
     assert report["losses"] == pytest.approx(losses_on_the_cpu(method), rel=1e-4 if precision == "fp32" else 2e-2)
     # Offloaded gradients have to reach the host, and fp16 has to know whether they are finite.
     waits = {place.partition(":")[0] for place in report["waits"] if not ("offload" in layout and ".fsdp." in place)}
-    assert waits == ({"loadmaster.training.stepper"} if precision == "fp16-mixed" else set())
+    assert waits == ({"loadmaster.kernels.optimizer"} if precision == "fp16-mixed" else set())
 
 
 @pytest.mark.parametrize(
@@ -130,10 +130,24 @@ def test_shape_only_peaks_of_short_examples(name, changes, flags, tmp_path_facto
         assert device["planned_bytes"] == pytest.approx(device["peak_allocated_bytes"], rel=0.03, abs=2**25)
 
 
+def test_sharded_stages_stay_within_the_plan(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("8b")
+    config = configs.CONFIGS["8b"]()
+    config.update({"num_hidden_layers": 6, "dtype": torch.bfloat16})
+    config.save_pretrained(folder)
+    data = tiny.write_jsonl(folder / "data.jsonl", [{"text": "word" * 1000}] * 16)
+    flags = ["--batch-size=8", "--method=full", "--layout=zero3", "--pipeline-parallel=2"]
+    for device in rehearse(["--devices", "4xA100-80GB"], folder, data, *flags)["devices"]:
+        assert 0.98 <= device["planned_bytes"] / device["peak_allocated_bytes"] <= 1.5
+
+
 def test_a_mistyped_flag_is_named_with_no_traceback(model, data):
     done = command.loadmaster("rehearse", "--devices", "T4", "-m", "loadmaster", "train", model, data, "--stepz=2")
     assert done.returncode == 1 and "Traceback" not in done.stderr and "Headroom" not in done.stdout
-    assert "exited with status 2. No such option" in done.stdout and "--stepz" in done.stdout
+    assert (
+        "exited with status 2" in done.stdout
+        and "no option '--stepz'. Did you mean --steps?" in done.stdout + done.stderr
+    )
 
 
 def test_a_stopped_rehearsal_gives_no_verdict_and_offers_no_checkpoint(model, data):

@@ -6,7 +6,7 @@ import uuid
 from dataclasses import replace
 
 from loadmaster.hardware import discovery, torch_build
-from loadmaster.hardware.catalogue import described_card
+from loadmaster.hardware.catalogue import described_gpu
 
 # The wheel that PyPI serves.
 CU130 = torch_build.TorchBuild(
@@ -17,7 +17,7 @@ CU130 = torch_build.TorchBuild(
 def machine(names, taken=(), driver="580.65.06", cuda=(13, 0), tag=None):
     """`taken` GPUs are nearly full. Each machine's UUIDs are its own, so that tests do not claim each other's."""
     tag = tag or uuid.uuid4().hex
-    cards = [replace(described_card(name), index=index, uuid=f"GPU-{index}-{tag}") for index, name in enumerate(names)]
+    cards = [replace(described_gpu(name), index=index, uuid=f"GPU-{index}-{tag}") for index, name in enumerate(names)]
     cards = [replace(card, free_bytes=2**29) if card.index in taken else card for card in cards]
     tenants = tuple(discovery.Tenant(index, os.getpid(), cards[index].capacity_bytes - 2**29) for index in taken)
     return discovery.Survey([[card] for card in cards], tenants, driver, cuda)

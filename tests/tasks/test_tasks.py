@@ -5,6 +5,8 @@ import torch
 
 import loadmaster
 from loadmaster import InputError, Job, tasks
+from loadmaster.data.batching.collation import dummy_batch
+from loadmaster.tasks.task import ForwardPass
 from tests.support import command, plain, tiny
 from tests.test_docs import ROOT, blocks
 
@@ -50,3 +52,11 @@ def test_the_manuals_task_equals_a_plain_loop(options, smoothed, model_folder, t
 def test_an_unknown_task_is_refused(model_folder):
     with pytest.raises(InputError, match=r"--task cannot be 'stf'.*\nfix: give one of sft"):
         loadmaster.plan(model_folder("llama-tied"), Job(task="stf"), devices="cpu")
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_each_label_knows_its_sequence(packed, model_folder):
+    model = plain.load(model_folder("llama-tied"))
+    forward = ForwardPass(model, dummy_batch(model.config, packed, (4, 2, 3)), False, "cpu", None)
+    assert forward.sequences.tolist() == [0, 0, 0, 1, 2, 2]
+    assert forward.auxiliary_loss().item() == pytest.approx(0, abs=1e-5)

@@ -10,7 +10,8 @@ import pytest
 
 import loadmaster
 from loadmaster import InputError, Job
-from loadmaster.config.plan import Loop, Overrides
+from loadmaster.config.parallelism import Parallelism
+from loadmaster.config.plan import Loop, Overrides, read_plan
 from loadmaster.hardware.selection import Hardware
 from loadmaster.launch.rendezvous import Rendezvous, find_rendezvous
 from loadmaster.planner.planner import Planner, PlanRequest
@@ -224,3 +225,18 @@ def test_the_planner_knows_which_models_pack(name, model_folder):
     planned = loadmaster.plan(model_folder(name), Job(max_length=16), devices="cpu", layout="single", recompute="none")
     assert ("packing" in planned.optimizations) == (name not in tiny.NOT_PACKED)
     assert "chunked-loss" in planned.optimizations
+
+
+def test_an_edited_layout_in_a_saved_plan_is_followed(config_folder, tmp_path):
+    fields = loadmaster.plan(config_folder("8b"), devices="4xH100", layout="zero3", pipeline_parallel=2).to_dict()
+    for changes, expected in (
+        ({}, Parallelism("zero3", pipeline=2, shard=2)),
+        ({"layout": "ddp"}, Parallelism("ddp", replicate=4)),
+    ):
+        (path := tmp_path / "plan.json").write_text(json.dumps(fields | changes))
+        assert read_plan(path).parallel == expected
+
+
+def test_stages_over_old_and_new_gpus_are_planned(config_folder):
+    plan = loadmaster.plan(config_folder("8b"), devices="A100-80GB,V100-32GB", pipeline_parallel=2)
+    assert plan.parallel.pipeline == 2

@@ -178,7 +178,7 @@ def test_two_runs_never_take_one_gpu_unasked(model_folder, data, tmp_path, monke
     assert used == [0, 1, 0]
 
     # One that is still planning holds both, and the next waits to see which it keeps.
-    cards = [card for (card,) in found.cards]
+    cards = [card for (card,) in found.gpus]
     planning = claims.RunClaims(cards, named=False, log=pytest.fail)
     monkeypatch.setattr(claims.time, "sleep", lambda _: planning.keep_only(cards[:1]))
     waiting = claims.RunClaims(cards, named=False, log=print)

@@ -149,7 +149,7 @@ SHARE_OR_COUNT = real(
 )
 
 
-# What transformers' Trainer, TRL and peft call our options. A value may follow our name.
+# What transformers' Trainer, TRL and peft call our options. Our value for their "true" may follow our name.
 _OTHER_NAMES = {
     "lr": "learning_rate",
     "epochs": "num_train_epochs num_epochs",
@@ -161,7 +161,7 @@ _OTHER_NAMES = {
     "optimizer": "optim",
     "save_every": "save_steps save_strategy",
     "keep_best": "load_best_model_at_end",
-    "eval_split": "eval_strategy evaluation_strategy do_eval",
+    "eval_split": "do_eval val_set_size",
     "max_length": "max_seq_length max_seq_len cutoff_len block_size",
     "lora_rank": "lora_r r",
     "lora_targets": "lora_target_modules target_modules",
@@ -177,6 +177,14 @@ _OTHER_NAMES = {
     "layout zero3": "fsdp deepspeed",
     "devices": "num_processes nproc_per_node gpus num_gpus",
 }
+# Theirs that we have no option for, by what happens in its place.
+_NOT_NEEDED = {
+    "The model is the first argument, and the data the second.": "model model_name_or_path data dataset dataset_name",
+    "The same command resumes by itself.": "resume resume_from_checkpoint",
+    "The plan chooses that by itself.": "packing attn_implementation torch_compile use_liger_kernel",
+    "Every step is logged.": "logging_steps logging_strategy",
+    "Held-out data is scored before training and after each epoch.": "eval_steps eval_strategy evaluation_strategy",
+}
 
 
 def suggest_option(name: str, known: Collection[str], spell: Callable[[str], str] = repr) -> str:
@@ -184,9 +192,13 @@ def suggest_option(name: str, known: Collection[str], spell: Callable[[str], str
     others = {
         other: ours for ours, names in _OTHER_NAMES.items() for other in names.split() if ours.split()[0] in known
     }
-    nearest = difflib.get_close_matches(name, [*known, *others], n=1)
+    for instead, names in _NOT_NEEDED.items():
+        if name in names.split() and "lr" in known:
+            return f" {instead}"
+    nearest = difflib.get_close_matches(name, [*known, *others], n=1, cutoff=0.75)
     if not nearest:
         return ""
     ours, _, value = others.get(nearest[0], nearest[0]).partition(" ")
-    note = " It counts the examples of a whole step, over all devices." if ours == "batch_size" else ""
-    return f" Did you mean {spell(ours)}{value and f' {value}'}?{note}"
+    note = f" Its value {value} turns that on." if value else ""
+    note += " It counts the examples of a whole step, over all devices." * (ours == "batch_size")
+    return f" Did you mean {spell(ours)}?{note}"

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 # The dimensions of the device mesh, outermost first. Neighbouring ranks differ in the last, which talks most.
 MESH_AXES = ("replicate", "pipeline", "shard")
+DATA_AXES = ("replicate", "shard")  # Those along which ranks get different examples.
 
 
 class Preset(NamedTuple):
@@ -68,7 +69,7 @@ class Parallelism:
 
     @property
     def ddp(self) -> bool:
-        return "replicate" in self.uses and self.holds_whole_model
+        return self.uses == {"replicate"}
 
     @property
     def distributed(self) -> bool:
@@ -95,4 +96,4 @@ class Parallelism:
     @property
     def data_ranks(self) -> int:
         """The number of ranks among which a step's examples are divided."""
-        return self.replicate * self.shard
+        return math.prod(getattr(self, axis) for axis in DATA_AXES)

@@ -60,8 +60,26 @@ class LoopModel(NamedTuple):
     pipelines: bool
 
 
-_TRAIN_LOOP = LoopModel(**dict.fromkeys(LoopModel._fields, True) | {"whole_micro_batches": False})
-_STOCK_LOOP = LoopModel(*(not trait for trait in _TRAIN_LOOP))
+_TRAIN_LOOP = LoopModel(
+    optimized=True,
+    whole_micro_batches=False,
+    checkpoints_by_block=True,
+    expandable_segments=True,
+    gradients_in_buckets=True,
+    tuned_fsdp=True,
+    streams_weights=True,
+    pipelines=True,
+)
+_STOCK_LOOP = LoopModel(
+    optimized=False,
+    whole_micro_batches=True,
+    checkpoints_by_block=False,
+    expandable_segments=False,
+    gradients_in_buckets=False,
+    tuned_fsdp=False,
+    streams_weights=False,
+    pipelines=False,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,9 +199,13 @@ class Plan:
 
 
 def with_degrees(plan: dict[str, Any]) -> dict[str, Any]:
-    """Give a plan's JSON its parallel degrees. The first release stored only a layout and its replicas."""
-    degrees = Parallelism.over(plan["layout"], len(plan["devices"]), plan["offload"], replicate=plan["replicas"])
-    return {"parallel": degrees} | plan | {"alternatives": list(map(with_degrees, plan["alternatives"]))}
+    """Work out the parallel degrees of a plan's JSON from its layout, which a user may have edited."""
+    stored, layout = plan.get("parallel", {}), plan["layout"]
+    stages = stored["pipeline"] if stored.get("layout") == layout else 1
+    degrees = Parallelism.over(
+        layout, len(plan["devices"]), plan["offload"], replicate=plan["replicas"], pipeline=stages
+    )
+    return plan | {"parallel": degrees, "alternatives": list(map(with_degrees, plan["alternatives"]))}
 
 
 def read_plan(path: Path) -> Plan:

@@ -23,7 +23,7 @@ class Target:
 
     @property
     def gpus(self) -> list[list[Device]]:
-        return self.survey.cards
+        return self.survey.gpus
 
     def processes_on(self, gpu: Device) -> str:
         return ", ".join(str(process) for process in self.survey.tenants if process.index == gpu.index)
@@ -43,14 +43,14 @@ def find_target(devices: str | None) -> Target:
     gpus = [[device] for device in machine.devices]
     if machine.described:
         return Target(survey=Survey(gpus), described=True)
-    return Target(survey=replace(discovery.survey(), cards=gpus, lost=()))
+    return Target(survey=replace(discovery.survey(), gpus=gpus, lost=()))
 
 
 def _local_gpus() -> list[Device]:
     found = discovery.survey()
     if problem := driver_problem(found, {}):
         raise problem
-    return [gpu[0] for gpu in found.cards if gpu]
+    return [gpu[0] for gpu in found.gpus if gpu]
 
 
 def port_holder(port: int) -> str | None:

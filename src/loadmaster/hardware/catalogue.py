@@ -94,13 +94,13 @@ def _matches(name: _GpuName) -> list[Device]:
     ]
 
 
-def described_card(text: str) -> Device:
+def described_gpu(text: str) -> Device:
     """Find the GPU that a user means, in any spelling. With no form named, the SXM one."""
     name = _parse(text)
     if not name.model and name.gib:
         memory = int(name.gib * GIB)
         label = f"{name.gib:g} GiB GPU"
-        return replace(described_card(_SIZE_ONLY_LIKE), name=label, capacity_bytes=memory, free_bytes=memory)
+        return replace(described_gpu(_SIZE_ONLY_LIKE), name=label, capacity_bytes=memory, free_bytes=memory)
     matches = [gpu for gpu, names in _names().items() if name in names] or _matches(name)
     if len({gpu.capacity_bytes for gpu in matches}) > 1:
         raise InputError(
@@ -130,7 +130,7 @@ def listed_gpu(name: str, capacity_bytes: int | None) -> Device | None:
     return min(matches, key=lambda gpu: abs(gpu.capacity_bytes - (capacity_bytes or 0)), default=None)
 
 
-def nearest_card(name: str, capability: float, capacity_bytes: int | None) -> Device:
+def nearest_gpu(name: str, capability: float, capacity_bytes: int | None) -> Device:
     """Find a local GPU's row, or else the slowest of its generation."""
     return listed_gpu(name, capacity_bytes) or min(_generation(capability), key=lambda gpu: gpu.rates.half_tflops)
 

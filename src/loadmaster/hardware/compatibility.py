@@ -38,7 +38,7 @@ def not_granted(survey: Survey, environment: Mapping[str, str]) -> str | None:
 
 def amd_problem(survey: Survey, build: TorchBuild | None, environment: Mapping[str, str]) -> RunError | None:
     """Say so if the GPU that the user must mean is AMD's."""
-    if any(survey.cards) or hides_all(environment):
+    if any(survey.gpus) or hides_all(environment):
         return None
     if survey.amd_gpus:
         found = f"this machine's GPUs are AMD's ({', '.join(dict.fromkeys(survey.amd_gpus))})"
@@ -95,11 +95,11 @@ def usable_gpus(environment: Mapping[str, str], log: Log, *, named: bool) -> lis
         log(note)
     for lost in survey.lost:
         log(f"{lost}, so it is left out.")
-    gpus = visible(survey.cards, environment)
-    if any(survey.cards) and not gpus:
+    gpus = visible(survey.gpus, environment)
+    if any(survey.gpus) and not gpus:
         raise RunError(
             f"no GPU is visible (CUDA_VISIBLE_DEVICES={environment.get('CUDA_VISIBLE_DEVICES')}), though this machine "
-            f"has {_names([instances[0] for instances in survey.cards if instances])}.",
+            f"has {_names([instances[0] for instances in survey.gpus if instances])}.",
             f"list each GPU once in CUDA_VISIBLE_DEVICES, by nvidia-smi's numbers, or unset it. {_OR_CPU}",
         )
     if named:

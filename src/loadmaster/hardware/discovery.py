@@ -11,7 +11,7 @@ import pynvml
 from loadmaster.config.devices import Device, Rates, size
 from loadmaster.config.errors import RunError
 from loadmaster.hardware import host, system
-from loadmaster.hardware.catalogue import estimated_rates, listed_gpu, nearest_card, pcie_gbps
+from loadmaster.hardware.catalogue import estimated_rates, listed_gpu, nearest_gpu, pcie_gbps
 from loadmaster.hardware.visibility import is_mig, visible
 
 _NVLINK_LANE_GBPS = 25.0
@@ -71,7 +71,7 @@ class Tenant:
 class Survey:
     """A whole machine, before CUDA_VISIBLE_DEVICES applies."""
 
-    cards: list[list[Device]]  # Each GPU's instances, in nvidia-smi's order. A lost GPU has none.
+    gpus: list[list[Device]]  # Each GPU's instances, in nvidia-smi's order. A lost GPU has none.
     tenants: tuple[Tenant, ...] = ()
     driver: str | None = None
     cuda: tuple[int, int] | None = None  # The newest that the driver supports.
@@ -83,7 +83,7 @@ class Survey:
 
 
 def visible_gpus(environment: Mapping[str, str]) -> list[Device]:
-    return visible(survey().cards, environment)
+    return visible(survey().gpus, environment)
 
 
 def survey() -> Survey:
@@ -99,8 +99,8 @@ def survey() -> Survey:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         found = Survey([], failure=_failure(error))
-    if any(found.cards):
-        return replace(found, iommu=len(found.cards) > 1 and system.iommu_translates())
+    if any(found.gpus):
+        return replace(found, iommu=len(found.gpus) > 1 and system.iommu_translates())
     return replace(
         found, container_without_gpus=system.is_container_without_gpus(), amd_gpus=system.discrete_amd_gpus()
     )
@@ -177,7 +177,7 @@ def _read_gpu(index: int, handle: Any) -> Device:
         if error.value == pynvml.NVML_ERROR_NOT_SUPPORTED:  # It has no memory of its own.
             unified, total, free = True, host.total_bytes(), host.available_bytes()
         elif error.value == pynvml.NVML_ERROR_NO_PERMISSION:  # Whoever holds one MIG instance may not see the whole.
-            total = free = nearest_card(name, capability, None).capacity_bytes
+            total = free = nearest_gpu(name, capability, None).capacity_bytes
         else:
             raise
     listed = listed_gpu(name, total)

@@ -9,7 +9,7 @@ from loadmaster.config.devices import GIB, Device, Machine, is_taken, size
 from loadmaster.config.errors import InputError, Log, RunError
 from loadmaster.config.options import convert_fields, option, several, whole
 from loadmaster.hardware import host
-from loadmaster.hardware.catalogue import described_card
+from loadmaster.hardware.catalogue import described_gpu
 from loadmaster.hardware.host import cpu_workers
 from loadmaster.hardware.visibility import is_mig
 
@@ -83,7 +83,7 @@ def _node(spec: str, find_gpus: FindGpus, log: Log) -> tuple[Device, ...]:
         )
     if len(counted) == 1 and (cpu := re.fullmatch(r"cpus?(?::(.+))?", counted[0][1], re.IGNORECASE)):
         return cpu_workers(total, _size_bytes(cpu[1], "--devices") if cpu[1] else None)
-    gpus = [gpu for count, name in counted for gpu in [described_card(name)] * count]
+    gpus = [gpu for count, name in counted for gpu in [described_gpu(name)] * count]
     # Unlike GPUs are never joined by NVLink.
     groups_of = {gpu: None if gpu.nvlink_group is None else gpus.index(gpu) for gpu in set(gpus)}
     return tuple(replace(gpu, index=index, nvlink_group=groups_of[gpu]) for index, gpu in enumerate(gpus))

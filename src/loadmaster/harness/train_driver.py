@@ -128,7 +128,7 @@ def _on_the_virtual_machine(gpus: VirtualGpus, request: Request) -> Iterator[Non
 
     # The script itself may hold something on a GPU.
     devices = [
-        replace(gpu.card, free_bytes=gpu.card.free_bytes - gpu.live_bytes - (CONTEXT_BYTES if gpu.max_bytes else 0))
+        replace(gpu.spec, free_bytes=gpu.spec.free_bytes - gpu.live_bytes - (CONTEXT_BYTES if gpu.max_bytes else 0))
         for gpu in gpus.gpus
     ]
     with Patches() as patches:

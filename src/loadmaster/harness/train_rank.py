@@ -99,7 +99,8 @@ def _within(context: Callable[[], contextlib.AbstractContextManager[Any]]) -> Ca
 
 def _compute_the_checks(patches: Patches, gpus: VirtualGpus) -> None:
     """Give values to what a worker verifies at its start. Shape-only weights have none, so a tiny model is probed."""
-    patches.wrap(rank, "optimize", lambda real, *given: real(*given[:-1], whole=False))
+    patches.set(rank, "probes_whole_model", lambda _: False)
+    patches.wrap(rank, "probe_tiny_model", _within(gpus.computing))
     patches.wrap(rank, "optimize", _within(gpus.computing))
     patches.set(rank, "require_causal_in_parts", lambda *_: None)
     patches.wrap(rank, "check_links", _within(gpus.computing))

@@ -26,7 +26,7 @@ from loadmaster.models.vocabulary import grow, rows_of_adapter
 from loadmaster.parallel.device_map.compat import peft_model_under_construction
 from loadmaster.parallel.device_map.dispatch import split_model
 from loadmaster.parallel.device_map.extension import base_of, extend
-from loadmaster.parallel.device_map.hooks import cards_of
+from loadmaster.parallel.device_map.hooks import gpus_of
 
 # Two adapters of one shape that differ in these compute different things from the same tensors.
 _DEFINING = ("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
@@ -89,7 +89,7 @@ def _grown_for(model: Any, adapter: str) -> Iterator[None]:
         resize_keeping_ties(model, size)
         raise
     finally:
-        if cards_of(model):
+        if gpus_of(model):
             split_model(model)  # The head is a new module.
 
 

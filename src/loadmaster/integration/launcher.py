@@ -12,7 +12,7 @@ from transformers.integrations.deepspeed import deepspeed_config
 from loadmaster.config.devices import Device, Machine
 from loadmaster.config.errors import InputError
 from loadmaster.config.pretrained.hub import read_json
-from loadmaster.hardware.catalogue import nearest_card
+from loadmaster.hardware.catalogue import nearest_gpu
 from loadmaster.hardware.compatibility import torch_problem, usable_gpus
 from loadmaster.hardware.discovery import visible_gpus
 from loadmaster.hardware.overhead import CONTEXT_BYTES
@@ -156,7 +156,7 @@ def _visible(count: int, known: dict[str, Device]) -> list[Device]:
         facts = torch.cuda.get_device_properties(ordinal)
         uuid, capability = f"GPU-{getattr(facts, 'uuid', ordinal)}", float(f"{facts.major}.{facts.minor}")
         gpu = known.get(uuid) or replace(
-            nearest_card(facts.name, capability, facts.total_memory),
+            nearest_gpu(facts.name, capability, facts.total_memory),
             index=index,
             name=facts.name,
             uuid=uuid,

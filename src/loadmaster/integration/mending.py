@@ -10,7 +10,7 @@ from loadmaster.config.errors import Finding, listing
 from loadmaster.parallel.device_map.compat import make_trainer_use_current_device
 from loadmaster.parallel.device_map.dispatch import describe, own_tensors
 from loadmaster.parallel.device_map.extension import base_of
-from loadmaster.parallel.device_map.hooks import cards_of, is_guarded
+from loadmaster.parallel.device_map.hooks import gpus_of, is_guarded
 
 _MEND = "call loadmaster.mend(model), or load it with loadmaster.load."
 
@@ -53,7 +53,7 @@ def _parted_ties(model: Any) -> Iterator[Finding]:
 
 
 def _unguarded(model: Any) -> Iterator[Finding]:
-    gpus = sorted(map(str, cards_of(model)))
+    gpus = sorted(map(str, gpus_of(model)))
     if len(gpus) > 1 and not is_guarded(model):
         hooked = any(hasattr(module, "_hf_hook") for module in model.modules())
         what = (
@@ -71,7 +71,7 @@ def settle(model: Any, as_rank: bool) -> None:
     They read nothing else, and only count its entries and its distinct values. Batches go to the current device.
     """
     base = base_of(model)
-    gpus = cards_of(base)
+    gpus = gpus_of(base)
     if len(gpus) > 1 and as_rank:
         # With more, accelerate refuses a model under DDP. With this switch, it gives DDP no device of its own.
         base.hf_device_map = {"": torch.cuda.current_device()}

@@ -170,7 +170,7 @@ def _within_allocation(environment: Mapping[str, str]) -> Mapping[str, str]:
     granted = Slurm(environment).text("STEP_GPUS", "JOB_GPUS")
     if not granted or "CUDA_VISIBLE_DEVICES" in environment:
         return environment
-    if not set(granted.split(",")) <= {str(index) for index in range(len(discovery.survey().cards))}:
+    if not set(granted.split(",")) <= {str(index) for index in range(len(discovery.survey().gpus))}:
         return environment
     return {**environment, "CUDA_VISIBLE_DEVICES": granted, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
@@ -180,7 +180,7 @@ def _variables(devices: list[Device], rendezvous: Rendezvous, environment: Mappi
     tuning = usual_tuning(len(devices), one_machine=rendezvous.nodes == 1)
     gpus = [device for device in devices if device.is_gpu]
     # Numbers, since libraries parse them. Beside a MIG instance or a lost GPU, CUDA's need not be nvidia-smi's.
-    by_uuid = bool(gpus) and any(not parts or is_mig(parts[0]) for parts in discovery.survey().cards)
+    by_uuid = bool(gpus) and any(not parts or is_mig(parts[0]) for parts in discovery.survey().gpus)
     ids = [str(gpu.uuid if by_uuid else gpu.index) for gpu in gpus]
     chosen = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpus else {}
     chosen |= {"CUDA_VISIBLE_DEVICES": ",".join(ids)} | nccl_settings(devices, environment)
@@ -204,6 +204,8 @@ def supervise(start: PreparedLaunch) -> tuple[int, Explanation | None]:
     with supervisor:
         arguments = ["-P", "-m", "loadmaster.launch.agent", str(listener), *start.arguments]
         agent = supervisor.start(arguments, start.variables, stderr=subprocess.PIPE, pass_fds=kept)
+        for number in set(received):  # These came before there was anyone to pass them to.
+            agent.send_signal(number)
         assert agent.stderr is not None
         log = supervisor.enter_context(agent.stderr).fileno()
         try:

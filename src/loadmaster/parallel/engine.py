@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from loadmaster.config.errors import Log
-from loadmaster.config.parallelism import MESH_AXES, Parallelism
+from loadmaster.config.parallelism import DATA_AXES, MESH_AXES, Parallelism
 from loadmaster.data.batching.collation import MicroBatch, dummy_batch
 from loadmaster.data.batching.division import Batching
 from loadmaster.data.batching.feed import Feed, Share
@@ -86,11 +86,11 @@ class Engine:
         self.parameters = self.weights.stepped
 
     def feed(self, examples: Examples) -> Feed:
-        """Give this rank its part of each step. The stages of one pipeline get the same."""
-        place, devices = self.mesh.place, self.context.plan.devices
-        readers = self.mesh.ranks.take(0, MESH_AXES.index("pipeline")).flatten().tolist()
-        number = place["replicate"] * self.parallel.shard + place["shard"]
-        shares = [devices[rank].share for rank in readers]
+        """Give this rank its part of each step. Ranks that differ in no data axis, as stages do, get the same."""
+        mesh, devices = self.mesh, self.context.plan.devices
+        along_data = tuple(slice(None) if axis in DATA_AXES else mesh.place[axis] for axis in MESH_AXES)
+        readers = mesh.ranks[along_data].flatten().tolist()
+        number, shares = readers.index(self.context.rank), [devices[rank].share for rank in readers]
         return Feed(examples, self.batching, number, shares, self.parallel.sharded, self.objective.task.count)
 
     def accumulate(self, share: Share, loss_scale: Tensor, after_pass: Callable[[], None]) -> Tensor:

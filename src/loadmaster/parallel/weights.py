@@ -24,8 +24,8 @@ class RankWeights:
             for name, each in self._trained.items()
             if local(each).numel()
         }
-        anywhere = {name for names in gather(list(self._trained)) for name in names}
-        self._trained_anywhere = sorted(anywhere)
+        anywhere = dict.fromkeys(name for names in gather(list(self._trained)) for name in names)
+        self._trained_anywhere = list(anywhere)
         frozen = [name for name, each in self._all.items() if name not in anywhere and not is_freed(each)]
         self._holders: dict[str, tuple[int, ...]] = {}
         for rank, names in enumerate(gather([*self._trained, *frozen])):

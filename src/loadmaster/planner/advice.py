@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from loadmaster.config.devices import GIB, MARGIN, Device, size
-from loadmaster.config.errors import LoadmasterError
+from loadmaster.config.errors import InputError, LoadmasterError
 from loadmaster.config.plan import Overrides, Plan
 from loadmaster.data.store import Examples
-from loadmaster.hardware.catalogue import described_card
+from loadmaster.hardware.catalogue import described_gpu
 from loadmaster.hardware.selection import usual_host_bytes
 from loadmaster.models.lora import resolve_lora
 from loadmaster.models.quantization import check_stored_format
@@ -25,13 +25,14 @@ _LARGEST_GPU = "B200"
 
 
 def plan_with_advice(request: PlanRequest) -> Plan:
-    plan = Planner(request).plan()
+    plan, overrides = Planner(request).plan(), request.overrides
     # One old GPU would hold the others to its precision and its attention kernels.
     newer = tuple(device for device in request.machine.devices if device.has_bf16)
-    if 0 < len(newer) < len(request.machine.devices) and not request.overrides.layout:
-        without = Planner(replace(request, machine=replace(request.machine, devices=newer))).plan()
-        if without.fits and (not plan.fits or without.step_seconds <= plan.step_seconds * CLEARLY_FASTER):
-            return without
+    if 0 < len(newer) < len(request.machine.devices) and not (overrides.layout or overrides.pipeline_parallel):
+        with contextlib.suppress(InputError):  # --replicas may not divide so few.
+            without = Planner(_on(request, devices=newer)).plan()
+            if without.fits and (not plan.fits or without.step_seconds <= plan.step_seconds * CLEARLY_FASTER):
+                return without
     if plan.fits:
         return plan
     return replace(plan, advice=tuple(_alone(request) or _together(request)))
@@ -73,7 +74,7 @@ def _relaxations(request: PlanRequest) -> Iterator[tuple[list[str], PlanRequest]
         with contextlib.suppress(LoadmasterError):  # The model may take no adapter.
             Planner(adapted := _with_job(request, method="qlora"))
             yield [*texts, "--method qlora"], adapted
-    largest = _described(request, described_card(_LARGEST_GPU), _GPUS_A_NODE)
+    largest = _described(request, described_gpu(_LARGEST_GPU), _GPUS_A_NODE)
     yield [*texts, f"nodes of {_GPUS_A_NODE} × {_LARGEST_GPU}"], largest
 
 

@@ -21,6 +21,7 @@ from loadmaster.planner.profile.profiler import Profiler, TracedMeasures
 from loadmaster.planner.profile.workload import Workload
 from loadmaster.planner.search import find_constraints, search
 from loadmaster.planner.worst_case import sharpen
+from loadmaster.tasks import find_task
 
 # By the bytes that they no longer move, compiled kernels save about a twentieth; compiling takes up to half a minute.
 _MIN_COMPILED_SECONDS = 600
@@ -42,7 +43,7 @@ class PlanRequest:
     def precision(self) -> str:
         if self.script:  # Its own dtypes are traced, and this only says whether the loss is scaled.
             return "fp16-mixed" if (self.script.weights, self.script.autocast) == ("float32", "float16") else "fp32"
-        overflows = overflows_in_fp16(self.source.auto_class(media=True), self.source.config)
+        overflows = overflows_in_fp16(find_task(self.job).model_class(self.source, media=True), self.source.config)
         return native_precision(self.job.precision, self.machine.devices, overflows)
 
 

@@ -35,6 +35,8 @@ def as_plan(estimate: Estimate, context: CostContext, workload: Workload, precis
     if workload.whole_micro_batches:  # Every rank runs whole ones, even if that is more than was asked.
         tokens *= estimate.load.passes.sum() * estimate.load.worst_size / workload.batch_size
     machine, excess_bytes = context.machine, estimate.excess_bytes
+    if (over := -min(device.spare_bytes for device in devices.values())) > 0 and not estimate.fits:
+        excess_bytes = over  # The host may miss by more, but `shortage` names the devices.
     disk = disk_use(context, estimate, workload.job, workload.steps)
     if estimate.fits and machine.disk_bytes is not None:
         excess_bytes = sum(disk.values()) - machine.disk_bytes

@@ -41,13 +41,14 @@ def sharpen(context: CostContext, measures: TracedMeasures, estimate: Estimate) 
     full = measures.memory(1, choice.recompute, cast=False)
     token_bytes = full.kept[:-1].sum() / (workload.longest.inputs + workload.longest.labels * workload.encoder_decoder)
     label_bytes = full.forward_peak[-1] / min(workload.longest.labelled, context.structure.chunk_rows)
+    max_label_bytes = measures.memory(estimate.load.worst_size, choice.recompute, cast=False).forward_peak[-1]
 
     # The largest image or clip is taken to weigh as much again as the longest text.
     media_bytes = token_bytes * workload.longest.inputs / max(int(examples.media_sizes.max()), 1)
 
     def guess_bytes(group: Indices) -> float:
         """Guess a micro-batch's bytes from a longest example's for a token and a label, to pick what to trace."""
-        labelled = min(examples.labelled[group].sum() * label_bytes, full.forward_peak[-1])
+        labelled = min(examples.labelled[group].sum() * label_bytes, max_label_bytes)
         return float(tokens_run(feed, group) * token_bytes + examples.media_sizes[group].sum() * media_bytes + labelled)
 
     if not replicated:  # Their ranks meet in every micro-batch, so the heaviest of all is planned for.

@@ -78,7 +78,7 @@ def rehearse(
         script=script,
         module=module,
         arguments=list(map(str, arguments)),
-        cards=list(machine.devices),
+        devices=list(machine.devices),
         host_bytes=machine.host_bytes,
         host_assumed=machine.host_assumed,
         compute=compute,

@@ -35,11 +35,11 @@ def build_report(request: Request, everything: Sequence[RankResult], crash: Find
     failed = sorted((each for each in results if each.failed_at), key=lambda each: each.failed_at or 0)
     findings = [finding for result in everything if result not in failed[1:] for finding in result.findings]
     findings += [crash] if crash and not failed else []
-    own = [_device(gpu, results, (request.processes or 1) > 1) for gpu in request.cards]
+    own = [_device(gpu, results, (request.processes or 1) > 1) for gpu in request.devices]
     # A run's workers come and go, and what the script holds lies beside each set of them.
     devices = [
         max([alone, *(_with_workers(gpu, results, each) for each in launches)], key=lambda each: each.peak_total_bytes)
-        for gpu, alone in zip(request.cards, own, strict=True)
+        for gpu, alone in zip(request.devices, own, strict=True)
     ]
     host = max((_host(request, results, each) for each in launches or [[]]), key=lambda each: each.peak_total_bytes)
     findings += [*_crowding(request, results), *_too_full(devices, results, findings), *_host_too_full(host)]
@@ -80,7 +80,7 @@ def _host(request: Request, results: Sequence[RankResult], workers: Sequence[Ran
     tensors = sum(each.host_bytes for each in processes)
     kinds = ("cuda" if any(use.peak_bytes for use in each.uses) else "cpu" for each in processes)
     shared = sum(
-        _device(gpu, processes, several=False).peak_total_bytes for gpu in request.cards if gpu.uses_host_memory
+        _device(gpu, processes, several=False).peak_total_bytes for gpu in request.devices if gpu.uses_host_memory
     )
     plan = workers[0].plan if workers else None
     return HostReport(
@@ -172,7 +172,7 @@ def _crowding(request: Request, results: Sequence[RankResult]) -> Iterator[Findi
             fix=f"start {visible} processes, and accumulate more to keep the batch size.",
         )
         return
-    for gpu in request.cards:
+    for gpu in request.devices:
         sharing = [result for result in working if _home(result) == gpu.index][1:]
         strays = [each for each in working if each.uses[gpu.index].peak_bytes and _strays_to(each, gpu.index, results)]
         if others := sharing + strays:

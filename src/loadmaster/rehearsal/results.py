@@ -19,7 +19,7 @@ class Request:
     script: str
     module: bool  # `script` is a module's name.
     arguments: list[str]
-    cards: list[Device]
+    devices: list[Device]
     host_bytes: int | None
     host_assumed: bool
     compute: bool

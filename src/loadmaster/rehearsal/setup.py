@@ -22,7 +22,7 @@ from loadmaster.rehearsal.weights import use_shape_only_weights
 @contextlib.contextmanager
 def rehearsing(request: Request, rendezvous: Path, overlay: Overlay) -> Iterator[tuple[VirtualGpus, Patches]]:
     """Switch on the virtual GPUs, and divert what is written. `rendezvous` is the file where the ranks meet."""
-    with virtual_machine(request.cards, shape_only=not request.compute) as gpus, Patches() as patches:
+    with virtual_machine(request.devices, shape_only=not request.compute) as gpus, Patches() as patches:
         use_gloo(patches, gpus, rendezvous)
         if not request.compute:
             use_shape_only_weights(patches, gpus)
@@ -43,7 +43,7 @@ def result_of(gpus: VirtualGpus, findings: list[Finding], **fields: Any) -> Rank
             Use(gpu.max_bytes, gpu.largest_bytes, gpu.phase, gpu.first_use, gpu.projected_bytes, gpu.generated_bytes)
             for gpu in gpus.gpus
         ],
-        visible=[gpu.card.index for gpu in gpus.visible],
+        visible=[gpu.spec.index for gpu in gpus.visible],
         host_bytes=gpus.host.peak_bytes,
         pinned_bytes=gpus.host.pinned.held_bytes,
         communicators=len(gpus.communicators),

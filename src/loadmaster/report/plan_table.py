@@ -105,7 +105,7 @@ def _alternatives(plan: Plan) -> Table:
     for other in plan.alternatives:
         table.add_row(
             other.name,
-            wording.micro_batches(other),
+            f"{other.passes} of {wording.micro_batch(other)}",
             wording.recomputed(other),
             wording.size(wording.fullest(other).peak_total_bytes),
             f"{other.step_seconds:.3g} s, {other.tokens_per_second:,.0f}"

@@ -54,9 +54,8 @@ def job(plan: Plan) -> str:
     )
 
 
-def micro_batches(plan: Plan) -> str:
-    each = count(plan.micro_batch or 1, "example") if plan.loop.stock else f"{plan.micro_batch_tokens:,} tokens"
-    return f"{plan.passes} × {each}"
+def micro_batch(plan: Plan) -> str:
+    return count(plan.micro_batch or 1, "example") if plan.loop.stock else f"{plan.micro_batch_tokens:,} tokens"
 
 
 def recomputed(plan: Plan) -> str:
@@ -64,7 +63,8 @@ def recomputed(plan: Plan) -> str:
 
 
 def step(plan: Plan) -> str:
-    return f"micro-batches of {micro_batches(plan)}; gradient checkpointing: {recomputed(plan)}"
+    passes = f"{plan.passes} micro-batch{'es' * (plan.passes != 1)}"
+    return f"{passes} of {micro_batch(plan)}; gradient checkpointing: {recomputed(plan)}"
 
 
 def speed(plan: Plan) -> str:

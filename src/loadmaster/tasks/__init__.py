@@ -17,13 +17,14 @@ from loadmaster.tasks.task import Task
 
 
 def find_task(job: Job) -> Task:
-    modules = {each.name: import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)}
-    tasks = {name.replace("_", "-"): module.TASK for name, module in modules.items() if hasattr(module, "TASK")}
-    if (name := job.task.lower().replace("_", "-")) not in tasks:
+    modules = {each.name.replace("_", "-"): f"{__name__}.{each.name}" for each in pkgutil.iter_modules(__path__)}
+    name = job.task.lower().replace("_", "-")
+    if not (task := name in modules and getattr(import_module(modules[name]), "TASK", None)):
+        tasks = [each for each, module in modules.items() if hasattr(import_module(module), "TASK")]
         raise InputError(
             f"--task cannot be {excerpt(job.task)}.{suggestion(name, tasks)}", f"give one of {', '.join(tasks)}."
         )
-    return tasks[name]
+    return task
 
 
 def prepare_data(

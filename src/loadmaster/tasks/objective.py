@@ -36,7 +36,8 @@ class Objective:
         return loss
 
     def metrics(self, batch: MicroBatch) -> dict[str, Tensor]:
-        return self._run(self.task.metrics, batch, None)
+        sums = self._run(self.task.metrics, batch, None)
+        return sums if "loss" in sums else sums | {"loss": self._run(self.task.loss, batch, None)}
 
     def batching(self, blocks: list[nn.Module], **limits: Any) -> Batching:
         """Describe how the model takes its examples. `limits` are the fields of `Batching` that the plan sets."""

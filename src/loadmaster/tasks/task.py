@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from loadmaster.config.job import Job
 from loadmaster.config.pretrained.source import ModelSource
@@ -36,6 +38,20 @@ class ForwardPass:
         """[labelled]: the token to predict at each labelled position."""
         return self.batch.targets
 
+    @property
+    def sequences(self) -> Tensor:
+        """[labelled]: which of the micro-batch's sequences each labelled position is in, counting from 0."""
+        positions, lengths = self.batch.positions, self.batch.documents
+        if not lengths:
+            return positions // self.batch.inputs["labels"].shape[1]
+        return torch.bucketize(positions, positions.new_tensor(lengths).cumsum(0), right=True)
+
+    def auxiliary_loss(self) -> Tensor:
+        """Return what the model adds to its mean cross-entropy, such as a router's balancing term, or else 0."""
+        if self.chunked:
+            return self._outputs.auxiliary_loss.float()
+        return self._outputs.loss.float() - cross_entropy(self.logits(), self.targets)
+
     def logits(self) -> Tensor:
         """Compute the [labelled, vocabulary] logits in fp32, all at once."""
         if self.chunked:
@@ -52,7 +68,7 @@ class ForwardPass:
             return outputs.loss.float() * count
         rows = chunk_rows(outputs.vocabulary, self.device_kind)
         loss = summed_cross_entropy(outputs, self.batch.positions, self.targets, rows, self.loss_scale)
-        return loss + outputs.auxiliary_loss.float() * count
+        return loss + self.auxiliary_loss() * count
 
     @cached_property
     def _outputs(self) -> Any:
@@ -80,7 +96,7 @@ class Task(ABC):
         """Count each sequence's terms in that sum. A sum is divided by the count of its whole step or split."""
 
     def metrics(self, forward: ForwardPass) -> dict[str, Tensor]:
-        """Return the sums to report on held-out data. "loss" must be among them, since --keep-best compares it."""
+        """Return the sums to report on held-out data. Without a "loss" among them, the model runs again for it."""
         return {"loss": self.loss(forward)}
 
     def text_metrics(self, model: Any, job: Job, tokenizer: str, summary: DataSummary) -> TextMetrics | None:

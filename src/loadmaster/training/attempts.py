@@ -62,7 +62,7 @@ def train_to_the_end(
             plan = wider_plan(request, prepared.plan, error.problem)
             listen(Replanned(error.problem, f"{plan.precision} in place of fp16, from that step", plan))
         except PlanMismatchError as error:
-            request, plan = plan_without(request, plan, error.optimizations)
+            request, plan = plan_without(request, plan, error)
             listen(Replanned(error.problem, "a plan that does without, to the same result", plan))
         except SnapshotError as error:
             listen(Notice(f"{error.problem} Going on without snapshots."))

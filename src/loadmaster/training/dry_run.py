@@ -15,7 +15,7 @@ from loadmaster.data.store import Examples
 from loadmaster.planner.request import open_job
 from loadmaster.report.findings import PlainConsole
 from loadmaster.report.wording import count
-from loadmaster.tasks import prepare_data
+from loadmaster.tasks import find_task, prepare_data
 from loadmaster.training.progress import data_lines
 
 _SHOWN_EXAMPLES = 3
@@ -29,7 +29,7 @@ def print_examples(model: str, data: str, job: Job) -> None:
     """Print the first examples, once all of the data has been read and checked as it is for a run."""
     console = PlainConsole(soft_wrap=True)
     source, job = open_job(model, job)
-    source.auto_class(media=True)
+    find_task(job).model_class(source, media=True)
     tokenizer = read_tokenizer(source, job)
     with tempfile.TemporaryDirectory(prefix="loadmaster-") as folder:
         stored = prepare_data(data, job, source, tokenizer, Path(folder), lambda note: console.print(f"note: {note}"))

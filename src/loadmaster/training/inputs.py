@@ -14,7 +14,7 @@ from loadmaster.config.pretrained.tokenizer import read_tokenizer
 from loadmaster.data.preparation import PreparedData
 from loadmaster.models.vocabulary import untrained_tokens
 from loadmaster.planner.request import open_job
-from loadmaster.tasks import prepare_data
+from loadmaster.tasks import find_task, prepare_data
 from loadmaster.training.resumption import Identity, Origin, differences, identify, identify_weights
 
 
@@ -45,7 +45,7 @@ def read_inputs(name: str, data: str, given: Job, scratch: Path, log: Log, earli
     model = pin(name, job.revision)
     with model.named_in_errors():
         source, job = open_job(model.folder, replace(job, revision=model.commit))
-        source.auto_class(media=True)
+        find_task(job).model_class(source, media=True)
         compare(lambda: identify(job))
         tokenizer = read_tokenizer(source, job)
         stored = prepare_data(data, job, source, tokenizer, scratch, log, datetime.fromisoformat(date))

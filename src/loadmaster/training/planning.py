@@ -1,6 +1,5 @@
 """The plan that a run follows: a new one or a saved one, and another when the workers cannot follow it."""
 
-from collections.abc import Collection
 from dataclasses import replace
 
 from loadmaster.config.devices import AMPERE, Machine, size
@@ -9,7 +8,7 @@ from loadmaster.config.plan import Overrides, Plan
 from loadmaster.hardware.compatibility import torch_problem
 from loadmaster.hardware.selection import Hardware
 from loadmaster.kernels.registry import PACKING
-from loadmaster.launch.failures import full_disk
+from loadmaster.launch.failures import PlanMismatchError, full_disk
 from loadmaster.planner.advice import plan_with_advice
 from loadmaster.planner.defaults import default_plan
 from loadmaster.planner.planner import Planner, PlanRequest
@@ -86,10 +85,14 @@ def wider_plan(request: PlanRequest, failed: Plan, problem: str) -> Plan:
     return plan
 
 
-def plan_without(request: PlanRequest, failed: Plan, names: Collection[str]) -> tuple[PlanRequest, Plan]:
+def plan_without(request: PlanRequest, failed: Plan, mismatch: PlanMismatchError) -> tuple[PlanRequest, Plan]:
     """Plan again without the optimizations that a worker found not to be exact."""
-    request = replace(request, optimizations=tuple(name for name in request.optimizations if name not in names))
-    return request, plan_run(_again(request, failed.precision), lambda _: None)
+    left = tuple(name for name in request.optimizations if name not in mismatch.optimizations)
+    request = replace(request, optimizations=left)
+    try:
+        return request, plan_run(replace(_again(request, failed.precision), saved=request.saved), lambda _: None)
+    except NoFitError as error:
+        raise NoFitError(f"{mismatch.problem} {error.problem}", error.fix, error.shortage) from None
 
 
 def same_job_plan(request: PlanRequest, earlier: Plan) -> Plan:
@@ -165,7 +168,8 @@ def replay(saved: Plan, hardware: Hardware, overrides: Overrides) -> tuple[Hardw
 def as_saved(request: PlanRequest, saved: Plan) -> PlanRequest:
     """Keep a saved plan's rates and cuts, so that a later selftest does not change who gets which example.
 
-    On the same kinds of device, its optimizations are kept too, and `auto` is its precision.
+    On the same kinds of device, `auto` is its precision. Its optimizations are kept too, unless it is for another
+    method, whose layers take other kernels.
     """
     rates, job = {device.name: device.rates for device in saved.devices}, request.job
     devices = tuple(replace(each, rates=rates.get(each.name, each.rates)) for each in request.machine.devices)
@@ -173,6 +177,6 @@ def as_saved(request: PlanRequest, saved: Plan) -> PlanRequest:
     if not all(device.name in rates for device in devices):
         return request
     job = replace(job, precision=saved.precision) if job.precision == "auto" else job
-    return replace(
-        request, job=job, optimizations=request.optimizations if saved.optimizations is None else saved.optimizations
-    )
+    if saved.optimizations is None or saved.job.get("method") != job.method:
+        return replace(request, job=job)
+    return replace(request, job=job, optimizations=saved.optimizations)

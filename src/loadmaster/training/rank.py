@@ -10,6 +10,7 @@ import torch
 
 from loadmaster.config.errors import Log
 from loadmaster.config.files import read_dataclass
+from loadmaster.config.plan import Plan
 from loadmaster.config.precision import PRECISIONS
 from loadmaster.config.pretrained.hub import find_commit
 from loadmaster.config.pretrained.source import ModelSource, open_source
@@ -23,6 +24,7 @@ from loadmaster.kernels.compiling import start_compiling
 from loadmaster.kernels.registry import (
     CHUNKED_LOSS,
     COMPILE,
+    KERNELS,
     PACKING,
     apply_checkpointing,
     apply_kernels,
@@ -115,9 +117,12 @@ def build_engine(source: ModelSource, context: RankContext, pad_id: int, log: Lo
     """Load, optimize and parallelize the model. Raises `PlanMismatchError` if an optimization is not exact here."""
     plan, precision, names = context.plan, context.precision, context.plan.optimizations or ()
     spec, engine = model_spec(source, context.job, precision, bool(context.media)), Engine(context)
+    checks, whole = Checks(context.device), probes_whole_model(plan)
+    # Before the weights are there, so that the tiny model is no part of the peak.
+    probed = whole or probe_tiny_model(spec, names, checks, context.media)
     model = engine.load(spec, log)
     context, blocks = replace(context, device=engine.device), find_blocks(model)
-    probed = optimize(model, spec, context, plan.parallel.holds_whole_model)
+    optimize(model, context, replace(checks, device=context.device), whole)
     start_compiling(Checks(context.device, log) if COMPILE in names and not compiler_is_off() else None)
     apply_checkpointing(blocks, plan.recompute)
     objective = Objective(model, find_task(context.job), names, precision, context.device)
@@ -128,30 +133,33 @@ def build_engine(source: ModelSource, context: RankContext, pad_id: int, log: Lo
     return engine
 
 
-def optimize(model: Any, spec: ModelSpec, context: RankContext, whole: bool) -> bool:
-    """Verify and apply the plan's optimizations. Returns whether the model was shown not to read its labels.
+def probes_whole_model(plan: Plan) -> bool:
+    """Say whether a rank probes the model that it has loaded. If not, a tiny one of its architecture stands in."""
+    return plan.parallel.holds_whole_model
 
-    Unless the rank holds the `whole` model, a tiny copy stands in for it, since only the architecture matters.
-    """
-    names, checks = context.plan.optimizations or (), Checks(context.device)
+
+def optimize(model: Any, context: RankContext, checks: Checks, whole: bool) -> None:
+    """Verify and apply the plan's optimizations."""
+    names = context.plan.optimizations or ()
     target = KernelTarget(find_blocks(model), context.precision, _capability(context.device))
     if target.is_gpu:
         avoid_cudnn_attention()
-    apply_kernels(model, names, target, checks)
+    unapplied = set(names) & set(KERNELS) - set(apply_kernels(model, names, target, checks))
+    if context.plan.step_seconds:  # It was traced, so its memory counts on each kernel that it names.
+        checks.outcomes |= {name: checks.outcomes.get(name) or "no layer takes it" for name in unapplied}
     kernel = packed_kernel(model, names, target, checks)
     if whole:
         require_causal(model, context.precision, context.device, context.media)
         check_packing_and_loss(model, names, context.precision, checks, context.media, kernel)
-    probed = whole or _probe_tiny_model(spec, names, checks, context.media)
     if failures := checks.failures:
         reasons = "; ".join(f"{name}, since {reason}" for name, reason in failures.items())
         raise PlanMismatchError(f"{context.plan.devices[context.rank]} cannot use {reasons}.", "plan again.", *failures)
     if PACKING in names:
         attend_per_document(model.config, kernel)
-    return probed
 
 
-def _probe_tiny_model(spec: ModelSpec, names: Collection[str], checks: Checks, media: MicroBatch | None) -> bool:
+def probe_tiny_model(spec: ModelSpec, names: Collection[str], checks: Checks, media: MicroBatch | None) -> bool:
+    """Probe a tiny model, and return whether one could be built to show that the model does not read its labels."""
     with isolated():
         try:
             model = spec.tiny(checks.device)

@@ -13,7 +13,7 @@ from loadmaster.config.errors import InputError, listing
 from loadmaster.models.skeleton import find_stacks
 from loadmaster.parallel.device_map.compat import comparing_across_devices
 from loadmaster.parallel.device_map.extension import base_of
-from loadmaster.parallel.device_map.hooks import cards_of, guard
+from loadmaster.parallel.device_map.hooks import gpus_of, guard
 
 DeviceMap = Mapping[str, int | str | torch.device]  # A number is a CUDA ordinal.
 
@@ -47,7 +47,7 @@ def split_model(model: Any, device_map: DeviceMap | None = None) -> Any:
     targets = _targets(base, device_map or {})
     _make_blocks_whole(base, targets)
     _move(base, targets)
-    if cards_of(base):
+    if gpus_of(base):
         guard(base)
         base.hf_device_map = describe(base)
     else:

@@ -30,7 +30,7 @@ def held_by(module: nn.Module) -> Iterator[Tensor]:
     return itertools.chain(module.parameters(), module.buffers())
 
 
-def cards_of(module: nn.Module) -> set[torch.device]:
+def gpus_of(module: nn.Module) -> set[torch.device]:
     return {tensor.device for tensor in held_by(module) if tensor.device.type not in {"cpu", "meta"}}
 
 
@@ -44,7 +44,7 @@ def guard(model: nn.Module) -> None:
     for module in model.modules():
         for handle in vars(module).pop("loadmaster_hooks", ()):
             handle.remove()
-    vars(model)["loadmaster_is_split"] = len(cards_of(model)) > 1
+    vars(model)["loadmaster_is_split"] = len(gpus_of(model)) > 1
     if is_guarded(model):
         blocks = set(find_blocks(model))
         for child in model.children():
@@ -55,7 +55,7 @@ def guard(model: nn.Module) -> None:
 
 
 def _hook_boundaries(module: nn.Module, blocks: set[nn.Module], inside_a_block: bool) -> None:
-    gpus = cards_of(module)
+    gpus = gpus_of(module)
     if not gpus or "loadmaster_hooks" in vars(module):
         return
     if type(module).forward is not nn.Module.forward:  # Lists and dicts of modules are never called.

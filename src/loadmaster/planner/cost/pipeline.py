@@ -92,7 +92,7 @@ class Stages:
 def choices(layout: str, context: CostContext, devices: tuple[Device, ...], overrides: Overrides) -> Iterator[Choice]:
     unlike = len({device.name for device in devices}) > 1
     for stages in range(2, min(len(devices), MAX_STAGES, context.structure.blocks) + 1):
-        replicas = len(devices) // stages if layout == "pipeline" else overrides.replicas or 1
+        replicas = (overrides.replicas or 1) if Parallelism(layout).sharded else len(devices) // stages
         if len(devices) % (stages * replicas) or overrides.pipeline_parallel not in {None, stages}:
             continue
         parallel = Parallelism.over(layout, len(devices), pipeline=stages, replicate=replicas)

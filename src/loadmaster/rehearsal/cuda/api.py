@@ -82,18 +82,18 @@ def _device_api(gpus: VirtualGpus) -> dict[str, Callable[..., Any]]:
         return before
 
     def capability(device: Any = None) -> tuple[int, int]:
-        return divmod(round((gpus.gpu(device).card.capability or 0) * 10), 10)
+        return divmod(round((gpus.gpu(device).spec.capability or 0) * 10), 10)
 
     def properties(device: Any = None) -> SimpleNamespace:
-        card, (major, minor) = gpus.gpu(device).card, capability(device)
+        spec, (major, minor) = gpus.gpu(device).spec, capability(device)
         return SimpleNamespace(
-            name=f"NVIDIA {card.name}",
-            total_memory=card.capacity_bytes,
+            name=f"NVIDIA {spec.name}",
+            total_memory=spec.capacity_bytes,
             major=major,
             minor=minor,
-            uuid=str(card.uuid).removeprefix("GPU-"),
-            multi_processor_count=round(card.rates.fp32_tflops * 2),
-            memory_clock_rate=round(card.rates.memory_gbps * 1e6 / 2 / 48),  # In kHz, over a 384-bit bus.
+            uuid=str(spec.uuid).removeprefix("GPU-"),
+            multi_processor_count=round(spec.rates.fp32_tflops * 2),
+            memory_clock_rate=round(spec.rates.memory_gbps * 1e6 / 2 / 48),  # In kHz, over a 384-bit bus.
             memory_bus_width=384,
             is_integrated=0,
         )
@@ -110,14 +110,14 @@ def _device_api(gpus: VirtualGpus) -> dict[str, Callable[..., Any]]:
         "get_device_capability": capability,
         # Like the real one, it says yes to an emulation unless asked not to.
         "is_bf16_supported": lambda including_emulation=True: including_emulation or capability()[0] >= AMPERE,
-        "can_device_access_peer": lambda device, peer: gpus.gpu(device).card.rates.peer_copies,
+        "can_device_access_peer": lambda device, peer: gpus.gpu(device).spec.rates.peer_copies,
     }
 
 
 def _memory_api(gpus: VirtualGpus) -> dict[str, Callable[..., Any]]:
     def free_and_total(device: Any = None) -> tuple[int, int]:
         gpu = gpus.gpu(device)
-        return gpu.room_bytes - gpu.live_bytes, gpu.card.capacity_bytes
+        return gpu.room_bytes - gpu.live_bytes, gpu.spec.capacity_bytes
 
     def reset(device: Any = None) -> None:
         gpu = gpus.gpu(device)

@@ -66,7 +66,7 @@ class VirtualFunctionMode(TorchFunctionMode):
     def __init__(self, gpus: VirtualGpus) -> None:
         super().__init__()
         self._gpus = gpus
-        self._like_cuda = [LikeCuda(gpu.card.capability or 0) for gpu in gpus.gpus]
+        self._like_cuda = [LikeCuda(gpu.spec.capability or 0) for gpu in gpus.gpus]
         self._handlers: dict[Any, Callable[[Any, Arguments, Options], Any]] = {
             Tensor.device.__get__: lambda func, args, _: self._device_of(args[0]),
             Tensor.is_cuda.__get__: lambda func, args, _: located(args[0]) >= 0,  # type: ignore[attr-defined]
@@ -116,7 +116,7 @@ class VirtualFunctionMode(TorchFunctionMode):
             elif gpus.shape_only and differs_on_cuda(func):
                 first = args[0] if args else next(iter(options.values()))
                 if isinstance(first, Tensor) and (ordinal := located(first)) >= 0:
-                    return self._like_cuda[gpus.visible[ordinal].card.index].call(func, args, options)
+                    return self._like_cuda[gpus.visible[ordinal].spec.index].call(func, args, options)
             return func(*args, **options)
         finally:
             thread.wanted, thread.arguments, thread.pinning = before

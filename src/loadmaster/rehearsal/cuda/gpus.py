@@ -26,10 +26,10 @@ UNPLACED = -2  # Made inside C++, such as by a gradient formula. It joins the fi
 
 
 class Gpu(Account):
-    def __init__(self, card: Device, gpus: "VirtualGpus") -> None:
+    def __init__(self, spec: Device, gpus: "VirtualGpus") -> None:
         super().__init__(CUDA_BLOCK_BYTES)
-        self.card = card
-        self.room_bytes = card.free_bytes - CONTEXT_BYTES
+        self.spec = spec
+        self.room_bytes = spec.free_bytes - CONTEXT_BYTES
         self.max_bytes = 0  # Unlike `peak_bytes`, a script cannot reset it.
         self.largest_bytes = 0
         self.projected_bytes = 0  # What a whole evaluation would gather here.
@@ -43,8 +43,8 @@ class Gpu(Account):
         with self._lock:
             if size_bytes > 0 and self.live_bytes + size_bytes > self.room_bytes:
                 raise torch.OutOfMemoryError(
-                    f"CUDA out of memory. Tried to allocate {size(size_bytes)}. GPU {self.card.index} has a total "
-                    f"capacity of {size(self.card.capacity_bytes)} of which {size(self.room_bytes - self.live_bytes)} "
+                    f"CUDA out of memory. Tried to allocate {size(size_bytes)}. GPU {self.spec.index} has a total "
+                    f"capacity of {size(self.spec.capacity_bytes)} of which {size(self.room_bytes - self.live_bytes)} "
                     f"is free. (virtual GPU, in {self._gpus.phase})"
                 )
             super().change(size_bytes, key)
@@ -101,8 +101,8 @@ class _PerThread(threading.local):
 class VirtualGpus:
     """The virtual GPUs. `gpus` is in nvidia-smi's order; ordinals count the visible ones, as CUDA's do."""
 
-    def __init__(self, cards: Sequence[Device], shape_only: bool) -> None:
-        self.gpus = [Gpu(replace(card, uuid=f"GPU-{card.index:08x}-virtual"), self) for card in cards]
+    def __init__(self, specs: Sequence[Device], shape_only: bool) -> None:
+        self.gpus = [Gpu(replace(spec, uuid=f"GPU-{spec.index:08x}-virtual"), self) for spec in specs]
         self.host = Host()
         self.nccl_only_groups: set[str] = set()  # Those that were given no backend for the CPU, by name.
         self.communicators: set[tuple[str, int | None]] = set()  # NCCL's: the group, and the peer if it is of a pair.
@@ -125,8 +125,8 @@ class VirtualGpus:
         """The visible GPUs. CUDA_VISIBLE_DEVICES counts until the first use of one."""
         if self._started is not None:
             return self._started
-        cards = visible([[gpu.card] for gpu in self.gpus], {**os.environ, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
-        return [self.gpus[card.index] for card in cards]
+        specs = visible([[gpu.spec] for gpu in self.gpus], {**os.environ, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
+        return [self.gpus[spec.index] for spec in specs]
 
     def ordinal(self, device: Any) -> int:
         """Return the ordinal for any spelling of a device; None is the current GPU."""

@@ -56,7 +56,7 @@ def suspended(gpus: VirtualGpus) -> Iterator[None]:
 
 def _without_flash(gpus: VirtualGpus, real: Any, model: Any, name: str | None, *args: Any, **options: Any) -> Any:
     if name and "flash" in name and not gpus.suspended:
-        if min(gpu.card.capability or 0 for gpu in gpus.visible) < AMPERE:
+        if min(gpu.spec.capability or 0 for gpu in gpus.visible) < AMPERE:
             raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
         name = flash_stand_in() if gpus.shape_only else None
     return real(model, name, *args, **options)
