@@ -29,7 +29,7 @@ def test_the_table(run, config_folder, monkeypatch):
     status, shown, _ = run(config_folder("8b"), "--devices", "2xA6000", "--reserve", "0:8GiB", "--method", "qlora")
     bars = [line for line in shown.splitlines() if line.startswith("GPU")]
     assert status == 0 and len(bars) == 2 and "×" in bars[0] and "×" not in bars[1]
-    assert max(map(len, shown.splitlines())) <= 90
+    assert max(map(len, shown.partition("To run it:")[0].splitlines())) <= 90  # The command is not wrapped.
     for words in ("weights", "activations", "overhead", "ddp wins because", "pipeline", "All figures are estimates"):
         assert words in shown
 

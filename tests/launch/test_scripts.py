@@ -96,7 +96,7 @@ def test_several_machines(start):
 
 
 @pytest.mark.parametrize(
-    ("environment", "order", "error", "message"),
+    ("environment", "asked", "error", "message"),
     [
         ({}, {"devices": "2xA6000"}, InputError, "describes a machine"),
         ({"CUDA_VISIBLE_DEVICES": "1"}, {"devices": "0"}, InputError, "the visible GPUs are 1"),
@@ -112,10 +112,10 @@ def test_several_machines(start):
         ),
     ],
 )
-def test_refused(environment, request, error, message, start, monkeypatch):
+def test_refused(environment, asked, error, message, start, monkeypatch):
     nvml.install(monkeypatch, ["T4"] * 2)
     with pytest.raises(error, match=message):
-        start(environment, **request)
+        start(environment, **asked)
 
 
 def test_an_error_stops_the_launch_and_a_dry_run_starts_nothing(script):

@@ -1,5 +1,7 @@
 """What a rank holds while it loads."""
 
+import gc
+
 import pytest
 import torch
 
@@ -22,6 +24,7 @@ def stored_in_bf16(model_folder, tmp_path_factory):
 
 
 def _peak_bytes(trial, rank, ranks):
+    gc.collect()  # Else the last trial's model is freed while this one is measured.
     meter = PeakMeter(0, torch.device("cpu"))
     Rank(trial.case, rank, ranks)
     return meter.finish() - (trial.case.model / "model.safetensors").stat().st_size  # Mapped, and shared by all.

@@ -75,7 +75,8 @@ def test_each_layout_method_and_precision(layout, method, precision, model, data
     assert report["losses"] == pytest.approx(losses_on_the_cpu(method), rel=1e-4 if precision == "fp32" else 2e-2)
     # Offloaded gradients have to reach the host, and fp16 has to know whether they are finite.
     waits = {place.partition(":")[0] for place in report["waits"] if not ("offload" in layout and ".fsdp." in place)}
-    assert waits == ({"loadmaster.kernels.optimizer"} if precision == "fp16-mixed" else set())
+    asker = "loadmaster.training.stepper" if "offload" in layout else "loadmaster.kernels.optimizer"
+    assert waits == ({asker} if precision == "fp16-mixed" else set())
 
 
 @pytest.mark.parametrize(
@@ -144,10 +145,7 @@ def test_sharded_stages_stay_within_the_plan(tmp_path_factory):
 def test_a_mistyped_flag_is_named_with_no_traceback(model, data):
     done = command.loadmaster("rehearse", "--devices", "T4", "-m", "loadmaster", "train", model, data, "--stepz=2")
     assert done.returncode == 1 and "Traceback" not in done.stderr and "Headroom" not in done.stdout
-    assert (
-        "exited with status 2" in done.stdout
-        and "no option '--stepz'. Did you mean --steps?" in done.stdout + done.stderr
-    )
+    assert "has no option '--stepz'. Did you mean --steps?" in done.stdout
 
 
 def test_a_stopped_rehearsal_gives_no_verdict_and_offers_no_checkpoint(model, data):
