@@ -56,6 +56,14 @@ def losses_on_the_cpu(model, data, tmp_path_factory):
     return train
 
 
+def bf16_config(tmp_path_factory, name, **changes):
+    folder = tmp_path_factory.mktemp(name)
+    config = configs.CONFIGS[name]()
+    config.update(changes | {"dtype": torch.bfloat16})
+    config.save_pretrained(folder)
+    return folder
+
+
 def rehearse(options, *arguments, status=0):
     done = command.loadmaster("rehearse", "--report", "report.json", *options, "-m", "loadmaster", "train", *arguments)
     assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
@@ -90,10 +98,7 @@ def test_each_layout_method_and_precision(layout, method, precision, model, data
 )
 def test_shape_only_peaks_are_the_plans(devices, flags, tmp_path_factory):
     """With only a config. The one step of long examples lies far past the steps that a rehearsal runs."""
-    folder = tmp_path_factory.mktemp("8b")
-    config = configs.CONFIGS["8b"]()
-    config.update({"num_hidden_layers": 6, "dtype": torch.bfloat16})
-    config.save_pretrained(folder)
+    folder = bf16_config(tmp_path_factory, "8b", num_hidden_layers=6)
     rows = [{"text": "word" * (2000 if number >= 36 else 300)} for number in range(40)]
     arguments = [folder, tiny.write_jsonl(folder / "data.jsonl", rows), "--batch-size=4", "--no-shuffle"]
     report = rehearse(["--devices", devices], *arguments, *flags.split())
@@ -121,10 +126,7 @@ def test_shape_only_peaks_are_the_plans(devices, flags, tmp_path_factory):
     ],
 )
 def test_shape_only_peaks_of_short_examples(name, changes, flags, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(name)
-    config = configs.CONFIGS[name]()
-    config.update(changes | {"dtype": torch.bfloat16})
-    config.save_pretrained(folder)
+    folder = bf16_config(tmp_path_factory, name, **changes)
     data = tiny.write_jsonl(folder / "data.jsonl", [{"question": "word" * 40, "answer": "word" * 40}] * 4)
     report = rehearse(["--devices", "2xA6000"], folder, data, "--batch-size=2", *flags.split())
     for device in report["devices"]:
@@ -132,10 +134,7 @@ def test_shape_only_peaks_of_short_examples(name, changes, flags, tmp_path_facto
 
 
 def test_sharded_stages_stay_within_the_plan(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("8b")
-    config = configs.CONFIGS["8b"]()
-    config.update({"num_hidden_layers": 6, "dtype": torch.bfloat16})
-    config.save_pretrained(folder)
+    folder = bf16_config(tmp_path_factory, "8b", num_hidden_layers=6)
     data = tiny.write_jsonl(folder / "data.jsonl", [{"text": "word" * 1000}] * 16)
     flags = ["--batch-size=8", "--method=full", "--layout=zero3", "--pipeline-parallel=2"]
     for device in rehearse(["--devices", "4xA100-80GB"], folder, data, *flags)["devices"]:

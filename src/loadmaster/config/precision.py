@@ -18,6 +18,10 @@ class Precision:
     def scales_loss(self) -> bool:
         return self.compute == torch.float16
 
+    def loaded(self, method: str) -> torch.dtype:
+        """Give the dtype that the base model is loaded in. Only a full fine-tune trains it."""
+        return self.trainable if method == "full" else self.compute
+
     def autocast(self, device: torch.device) -> torch.autocast:
         return torch.autocast(device.type, dtype=self.compute if self.mixed else None, enabled=self.mixed)
 

@@ -100,7 +100,7 @@ def read_load_options(
     if named:
         dtype = named.pop()
     elif job.precision != "auto" or ours:
-        dtype = precision.trainable if job.method == "full" else precision.compute
+        dtype = precision.loaded(job.method)
     else:
         dtype = _checkpoints_own(source.config, job, precision.compute, devices)
     options["dtype"] = dtype

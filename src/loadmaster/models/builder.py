@@ -29,7 +29,7 @@ class ModelSpec:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.precision.trainable if self.job.method == "full" else self.precision.compute
+        return self.precision.loaded(self.job.method)
 
     def on_meta(self, **options: Any) -> Any:
         """Build the base model on the meta device."""

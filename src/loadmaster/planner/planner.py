@@ -190,7 +190,7 @@ class Planner:
     def context(self, machine: Machine | None = None) -> CostContext:
         request = self.request
         precision = request.script.precision if request.script else PRECISIONS[self.precision]
-        loaded = precision.trainable if request.job.method == "full" else precision.compute
+        loaded = precision.loaded(request.job.method)
         return CostContext(
             self._measures,
             machine or request.machine,

@@ -35,7 +35,7 @@ def disk(plan: Plan) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}{'es' if noun.endswith('s') else 's'}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}{'es' if noun.endswith(('s', 'ch')) else 's'}"
 
 
 def machine(plan: Plan) -> str:
@@ -63,8 +63,7 @@ def recomputed(plan: Plan) -> str:
 
 
 def step(plan: Plan) -> str:
-    passes = f"{plan.passes} micro-batch{'es' * (plan.passes != 1)}"
-    return f"{passes} of {micro_batch(plan)}; gradient checkpointing: {recomputed(plan)}"
+    return f"{count(plan.passes, 'micro-batch')} of {micro_batch(plan)}; gradient checkpointing: {recomputed(plan)}"
 
 
 def speed(plan: Plan) -> str:
